@@ -213,10 +213,8 @@ def test_allowlist_only_shrinks(lint: Lint, entry: str, reason: str) -> None:
 
 def test_github_annotations_are_escaped_and_relative_to_the_checkout(lint: Lint) -> None:
     result = lint({"sub/a,b:c%\n.cpp": '#include "torch/5%.h"'}, "sub", "--format", "github")
-    assert result.lines == [
-        "::error file=sub/a%2Cb%3Ac%25%0A.cpp,line=1,col=10,title=torch boundary"
-        '::torch include "torch/5%25.h"'
-    ]
+    properties = "file=sub/a%2Cb%3Ac%25%0A.cpp,line=1,col=10,title=torch boundary"
+    assert result.lines == [f'::error {properties}::torch include "torch/5%25.h"']
 
 
 def test_github_workspace_wins(lint: Lint, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -297,7 +295,7 @@ def test_wrapper_lints_its_own_repository_from_anywhere(tmp_path: Path) -> None:
 
 
 def test_hook_runs_the_script_without_installing_the_package() -> None:
-    hook = dict(re.findall(r"^[- ] (\w+): (.*)$", (REPO / ".pre-commit-hooks.yaml").read_text(), re.M))
+    hook = dict(re.findall(r"(?m)^[- ] (\w+): (.*)$", (REPO / ".pre-commit-hooks.yaml").read_text()))
     assert (hook["language"], hook["pass_filenames"]) == ("script", "false")
     assert REPO / hook["entry"] == SCRIPT
     assert os.access(SCRIPT, os.X_OK)

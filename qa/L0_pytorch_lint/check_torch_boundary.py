@@ -28,8 +28,7 @@ SOURCE_NAME = re.compile(
     re.IGNORECASE,
 )
 NAMESPACES = frozenset({"at", "c10", "c10d", "caffe2", "torch"})
-HEADER_FOLDERS = (NAMESPACES - {"at"}) | {"aten", "thc"}
-TORCH_HEADER = re.compile(rf"(?:^|/include/)(?:{'|'.join(HEADER_FOLDERS)})/", re.IGNORECASE)
+TORCH_HEADER = re.compile(r"(?:^|/include/)(?:torch|aten|c10|c10d|caffe2|thc)/", re.IGNORECASE)
 
 # AT_ is shared with POSIX (AT_FDCWD), ELF (AT_PAGESZ) and English (AT_END), so torch's
 # families are listed. The other prefixes are torch's alone, apart from include guards.
@@ -310,21 +309,8 @@ class Scanner:
         return "::".join(parts)
 
 
-def may_name_torch(text: str) -> bool:
-    """A cheap test that spares most files the tokenizer. Must hold wherever Scanner reports."""
-    words = set(re.findall(r"\w+", text))
-    if "at" in words and re.search(r"\bat\b(?! +\w|\()|(?:namespace|\*/)\s*at\b", text):
-        return True  # Neither prose nor v.at(0).
-    return any(
-        word.lower() in HEADER_FOLDERS or TORCH_MACRO.fullmatch(word) or TORCH_SHIM.fullmatch(word)
-        for word in words
-    )
-
-
 def check_source(path: Path, facades: Sequence[Path]) -> list[Violation]:
     source = Source(read_text(path))
-    if not may_name_torch(source.text):
-        return []
     found = Scanner(source, facades).scan()
     return [Violation(path, *source.position(offset), message) for offset, message in found]
 
