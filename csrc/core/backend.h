@@ -1,0 +1,94 @@
+/* What a back end implements, and what the core lends it.
+ *
+ * A back end sees only validated arguments, in which the stride of every axis of length 1 is 0: an index
+ * along such an axis is harmless, which is how scales and biases broadcast. */
+#ifndef TE_CORE_BACKEND_H
+#define TE_CORE_BACKEND_H
+
+#include "core/view.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The matrices that a te_quantize call works on, after gathering and gating. */
+typedef struct {
+  int64_t batch, rows, columns;
+  int64_t owners; /* Sets of whole-matrix scales and column sums: the batch, or the groups. */
+} te_extent;
+
+typedef struct te_routing_ops te_routing_ops;
+
+struct te_backend {
+  te_status (*enter)(const te_context *); /* Optional; runs before each of the others. */
+  te_status (*plan_groups)(const te_context *, const te_tensor *sizes, int64_t rows, const te_groups *);
+  te_status (*quantize)(const te_context *, const te_quantize_args *, te_extent);
+  te_status (*dequantize)(const te_context *, const te_quantized *, const te_tensor *out);
+  te_status (*record_amax)(const te_context *, const te_history_args *);
+  te_status (*gemm)(const te_context *, const te_gemm_args *, const te_gemm_config *);
+  bool (*is_native)(const te_context *, te_format); /* Optional. */
+  const te_routing_ops *routing;
+};
+
+typedef struct {
+  const char *name;
+  int bytes;
+} te_dtype_traits;
+
+const te_dtype_traits *te_traits(te_dtype dtype);
+
+/* The address of one element. */
+void *te_address(const te_tensor *t, int64_t batch, int64_t row, int64_t column);
+
+typedef enum {
+  TE_BLOCK_GENERAL = 0,
+  TE_BLOCK_MATRIX,
+  TE_BLOCK_ROW,
+  TE_BLOCK_1X128,
+  TE_BLOCK_1X32,
+  TE_BLOCK_128X128
+} te_block_class;
+
+te_block_class te_classify_block(te_format format);
+
+TE_INLINE te_status te_ok(void) {
+  const te_status status = {TE_OK, NULL};
+  return status;
+}
+
+__attribute__((format(printf, 1, 2))) const char *te_format_message(const char *format, ...);
+
+TE_INLINE te_status te_status_of(te_code code, const char *message) {
+  const te_status status = {code, message};
+  return status;
+}
+
+#define TE_FAIL(code, ...) te_status_of(code, te_format_message(__VA_ARGS__))
+
+#define TE_TRY(call)                       \
+  do {                                     \
+    const te_status tried = (call);        \
+    if (tried.code != TE_OK) return tried; \
+  } while (0)
+
+#define TE_REQUIRE(condition, ...)                             \
+  do {                                                         \
+    if (!(condition)) return TE_FAIL(TE_INVALID, __VA_ARGS__); \
+  } while (0)
+
+/* Uninitialised scratch for `count` items. */
+te_status te_scratch(const te_context *context, int64_t count, size_t item_bytes, void **memory);
+
+/* A scratch tensor whose rows lie `pitch` elements apart. */
+te_status te_scratch_tensor(const te_context *context, te_dtype dtype, const int64_t shape[3], int64_t pitch,
+                            te_tensor *tensor);
+
+/* Runs `task` over [0, count), on several threads if items of `cost` elements each make that worthwhile. */
+void te_parallel(const te_context *context, int64_t count, int64_t cost, te_task task, void *argument);
+
+void te_count_path(te_path path);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

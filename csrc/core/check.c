@@ -1,0 +1,112 @@
+#include "core/check.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+static te_status wrong_dtype(const char *name, te_dtype got, unsigned dtypes) {
+  char wanted[128] = "";
+  size_t length = 0;
+  for (int dtype = TE_F32; dtype < TE_DTYPE_COUNT; dtype++) {
+    if (!(dtypes >> dtype & 1U)) continue;
+    length += (size_t)snprintf(wanted + length, sizeof wanted - length, "%s%s", length ? " or " : "",
+                               te_traits((te_dtype)dtype)->name);
+  }
+  return TE_FAIL(TE_INVALID, "%s is %s; it must be %s", name, te_traits(got)->name, wanted);
+}
+
+te_status te_check_tensor(const char *name, te_tensor *t, unsigned dtypes, int64_t batch, int64_t rows,
+                          int64_t columns) {
+  static const char *const axes[] = {"matrices", "rows", "columns"};
+  if ((unsigned)t->dtype >= TE_DTYPE_COUNT || !(dtypes >> t->dtype & 1U)) {
+    return wrong_dtype(name, t->dtype, dtypes);
+  }
+  if (!te_present(t)) {
+    memset(t, 0, sizeof *t);
+    return te_ok();
+  }
+  const int64_t wanted[] = {batch, rows, columns};
+  for (int axis = 0; axis < 3; axis++) {
+    TE_REQUIRE(t->shape[axis] >= 0 && t->stride[axis] >= 0, "%s has a negative length or stride", name);
+    TE_REQUIRE(wanted[axis] == TE_ANY || t->shape[axis] == wanted[axis],
+               "%s has %" PRId64 " %s; it must have %" PRId64, name, t->shape[axis], axes[axis],
+               wanted[axis]);
+    if (t->shape[axis] == 1) t->stride[axis] = 0;
+  }
+  TE_REQUIRE(t->data || te_elements(t) == 0, "%s has elements but its data is NULL", name);
+  return te_ok();
+}
+
+te_status te_check_output(const char *name, te_tensor *t, unsigned dtypes, int64_t batch, int64_t rows,
+                          int64_t columns) {
+  TE_TRY(te_check_tensor(name, t, dtypes, batch, rows, columns));
+  for (int axis = 0; axis < 3 && te_elements(t) > 0; axis++) {
+    TE_REQUIRE(t->shape[axis] == 1 || t->stride[axis] > 0, "%s is written to, so no stride may be 0", name);
+  }
+  return te_ok();
+}
+
+te_status te_check_dense(const char *name, const te_tensor *t) {
+  int64_t expected = 1;
+  for (int axis = 2; axis >= 0 && te_elements(t) > 0; axis--) {
+    TE_REQUIRE(t->shape[axis] == 1 || t->stride[axis] == expected, "%s must be contiguous", name);
+    expected *= t->shape[axis];
+  }
+  return te_ok();
+}
+
+te_status te_check_format(te_format format) {
+  TE_REQUIRE(format.block_rows >= 0 && format.block_columns >= 0,
+             "the block is %" PRId64 " x %" PRId64 "; its sides must not be negative", format.block_rows,
+             format.block_columns);
+  TE_REQUIRE((unsigned)format.scale <= TE_SCALE_E8M0, "unknown scale kind %d", (int)format.scale);
+  return te_ok();
+}
+
+te_status te_check_quantized(const char *name, te_quantized *q, int64_t owners) {
+  TE_TRY(te_check_tensor(name, &q->data, TE_FLOATS | TE_FP8, TE_ANY, TE_ANY, TE_ANY));
+  TE_TRY(te_check_format(q->format));
+  const unsigned dtype = q->format.scale == TE_SCALE_E8M0 ? 1U << TE_E8M0 : TE_ONLY_F32;
+  const te_status status =
+      te_check_tensor("its scale", &q->scale, dtype | TE_OPTIONAL, q->scale.shape[0] == 1 ? 1 : owners,
+                      te_block_count(q->data.shape[1], q->format.block_rows),
+                      te_block_count(q->data.shape[2], q->format.block_columns));
+  if (status.code != TE_OK) return TE_FAIL(status.code, "%s: %s", name, status.message);
+  /* A side that covers its axis is the whole axis, so that back ends meet each case in one spelling. */
+  if (q->scale.shape[1] <= 1) q->format.block_rows = 0;
+  if (q->scale.shape[2] <= 1) q->format.block_columns = 0;
+  return te_ok();
+}
+
+te_status te_check_groups(te_groups *groups, int64_t rows) {
+  const int64_t count = groups->count;
+  TE_REQUIRE(count >= 0 && count <= INT32_MAX / TE_TILE && rows <= INT32_MAX - TE_TILE * (count + 1),
+             "%" PRId64 " groups of %" PRId64 " rows in all: padded, they must stay below 2^31 rows", count,
+             rows);
+  const int64_t records = rows == TE_ANY ? TE_ANY : count + 1 + te_group_tiles(count, rows);
+  TE_TRY(te_check_tensor("the group plan", &groups->plan, TE_ONLY_I32, 1, records, 4));
+  TE_REQUIRE(te_planned_tiles(groups) > 0 && (uintptr_t)groups->plan.data % 16 == 0,
+             "the group plan is too short or not 16-byte aligned");
+  return te_check_dense("the group plan", &groups->plan);
+}
+
+te_status te_adopt(const char *name, void *ours, size_t our_size, const void *theirs) {
+  TE_REQUIRE(theirs, "%s is NULL", name);
+  size_t their_size;
+  memcpy(&their_size, theirs, sizeof their_size);
+  TE_REQUIRE(their_size >= sizeof their_size, "%s.size is %zu; set it to the struct's sizeof", name,
+             their_size);
+  for (size_t i = our_size; i < their_size; i++) {
+    if (((const char *)theirs)[i])
+      return TE_FAIL(TE_UNSUPPORTED, "%s sets a field from a newer version", name);
+  }
+  memset(ours, 0, our_size);
+  memcpy(ours, theirs, their_size < our_size ? their_size : our_size);
+  return te_ok();
+}
+
+te_status te_enter(te_context *ours, const te_context *theirs) {
+  TE_TRY(te_adopt("context", ours, sizeof *ours, theirs));
+  TE_REQUIRE(ours->backend, "context.backend is NULL");
+  return ours->backend->enter ? ours->backend->enter(ours) : te_ok();
+}

@@ -1,0 +1,61 @@
+/* Validation and dispatch of te_gemm. */
+#include <inttypes.h>
+
+#include "core/check.h"
+
+static te_status check_groups(te_gemm_args *args) {
+  TE_REQUIRE((unsigned)args->grouping <= TE_GROUPED_DEPTH, "unknown grouping %d", (int)args->grouping);
+  if (args->grouping == TE_DENSE) {
+    TE_REQUIRE(!te_present(&args->groups.plan), "a group plan is given, but grouping is TE_DENSE");
+    return te_ok();
+  }
+  if (args->grouping == TE_GROUPED_ROWS)
+    return te_check_groups(&args->groups, te_max(args->a.data.shape[1], 0));
+  TE_TRY(te_check_groups(&args->groups, TE_ANY));
+  const int64_t depth = te_planned_tiles(&args->groups) * TE_TILE;
+  TE_REQUIRE(args->a.data.shape[2] == depth, "a has %" PRId64 " columns; the group plan needs %" PRId64,
+             args->a.data.shape[2], depth);
+  return te_ok();
+}
+
+static te_status check_operands(te_gemm_args *args) {
+  const bool dense = args->grouping == TE_DENSE;
+  const int64_t owners = dense ? args->a.data.shape[0] : args->groups.count;
+  const int64_t b_batch = args->grouping == TE_GROUPED_DEPTH ? 1 : owners;
+  const int64_t out_batch = args->grouping == TE_GROUPED_ROWS ? 1 : owners;
+  const int64_t *a = args->a.data.shape;
+  const int64_t n = args->b.data.shape[1];
+  TE_TRY(te_check_quantized("a", &args->a, owners));
+  TE_TRY(te_check_quantized("b", &args->b, owners));
+  TE_TRY(te_check_tensor("a", &args->a.data, TE_FLOATS | TE_FP8, dense ? TE_ANY : 1, TE_ANY, TE_ANY));
+  TE_TRY(te_check_tensor("b", &args->b.data, TE_FLOATS | TE_FP8, b_batch, TE_ANY, a[2]));
+  TE_REQUIRE(dense || args->a.scale.shape[0] <= 1 || args->a.format.block_columns == 0,
+             "per-group scales of a must not vary along K");
+  TE_REQUIRE(b_batch == owners || args->b.scale.shape[0] <= 1 || args->b.format.block_columns == 0,
+             "per-group scales of b must not vary along K");
+  TE_TRY(te_check_tensor("bias", &args->bias, TE_FLOATS | TE_OPTIONAL, 1,
+                         args->bias.shape[1] == 1 ? 1 : b_batch, n));
+  return te_check_output("out", &args->out, TE_FLOATS, out_batch, a[1], n);
+}
+
+te_status te_gemm(const te_context *caller, const te_gemm_args *given, const te_gemm_config *given_config) {
+  te_context context;
+  te_gemm_args args;
+  te_gemm_config config = {.size = sizeof config};
+  TE_TRY(te_enter(&context, caller));
+  TE_TRY(te_adopt("args", &args, sizeof args, given));
+  if (given_config) TE_TRY(te_adopt("config", &config, sizeof config, given_config));
+  TE_REQUIRE((unsigned)config.engine <= TE_ENGINE_PORTABLE, "unknown engine %d", (int)config.engine);
+  TE_TRY(check_groups(&args));
+  TE_TRY(check_operands(&args));
+  return te_elements(&args.out) ? context.backend->gemm(&context, &args, &config) : te_ok();
+}
+
+te_status te_is_native(const te_context *caller, te_format format, bool *native) {
+  te_context context;
+  TE_TRY(te_enter(&context, caller));
+  TE_TRY(te_check_format(format));
+  TE_REQUIRE(native, "native is NULL");
+  *native = context.backend->is_native && context.backend->is_native(&context, format);
+  return te_ok();
+}

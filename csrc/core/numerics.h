@@ -1,0 +1,118 @@
+/* The scalar rules that every back end shares: scales from an amax, and the gated activations. */
+#ifndef TE_CORE_NUMERICS_H
+#define TE_CORE_NUMERICS_H
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "core/view.h"
+
+TE_INLINE uint32_t te_bits(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+TE_INLINE float te_float(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+/* An amax travels as the bits of a magnitude: as integers they order finite < infinity < NaN, so a plain
+ * integer maximum never loses a NaN. */
+enum { TE_INFINITY_BITS = 0x7f800000, TE_NAN_BITS = 0x7fc00000, TE_MAGNITUDE_BITS = 0x7fffffff };
+
+TE_INLINE uint32_t te_magnitude(float value) { return te_bits(value) & TE_MAGNITUDE_BITS; }
+
+typedef struct {
+  float multiplier; /* Always finite, so that padding stays zero. */
+  float scale;
+} te_scaling;
+
+TE_INLINE te_scaling te_scaling_of(uint32_t amax, te_dtype element, te_scale_kind kind) {
+  te_scaling result = {1.0F, 1.0F};
+  if (amax >= TE_INFINITY_BITS) {
+    result.scale = te_float(TE_NAN_BITS);
+  } else if (amax != 0 && kind == TE_SCALE_FP32) {
+    result.multiplier = fminf((element == TE_E4M3 ? 448.0F : 57344.0F) / te_float(amax), 0x1p126F);
+    result.scale = 1.0F / result.multiplier;
+  } else if (amax != 0) {
+    /* Both FMAX are 1.75 times a power of two; the addition carries exactly when the mantissa is above. */
+    const int32_t amax_exponent = (int32_t)((amax + 0x1fffffU) >> 23) - 127;
+    const int32_t wanted = (element == TE_E4M3 ? 8 : 15) - amax_exponent;
+    const int32_t exponent = wanted < 126 ? wanted : 126;
+    result.multiplier = te_float((uint32_t)(127 + exponent) << 23);
+    result.scale = te_float((uint32_t)(127 - exponent) << 23);
+  }
+  return result;
+}
+
+TE_INLINE float te_from_e8m0(uint8_t code) {
+  if (code == 0) return te_float(0x00400000U); /* 2^-127 is subnormal. */
+  return te_float(code == 255 ? (uint32_t)TE_NAN_BITS : (uint32_t)code << 23);
+}
+
+TE_INLINE float te_load_scale(const te_tensor *scale, int64_t offset) {
+  if (scale->dtype == TE_E8M0) return te_from_e8m0(((const uint8_t *)scale->data)[offset]);
+  return ((const float *)scale->data)[offset];
+}
+
+TE_INLINE void te_store_scale(const te_tensor *scale, int64_t offset, float value) {
+  if (scale->dtype == TE_E8M0) {
+    ((uint8_t *)scale->data)[offset] = (uint8_t)(te_bits(value) >> 23);
+  } else {
+    ((float *)scale->data)[offset] = value;
+  }
+}
+
+/* The amax that te_quantize_args.amax_in offers for a matrix, or 0 if it has to be measured. */
+TE_INLINE uint32_t te_offered_amax(const te_quantize_args *args, int64_t matrix) {
+  if (!te_present(&args->amax_in)) return 0;
+  const float offered = ((const float *)args->amax_in.data)[te_offset(&args->amax_in, 0, matrix, 0)];
+  return args->trust_amax || offered > 0 ? te_magnitude(offered) : 0;
+}
+
+/* The amax that decides a matrix's stored scale. Also reports it through amax_out. */
+TE_INLINE uint32_t te_settle_amax(const te_quantize_args *args, int64_t matrix, uint32_t measured) {
+  const uint32_t offered = te_offered_amax(args, matrix);
+  if (args->trust_amax) measured = offered;
+  const uint32_t used = offered != 0 && measured < TE_INFINITY_BITS ? offered : measured;
+  if (te_present(&args->amax_out)) {
+    ((float *)args->amax_out.data)[te_offset(&args->amax_out, 0, matrix, 0)] = te_float(used);
+    ((float *)args->amax_out.data)[te_offset(&args->amax_out, 0, matrix, 1)] = te_float(measured);
+  }
+  return used;
+}
+
+/* Slots of a delayed-scaling history; see te_history_args. */
+enum { TE_HISTORY_NEXT = 0, TE_HISTORY_CURSOR = 1, TE_HISTORY_RING = 2 };
+
+TE_INLINE float te_with_margin(float amax, int margin) { return fminf(ldexpf(amax, margin), FLT_MAX); }
+
+/* Both activations are g * sigmoid(linear * g + cubic * g^3). */
+typedef struct {
+  float linear, cubic;
+} te_gate_curve;
+
+TE_INLINE te_gate_curve te_curve_of(te_activation activation) {
+  const te_gate_curve silu = {1.0F, 0.0F};
+  const te_gate_curve gelu_tanh = {1.5957691216F, 1.5957691216F * 0.044715F};
+  return activation == TE_SILU ? silu : gelu_tanh;
+}
+
+TE_INLINE float te_gate_sigmoid(te_gate_curve curve, float g) {
+  const float exponent = -g * (curve.linear + curve.cubic * g * g);
+#ifdef __CUDA_ARCH__
+  return __fdividef(1.0F, 1.0F + __expf(exponent));
+#else
+  return 1.0F / (1.0F + expf(exponent));
+#endif
+}
+
+TE_INLINE float te_gate_slope(te_gate_curve curve, float g, float sigmoid) {
+  return sigmoid + g * sigmoid * (1.0F - sigmoid) * (curve.linear + 3.0F * curve.cubic * g * g);
+}
+
+#endif

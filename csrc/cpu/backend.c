@@ -1,0 +1,10 @@
+#include "cpu/cpu.h"
+
+const te_backend *te_cpu_backend(void) {
+  static const te_backend backend = {.plan_groups = te_cpu_plan_groups,
+                                     .quantize = te_cpu_quantize,
+                                     .dequantize = te_cpu_dequantize,
+                                     .record_amax = te_cpu_record_amax,
+                                     .gemm = te_cpu_gemm};
+  return &backend;
+}

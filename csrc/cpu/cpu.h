@@ -1,0 +1,53 @@
+/* The CPU back end: the readable specification of every operation, generic over formats. */
+#ifndef TE_CPU_CPU_H
+#define TE_CPU_CPU_H
+
+#include "core/backend.h"
+
+/* Compiles a loop twice, and picks the AVX2 version at load time where the processor has it. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define TE_VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define TE_VECTORISED
+#endif
+
+/* values[i] = t[batch, row, column + i], for any floating type. */
+void te_cpu_load(const te_tensor *t, int64_t batch, int64_t row, int64_t column, int64_t count,
+                 float *values);
+
+/* t[batch, row, column + i] = values[i], rounded to nearest even; `t` is float32, bfloat16 or float16. */
+void te_cpu_store(const te_tensor *t, int64_t batch, int64_t row, int64_t column, int64_t count,
+                  const float *values);
+
+/* Rounds to the precision of `dtype` in place. */
+void te_cpu_round(te_dtype dtype, int64_t count, float *values);
+
+/* codes[i] = values[i] * multiplier in FP8: nearest even, saturating. */
+void te_cpu_cast_fp8(te_dtype dtype, const float *values, int64_t count, float multiplier, uint8_t *codes);
+
+/* As te_cpu_load, times the scales of set `owner`. */
+void te_cpu_load_scaled(const te_quantized *q, int64_t batch, int64_t owner, int64_t row, int64_t column,
+                        int64_t count, float *values);
+
+/* Writes the matrices that te_quantize works on to dense `values`, and the gate's row weight gradient. */
+void te_cpu_read_source(const te_context *context, const te_quantize_args *args, te_extent extent,
+                        float *values);
+
+/* A register tile: c[rows, columns] += a * b, with a packed as [depth][rows] and b as [depth][columns]. */
+typedef struct {
+  int rows, columns;
+  void (*multiply)(int64_t depth, const float *a, const float *b, float *c, int64_t c_pitch);
+} te_microkernel;
+
+te_microkernel te_cpu_microkernel(void);
+
+te_status te_cpu_plan_groups(const te_context *context, const te_tensor *sizes, int64_t rows,
+                             const te_groups *groups);
+te_status te_cpu_quantize(const te_context *context, const te_quantize_args *args, te_extent extent);
+te_status te_cpu_dequantize(const te_context *context, const te_quantized *input, const te_tensor *out);
+te_status te_cpu_record_amax(const te_context *context, const te_history_args *args);
+te_status te_cpu_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
+
+extern const te_routing_ops te_cpu_routing;
+
+#endif

@@ -1,0 +1,152 @@
+/* The CPU product. Both operands are dequantized into float32 panels in the microkernel's order; threads then
+ * take whole output tiles, so that the result does not depend on their number. Summing each span of K apart
+ * before adding it to the tile keeps long sums accurate. */
+#include <string.h>
+
+#include "cpu/cpu.h"
+
+enum { TILE_ROWS = 96, TILE_COLUMNS = 128, DEPTH_SPAN = 256, PACK_SPAN = 128 };
+
+/* Rows of an operand, as panels of [depth][panel_rows]; the last panel is padded with zeros. */
+typedef struct {
+  const te_quantized *source;
+  int64_t batch, owner;
+  int64_t first_row, rows;
+  int64_t first_depth, depth;
+  int64_t panel_rows;
+  float *panels;
+} operand;
+
+typedef struct {
+  const te_gemm_args *args;
+  bool accumulate;
+  te_microkernel kernel;
+  operand a, b;
+  int64_t out_batch;
+} product;
+
+static void pack_panel(const operand *x, int64_t panel) {
+  float values[PACK_SPAN];
+  float *packed = x->panels + panel * x->panel_rows * x->depth;
+  for (int64_t k = 0; k < x->depth; k += PACK_SPAN) {
+    const int64_t count = te_min(PACK_SPAN, x->depth - k);
+    for (int64_t lane = 0; lane < x->panel_rows; lane++) {
+      const int64_t row = panel * x->panel_rows + lane;
+      if (row < x->rows) {
+        te_cpu_load_scaled(x->source, x->batch, x->owner, x->first_row + row, x->first_depth + k, count,
+                           values);
+      } else {
+        memset(values, 0, sizeof values);
+      }
+      for (int64_t i = 0; i < count; i++) packed[(k + i) * x->panel_rows + lane] = values[i];
+    }
+  }
+}
+
+static void pack_panels(int64_t begin, int64_t end, void *argument) {
+  for (int64_t panel = begin; panel < end; panel++) pack_panel(argument, panel);
+}
+
+static void pack(const te_context *context, operand *x) {
+  te_parallel(context, te_ceil_div(x->rows, x->panel_rows), x->panel_rows * x->depth, pack_panels, x);
+}
+
+static void add_row(const te_tensor *t, int64_t batch, int64_t row, int64_t column, int64_t count,
+                    float *sums) {
+  float values[TILE_COLUMNS];
+  te_cpu_load(t, batch, row, column, count, values);
+  for (int64_t i = 0; i < count; i++) sums[i] += values[i];
+}
+
+static void multiply_tile(const product *p, int64_t top, int64_t left) {
+  const int64_t rows = te_min(TILE_ROWS, p->a.rows - top);
+  const int64_t columns = te_min(TILE_COLUMNS, p->b.rows - left);
+  const int64_t depth = p->a.depth;
+  _Alignas(64) float tile[TILE_ROWS][TILE_COLUMNS];
+  memset(tile, 0, (size_t)te_round_up(rows, p->kernel.rows) * sizeof tile[0]);
+  for (int64_t k = 0; k < depth; k += DEPTH_SPAN) {
+    for (int64_t j = 0; j < columns; j += p->kernel.columns) {
+      const float *b = p->b.panels + (left + j) * depth + k * p->kernel.columns;
+      for (int64_t i = 0; i < rows; i += p->kernel.rows) {
+        const float *a = p->a.panels + (top + i) * depth + k * p->kernel.rows;
+        p->kernel.multiply(te_min(DEPTH_SPAN, depth - k), a, b, &tile[0][0] + i * TILE_COLUMNS + j,
+                           TILE_COLUMNS);
+      }
+    }
+  }
+  for (int64_t i = 0; i < rows; i++) {
+    const int64_t row = p->a.first_row + top + i;
+    if (te_present(&p->args->bias)) add_row(&p->args->bias, 0, p->b.batch, left, columns, tile[i]);
+    if (p->accumulate) add_row(&p->args->out, p->out_batch, row, left, columns, tile[i]);
+    te_cpu_store(&p->args->out, p->out_batch, row, left, columns, tile[i]);
+  }
+}
+
+static void multiply_tiles(int64_t begin, int64_t end, void *argument) {
+  const product *p = argument;
+  const int64_t row_tiles = te_ceil_div(p->a.rows, TILE_ROWS);
+  for (int64_t tile = begin; tile < end; tile++) {
+    multiply_tile(p, tile % row_tiles * TILE_ROWS, tile / row_tiles * TILE_COLUMNS);
+  }
+}
+
+static void multiply(const te_context *context, product *p) {
+  if (p->a.rows == 0) return;
+  pack(context, &p->a);
+  pack(context, &p->b);
+  const int64_t tiles = te_ceil_div(p->a.rows, TILE_ROWS) * te_ceil_div(p->b.rows, TILE_COLUMNS);
+  te_parallel(context, tiles, p->a.depth * TILE_COLUMNS, multiply_tiles, p);
+}
+
+/* Narrows the whole problem to one matrix of the batch, or one group. */
+static product part_of(product p, int64_t owner) {
+  const te_grouping grouping = p.args->grouping;
+  p.a.owner = p.b.owner = owner;
+  p.a.batch = grouping == TE_DENSE ? owner : 0;
+  p.b.batch = grouping == TE_GROUPED_DEPTH ? 0 : owner;
+  p.out_batch = grouping == TE_GROUPED_ROWS ? 0 : owner;
+  if (grouping == TE_DENSE) return p;
+  const te_group_record group = te_group_records(&p.args->groups)[owner];
+  if (grouping == TE_GROUPED_ROWS) {
+    p.a.first_row = group.first_row;
+    p.a.rows = group.rows;
+  } else {
+    p.a.first_depth = p.b.first_depth = (int64_t)group.first_tile * TE_TILE;
+    p.a.depth = p.b.depth = group.rows;
+  }
+  return p;
+}
+
+static void zero_tail(const te_gemm_args *args) {
+  static const float zeros[TILE_COLUMNS];
+  const int64_t *shape = args->out.shape;
+  for (int64_t row = te_group_records(&args->groups)[args->groups.count].first_row; row < shape[1]; row++) {
+    for (int64_t column = 0; column < shape[2]; column += TILE_COLUMNS) {
+      te_cpu_store(&args->out, 0, row, column, te_min(TILE_COLUMNS, shape[2] - column), zeros);
+    }
+  }
+}
+
+static te_status whole_operand(const te_context *context, const te_quantized *source, int panel_rows,
+                               operand *x) {
+  const int64_t *shape = source->data.shape;
+  void *panels;
+  TE_TRY(te_scratch(context, te_round_up(shape[1], panel_rows) * shape[2], sizeof(float), &panels));
+  *x = (operand){
+      .source = source, .rows = shape[1], .depth = shape[2], .panel_rows = panel_rows, .panels = panels};
+  return te_ok();
+}
+
+te_status te_cpu_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config) {
+  product whole = {.args = args, .accumulate = config->accumulate, .kernel = te_cpu_microkernel()};
+  TE_TRY(whole_operand(context, &args->a, whole.kernel.rows, &whole.a));
+  TE_TRY(whole_operand(context, &args->b, whole.kernel.columns, &whole.b));
+  const int64_t owners = args->grouping == TE_DENSE ? args->out.shape[0] : args->groups.count;
+  for (int64_t owner = 0; owner < owners; owner++) {
+    product part = part_of(whole, owner);
+    multiply(context, &part);
+  }
+  if (args->grouping == TE_GROUPED_ROWS && !config->accumulate) zero_tail(args);
+  te_count_path(TE_PATH_GEMM_CPU);
+  return te_ok();
+}

@@ -1,0 +1,169 @@
+"""Builds the native extension with ninja: C with the C compiler, bindings as C++, kernels with nvcc.
+
+Settings come from the environment; docs/install.md lists them.
+"""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib import metadata, util
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+CSRC = ROOT / "csrc"
+DEFAULT_ARCHS = "80;89;90a;100;120"
+BUILD_RECORD = "_C.json"
+
+NINJA_RULES = """\
+rule compile
+  command = $compiler $flags -MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = $out
+rule link
+  command = $compiler -shared $in $flags -o $out
+  description = $out
+"""
+
+
+def switch(name: str, default: bool) -> bool:
+    value = os.environ.get(name) or str(int(default))
+    if value not in ("0", "1"):
+        raise SystemExit(f"{name} is {value!r}; it must be 0 or 1")
+    return value == "1"
+
+
+def find_nvcc() -> Path | None:
+    home = os.environ.get("CUDA_HOME")
+    found = shutil.which("nvcc", path=f"{home}/bin" if home else None)
+    if found is None and switch("TE_WITH_CUDA", False):
+        raise SystemExit("TE_WITH_CUDA is 1, but there is no nvcc in CUDA_HOME/bin or, without it, on PATH")
+    return Path(found).resolve() if found and switch("TE_WITH_CUDA", True) else None
+
+
+def cuda_archs() -> list[str]:
+    """Accepts 90a, 9.0 or sm_90. Hopper is always built as 90a, which its product kernel needs."""
+    setting = os.environ.get("TE_CUDA_ARCHS") or DEFAULT_ARCHS
+    names = [name.removeprefix("sm_").replace(".", "") for name in re.findall(r"[^;,\s]+", setting)]
+    if not names or not all(re.fullmatch(r"\d+a?", name) and int(name.rstrip("a")) >= 80 for name in names):
+        raise SystemExit(f"TE_CUDA_ARCHS is {setting!r}; it must list targets from 80 on, as in {DEFAULT_ARCHS}")
+    return list(dict.fromkeys("90a" if name == "90" else name for name in names))
+
+
+def package_folder(name: str) -> Path:
+    spec = util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise SystemExit(f"building needs {name}; install it first when using --no-build-isolation")
+    return Path(spec.origin).parent
+
+
+def torch_version() -> str:
+    package_folder("torch")
+    version = metadata.version("torch")
+    if [int(part) for part in re.findall(r"\d+", version)[:2]] < [2, 10]:
+        raise SystemExit(f"torch 2.10 or later is needed; found {version}")
+    return version
+
+
+class Build:
+    """One configuration, as a ninja file. Objects that do not depend on the ABI are shared by both."""
+
+    def __init__(self) -> None:
+        self.stable = switch("TE_WITH_STABLE_ABI", True)
+        self.torch_version = torch_version()
+        self.nvcc = find_nvcc()
+        self.archs = cuda_archs() if self.nvcc else []
+        self.folder = Path(os.environ.get("TE_BUILD_DIR") or ROOT / "build" / "objects")
+        self.variant = "-".join(["stable" if self.stable else "classic", *(self.archs or ["cpu"])])
+        self.warnings = ["-Wall", "-Wextra", *(["-Werror"] if switch("TE_WERROR", False) else [])]
+        self.common = ["-O3", "-fPIC", "-fvisibility=hidden", f"-I{CSRC}", *self.warnings]
+        self.objects: list[str] = []
+        self.text = NINJA_RULES
+
+    def add_step(self, rule: str, target: str, inputs: list[str], compiler: str, flags: list[str]) -> None:
+        escaped = " ".join(re.sub(r"([$ :])", r"$\1", name) for name in inputs)
+        variables = f"  compiler = {compiler}\n  flags = {shlex.join(flags)}\n".replace("$", "$$")
+        self.text += f"build {target}: {rule} {escaped}\n{variables}"
+
+    def compile(self, pattern: str, folder: str, compiler: str, flags: list[str]) -> None:
+        for source in sorted(CSRC.glob(pattern)):
+            self.objects.append(f"{folder}/{source.relative_to(CSRC)}.o")
+            self.add_step("compile", self.objects[-1], [str(source)], compiler, flags)
+
+    def add_c(self, pattern: str, *flags: str) -> None:
+        all_flags = ["-std=c11", "-ffp-contract=fast", *self.common, *flags]
+        self.compile(pattern, "c", os.environ.get("CC", "cc"), all_flags)
+
+    def add_cuda(self, nvcc: Path) -> None:
+        self.add_c("cuda/**/*.c", "-isystem", str(nvcc.parents[1] / "include"))
+        flags = ["-std=c++17", "-O3", f"-I{CSRC}", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
+        if "-Werror" in self.warnings:
+            flags += ["-Werror=all-warnings", "-Xcompiler=" + ",".join(self.warnings)]
+        targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self.archs]
+        self.compile("cuda/*.cu", "sm" + "-".join(self.archs), shlex.quote(str(nvcc)), flags + targets)
+        hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
+        self.compile("cuda/sm90/*.cu", "sm90a", shlex.quote(str(nvcc)), flags + hopper)
+
+    def add_bindings(self) -> None:
+        flags = ["-std=c++20", *self.common, f"-DTE_WITH_STABLE_ABI={self.stable:d}"]
+        flags += [f"-DTE_WITH_CUDA={self.nvcc is not None:d}"]
+        flags += [] if self.stable else ["-fopenmp"]  # The classic parallel_for is serial without it.
+        for package in ("pybind11", "torch"):
+            flags += ["-isystem", str(package_folder(package) / "include")]
+        flags += ["-isystem", sysconfig.get_path("include")]
+        self.compile("bindings/*.cpp", self.variant, os.environ.get("CXX", "c++"), flags)
+
+    def add_link(self) -> str:
+        flags = [f"-L{package_folder('torch') / 'lib'}", "-ltorch_cpu", "-Wl,--exclude-libs,ALL", "-s"]
+        flags += [] if self.stable else ["-lc10", "-fopenmp"]
+        if self.nvcc:
+            flags += [f"-L{self.nvcc.parents[1] / folder}" for folder in ("lib64", "lib")]
+            flags += ["-lcudart_static", "-lrt"]
+        target = f"{self.variant}/_C.so"
+        self.add_step("link", target, self.objects, os.environ.get("CXX", "c++"), [*flags, "-ldl", "-lpthread"])
+        return target
+
+    def run(self) -> Path:
+        if self.nvcc:
+            self.add_cuda(self.nvcc)
+        else:
+            print("te-torch-fp8: building CPU-only (no nvcc found, or TE_WITH_CUDA=0)", file=sys.stderr)
+        self.add_bindings()
+        self.add_c("core/*.c")
+        self.add_c("cpu/*.c")
+        target = self.add_link()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "build.ninja").write_text(self.text)
+        ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
+        jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
+        subprocess.run([ninja, "-C", str(self.folder), "-j", jobs], check=True)
+        return self.folder / target
+
+
+class BuildWithNinja(build_ext):
+    """Also leaves a record of the build beside the library, which Python reads before it loads it."""
+
+    def build_extension(self, ext: Extension) -> None:
+        build = Build()
+        library = Path(self.get_ext_fullpath(ext.name))
+        library.parent.mkdir(parents=True, exist_ok=True)
+        library.unlink(missing_ok=True)  # Writing over a loaded library would crash its process.
+        shutil.copy(build.run(), library)
+        self.record = json.dumps({"stable": build.stable, "torch": build.torch_version, "archs": build.archs})
+        library.with_name(BUILD_RECORD).write_text(self.record)
+
+    def copy_extensions_to_source(self) -> None:
+        super().copy_extensions_to_source()
+        (ROOT / "transformer_engine_torch" / BUILD_RECORD).write_text(self.record)
+
+
+if __name__ == "__main__":
+    setup(ext_modules=[Extension("transformer_engine_torch._C", [])], cmdclass={"build_ext": BuildWithNinja})

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+import transformer_engine_torch as te
+
+HAS_GPU = torch.cuda.is_available()
+POISON_BYTES = 64 << 20
+
+
+def pytest_report_header():
+    gpu = torch.cuda.get_device_name() if HAS_GPU else "no GPU"
+    return f"transformer_engine_torch: {te.build_info()}, {gpu}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not (HAS_GPU and te.build_info()["cuda"]):
+        pytest.skip("needs a GPU and a CUDA build")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """Runs a test on the CPU and on the GPU."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(request):
+    """Seeds torch. Fresh CUDA pages read as zero and hide unwritten output, so fills both pools with NaN."""
+    torch.manual_seed(0)
+    if request.node.get_closest_marker("cuda") and not request.config.getoption("--no-poison"):
+        torch.cuda.empty_cache()
+        sizes = [POISON_BYTES] + [1 << 19] * 16
+        poison = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
+        del poison
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-poison", action="store_true", help="leave GPU memory unwritten, for initcheck")
