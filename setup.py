@@ -54,7 +54,9 @@ def cuda_archs() -> list[str]:
     setting = os.environ.get("TE_CUDA_ARCHS") or DEFAULT_ARCHS
     names = [name.removeprefix("sm_").replace(".", "") for name in re.findall(r"[^;,\s]+", setting)]
     if not names or not all(re.fullmatch(r"\d+a?", name) and int(name.rstrip("a")) >= 80 for name in names):
-        raise SystemExit(f"TE_CUDA_ARCHS is {setting!r}; it must list targets from 80 on, as in {DEFAULT_ARCHS}")
+        raise SystemExit(
+            f"TE_CUDA_ARCHS is {setting!r}; it must list targets from 80 on, as in {DEFAULT_ARCHS}"
+        )
     return list(dict.fromkeys("90a" if name == "90" else name for name in names))
 
 
@@ -104,7 +106,13 @@ class Build:
 
     def add_cuda(self, nvcc: Path) -> None:
         self.add_c("cuda/**/*.c", "-isystem", str(nvcc.parents[1] / "include"))
-        flags = ["-std=c++17", "-O3", f"-I{CSRC}", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xfatbin=-compress-all"]
+        flags = [
+            "-std=c++17",
+            "-O3",
+            f"-I{CSRC}",
+            "-Xcompiler=-fPIC,-fvisibility=hidden",
+            "-Xfatbin=-compress-all",
+        ]
         if "-Werror" in self.warnings:
             flags += ["-Werror=all-warnings", "-Xcompiler=" + ",".join(self.warnings)]
         targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self.archs]
@@ -128,7 +136,9 @@ class Build:
             flags += [f"-L{self.nvcc.parents[1] / folder}" for folder in ("lib64", "lib")]
             flags += ["-lcudart_static", "-lrt"]
         target = f"{self.variant}/_C.so"
-        self.add_step("link", target, self.objects, os.environ.get("CXX", "c++"), [*flags, "-ldl", "-lpthread"])
+        self.add_step(
+            "link", target, self.objects, os.environ.get("CXX", "c++"), [*flags, "-ldl", "-lpthread"]
+        )
         return target
 
     def run(self) -> Path:
@@ -144,7 +154,8 @@ class Build:
         (self.folder / "build.ninja").write_text(self.text)
         ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-        subprocess.run([ninja, "-C", str(self.folder), "-j", jobs], check=True)
+        if subprocess.run([ninja, "-C", str(self.folder), "-j", jobs], check=False).returncode != 0:
+            raise SystemExit("te-torch-fp8: the native build failed; the compiler's messages are above")
         return self.folder / target
 
 

@@ -1,6 +1,12 @@
-#include "cuda/device.h"
+#include "cuda/kernels.h"
 
 const te_backend *te_cuda_backend(void) {
-  static const te_backend backend = {.enter = te_cuda_enter};
+  static const te_backend backend = {.enter = te_cuda_enter,
+                                     .plan_groups = te_cuda_plan_groups,
+                                     .quantize = te_cuda_quantize,
+                                     .dequantize = te_cuda_convert,
+                                     .record_amax = te_cuda_record_amax,
+                                     .gemm = te_cuda_gemm,
+                                     .is_native = te_cuda_is_native};
   return &backend;
 }

@@ -26,7 +26,9 @@ te_device te_cuda_device(const te_context *context);
 te_status te_cuda_check(cudaError_t error, const char *action);
 
 /* Call after every launch. */
-TE_INLINE te_status te_cuda_launched(const char *kernel) { return te_cuda_check(cudaGetLastError(), kernel); }
+static inline te_status te_cuda_launched(const char *kernel) {
+  return te_cuda_check(cudaGetLastError(), kernel);
+}
 
 TE_INLINE cudaStream_t te_cuda_stream(const te_context *context) { return (cudaStream_t)context->stream; }
 

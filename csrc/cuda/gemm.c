@@ -1,0 +1,88 @@
+/* Choosing the engine for a product. */
+#include "cuda/gemm.h"
+
+bool te_output_is_aligned(const te_tensor *out) {
+  return te_rows_aligned(out, 16) && out->shape[2] * te_traits(out->dtype)->bytes % 16 == 0 &&
+         te_pitch(out) >= out->shape[2];
+}
+
+static bool is_scaled_fp8(const te_quantized *q) {
+  return (q->data.dtype == TE_E4M3 || q->data.dtype == TE_E5M2) && q->scale.dtype == TE_F32;
+}
+
+static bool suits_fp8_units(const te_gemm_args *args) {
+  return is_scaled_fp8(&args->a) && is_scaled_fp8(&args->b) && args->a.data.shape[2] > 0 &&
+         (args->a.data.dtype == TE_E4M3 || args->b.data.dtype == TE_E4M3);
+}
+
+/* With scales that vary along K our kernel measures faster, unless it has to read the output too. */
+static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
+                                  const te_gemm_config *config) {
+  const bool blocks = args->a.format.block_columns != 0 || args->b.format.block_columns != 0;
+  return blocks && !config->accumulate && te_sm90_takes(context, args) ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
+}
+
+static te_status counted(te_path path, te_status status) {
+  if (status.code == TE_OK) te_count_path(path);
+  return status;
+}
+
+static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args, const te_gemm_config *config,
+                                  te_engine first) {
+  const bool cublaslt = first <= TE_ENGINE_CUBLASLT && te_cublaslt_takes_fp8(context, args);
+  const bool sm90 = first <= TE_ENGINE_SM90 && te_sm90_takes(context, args);
+  te_status status = te_status_of(TE_UNSUPPORTED, "no FP8 engine takes this product");
+  if (!cublaslt && !sm90) return status;
+  TE_TRY(te_cuda_realign(context, &args->a.data, 16));
+  TE_TRY(te_cuda_realign(context, &args->b.data, 16));
+  if (cublaslt) status = counted(TE_PATH_GEMM_CUBLASLT, te_cublaslt_gemm(context, args, config));
+  if (sm90 && status.code == TE_UNSUPPORTED)
+    status = counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, config));
+  return status;
+}
+
+static te_status run_dequantized(const te_context *context, te_gemm_args *args, const te_gemm_config *config,
+                                 te_engine first) {
+  TE_TRY(te_cuda_dequantize_operands(context, args));
+  if (args->a.data.dtype == TE_F32) te_count_path(TE_PATH_GEMM_FLOAT32);
+  if (first <= TE_ENGINE_DEQUANTIZED && args->grouping == TE_DENSE && args->a.data.shape[2] > 0 &&
+      !te_present(&args->a.scale) && !te_present(&args->b.scale) && te_output_is_aligned(&args->out)) {
+    const te_status status = counted(TE_PATH_GEMM_DEQUANTIZED, te_cublaslt_gemm(context, args, config));
+    if (status.code != TE_UNSUPPORTED) return status;
+  }
+  return counted(TE_PATH_GEMM_PORTABLE, te_portable_gemm(context, args, config));
+}
+
+/* Kernels keep tile coordinates in 32 bits, with room to round them up. */
+static te_status check_limits(const te_gemm_args *args) {
+  const int64_t *out = args->out.shape;
+  const int64_t longest = te_max(te_max(out[1], out[2]), args->a.data.shape[2]);
+  const int64_t row_tiles =
+      args->grouping == TE_GROUPED_ROWS ? te_planned_tiles(&args->groups) : te_ceil_div(out[1], TE_TILE);
+  if (longest <= INT32_MAX - 4 * TE_TILE && out[0] * row_tiles * te_ceil_div(out[2], TE_TILE) <= INT32_MAX) {
+    return te_ok();
+  }
+  return TE_FAIL(TE_UNSUPPORTED,
+                 "on CUDA each axis of a product, and its number of tiles, must be below 2^31");
+}
+
+te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given, const te_gemm_config *config) {
+  TE_TRY(check_limits(given));
+  te_gemm_args args = *given;
+  const bool multiplies = args.grouping == TE_DENSE || args.groups.count > 0;
+  te_status status = te_status_of(multiplies ? TE_UNSUPPORTED : TE_OK, NULL);
+  if (multiplies && suits_fp8_units(&args)) {
+    const te_engine first = config->engine ? config->engine : preferred_engine(context, &args, config);
+    status = run_on_fp8_units(context, &args, config, first);
+  }
+  if (status.code == TE_UNSUPPORTED) status = run_dequantized(context, &args, config, config->engine);
+  if (status.code != TE_OK || args.grouping != TE_GROUPED_ROWS || config->accumulate) return status;
+  return te_cuda_zero_tail(context, &args.groups, &args.out);
+}
+
+bool te_cuda_is_native(const te_context *context, te_format format) {
+  const int capability = te_cuda_device(context).capability;
+  const te_block_class block = te_classify_block(format);
+  if (format.scale == TE_SCALE_E8M0 || block == TE_BLOCK_GENERAL || block == TE_BLOCK_1X32) return false;
+  return block == TE_BLOCK_MATRIX ? capability >= 89 : capability == 90;
+}

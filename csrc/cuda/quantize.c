@@ -1,0 +1,120 @@
+/* Host side of te_quantize: which passes a block shape needs, and their scratch. */
+#include "cuda/quantize.h"
+
+#include <stdlib.h>
+
+/* Column tiles in a band. A gather reads each token once per expert, so its band is narrow enough for L2 to
+ * keep that stripe of every token. */
+enum { BAND = 16, GATHER_BAND = 4, CHUNK = 8 };
+
+static te_status zeroed_cells(const te_context *context, int64_t count, uint32_t **cells) {
+  void *memory;
+  TE_TRY(te_scratch(context, count, sizeof **cells, &memory));
+  *cells = memory;
+  return te_cuda_check(cudaMemsetAsync(memory, 0, (size_t)count * sizeof **cells, te_cuda_stream(context)),
+                       "cudaMemsetAsync");
+}
+
+static te_status quantize_general(const te_context *context, te_tensor input, te_quantized out) {
+  if (!te_present(&out.data)) return te_ok();
+  uint32_t *cells;
+  TE_TRY(zeroed_cells(context,
+                      input.shape[0] * te_block_count(input.shape[1], out.format.block_rows) *
+                          te_block_count(input.shape[2], out.format.block_columns),
+                      &cells));
+  return te_cuda_quantize_general(context, &input, &out, cells);
+}
+
+static te_status realign_inputs(const te_context *context, te_quantize_args *args) {
+  const int bytes = CHUNK * te_traits(args->input.dtype)->bytes;
+  TE_TRY(te_cuda_realign(context, &args->input, bytes));
+  TE_TRY(te_cuda_realign(context, &args->gate.up, bytes));
+  return te_cuda_realign(context, &args->gate.gradient, bytes);
+}
+
+static te_block_class effective_block(const te_tile_plan *plan) {
+  const te_block_class block = te_classify_block(plan->args.format);
+  const bool one_tile =
+      plan->extent.rows <= TE_TILE && plan->extent.columns <= TE_TILE && !te_present(&plan->args.groups.plan);
+  if (one_tile && block == TE_BLOCK_MATRIX) return TE_BLOCK_128X128;
+  return one_tile && block == TE_BLOCK_ROW ? TE_BLOCK_1X128 : block;
+}
+
+/* An empty matrix still gets a tile, which writes its scales and sums. */
+static te_status lay_out_tiles(te_tile_plan *plan) {
+  const te_quantize_args *args = &plan->args;
+  const te_extent extent = plan->extent;
+  const int64_t parts = te_present(&args->gate.gradient) ? 2 : 1;
+  const int64_t row_tiles = te_present(&args->groups.plan) ? te_planned_tiles(&args->groups)
+                                                           : te_max(te_ceil_div(extent.rows, TE_TILE), 1);
+  const int64_t column_tiles = te_max(te_ceil_div(extent.columns, TE_TILE), 1);
+  const int64_t column_steps = args->gate.joined ? te_ceil_div(column_tiles, parts) : column_tiles;
+  const int64_t tiles = args->input.shape[0] * row_tiles * column_steps * parts;
+  if (tiles > INT32_MAX) return TE_FAIL(TE_UNSUPPORTED, "too many tiles to quantize in one call");
+  plan->tiles = (uint32_t)tiles;
+  plan->row_tiles = (uint32_t)row_tiles;
+  plan->column_steps = (uint32_t)column_steps;
+  plan->parts = (uint32_t)parts;
+  plan->band = te_present(&args->gather) ? GATHER_BAND : BAND;
+  if (getenv("TE_TUNE_QBAND")) plan->band = (uint32_t)atoi(getenv("TE_TUNE_QBAND")); /* TUNE */
+  plan->wide_rows = te_rows_aligned(&args->data, 8) && args->data.shape[2] % 8 == 0;
+  plan->wide_columns = te_rows_aligned(&args->data_t, 16) && args->data_t.shape[2] % 16 == 0;
+  return te_ok();
+}
+
+static te_status measure(const te_context *context, te_tile_plan *plan) {
+  const te_quantize_args *args = &plan->args;
+  const te_extent extent = plan->extent;
+  if (plan->block == TE_BLOCK_MATRIX && !args->trust_amax) {
+    TE_TRY(zeroed_cells(context, extent.owners, &plan->cells));
+    plan->observes = te_present(&args->amax_in);
+  } else if (plan->block == TE_BLOCK_ROW) {
+    TE_TRY(zeroed_cells(context, extent.batch * extent.rows + extent.owners * extent.columns, &plan->cells));
+    plan->cells_t = plan->cells + extent.batch * extent.rows;
+  } else {
+    return te_ok();
+  }
+  plan->measured = true;
+  return te_cuda_measure_tiles(context, plan);
+}
+
+static te_status partials_for(const te_context *context, const te_tensor *sums, int64_t rows,
+                              float **partials) {
+  void *memory = NULL;
+  if (te_elements(sums) > 0) TE_TRY(te_scratch(context, rows * sums->shape[2], sizeof **partials, &memory));
+  *partials = memory;
+  return te_ok();
+}
+
+static te_status cast(const te_context *context, te_tile_plan *plan) {
+  const te_quantize_args *args = &plan->args;
+  const te_tensor *row_sums = &args->gate.row_weight_gradient;
+  const int64_t gate_tiles = te_ceil_div(args->input.shape[2], TE_TILE);
+  const te_groups ungrouped = {0};
+  TE_TRY(partials_for(context, &args->column_sums, plan->extent.batch * plan->row_tiles,
+                      &plan->column_partials));
+  TE_TRY(partials_for(context, row_sums, gate_tiles, &plan->row_partials));
+  TE_TRY(te_cuda_cast_tiles(context, plan));
+  if (plan->observes) TE_TRY(te_cuda_write_scales(context, plan));
+  if (plan->column_partials) {
+    TE_TRY(te_cuda_sum_partials(context, plan->column_partials, plan->row_tiles, &args->groups,
+                                &args->column_sums));
+  }
+  if (!plan->row_partials) return te_ok();
+  return te_cuda_sum_partials(context, plan->row_partials, gate_tiles, &ungrouped, row_sums);
+}
+
+te_status te_cuda_quantize(const te_context *context, const te_quantize_args *args, te_extent extent) {
+  te_tile_plan plan = {.args = *args, .extent = extent};
+  plan.block = effective_block(&plan);
+  if (plan.block == TE_BLOCK_GENERAL) {
+    te_count_path(TE_PATH_QUANTIZE_GENERAL);
+    TE_TRY(quantize_general(context, args->input, (te_quantized){args->data, args->scale, args->format}));
+    return quantize_general(context, te_transposed(args->input),
+                            (te_quantized){args->data_t, args->scale_t, args->format});
+  }
+  TE_TRY(lay_out_tiles(&plan));
+  TE_TRY(realign_inputs(context, &plan.args));
+  TE_TRY(measure(context, &plan));
+  return cast(context, &plan);
+}

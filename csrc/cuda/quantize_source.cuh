@@ -1,0 +1,198 @@
+// Where a 128x128 tile lies, and reading it into registers: each of 256 threads takes an 8x8 patch. Gathers
+// and gated activations happen here, so the rest of the quantize kernels never know about them. Whatever lies
+// outside the matrix or the group reads as zero.
+#pragma once
+
+#include "cuda/elements.cuh"
+#include "cuda/quantize.h"
+#include "cuda/schedule.h"
+
+namespace te {
+
+constexpr int kTileThreads = 256;
+constexpr int kPatchesAcross = TE_TILE / kChunk;
+
+enum class Source { kPlain, kGate, kGateGradient };
+
+template <typename T>
+using Patch = Chunk<T>[kChunk];
+
+__device__ __forceinline__ int patch_row() { return threadIdx.x / kPatchesAcross * kChunk; }
+__device__ __forceinline__ int patch_column() { return threadIdx.x % kPatchesAcross * kChunk; }
+
+struct Tile {
+  int matrix, owner;
+  int row_tile;  // Also its place along data_t's columns.
+  int64_t first_row, first_column;
+  int rows;
+  bool live;  // False past the last group, where there is no owner and everything is zero.
+};
+
+__device__ __forceinline__ Tile locate_tile(const te_tile_plan &plan, uint32_t index) {
+  const uint32_t part = index & (plan.parts - 1);
+  const uint32_t each = plan.row_tiles * plan.column_steps;
+  index >>= plan.parts - 1;
+  const te_band_position at = te_walk_bands(index % each, plan.column_steps, plan.row_tiles, plan.band);
+  const bool joined = plan.args.gate.joined;
+  Tile tile;
+  tile.matrix = tile.owner = index / each + (joined ? 0 : part);
+  tile.row_tile = at.along;
+  tile.first_row = int64_t{at.along} * TE_TILE;
+  tile.first_column = int64_t{at.across + (joined ? part * plan.column_steps : 0)} * TE_TILE;
+  tile.rows = te_min(plan.extent.rows - tile.first_row, TE_TILE);
+  tile.live = true;
+  if (te_present(&plan.args.groups.plan)) {
+    const int4 words = __ldg(reinterpret_cast<const int4 *>(te_tile_records(&plan.args.groups) + at.along));
+    const auto record = bit_cast<te_tile_record>(words);
+    tile.owner = record.group;
+    tile.first_row = record.first_row;
+    tile.rows = record.rows;
+    tile.live = record.group < plan.args.groups.count;
+  }
+  return tile;
+}
+
+// How many rows of this thread's patch exist, if its columns begin at `column` of the input.
+__device__ __forceinline__ int readable_rows(const te_tile_plan &plan, const Tile &tile, int64_t column) {
+  return tile.live && column < plan.args.input.shape[2] ? tile.rows - patch_row() : 0;
+}
+
+template <typename T>
+__device__ __forceinline__ Chunk<T> load_chunk(const te_tensor &t, int matrix, int64_t row, int64_t column,
+                                               bool valid) {
+  return Chunk<T>::load(static_cast<const T *>(t.data) + matrix * t.stride[0] + row * t.stride[1] + column,
+                        valid);
+}
+
+template <typename T>
+__device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
+  const te_tensor &input = plan.args.input;
+  const te_tensor &gather = plan.args.gather;
+  const int64_t top = tile.first_row + patch_row();
+  const int64_t column = tile.first_column + patch_column();
+  const int rows = readable_rows(plan, tile, column);
+  if (!te_present(&gather)) {
+#pragma unroll
+    for (int i = 0; i < kChunk; i++) patch[i] = load_chunk<T>(input, tile.matrix, top + i, column, i < rows);
+    return;
+  }
+  int from[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; i++) {
+    from[i] = i < rows ? __ldg(static_cast<const int *>(gather.data) + (top + i) * gather.stride[2]) : -1;
+  }
+#pragma unroll
+  for (int i = 0; i < kChunk; i++) {
+    patch[i] = load_chunk<T>(input, tile.matrix, from[i], column, from[i] >= 0 && from[i] < input.shape[1]);
+  }
+}
+
+__device__ __forceinline__ float load_row_weight(const te_gate &gate, int64_t row, bool valid) {
+  const te_tensor &weights = gate.row_weight;
+  return valid && te_present(&weights)
+             ? __ldg(static_cast<const float *>(weights.data) + row * weights.stride[2])
+             : 1.0F;
+}
+
+// act(g) * factor * weight: the gate's output, and also its gradient with respect to `up`.
+template <typename T>
+__device__ __forceinline__ Chunk<T> activate(te_gate_curve curve, Chunk<T> g, Chunk<T> factor, float weight) {
+  float values[kChunk];
+#pragma unroll
+  for (int j = 0; j < kChunk; j++) values[j] = g[j] * te_gate_sigmoid(curve, g[j]) * factor[j] * weight;
+  return Chunk<T>::of(values);
+}
+
+template <typename T>
+__device__ __forceinline__ Chunk<T> differentiate(te_gate_curve curve, Chunk<T> g, Chunk<T> up,
+                                                  Chunk<T> gradient, float weight, float &weight_gradient) {
+  float values[kChunk];
+#pragma unroll
+  for (int j = 0; j < kChunk; j++) {
+    const float sigmoid = te_gate_sigmoid(curve, g[j]);
+    const float product = gradient[j] * up[j];
+    values[j] = product * weight * te_gate_slope(curve, g[j], sigmoid);
+    weight_gradient += product * (g[j] * sigmoid);
+  }
+  return Chunk<T>::of(values);
+}
+
+// Rows whose loads are all issued before the first is used; more would spill.
+template <typename T>
+constexpr int kRowsInFlight = 8 / sizeof(T);
+
+template <typename T>
+__device__ __forceinline__ void read_gate(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
+  const te_gate &gate = plan.args.gate;
+  const te_gate_curve curve = te_curve_of(gate.activation);
+  const int64_t top = tile.first_row + patch_row();
+  const int64_t column = tile.first_column + patch_column();
+  const int rows = readable_rows(plan, tile, column);
+#pragma unroll
+  for (int first = 0; first < kChunk; first += kRowsInFlight<T>) {
+    Chunk<T> up[kRowsInFlight<T>];
+    float weights[kRowsInFlight<T>];
+#pragma unroll
+    for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++) {
+      patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
+      up[k] = load_chunk<T>(gate.up, 0, top + i, column, i < rows);
+      weights[k] = load_row_weight(gate, top + i, i < rows);
+    }
+#pragma unroll
+    for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++)
+      patch[i] = activate(curve, patch[i], up[k], weights[k]);
+  }
+}
+
+// Adds up one row's weight gradient over the tile; every thread of the warp must call it.
+__device__ __forceinline__ void store_row_partial(const te_tile_plan &plan, const Tile &tile, int row,
+                                                  float sum) {
+#pragma unroll
+  for (int distance = 1; distance < kPatchesAcross; distance *= 2)
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  if (patch_column() == 0 && row < tile.rows) {
+    plan.row_partials[tile.first_column / TE_TILE * plan.extent.rows + tile.first_row + row] = sum;
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void read_gate_gradient(const te_tile_plan &plan, const Tile &tile,
+                                                   Patch<T> &patch) {
+  const te_gate &gate = plan.args.gate;
+  const te_gate_curve curve = te_curve_of(gate.activation);
+  const int64_t width = plan.args.input.shape[2];
+  const int64_t top = tile.first_row + patch_row();
+  int64_t column = tile.first_column + patch_column();
+  const bool of_up = gate.joined ? column >= width : tile.matrix == 1;
+  if (gate.joined && of_up) column -= width;
+  const int rows = readable_rows(plan, tile, column);
+  const bool sums_rows = plan.row_partials && tile.matrix == 0 && tile.first_column < width;
+#pragma unroll
+  for (int first = 0; first < kChunk; first += kRowsInFlight<T>) {
+    Chunk<T> up[kRowsInFlight<T>], gradient[kRowsInFlight<T>];
+    float weights[kRowsInFlight<T>];
+#pragma unroll
+    for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++) {
+      patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
+      up[k] = load_chunk<T>(gate.up, 0, top + i, column, i < rows && !of_up);
+      gradient[k] = load_chunk<T>(gate.gradient, 0, top + i, column, i < rows);
+      weights[k] = load_row_weight(gate, top + i, i < rows);
+    }
+#pragma unroll
+    for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++) {
+      float sum = 0.0F;
+      patch[i] = of_up ? activate(curve, patch[i], gradient[k], weights[k])
+                       : differentiate(curve, patch[i], up[k], gradient[k], weights[k], sum);
+      if (sums_rows) store_row_partial(plan, tile, patch_row() + i, sum);
+    }
+  }
+}
+
+template <Source kSource, typename T>
+__device__ __forceinline__ void read_patch(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
+  if constexpr (kSource == Source::kPlain) read_plain(plan, tile, patch);
+  if constexpr (kSource == Source::kGate) read_gate(plan, tile, patch);
+  if constexpr (kSource == Source::kGateGradient) read_gate_gradient(plan, tile, patch);
+}
+
+}  // namespace te

@@ -1,0 +1,88 @@
+// The shared memory of the Hopper product, and the rings through which its warps hand it to one another.
+#pragma once
+
+#include "cuda/sm90/launch.h"
+#include "cuda/sm90/ptx.cuh"
+
+namespace te::sm90 {
+
+constexpr int kWarpgroup = 128;
+constexpr int kConsumerWarps = 8;
+constexpr int kHalves = TE_SM90_TILE_COLUMNS / TE_TILE;
+constexpr int kBoxBytes = TE_TILE * TE_SM90_BOX_BYTES;
+constexpr int kWorkSlots = 4;
+
+// Slots that a producer fills and consumers empty, in order and without end.
+template <int kSlots>
+struct Ring {
+  Barrier full[kSlots], empty[kSlots];
+
+  __device__ void init(int producers, int consumers) {
+    for (int slot = 0; slot < kSlots; slot++) {
+      full[slot].init(producers);
+      empty[slot].init(consumers);
+    }
+  }
+};
+
+// One warp's place in a ring.
+template <int kSlots>
+struct Cursor {
+  uint32_t slot = 0, lap = 0;
+
+  __device__ void wait_until_full(Ring<kSlots> &ring) const { ring.full[slot].wait(lap); }
+  // On the first lap this waits for the phase before the first, which counts as complete.
+  __device__ void wait_until_empty(Ring<kSlots> &ring) const { ring.empty[slot].wait(lap ^ 1); }
+
+  __device__ void advance() {
+    slot = slot + 1 == kSlots ? 0 : slot + 1;
+    lap ^= slot == 0;
+  }
+};
+
+// One TMA store's worth of a warp's results, in the 128-byte swizzle.
+struct alignas(1024) StoreBox {
+  uint4 vectors[TE_SM90_STORE_ROWS][8];
+  __device__ uint4 *at(int row, int vector) { return &vectors[row][vector ^ row % 8]; }
+};
+
+template <te_sm90_scaling kScalingMode, int kStageCount, int kStoreBoxCount>
+struct Shared {
+  static constexpr te_sm90_scaling kScaling = kScalingMode;
+  static constexpr int kStages = kStageCount;
+  static constexpr int kStoreBoxes = kStoreBoxCount;
+  static constexpr bool kStagesScales = kScaling == TE_SM90_TILES || kScaling == TE_SM90_COLUMNS;
+
+  alignas(1024) uint8_t a[kStages][kBoxBytes];
+  uint8_t b[kStages][kHalves][kBoxBytes];
+  StoreBox store_boxes[kConsumerWarps][kStoreBoxes];
+  float a_scales[kStages][TE_TILE];
+  alignas(16) float b_scales[kStages][kScaling == TE_SM90_COLUMNS ? TE_SM90_TILE_COLUMNS : kHalves];
+  Ring<kStages> stages;
+  Ring<kWorkSlots> work_ring;
+  te_work work[kWorkSlots];  // A negative depth ends the kernel.
+};
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
+
+// Runs `body` on each tile of this block, in all lanes of a warp.
+template <typename Storage, typename Body>
+__device__ __forceinline__ void for_each_work(Storage &shared, const Body &body) {
+  for (Cursor<kWorkSlots> cursor;; cursor.advance()) {
+    cursor.wait_until_full(shared.work_ring);
+    const te_work &work = shared.work[cursor.slot];
+    if (work.depth_tiles < 0) return;
+    body(work);
+    __syncwarp();
+    if (lane() == 0) shared.work_ring.empty[cursor.slot].arrive();
+  }
+}
+
+// Rows past `limit` repeat the last one; their results are never stored.
+__device__ __forceinline__ const float *scale_address(const te_sm90_scales &scales, int owner, int row,
+                                                      int limit) {
+  return scales.data + owner * scales.owner_stride +
+         (min(row, limit - 1) >> scales.row_shift) * scales.row_stride;
+}
+
+}  // namespace te::sm90

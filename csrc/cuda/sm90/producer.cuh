@@ -1,0 +1,101 @@
+// The producer warpgroup of the Hopper product: one warp finds tiles, one loads operands, one loads scales.
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+
+namespace te::sm90 {
+
+// Runs ahead of the others, so that none of them waits for a division or for the group plan.
+template <typename Storage>
+__device__ void find_work(const te_schedule &schedule, Storage &shared) {
+  const int row_tiles = te_row_tiles(&schedule);
+  const uint32_t units = te_count_units(&schedule, row_tiles);
+  Cursor<kWorkSlots> cursor;
+  for (uint32_t unit = blockIdx.x / schedule.cluster;;
+       unit += gridDim.x / schedule.cluster, cursor.advance()) {
+    te_work work = {};
+    work.depth_tiles = -1;
+    if (unit < units) work = te_find_work(&schedule, row_tiles, unit, cluster_rank());
+    cursor.wait_until_empty(shared.work_ring);
+    shared.work[cursor.slot] = work;
+    shared.work_ring.full[cursor.slot].arrive();
+    if (unit >= units) return;
+  }
+}
+
+// A stage is empty only when both blocks of a pair have released it, so either may write into the other's.
+template <typename Storage>
+__device__ void load_stage(const te_sm90_params &params, const te_work &work, int depth, int slot,
+                           Storage &shared) {
+  Barrier &full = shared.stages.full[slot];
+  full.arrive_expecting((1 + kHalves) * kBoxBytes);
+  load_box(params.a_map, {depth, work.first_row, work.a_matrix}, shared.a[slot], full);
+  if (work.shares_b) {
+    const int half = cluster_rank();
+    load_box_for_pair(params.b_map, {depth, work.first_column + half * TE_TILE, work.b_matrix},
+                      shared.b[slot][half], full);
+    return;
+  }
+  for (int half = 0; half < kHalves; half++) {
+    load_box(params.b_map, {depth, work.first_column + half * TE_TILE, work.b_matrix}, shared.b[slot][half],
+             full);
+  }
+}
+
+template <typename Storage>
+__device__ void load_operands(const te_sm90_params &params, Storage &shared) {
+  Cursor<Storage::kStages> cursor;
+  for_each_work(shared, [&](const te_work &queued) {
+    if (lane() != 0) return;
+    const te_work work = queued;
+    for (int tile = 0; tile < work.depth_tiles; tile++, cursor.advance()) {
+      cursor.wait_until_empty(shared.stages);
+      load_stage(params, work, (work.first_depth_tile + tile) * TE_TILE, cursor.slot, shared);
+    }
+  });
+}
+
+// Where a column's scale is staged: so that one 16-byte read gives a consumer thread four of its own.
+__device__ __forceinline__ int staged_column(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+}
+
+// Scales go by cp.async rather than TMA, so they may have any strides and groups may begin at any row.
+template <typename Storage>
+__device__ void load_stage_scales(const te_sm90_params &params, const te_work &work, int tile, int slot,
+                                  Storage &shared) {
+  const auto a_scale = [&](int row) {
+    return scale_address(params.a_scales, work.owner, work.first_row + row, params.schedule.rows) +
+           tile * params.a_scales.depth_stride;
+  };
+  const auto b_scale = [&](int column) {
+    return scale_address(params.b_scales, work.owner, work.first_column + column, params.schedule.columns) +
+           tile * params.b_scales.depth_stride;
+  };
+#pragma unroll 1
+  for (int row = lane(); row < TE_TILE; row += kWarp) copy_float(&shared.a_scales[slot][row], a_scale(row));
+  if constexpr (Storage::kScaling == TE_SM90_COLUMNS) {
+#pragma unroll 2
+    for (int column = lane(); column < TE_SM90_TILE_COLUMNS; column += kWarp) {
+      copy_float(&shared.b_scales[slot][staged_column(column)], b_scale(column));
+    }
+  } else if (lane() < kHalves) {
+    copy_float(&shared.b_scales[slot][lane()], b_scale(lane() * TE_TILE));
+  }
+  shared.stages.full[slot].arrive_after_copies();
+}
+
+template <typename Storage>
+__device__ void load_scales(const te_sm90_params &params, Storage &shared) {
+  Cursor<Storage::kStages> cursor;
+  for_each_work(shared, [&](const te_work &queued) {
+    const te_work work = queued;
+    for (int tile = 0; tile < work.depth_tiles; tile++, cursor.advance()) {
+      cursor.wait_until_empty(shared.stages);
+      load_stage_scales(params, work, work.first_depth_tile + tile, cursor.slot, shared);
+    }
+  });
+  wait_for_copies();
+}
+
+}  // namespace te::sm90
