@@ -1,5 +1,51 @@
-"""FP8 training for PyTorch."""
+"""FP8 training for PyTorch in one line: `te.convert(model)`."""
 
+from . import recipe
+from ._einsum import einsum, scaled_dot_general
+from ._formats import Format
+from ._gated_mlp import gated_mlp
+from ._gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
+from ._grouped import GroupedLinear, grouped_linear
+from ._linear import Linear, linear
 from ._native import build_info, path_counts
+from ._quantize import Quantized, quantize, quantize_pair
+from ._recipes import support
+from .recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8RowScaling,
+    MXFP8BlockScaling,
+)
 
-__all__ = ["build_info", "path_counts"]
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Float8RowScaling",
+    "Format",
+    "GemmConfig",
+    "GroupedLinear",
+    "Linear",
+    "MXFP8BlockScaling",
+    "Quantized",
+    "build_info",
+    "einsum",
+    "gated_mlp",
+    "gemm",
+    "grouped_gemm",
+    "grouped_linear",
+    "linear",
+    "path_counts",
+    "quantize",
+    "quantize_pair",
+    "recipe",
+    "scaled_dot_general",
+    "scaled_matmul",
+    "support",
+]
+
+# Classes pickle under the package's own name, so that moving a file breaks no stored model.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

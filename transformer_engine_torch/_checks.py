@@ -33,7 +33,9 @@ def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype], axes:
 
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     if tuple(tensor.shape) != tuple(shape):
-        raise ValueError(f"{name} has shape {shape_text(tensor.shape)}; it must have shape {shape_text(shape)}")
+        raise ValueError(
+            f"{name} has shape {shape_text(tensor.shape)}; it must have shape {shape_text(shape)}"
+        )
 
 
 def check_same_device(first_name: str, first: Tensor, **others: Tensor | None) -> None:

@@ -1,0 +1,115 @@
+"""The dense FP8 layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _main_grad
+from ._checks import FLOATS, check_same_device, check_shape, check_tensor, shape_text
+from ._delayed import NO_HISTORIES, Histories, fitting_history
+from ._linear_function import apply_linear
+from ._products import as_rows, like_input, output_dtype
+from ._recipes import DENSE_DEFAULT, resolve, resolve_stateless
+from ._tensor_parallel import is_distributed, sharded_linear
+from .recipe import DelayedScaling, Recipe
+
+
+def check_input_width(x: Tensor, weight_name: str, weight: Tensor) -> None:
+    if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
+        raise ValueError(
+            f"x has shape {shape_text(x.shape)} and {weight_name} {shape_text(weight.shape)}; their last axes "
+            "must be equal"
+        )
+
+
+def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, weight_axes: int) -> torch.dtype:
+    """Checks a layer's operands, and returns the dtype of its output."""
+    check_tensor("x", x, FLOATS)
+    check_tensor("weight", weight, FLOATS, weight_axes)
+    check_input_width(x, "weight", weight)
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS)
+        check_shape("bias", bias, weight.shape[:-1])
+    check_same_device("x", x, weight=weight, bias=bias)
+    return output_dtype(x, weight=weight, bias=bias)
+
+
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: Recipe,
+    histories: Histories,
+    fuses_accumulation: bool,
+) -> Tensor:
+    if is_distributed(weight) or is_distributed(x):
+        if fuses_accumulation and hasattr(weight, "main_grad"):
+            raise ValueError(
+                "weight is a DTensor with a main_grad; fuse_wgrad_accumulation needs a plain weight"
+            )
+        return sharded_linear(x, weight, bias, lambda *local: _linear(*local, recipe, histories, False))
+    dtype = check_layer(x, weight, bias, 2)
+    weight, main_grad = _main_grad.prepare(weight) if fuses_accumulation else (weight, None)
+    return like_input(apply_linear(as_rows(x), weight, bias, recipe, dtype, None, histories, main_grad), x)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: Recipe | None = None) -> Tensor:
+    """`torch.nn.functional.linear` with all three products in FP8. The default recipe is current scaling."""
+    return _linear(
+        x, weight, bias, resolve_stateless(recipe, DENSE_DEFAULT, "te.linear"), NO_HISTORIES, False
+    )
+
+
+class Linear(nn.Linear):
+    """An `nn.Linear` whose products run in FP8. Its parameters and `state_dict` are those of `nn.Linear`.
+
+    With `fuse_wgrad_accumulation`, a weight that has a `main_grad` buffer gets its gradient added there.
+    """
+
+    # Class-level defaults, because `convert` changes a module's class without calling __init__.
+    recipe: Recipe = DENSE_DEFAULT
+    fuse_wgrad_accumulation: bool = False
+    _amax_history: Tensor | None = None  # Not a buffer: it must not be saved, cast or broadcast.
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe | None = None,
+        fuse_wgrad_accumulation: bool = False,
+    ) -> None:
+        resolved = resolve(recipe, DENSE_DEFAULT)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = resolved
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+
+    def forward(self, input: Tensor) -> Tensor:
+        recipe = resolve(self.recipe, DENSE_DEFAULT)
+        if not isinstance(recipe, DelayedScaling):
+            return _linear(input, self.weight, self.bias, recipe, NO_HISTORIES, self.fuse_wgrad_accumulation)
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._forward_delayed)(input, recipe)
+        return self._forward_delayed(input, recipe)
+
+    def _forward_delayed(self, x: Tensor, recipe: DelayedScaling) -> Tensor:
+        weight = self.weight
+        history = fitting_history(self._amax_history, recipe, weight.device)
+        if history is not self._amax_history:
+            self._amax_history = history
+        return _linear(
+            x, weight, self.bias, recipe, Histories(*history.unbind()), self.fuse_wgrad_accumulation
+        )
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """The history describes the old weights. It is cleared in place, since a CUDA graph may point at it."""
+        super()._load_from_state_dict(*args, **kwargs)
+        if self._amax_history is not None:
+            self._amax_history.zero_()
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}"

@@ -1,0 +1,90 @@
+"""The three products of an FP8 layer, for every autograd function to share.
+
+    y = Q(x) Q(w)^T        dx = Q(dy) Q(w^T)^T        dw = Q(dy^T) Q(x^T)^T
+
+Backward quantizes the weight afresh, so that no FP8 copy can go stale or outlive a sharded weight.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _settings
+from ._formats import TILE
+from ._gemm_ops import gemm
+from ._group_plan import Groups
+from ._quantize_ops import Operand, quantize
+from .recipe import Recipe
+
+
+def output_dtype(x: Tensor, **parameters: Tensor | None) -> torch.dtype:
+    """That of the plain operation: autocast's, or else the one that all operands must share."""
+    device = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    for name, parameter in parameters.items():
+        if parameter is not None and parameter.dtype != x.dtype:
+            raise TypeError(
+                f"{name} is {parameter.dtype} but the input is {x.dtype}; outside autocast they must match"
+            )
+    return x.dtype
+
+
+def wanted_gradients(*tensors: Tensor | None) -> tuple[bool, ...]:
+    """Unlike `ctx.needs_input_grad`, this knows about `no_grad`."""
+    enabled = torch.is_grad_enabled()
+    return tuple([enabled and tensor is not None and tensor.requires_grad for tensor in tensors])
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("FP8 layers are differentiable once; create_graph=True is not supported")
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[..., K] as [tokens, K]."""
+    return x if x.dim() == 2 else x.unsqueeze(0).flatten(0, -2)
+
+
+def like_input(y: Tensor, x: Tensor) -> Tensor:
+    """Undoes `as_rows` on a result."""
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def forward_product(
+    x: Operand,
+    weight: Tensor,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    groups: Groups | None = None,
+    history: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and the weight's amax record where reusing it saves backward a pass."""
+    cast = recipe._weight
+    keeps = history is not None or (not cast.rows and not cast.columns and weight.numel() > TILE * TILE)
+    casted = quantize(weight, cast, True, False, keeps_amax=keeps, amax=history)
+    return gemm(x, casted.rows, dtype, _settings.fast_forward, bias, groups), casted.extra
+
+
+def transposed_weight(weight: Tensor, amax: Tensor | None, recipe: Recipe, dy: Operand) -> Operand:
+    """Tied to `dy`, or a compiler would move it into the forward pass and keep the result."""
+    return quantize(
+        weight, recipe._weight, False, True, amax=amax, trusts_amax=amax is not None, after=dy.data
+    ).columns
+
+
+def input_gradient(
+    dy: Operand,
+    weight: Tensor,
+    amax: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    groups: Groups | None = None,
+) -> Tensor:
+    return gemm(
+        dy, transposed_weight(weight, amax, recipe, dy), dtype, _settings.fast_elsewhere, None, groups
+    )
+
+
+def weight_gradient(dy_t: Operand, x_t: Operand, dtype: torch.dtype, groups: Groups | None = None) -> Tensor:
+    return gemm(dy_t, x_t, dtype, _settings.fast_elsewhere, None, groups)
