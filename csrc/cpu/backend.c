@@ -5,6 +5,7 @@ const te_backend *te_cpu_backend(void) {
                                      .quantize = te_cpu_quantize,
                                      .dequantize = te_cpu_dequantize,
                                      .record_amax = te_cpu_record_amax,
-                                     .gemm = te_cpu_gemm};
+                                     .gemm = te_cpu_gemm,
+                                     .routing = &te_cpu_routing};
   return &backend;
 }
