@@ -7,9 +7,19 @@ from ._gated_mlp import gated_mlp
 from ._gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
 from ._grouped import GroupedLinear, grouped_linear
 from ._linear import Linear, linear
+from ._moe_mlp import moe_mlp
 from ._native import build_info, path_counts
 from ._quantize import Quantized, quantize, quantize_pair
 from ._recipes import support
+from ._routing import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_tokens_per_expert,
+    moe_unpermute,
+)
 from .recipe import (
     DelayedScaling,
     Float8BlockScaling,
@@ -36,6 +46,14 @@ __all__ = [
     "grouped_gemm",
     "grouped_linear",
     "linear",
+    "moe_mlp",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_tokens_per_expert",
+    "moe_unpermute",
     "path_counts",
     "quantize",
     "quantize_pair",

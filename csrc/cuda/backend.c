@@ -1,4 +1,5 @@
 #include "cuda/kernels.h"
+#include "cuda/routing.h"
 
 const te_backend *te_cuda_backend(void) {
   static const te_backend backend = {.enter = te_cuda_enter,
@@ -7,6 +8,7 @@ const te_backend *te_cuda_backend(void) {
                                      .dequantize = te_cuda_convert,
                                      .record_amax = te_cuda_record_amax,
                                      .gemm = te_cuda_gemm,
-                                     .is_native = te_cuda_is_native};
+                                     .is_native = te_cuda_is_native,
+                                     .routing = &te_cuda_routing};
   return &backend;
 }

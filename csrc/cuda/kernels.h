@@ -29,8 +29,6 @@ te_status te_cuda_realign(const te_context *context, te_tensor *t, int bytes);
 /* Zeroes the rows of `out` that lie past the last group. */
 te_status te_cuda_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out);
 
-extern const te_routing_ops te_cuda_routing;
-
 #ifdef __cplusplus
 }
 #endif
