@@ -3,6 +3,9 @@ import torch
 
 import transformer_engine_torch as te
 
+pytest.register_assert_rewrite("common")
+from common import ENGINES, forced_engine  # noqa: E402
+
 HAS_GPU = torch.cuda.is_available()
 POISON_BYTES = 64 << 20
 
@@ -21,6 +24,14 @@ def pytest_runtest_setup(item):
 def device(request):
     """Runs a test on the CPU and on the GPU."""
     return request.param
+
+
+@pytest.fixture(params=ENGINES)
+def engine_device(request):
+    """Like `device`, but runs the GPU once for each engine that a product can be made to begin at."""
+    device, engine = request.param
+    with forced_engine(engine):
+        yield device
 
 
 @pytest.fixture(autouse=True)

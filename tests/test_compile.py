@@ -1,0 +1,138 @@
+import copy
+
+import pytest
+import torch
+from common import RECIPES, STATELESS, assert_same_bits, leaf, step, uneven
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import transformer_engine_torch as te
+
+pytestmark = pytest.mark.heavy
+
+TOKEN_COUNTS = (32, 48, 17, 100, 300)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def operands_of(kind, tokens, device):
+    """Differentiable operands, then the others."""
+    shapes = {
+        "linear": [(2, tokens, 136), (144, 136), (144,)],
+        "grouped_linear": [(tokens, 136), (3, 144, 136), (3, 144)],
+        "einsum": [(3, tokens, 136), (3, 136, 144)],
+        "gated_mlp": [(tokens, 136), (144, 136), (144, 136), (136, 144)],
+        "moe_mlp": [(tokens, 136), (tokens, 2), (3, 288, 136), (3, 136, 144)],
+    }
+    others = {
+        "grouped_linear": [torch.tensor([5, 0, tokens - 7], device=device)],
+        "moe_mlp": [torch.rand(tokens, 3, device=device).argsort(1)[:, :2].contiguous()],
+    }
+    return [leaf(shape, device, torch.bfloat16) for shape in shapes[kind]], others.get(kind, [])
+
+
+def function_of(kind, recipe):
+    return {
+        "linear": lambda x, w, b: te.linear(x, w, b, recipe=recipe),
+        "grouped_linear": lambda x, w, b, sizes: te.grouped_linear(x, w, sizes, b, recipe=recipe),
+        "einsum": lambda x, w: te.einsum("ecm,emh->ech", x, w, recipe=recipe),
+        "gated_mlp": lambda *operands: te.gated_mlp(*operands, recipe=recipe),
+        "moe_mlp": lambda x, p, up, down, index: te.moe_mlp(x, index, p, up, down, recipe=recipe),
+    }[kind]
+
+
+def run(function, leaves, others, dy):
+    return step(lambda: function(*leaves, *others), leaves, dy)
+
+
+@pytest.mark.parametrize("recipe", STATELESS)
+@pytest.mark.parametrize("kind", ["linear", "grouped_linear", "einsum", "gated_mlp", "moe_mlp"])
+def test_one_graph_gives_eagers_bytes_for_changing_token_counts(device, kind, recipe):
+    function = function_of(kind, RECIPES[recipe])
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(function, fullgraph=True, backend=counter)
+    for tokens in TOKEN_COUNTS:
+        leaves, others = operands_of(kind, tokens, device)
+        dy = torch.randn_like(function(*leaves, *others))
+        assert_same_bits(run(compiled, leaves, others, dy), run(function, leaves, others, dy))
+    assert counter.frame_count <= 3  # Static, dynamic, and once where the number of scale blocks leaves 1.
+
+
+def test_delayed_scaling_compiles_around_a_break(device):
+    layer = te.Linear(136, 144, device=device, recipe=te.DelayedScaling())
+    twin = copy.deepcopy(layer)
+    compiled = torch.compile(twin)
+    for scale in (1.0, 4.0, 0.5):
+        x, dy = (uneven((40, 136), device) * scale).requires_grad_(), uneven((40, 144), device)
+        assert_same_bits(
+            step(lambda: compiled(x), [x, twin.weight], dy), step(lambda: layer(x), [x, layer.weight], dy)
+        )  # noqa: B023
+
+
+def test_raw_functions_compile(device):
+    def function(x, w, out):
+        a, a_t = te.quantize_pair(x, te.Format(block=(1, 32), scale="e8m0"))
+        b = te.quantize(w, te.Format(block=(128, 128)))
+        te.gemm(a, te.quantize(w[0]), out=out, config=te.GemmConfig(torch.float32, accumulate=True))
+        scaled = te.scaled_matmul(a.data[None], a.data[None], a.scale[None], a.scale[None])
+        return te.grouped_gemm(a, b, [9, 20]), a_t.dequantize(), scaled, out
+
+    x, w, out = uneven((40, 160), device), uneven((2, 24, 160), device), uneven((40, 24), device)
+    assert_same_bits(torch.compile(function, fullgraph=True)(x, w, out.clone()), function(x, w, out))
+
+
+def test_compiled_layers_keep_no_fp8_weight(device):
+    layer, x = te.Linear(256, 512, device=device), leaf((48, 256), device)
+    compiled, saved = torch.compile(layer, fullgraph=True), []
+    compiled(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        compiled(x)
+    assert [t.numel() for t in saved if t.element_size() == 1] == [x.numel()]
+
+
+def test_errors_surface_with_eagers_words():
+    x, weight = torch.ones(4, 6), torch.ones(6, 5)
+    with pytest.raises(Exception, match=r"x has shape \[4, 6\] and weight \[6, 5\]; their last axes"):
+        torch.compile(te.linear, fullgraph=True)(x, weight)
+    with pytest.raises(ValueError, match="sums to 9"):
+        torch.compile(te.grouped_linear, fullgraph=True)(x, torch.ones(2, 5, 6), torch.tensor([4, 5]))
+
+
+class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+    """Collects the calls of this library's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace in ("_te", "_te_native"):
+            self.calls.append(
+                (op, copy.deepcopy([each.detach() if torch.is_tensor(each) else each for each in args]))
+            )
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("traced", [True, False], ids=["functional", "native"])
+def test_every_operator_passes_opcheck(device, traced, monkeypatch):
+    """On the arguments that the layers really pass. Routing has its own such test."""
+    monkeypatch.setattr(torch.compiler, "is_dynamo_compiling", lambda: traced)
+    with Recorder() as recorder:
+        for kind, recipe in (("linear", "current"), ("gated_mlp", "mxfp8"), ("grouped_linear", "block")):
+            leaves, others = operands_of(kind, 40, device)
+            function_of(kind, RECIPES[recipe])(*leaves, *others).sum().backward()
+        te.quantize(torch.ones(4, 4, device=device)).dequantize()
+        te.Linear(8, 8, device=device, recipe=te.DelayedScaling())(leaf((4, 8), device)).sum().backward()
+    monkeypatch.undo()
+    assert {op._opname for op, _ in recorder.calls} >= {
+        "quantize",
+        "quantize_fused",
+        "dequantize",
+        "gemm",
+        "plan_groups",
+        "record_amax",
+    }
+    for op, arguments in recorder.calls:
+        torch.library.opcheck(op, tuple(arguments))
