@@ -169,7 +169,7 @@ def test_more_than_two_billion_elements():
     assert rows.numel() > 2**31
     assert torch.equal(rows[-5000:], x[token[-5000:]])
     assert torch.equal(
-        te.moe_sort_chunks_by_index(rows, [9, len(token) - 9], [1, 0])[-18:], rows[range(-9, 9)]
+        te.moe_sort_chunks_by_index(rows, [9, len(token) - 9], [1, 0])[-18:], rows[list(range(-9, 9))]
     )
     out = te.moe_unpermute(rows.requires_grad_(), row_id_map, probs.fill_(0.125).requires_grad_())
     assert torch.equal(out, x)

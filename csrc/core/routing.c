@@ -219,6 +219,7 @@ te_status te_take_rows(const te_context *caller, const te_tensor *input, const t
   te_tensor target = *out;
   TE_TRY(te_check_tensor("input", &source, MOVABLE, 1, TE_ANY, TE_ANY));
   TE_TRY(check_list("index", &list, 0, TE_ANY));
+  TE_TRY(check_count("rows", te_max(source.shape[1], list.shape[2])));
   TE_TRY(te_check_output("out", &target, 1U << source.dtype, 1, list.shape[2], source.shape[2]));
   if (!te_elements(&target)) return te_ok();
   return context.backend->routing->take_rows(&context, &source, list.data, &target);

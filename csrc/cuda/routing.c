@@ -89,7 +89,8 @@ static te_rows rows_of(const te_tensor *t) {
                    .pitch = t->stride[1] * bytes,
                    .step = t->stride[2] * bytes,
                    .element_bytes = bytes,
-                   .packed = t->shape[2] * bytes % TE_PACK_BYTES == 0 && te_rows_aligned(t, TE_PACK_BYTES)};
+                   .packed = t->shape[2] * bytes % TE_PACK_BYTES == 0 && te_rows_aligned(t, TE_PACK_BYTES) &&
+                             t->stride[1] * bytes <= UINT32_MAX};
 }
 
 static te_row_job job_of(const te_tensor *tokens, const te_tensor *rows) {

@@ -46,7 +46,7 @@ typedef struct {
   int64_t rows, width; /* In elements. */
   int64_t pitch, step; /* Bytes from row to row, and from element to element. */
   int element_bytes;
-  bool packed; /* Every row is whole, aligned packs. */
+  bool packed; /* Every row is whole, aligned packs, and the pitch fits in 32 bits. */
 } te_rows;
 
 /* Unless `packed`, which says that every matrix is, the tile's unroll must be 1. */

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(TE_ROUTING_THREADS) permute(const __grid_const
   const te_row_work work = te_locate_work(&job.grid, blockIdx.x, threadIdx.x);
   if (work.row >= job.grid.rows) return;
   const Segment<kUnroll, kPacked> segment(job.grid, job.tokens, work.row, work.pack, true);
-  for (int64_t first = 0;; first += kBatch) {
+  for (uint32_t first = 0;; first += kBatch) {
     const Batch<kBatch> batch(job.map, work.row, first, job.rows.rows);
 #pragma unroll
     for (const int32_t row : batch.row) {
@@ -44,8 +44,9 @@ __global__ void __launch_bounds__(TE_ROUTING_THREADS) permute(const __grid_const
   }
 }
 
+// Left to aim at full occupancy, the compiler saves registers by storing before it has started every load.
 template <int kUnroll, bool kPacked>
-__global__ void __launch_bounds__(TE_ROUTING_THREADS)
+__global__ void __launch_bounds__(TE_ROUTING_THREADS, 4)
     take_rows(const __grid_constant__ te_row_job job, const int32_t *index) {
   const te_row_work work = te_locate_work(&job.grid, blockIdx.x, threadIdx.x);
   if (work.row >= job.grid.rows) return;

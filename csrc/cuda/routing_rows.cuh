@@ -50,11 +50,18 @@ __device__ __forceinline__ Elements elements_of(const te_rows &t, int64_t row, i
   return {t.data + row * t.pitch + first * t.step, static_cast<int>(te_min(t.width - first, per_pack))};
 }
 
+// A packed matrix has a 32-bit pitch, so a row's address costs one instruction.
+__device__ __forceinline__ uint4 *pack_at(const te_rows &t, uint32_t row, int64_t pack) {
+  return reinterpret_cast<uint4 *>(t.data + pack * TE_PACK_BYTES +
+                                   uint64_t{row} * static_cast<uint32_t>(t.pitch));
+}
+
 // Zeros unless `valid`.
 template <bool kPacked>
 __device__ __forceinline__ uint4 load_pack(const te_rows &t, int64_t row, int64_t pack, bool valid) {
   if (kPacked || t.packed) {
-    return valid ? __ldg(reinterpret_cast<const uint4 *>(t.data + row * t.pitch) + pack) : uint4{};
+    const uint4 *at = pack_at(t, row, pack);
+    return valid ? __ldg(at) : uint4{};
   }
   const Elements elements = elements_of(t, row, pack);
   return valid ? load_elements(elements.at, t.step, t.element_bytes, elements.count) : uint4{};
@@ -63,7 +70,7 @@ __device__ __forceinline__ uint4 load_pack(const te_rows &t, int64_t row, int64_
 template <bool kPacked>
 __device__ __forceinline__ void store_pack(const te_rows &t, int64_t row, int64_t pack, uint4 value) {
   if (kPacked || t.packed) {
-    __stwb(reinterpret_cast<uint4 *>(t.data + row * t.pitch) + pack, value);
+    *pack_at(t, row, pack) = value;
   } else {
     const Elements elements = elements_of(t, row, pack);
     store_elements(elements.at, t.step, t.element_bytes, elements.count, value);
@@ -87,50 +94,54 @@ struct Pack {
   }
 };
 
-// kSize consecutive entries of a token's list, read at once.
+// kSize consecutive entries of a token's list, read at once. This is te_entry_row with every test on a type
+// or an option moved outside the loops, so that the loads overlap.
 template <int kSize>
 struct Batch {
-  int32_t row[kSize];  // -1 for none.
-  int32_t slot[kSize];
+  int32_t row[kSize];    // -1 for none.
+  uint32_t slot[kSize];  // In range even without a row, if there are slots.
   bool more;
 
-  __device__ Batch(const te_row_map &map, int64_t token, int64_t first, int64_t rows) {
-    const int2 *entries = reinterpret_cast<const int2 *>(te_map_entry(&map.entries, token, first));
-    const int left = static_cast<int>(te_map_slots(&map.entries) - first);
-    int2 read[kSize + 1];
-#pragma unroll
-    for (int j = 0; j <= kSize; j++) read[j] = j < left ? __ldg(entries + j) : int2{-1, -1};
+  __device__ Batch(const te_row_map &map, uint32_t token, uint32_t first, uint32_t rows) {
+    const uint32_t slots = te_map_slots(&map.entries);
+    const int2 *entries = static_cast<const int2 *>(map.entries.data) + (uint64_t{token} * slots + first);
+    const int left = slots - first;
+    more = (kSize < left ? __ldg(&entries[kSize].y) : -1) >= 0;
 #pragma unroll
     for (int j = 0; j < kSize; j++) {
-      row[j] = te_entry_row(&map, {read[j].x, read[j].y}, rows);
-      slot[j] = read[j].y;
+      const int2 entry = j < left ? __ldg(entries + j) : int2{-1, -1};
+      const bool valid = (static_cast<uint32_t>(entry.x) < rows) & (static_cast<uint32_t>(entry.y) < slots);
+      row[j] = valid ? entry.x : -1;
+      slot[j] = valid ? entry.y : 0;
     }
-    more = read[kSize].y >= 0;
+    if (!te_present(&map.pad_offsets) || slots == 0) return;
+#pragma unroll
+    for (int j = 0; j < kSize; j++) {
+      const uint32_t padded = row[j] + static_cast<uint32_t>(te_padding(&map, slot[j]));
+      row[j] = (row[j] >= 0) & (padded < rows) ? static_cast<int32_t>(padded) : -1;
+    }
   }
 
-  // 0 where there is no row, and 1 if there are no weights. The type is tested outside the loops so that the
-  // loads overlap.
+  // 0 where there is no row, and otherwise 1 if there are no weights.
   __device__ void load_weights(const te_tensor &weights, int64_t token, float (&values)[kSize]) const {
-    const int64_t start = token * weights.stride[1];
-    if (weights.dtype == TE_F32) {
-      const float *from = static_cast<const float *>(weights.data) + start;
+    if (weights.shape[2] == 0) {
 #pragma unroll
-      for (int j = 0; j < kSize; j++)
-        values[j] = row[j] >= 0 ? __ldg(from + slot[j] * weights.stride[2]) : 0.0F;
-    } else if (te_present(&weights)) {
-      const uint16_t *from = static_cast<const uint16_t *>(weights.data) + start;
-      uint32_t bits[kSize];
+      for (float &value : values) value = 1.0F;
+    } else if (weights.dtype == TE_F32) {
+      const float *from = static_cast<const float *>(weights.data) + token * weights.stride[1];
 #pragma unroll
-      for (int j = 0; j < kSize; j++) bits[j] = row[j] >= 0 ? __ldg(from + slot[j] * weights.stride[2]) : 0;
+      for (int j = 0; j < kSize; j++) values[j] = __ldg(from + slot[j] * weights.stride[2]);
+    } else {
+      const uint16_t *from = static_cast<const uint16_t *>(weights.data) + token * weights.stride[1];
 #pragma unroll
       for (int j = 0; j < kSize; j++) {
-        values[j] =
-            weights.dtype == TE_BF16 ? Word<__nv_bfloat16>::get(bits[j], 0) : Word<__half>::get(bits[j], 0);
+        const uint32_t bits = __ldg(from + slot[j] * weights.stride[2]);
+        const float as_half = Word<__half>::get(bits, 0);
+        values[j] = weights.dtype == TE_BF16 ? Word<__nv_bfloat16>::get(bits, 0) : as_half;
       }
-    } else {
-#pragma unroll
-      for (int j = 0; j < kSize; j++) values[j] = 1.0F;
     }
+#pragma unroll
+    for (int j = 0; j < kSize; j++) values[j] = row[j] >= 0 ? values[j] : 0.0F;
   }
 };
 

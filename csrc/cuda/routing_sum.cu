@@ -7,33 +7,44 @@ namespace {
 
 constexpr int kGradientBatch = 4;
 
+// Adds the kBatch rows from entry `first` on. Returns whether the token has more.
+template <typename T, int kBatch, bool kPacked, int kUnroll>
+__device__ __forceinline__ bool add_batch(const te_row_job &job, te_row_work work, uint32_t first,
+                                          float (&sums)[kUnroll][Pack<T>::kElements]) {
+  const Batch<kBatch> batch(job.map, work.row, first, job.rows.rows);
+  uint4 packs[kBatch * kUnroll];
+#pragma unroll
+  for (int n = 0; n < kBatch * kUnroll; n++) {
+    const int32_t row = batch.row[n / kUnroll];
+    const int64_t pack = work.pack + n % kUnroll * job.grid.tile.lanes;
+    packs[n] = load_pack<kPacked>(job.rows, row, pack, (row >= 0) & (pack < job.grid.packs));
+  }
+  float weights[kBatch];
+  batch.load_weights(job.weights, work.row, weights);
+#pragma unroll
+  for (int n = 0; n < kBatch * kUnroll; n++) {
+    float *sum = sums[n % kUnroll];
+#pragma unroll
+    for (int i = 0; i < Pack<T>::kElements; i++)
+      sum[i] = fmaf(weights[n / kUnroll], Pack<T>::get(packs[n], i), sum[i]);
+  }
+  return batch.more;
+}
+
+// The first batch is usually the only one. The sums take no registers while it loads, so later ones are
+// halved.
 template <typename T, int kUnroll, bool kPacked>
-__global__ void __launch_bounds__(TE_ROUTING_THREADS, 2) unpermute(const __grid_constant__ te_row_job job) {
+__global__ void __launch_bounds__(TE_ROUTING_THREADS, kPacked ? 3 : 1)
+    unpermute(const __grid_constant__ te_row_job job) {
   constexpr int kBatch = TE_LOADS_IN_FLIGHT / kUnroll;
   const te_row_grid &grid = job.grid;
   const te_row_work work = te_locate_work(&grid, blockIdx.x, threadIdx.x);
   if (work.row >= grid.rows) return;
   float sums[kUnroll][Pack<T>::kElements] = {};
-  for (int64_t first = 0;; first += kBatch) {
-    const Batch<kBatch> batch(job.map, work.row, first, job.rows.rows);
-    uint4 packs[TE_LOADS_IN_FLIGHT];
-#pragma unroll
-    for (int n = 0; n < TE_LOADS_IN_FLIGHT; n++) {
-      const int32_t row = batch.row[n / kUnroll];
-      const int64_t pack = work.pack + n % kUnroll * grid.tile.lanes;
-      packs[n] = load_pack<kPacked>(job.rows, row, pack, row >= 0 && pack < grid.packs);
-    }
-    float weights[kBatch];
-    batch.load_weights(job.weights, work.row, weights);
-#pragma unroll
-    for (int n = 0; n < TE_LOADS_IN_FLIGHT; n++) {
-      float *sum = sums[n % kUnroll];
-#pragma unroll
-      for (int i = 0; i < Pack<T>::kElements; i++)
-        sum[i] = fmaf(weights[n / kUnroll], Pack<T>::get(packs[n], i), sum[i]);
-    }
-    if (!batch.more) break;
-  }
+  bool more = add_batch<T, kBatch, kPacked>(job, work, 0, sums);
+#pragma unroll 1
+  for (uint32_t first = kBatch; more; first += kBatch / 2)
+    more = add_batch<T, kBatch / 2, kPacked>(job, work, first, sums);
 #pragma unroll
   for (int u = 0; u < kUnroll; u++) {
     const int64_t pack = work.pack + u * grid.tile.lanes;
@@ -87,7 +98,7 @@ __device__ void differentiate_batch(const te_row_job &job, const te_rows &rows_g
 }
 
 template <typename T, bool kPacked>
-__global__ void __launch_bounds__(TE_ROUTING_THREADS, 2)
+__global__ void __launch_bounds__(TE_ROUTING_THREADS, kPacked ? 3 : 1)
     unpermute_gradient(const __grid_constant__ te_row_job job, const __grid_constant__ te_rows rows_gradient,
                        const __grid_constant__ te_tensor weights_gradient) {
   const te_row_grid &grid = job.grid;
@@ -95,7 +106,7 @@ __global__ void __launch_bounds__(TE_ROUTING_THREADS, 2)
   const int64_t token = te_locate_work(&grid, blockIdx.x, threadIdx.x).row;
   if (token >= grid.rows) return;
   zero_slots(grid, weights_gradient, token);  // An absent tensor has no slots.
-  for (int64_t first = 0;; first += kGradientBatch) {
+  for (uint32_t first = 0;; first += kGradientBatch) {
     const Batch<kGradientBatch> batch(job.map, token, first, job.rows.rows);
     float dots[kGradientBatch] = {};
     differentiate_batch<T, kPacked>(job, rows_gradient, token, batch, dots);
