@@ -1,0 +1,1 @@
+"""Speed and memory beside the peers, on one GPU: `python -m benchmarks`."""

@@ -1,0 +1,61 @@
+"""Runs the benchmark, prints a table and writes JSON."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from . import dense, grouped, models, report, routing
+
+WORKLOADS = {
+    "cpu": dense.cpu,
+    "host": dense.host,
+    "quantize": dense.quantize,
+    "gemm": dense.gemm,
+    "linear": dense.linear,
+    "break-even": dense.break_even,
+    "permute": routing.permutes,
+    "chunk-sort": routing.chunk_sort,
+    "grouped-kernels": grouped.kernels,
+    "grouped-layers": grouped.layers,
+    "moe": models.moe,
+    "llama": models.llama,
+    "llama-compiled": models.llama_compiled,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, metavar="NAME", help=", ".join(WORKLOADS))
+    parser.add_argument(
+        "--json", type=Path, default=Path("build/benchmarks.json"), help="where to write the figures"
+    )
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        if set(arguments.only or []) - {"cpu"}:
+            parser.error("there is no GPU; only the cpu workload can run")
+        print("no GPU: running the cpu workload alone", file=sys.stderr)
+        arguments.only = ["cpu"]
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    results = []
+    for name in arguments.only or WORKLOADS:
+        torch.manual_seed(0)
+        for result in WORKLOADS[name]():
+            print(
+                f"{result.row} [{result.shape}]: {result.ours:.3f} against {result.baseline:.3f}",
+                file=sys.stderr,
+            )
+            results.append(result)
+        torch.cuda.empty_cache()
+        arguments.json.write_text(json.dumps(report.summary(results), indent=1) + "\n")
+    print(report.table(report.summary(results)))
+
+
+main()

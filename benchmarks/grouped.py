@@ -1,0 +1,86 @@
+"""Grouped products and layers."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import transformer_engine_torch as te
+from transformer_engine_torch import _group_plan, _products, _quantize_ops
+
+from .dense import TILES, VECTORS
+from .measure import Result, Work, label, race, random, step_of
+
+# Experts, rows, in, out.
+SHAPES = [
+    (8, 32768, 4096, 28672),
+    (32, 65536, 7168, 4096),
+    (128, 131072, 2048, 1536),
+    (128, 131072, 768, 2048),
+]
+
+
+def random_sizes(experts: int, rows: int, multiple: int) -> Tensor:
+    """From 0.5 to 1.5 times the mean. Deviations come in opposite pairs, so the sizes add up to `rows`."""
+    mean = rows // experts // multiple
+    deviations = torch.randint(-(mean // 2), mean // 2 + 1, (experts // 2,))
+    sizes = mean + torch.cat([deviations, -deviations])[torch.randperm(experts)]
+    return (sizes * multiple).to("cuda", torch.int32)
+
+
+def weight_gradient_kernel(dy: Tensor, x: Tensor, sizes: Tensor) -> Work:
+    """It has no public entry of its own, so this calls it as the layer's backward does."""
+    groups = _group_plan.plan_groups(sizes, x.shape[0])
+    cast = te.Float8BlockScaling._input
+    dy_t, x_t = (
+        _quantize_ops.quantize_fused(each, cast, False, True, groups=groups).columns for each in (dy, x)
+    )
+    return partial(_products.weight_gradient, dy_t, x_t, torch.bfloat16, groups)
+
+
+def kernels() -> Iterator[Result]:
+    for experts, rows, k, n in SHAPES:
+        shape, sizes = label(experts, rows, k, n), random_sizes(experts, rows, 128)
+        ends = sizes.cumsum(0, dtype=torch.int32)
+        x, weight, dy = random(rows, k), random(experts, n, k), random(rows, n)
+        ours = partial(te.grouped_gemm, te.quantize(x, VECTORS), te.quantize(weight, TILES), sizes)
+        yield Result(
+            "grouped_gemm, 1x128 by 128x128",
+            shape,
+            *race(ours, partial(torch._grouped_mm, x, weight.mT, ends)),
+        )
+        theirs = partial(torch._grouped_mm, dy.T, x, ends)
+        yield Result("grouped weight gradient", shape, *race(weight_gradient_kernel(dy, x, sizes), theirs))
+
+
+def _race_layer(experts: int, rows: int, k: int, n: int) -> list[float]:
+    layer = te.GroupedLinear(experts, k, n, False, "cuda", torch.bfloat16)
+    sizes = random_sizes(experts, rows, 1)
+    ends = sizes.cumsum(0, dtype=torch.int32)
+    x, dy = random(rows, k, requires_grad=True), random(rows, n)
+    leaves = [x, layer.weight]
+    theirs = step_of(lambda: torch._grouped_mm(x, layer.weight.mT, ends), leaves, dy)
+    return race(step_of(partial(layer, x, sizes), leaves, dy), theirs)
+
+
+def _race_einsum(experts: int, rows: int, k: int, n: int, recipe: te.recipe.Recipe) -> list[float]:
+    x, dy = random(rows, k, requires_grad=True), random(rows, n)
+    weight, weight_t = random(experts, n, k, requires_grad=True), random(experts, k, n, requires_grad=True)
+    sizes = torch.full((experts,), rows // experts, device="cuda")
+    ours = step_of(
+        lambda: te.einsum("EBCM,EMH->EBCH", x.view(experts, 4, -1, k), weight_t, recipe=recipe),
+        [x, weight_t],
+        dy.view(experts, 4, -1, n),
+    )
+    return race(ours, step_of(partial(te.grouped_linear, x, weight, sizes, recipe=recipe), [x, weight], dy))
+
+
+def layers() -> Iterator[Result]:
+    for shape in SHAPES:
+        yield Result("GroupedLinear step", label(*shape), *_race_layer(*shape))
+    for recipe in (te.Float8CurrentScaling(), te.Float8RowScaling(), te.Float8BlockScaling()):
+        for shape in SHAPES[1:3]:
+            yield Result(
+                "einsum step", f"{label(*shape)}, {type(recipe).__name__}", *_race_einsum(*shape, recipe)
+            )

@@ -1,0 +1,67 @@
+"""Results as a table and as JSON."""
+
+import statistics
+from importlib import metadata, util
+from typing import Any
+
+import torch
+
+import transformer_engine_torch as te
+
+from .measure import Result
+from .targets import SHAPE_ALLOWANCE, TARGETS, Target
+
+
+def _verdict(target: Target, mean: float, ratios: list[float]) -> str:
+    if target.required is None or target.goal is None:
+        return ""
+    power = -1 if target.is_memory else 1
+    worst = min((ratio / target.required) ** power for ratio in ratios)
+    if (mean / target.required) ** power < 1 or worst < 1 - SHAPE_ALLOWANCE:
+        return "SHORT"
+    return "goal" if (mean / target.goal) ** power >= 1 else "required"
+
+
+def _summarise(name: str, results: list[Result]) -> dict[str, Any]:
+    target = TARGETS[name]
+    ratios = [
+        each.ours / each.baseline if target.is_memory else each.baseline / each.ours for each in results
+    ]
+    mean = statistics.geometric_mean(ratios)
+    shapes = [
+        {"shape": each.shape, "ours": each.ours, "baseline": each.baseline, "ratio": ratio}
+        for each, ratio in zip(results, ratios, strict=True)
+    ]
+    return {
+        "row": name,
+        **target._asdict(),
+        "ratio": mean,
+        "reached": _verdict(target, mean, ratios),
+        "shapes": shapes,
+    }
+
+
+def summary(results: list[Result]) -> dict[str, Any]:
+    by_row = {name: [each for each in results if each.row == name] for name in TARGETS}
+    packages = [name for name in ("torch", "torchao", "transformers") if util.find_spec(name)]
+    return {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "cpu_threads": torch.get_num_threads(),
+        "versions": {name: metadata.version(name) for name in packages},
+        "build": te.build_info(),
+        "rows": [_summarise(name, each) for name, each in by_row.items() if each],
+    }
+
+
+def table(report: dict[str, Any]) -> str:
+    lines = ["| Ours | Against | Ratio | Each shape | Required | Goal | Reached |", "|---" * 7 + "|"]
+    for row in report["rows"]:
+        shapes = ", ".join(f"{shape['ratio']:.2f}" for shape in row["shapes"])
+        required, goal = (f"{row[key]:.2f}" if row[key] else "" for key in ("required", "goal"))
+        ratio = f"{row['ratio']:.2f}"
+        lines.append(
+            "| "
+            + " | ".join([row["row"], row["against"], ratio, shapes, required, goal, row["reached"]])
+            + " |"
+        )
+    return "\n".join(lines)
