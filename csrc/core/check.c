@@ -72,6 +72,7 @@ te_status te_check_quantized(const char *name, te_quantized *q, int64_t owners) 
                       te_block_count(q->data.shape[1], q->format.block_rows),
                       te_block_count(q->data.shape[2], q->format.block_columns));
   if (status.code != TE_OK) return TE_FAIL(status.code, "%s: %s", name, status.message);
+  if (te_elements(&q->scale) == 0) q->scale = (te_tensor){0}; /* There is nothing to read. */
   /* A side that covers its axis is the whole axis, so that back ends meet each case in one spelling. */
   if (q->scale.shape[1] <= 1) q->format.block_rows = 0;
   if (q->scale.shape[2] <= 1) q->format.block_columns = 0;
@@ -102,6 +103,14 @@ te_status te_adopt(const char *name, void *ours, size_t our_size, const void *th
   }
   memset(ours, 0, our_size);
   memcpy(ours, theirs, their_size < our_size ? their_size : our_size);
+  memcpy(ours, &our_size, sizeof our_size);
+  return te_ok();
+}
+
+te_status te_adopt_config(te_gemm_config *ours, const te_gemm_config *theirs) {
+  *ours = (te_gemm_config){.size = sizeof *ours};
+  if (theirs) TE_TRY(te_adopt("config", ours, sizeof *ours, theirs));
+  TE_REQUIRE((unsigned)ours->engine <= TE_ENGINE_PORTABLE, "unknown engine %d", (int)ours->engine);
   return te_ok();
 }
 

@@ -33,6 +33,9 @@ te_status te_check_quantized(const char *name, te_quantized *q, int64_t owners);
 /* Checks a plan made for `rows` rows; TE_ANY accepts a plan for any number. */
 te_status te_check_groups(te_groups *groups, int64_t rows);
 
+/* Adopts and checks a config; NULL is the default one. */
+te_status te_adopt_config(te_gemm_config *ours, const te_gemm_config *theirs);
+
 /* Copies a caller's sized struct into this version's, zero-filling what an older caller lacks. */
 te_status te_adopt(const char *name, void *ours, size_t our_size, const void *theirs);
 

@@ -41,11 +41,10 @@ static te_status check_operands(te_gemm_args *args) {
 te_status te_gemm(const te_context *caller, const te_gemm_args *given, const te_gemm_config *given_config) {
   te_context context;
   te_gemm_args args;
-  te_gemm_config config = {.size = sizeof config};
+  te_gemm_config config;
   TE_TRY(te_enter(&context, caller));
   TE_TRY(te_adopt("args", &args, sizeof args, given));
-  if (given_config) TE_TRY(te_adopt("config", &config, sizeof config, given_config));
-  TE_REQUIRE((unsigned)config.engine <= TE_ENGINE_PORTABLE, "unknown engine %d", (int)config.engine);
+  TE_TRY(te_adopt_config(&config, given_config));
   TE_TRY(check_groups(&args));
   TE_TRY(check_operands(&args));
   return te_elements(&args.out) ? context.backend->gemm(&context, &args, &config) : te_ok();

@@ -214,6 +214,44 @@ te_status te_gemm(const te_context *context, const te_gemm_args *args, const te_
 /* Whether dense products of this format run on the device's FP8 units. */
 te_status te_is_native(const te_context *context, te_format format, bool *native);
 
+/* ---- A dense layer in two calls ---- */
+
+typedef struct {
+  te_dtype element;
+  te_format format;
+} te_cast;
+
+/* What forward keeps for backward. Each part is absent unless backward will need it. */
+typedef struct {
+  te_tensor x_t, x_t_scale; /* Q(x^T), for the weight's gradient: data_t and scale_t of te_quantize. */
+  te_tensor weight_amax;    /* An amax_out; with one scale for the weight, it saves backward a pass. */
+} te_linear_saved;
+
+/* y [M, N] = Q(x [M, K]) Q(weight [N, K])^T + bias. */
+typedef struct {
+  size_t size;
+  te_cast input_cast, weight_cast;
+  te_tensor x, weight, bias, y;
+  te_linear_saved saved;
+} te_linear_forward_args;
+
+te_status te_linear_forward(const te_context *context, const te_linear_forward_args *args,
+                            const te_gemm_config *config);
+
+/* dx = Q(dy) Q(weight^T)^T, dw = Q(dy^T) Q(x^T)^T, and db sums dy. Each is optional, and only dx needs the
+ * weight. The input's element type is that of saved.x_t. */
+typedef struct {
+  size_t size;
+  te_cast weight_cast, gradient_cast;
+  te_format input_format;
+  te_tensor dy, weight;
+  te_linear_saved saved;
+  te_tensor dx, dw, db;
+} te_linear_backward_args;
+
+te_status te_linear_backward(const te_context *context, const te_linear_backward_args *args,
+                             const te_gemm_config *config);
+
 /* ---- Which code ran ---- */
 
 typedef enum {

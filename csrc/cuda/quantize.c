@@ -5,7 +5,7 @@
 
 /* Column tiles in a band. A gather reads each token once per expert, so its band is narrow enough for L2 to
  * keep that stripe of every token. */
-enum { BAND = 16, GATHER_BAND = 4, CHUNK = 8 };
+enum { BAND = 256, GATHER_BAND = 4, CHUNK = 8 };
 
 static te_status zeroed_cells(const te_context *context, int64_t count, uint32_t **cells) {
   void *memory;

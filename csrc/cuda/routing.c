@@ -1,21 +1,6 @@
 /* Routing on CUDA: scratch, sort passes and the choice of each kernel's tile. */
 #include "cuda/routing.h"
 
-/* ---- TEMPORARY: TE_ROUTING_TILE="lanes,unroll,threads" replaces the tile of packed permutes, unpermutes and
- * chunk sorts. Delete down to the next marker, and the one call in plan_segments. ---- */
-#include <stdio.h>
-#include <stdlib.h>
-
-static te_row_tile swept(te_row_tile chosen) {
-  const char *setting = getenv("TE_ROUTING_TILE");
-  te_row_tile t;
-  if (!setting || sscanf(setting, "%d,%d,%d", &t.lanes, &t.unroll, &t.threads) != 3) return chosen;
-  const bool valid = t.lanes > 0 && t.unroll > 0 && t.threads >= t.lanes && 4 % t.unroll == 0 &&
-                     TE_ROUTING_THREADS % t.threads == 0 && t.threads % t.lanes == 0;
-  return valid ? t : chosen;
-}
-/* ---- End of TEMPORARY ---- */
-
 enum { DIGIT_BITS = 8, DIGIT_BINS = 1 << DIGIT_BITS };
 
 /* Sets up a tally and `extra` more values in one allocation. The totals go to `counts` if it has room. */
@@ -103,10 +88,9 @@ static int64_t packs_of(const te_rows *rows) {
   return te_ceil_div(rows->width * rows->element_bytes, TE_PACK_BYTES);
 }
 
-static te_row_grid plan_segments(const te_row_job *job, int64_t most_unroll) {
+static te_row_grid plan_segments(const te_row_job *job, te_row_tile (*tile_for)(int64_t), int64_t most_unroll) {
   const int64_t packs = packs_of(&job->tokens);
-  te_row_tile tile = te_limit_unroll(te_tile_for_width(packs), job->packed ? most_unroll : 1);
-  if (job->packed) tile = swept(tile);
+  const te_row_tile tile = te_limit_unroll(tile_for(packs), job->packed ? most_unroll : 1);
   return te_plan_rows(tile, job->tokens.rows, packs, false);
 }
 
@@ -118,7 +102,7 @@ static te_row_grid plan_whole_rows(int64_t rows, int64_t length) {
 static te_status permute(const te_context *context, const te_move_args *args) {
   te_row_job job = job_of(&args->input, &args->out);
   job.map = args->map;
-  job.grid = te_add_fillers(plan_segments(&job, TE_LOADS_IN_FLIGHT), job.rows.rows);
+  job.grid = te_add_fillers(plan_segments(&job, te_tile_for_copy, TE_LOADS_IN_FLIGHT), job.rows.rows);
   return te_launch_permute(context, &job);
 }
 
@@ -128,7 +112,7 @@ static te_status unpermute(const te_context *context, const te_move_args *args) 
   const int64_t rows_per_token = te_max((job.rows.rows + job.tokens.rows / 2) / job.tokens.rows, 1);
   job.map = args->map;
   job.weights = args->weights;
-  job.grid = plan_segments(&job, TE_LOADS_IN_FLIGHT / rows_per_token);
+  job.grid = plan_segments(&job, te_tile_for_width, TE_LOADS_IN_FLIGHT / rows_per_token);
   return te_launch_unpermute(context, &job);
 }
 
@@ -147,7 +131,7 @@ static te_status unpermute_gradient(const te_context *context, const te_unpermut
 static te_status take_rows(const te_context *context, const te_tensor *input, const int32_t *index,
                            const te_tensor *out) {
   te_row_job job = job_of(out, input);
-  job.grid = plan_segments(&job, TE_LOADS_IN_FLIGHT);
+  job.grid = plan_segments(&job, te_tile_for_copy, TE_LOADS_IN_FLIGHT);
   return te_launch_take_rows(context, &job, index);
 }
 

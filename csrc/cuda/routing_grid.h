@@ -42,6 +42,12 @@ TE_INLINE te_row_tile te_tile_for_width(int64_t packs) {
   return table[i].tile;
 }
 
+/* A plain copy sums nothing within a warp, and measures faster on wide rows with a block to each segment. */
+TE_INLINE te_row_tile te_tile_for_copy(int64_t packs) {
+  const te_row_tile wide = {128, 2, 128};
+  return packs % ((int64_t)wide.lanes * wide.unroll) == 0 || packs >= 768 ? wide : te_tile_for_width(packs);
+}
+
 /* Trades unroll for lanes, as far as a warp has them. */
 TE_INLINE te_row_tile te_limit_unroll(te_row_tile tile, int64_t most) {
   for (; tile.unroll > 1 && tile.unroll > most; tile.unroll /= 2) {

@@ -22,6 +22,7 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
+    if constexpr (Storage::X & 2) if (warp_ >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
     for_each_work(shared_, [&](const te_work &work) {
       if (work.rows <= first_row()) return skip(work.depth_tiles);
       Sums sums = {};
@@ -109,12 +110,26 @@ class Consumer {
     Fragment partial;
     for (int tile = 0; tile < tiles; tile++, cursor_.advance()) {
       cursor_.wait_until_full(shared_.stages);
+      uint32_t a[4][4];
+      if constexpr (Storage::X & 1) {
+        const uint32_t row = shared_address(shared_.a[cursor_.slot]) + (warp_ * 16 + lane() % 16) * 128;
+#pragma unroll
+        for (int step = 0; step < 4; step++) load_fragments(row + ((2 * step + lane() / 16) ^ lane() % 8) * 16, a[step]);
+      }
 #pragma unroll
       for (int half = 0; half < kHalves; half++) {
+        if constexpr (Storage::X & 2) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp_ / 4) : "memory");
         pin(partial);
         begin_multiplies();
-        start_half(half, partial, false);
+        if constexpr (Storage::X & 1) {
+          const uint64_t b = describe_operand(shared_address(shared_.b[cursor_.slot][half]));
+#pragma unroll
+          for (int step = 0; step < 4; step++) multiply_32<kA, kB>(partial, a[step], b + 2 * step, step > 0);
+        } else {
+          start_half(half, partial, false);
+        }
         commit_multiplies();
+        if constexpr (Storage::X & 2) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp_ / 4) : "memory");
         const float2 rows = row_scales(half);
         wait_for_multiplies<0>();
         pin(partial);
@@ -163,8 +178,8 @@ template <typename Storage>
 te_status launch(const te_context *context, const te_sm90_params &params, te_dtype a, te_dtype b) {
   constexpr int kSharedBytes = offsetof(Storage, work) + sizeof(Storage::work);
   static_assert(kSharedBytes <= 227 * 1024);
-  const auto kernel = a == TE_E5M2   ? fp8_gemm<Storage, TE_E5M2, TE_E4M3>
-                      : b == TE_E5M2 ? fp8_gemm<Storage, TE_E4M3, TE_E5M2>
+  const auto kernel = a == TE_E5M2   ? fp8_gemm<Storage, Storage::X ? TE_E4M3 : TE_E5M2, TE_E4M3>
+                      : b == TE_E5M2 ? fp8_gemm<Storage, TE_E4M3, Storage::X ? TE_E4M3 : TE_E5M2>
                                      : fp8_gemm<Storage, TE_E4M3, TE_E4M3>;
   TE_TRY(te_cuda_check(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes), "fp8_gemm"));
@@ -185,11 +200,9 @@ te_status launch(const te_context *context, const te_sm90_params &params, te_dty
 te_status te_sm90_launch(const te_context *context, const te_sm90_params *params, te_sm90_scaling scaling,
                          te_dtype a, te_dtype b) {
   using namespace te::sm90;
-  const bool alt = getenv("TE_TUNE_ALT");  // TUNE
-  if (alt && scaling == TE_SM90_TILES)
-    return launch<Shared<TE_SM90_TILES, 3, 4>>(context, *params, a, b);  // TUNE
-  if (alt && scaling == TE_SM90_COLUMNS)
-    return launch<Shared<TE_SM90_COLUMNS, 3, 4>>(context, *params, a, b);  // TUNE
+  const int alt = getenv("TE_TUNE_ALT") ? atoi(getenv("TE_TUNE_ALT")) : 0;  // TUNE
+#define ALT(n, s1, b1, s2, b2) if (alt == n && scaling == TE_SM90_TILES) return launch<Shared<TE_SM90_TILES, s1, b1, n>>(context, *params, a, b); if (alt == n && scaling == TE_SM90_COLUMNS) return launch<Shared<TE_SM90_COLUMNS, s2, b2, n>>(context, *params, a, b);
+  ALT(1,4,2,4,1) ALT(2,4,2,4,1) ALT(3,4,2,4,1) ALT(4,3,4,3,4)
   switch (scaling) {
     case TE_SM90_FAST:
       return launch<Shared<TE_SM90_FAST, 4, 2>>(context, *params, a, b);

@@ -29,8 +29,8 @@ typedef enum {
  * * tile. */
 typedef struct {
   const float *data;
-  int64_t owner_stride, row_stride, depth_stride;
-  int32_t row_shift;
+  int64_t owner_stride, depth_stride;
+  uint32_t row_stride, row_shift;
 } te_sm90_scales;
 
 typedef struct {

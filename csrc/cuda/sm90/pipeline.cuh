@@ -46,8 +46,9 @@ struct alignas(1024) StoreBox {
   __device__ uint4 *at(int row, int vector) { return &vectors[row][vector ^ row % 8]; }
 };
 
-template <te_sm90_scaling kScalingMode, int kStageCount, int kStoreBoxCount>
+template <te_sm90_scaling kScalingMode, int kStageCount, int kStoreBoxCount, int kX = 0>
 struct Shared {
+  static constexpr int X = kX;
   static constexpr te_sm90_scaling kScaling = kScalingMode;
   static constexpr int kStages = kStageCount;
   static constexpr int kStoreBoxes = kStoreBoxCount;
@@ -79,10 +80,12 @@ __device__ __forceinline__ void for_each_work(Storage &shared, const Body &body)
 }
 
 // Rows past `limit` repeat the last one; their results are never stored.
-__device__ __forceinline__ const float *scale_address(const te_sm90_scales &scales, int owner, int row,
-                                                      int limit) {
-  return scales.data + owner * scales.owner_stride +
-         (min(row, limit - 1) >> scales.row_shift) * scales.row_stride;
+__device__ __forceinline__ uint32_t scale_offset(const te_sm90_scales &scales, int row, int limit) {
+  return (min(row, limit - 1) >> scales.row_shift) * scales.row_stride;
+}
+
+__device__ __forceinline__ const float *scale_address(const te_sm90_scales &scales, int owner, int row, int limit) {
+  return scales.data + owner * scales.owner_stride + scale_offset(scales, row, limit);
 }
 
 }  // namespace te::sm90

@@ -6,20 +6,20 @@
 
 enum { BAND_TILES = 16, WHOLE_AXIS_SHIFT = 31 };
 
-static bool takes_scales(te_format format) {
-  const int64_t rows = format.block_rows;
-  return (rows & (rows - 1)) == 0 && (format.block_columns == 0 || format.block_columns == TE_TILE);
+static bool takes_scales(const te_quantized *q) {
+  const te_format format = q->format;
+  return (format.block_rows & (format.block_rows - 1)) == 0 && (format.block_columns == 0 || format.block_columns == TE_TILE) &&
+         q->scale.shape[1] * q->scale.stride[1] <= UINT32_MAX;
 }
 
 bool te_sm90_takes(const te_context *context, const te_gemm_args *args) {
-  return te_cuda_device(context).capability == 90 && takes_scales(args->a.format) &&
-         takes_scales(args->b.format);
+  return te_cuda_device(context).capability == 90 && takes_scales(&args->a) && takes_scales(&args->b);
 }
 
 static te_sm90_scales scales_of(const te_quantized *q) {
   const int64_t rows = q->format.block_rows;
-  return (te_sm90_scales){q->scale.data, q->scale.stride[0], q->scale.stride[1], q->scale.stride[2],
-                          rows ? __builtin_ctzll((uint64_t)rows) : WHOLE_AXIS_SHIFT};
+  return (te_sm90_scales){q->scale.data, q->scale.stride[0], q->scale.stride[2], (uint32_t)q->scale.stride[1],
+                          rows ? (uint32_t)__builtin_ctzll((uint64_t)rows) : WHOLE_AXIS_SHIFT};
 }
 
 static te_sm90_scaling scaling_of(const te_gemm_args *args, const te_gemm_config *config) {

@@ -60,39 +60,45 @@ __device__ __forceinline__ int staged_column(int column) {
   return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
 }
 
+// One lane's share of an operand's scales for a tile: kCount rows, a warp apart. Addresses are worked out once a
+// tile, because the warp competes with the consumers for issue slots and must keep up with a stage a microsecond.
+template <int kCount>
+class ScaleReader {
+ public:
+  __device__ ScaleReader(const te_sm90_scales &scales, const te_work &work, int first_row, int limit)
+      : next_(scales.data + work.owner * scales.owner_stride + work.first_depth_tile * scales.depth_stride),
+        depth_stride_(scales.depth_stride) {
+#pragma unroll
+    for (int i = 0; i < kCount; i++) offsets_[i] = scale_offset(scales, first_row + i * kWarp, limit);
+  }
+
+  __device__ void copy_next(float *target) {
+#pragma unroll
+    for (int i = 0; i < kCount; i++) copy_float(target + i * kWarp, next_ + offsets_[i]);
+    next_ += depth_stride_;
+  }
+
+ private:
+  const float *next_;
+  const int64_t &depth_stride_;
+  uint32_t offsets_[kCount];
+};
+
 // Scales go by cp.async rather than TMA, so they may have any strides and groups may begin at any row.
 template <typename Storage>
-__device__ void load_stage_scales(const te_sm90_params &params, const te_work &work, int tile, int slot,
-                                  Storage &shared) {
-  const auto a_scale = [&](int row) {
-    return scale_address(params.a_scales, work.owner, work.first_row + row, params.schedule.rows) +
-           tile * params.a_scales.depth_stride;
-  };
-  const auto b_scale = [&](int column) {
-    return scale_address(params.b_scales, work.owner, work.first_column + column, params.schedule.columns) +
-           tile * params.b_scales.depth_stride;
-  };
-#pragma unroll 1
-  for (int row = lane(); row < TE_TILE; row += kWarp) copy_float(&shared.a_scales[slot][row], a_scale(row));
-  if constexpr (Storage::kScaling == TE_SM90_COLUMNS) {
-#pragma unroll 2
-    for (int column = lane(); column < TE_SM90_TILE_COLUMNS; column += kWarp) {
-      copy_float(&shared.b_scales[slot][staged_column(column)], b_scale(column));
-    }
-  } else if (lane() < kHalves) {
-    copy_float(&shared.b_scales[slot][lane()], b_scale(lane() * TE_TILE));
-  }
-  shared.stages.full[slot].arrive_after_copies();
-}
-
-template <typename Storage>
 __device__ void load_scales(const te_sm90_params &params, Storage &shared) {
+  constexpr bool kColumns = Storage::kScaling == TE_SM90_COLUMNS;
   Cursor<Storage::kStages> cursor;
-  for_each_work(shared, [&](const te_work &queued) {
-    const te_work work = queued;
-    for (int tile = 0; tile < work.depth_tiles; tile++, cursor.advance()) {
+  for_each_work(shared, [&](const te_work &work) {
+    ScaleReader<TE_TILE / kWarp> a(params.a_scales, work, work.first_row + lane(), params.schedule.rows);
+    ScaleReader<kColumns ? TE_SM90_TILE_COLUMNS / kWarp : 1> b(
+        params.b_scales, work, work.first_column + lane() * (kColumns ? 1 : TE_TILE), params.schedule.columns);
+#pragma unroll 1
+    for (int left = work.depth_tiles; left > 0; left--, cursor.advance()) {
       cursor.wait_until_empty(shared.stages);
-      load_stage_scales(params, work, work.first_depth_tile + tile, cursor.slot, shared);
+      a.copy_next(&shared.a_scales[cursor.slot][lane()]);
+      if (kColumns || lane() < kHalves) b.copy_next(&shared.b_scales[cursor.slot][kColumns ? staged_column(lane()) : lane()]);
+      shared.stages.full[cursor.slot].arrive_after_copies();
     }
   });
   wait_for_copies();

@@ -175,6 +175,17 @@ __device__ __forceinline__ void wait_for_multiplies() {
       "}, %64, %65, adds, 1, 1;\n}" \
       : TE_SIXTEEN(0), TE_SIXTEEN(16), TE_SIXTEEN(32), TE_SIXTEEN(48) \
       : "l"(a), "l"(b), "r"(int{adds}))
+#define TE_WGMMA_RS(types) \
+  asm volatile( \
+      "{\n.reg .pred adds;\nsetp.ne.b32 adds, %69, 0;\n" \
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {" \
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
+      "}, {%64, %65, %66, %67}, %68, adds, 1, 1;\n}" \
+      : TE_SIXTEEN(0), TE_SIXTEEN(16), TE_SIXTEEN(32), TE_SIXTEEN(48) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}))
 // clang-format on
 
 // d = a * b^T over 32 elements of K, added to d if `adds`.
@@ -187,6 +198,22 @@ __device__ __forceinline__ void multiply_32(Fragment &d, uint64_t a, uint64_t b,
   } else {
     TE_WGMMA("e4m3.e4m3");
   }
+}
+
+template <te_dtype kA, te_dtype kB>
+__device__ __forceinline__ void multiply_32(Fragment &d, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  if constexpr (kA == TE_E5M2) {
+    TE_WGMMA_RS("e5m2.e4m3");
+  } else if constexpr (kB == TE_E5M2) {
+    TE_WGMMA_RS("e4m3.e5m2");
+  } else {
+    TE_WGMMA_RS("e4m3.e4m3");
+  }
+}
+
+__device__ __forceinline__ void load_fragments(uint32_t row, uint32_t (&r)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row) : "memory");
 }
 
 }  // namespace te::sm90
