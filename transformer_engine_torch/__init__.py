@@ -1,6 +1,7 @@
 """FP8 training for PyTorch in one line: `te.convert(model)`."""
 
 from . import recipe
+from ._convert import convert, report, revert
 from ._einsum import einsum, scaled_dot_general
 from ._formats import Format
 from ._gated_mlp import gated_mlp
@@ -11,6 +12,7 @@ from ._moe_mlp import moe_mlp
 from ._native import build_info, path_counts
 from ._quantize import Quantized, quantize, quantize_pair
 from ._recipes import support
+from ._report import LayerReport
 from ._routing import (
     moe_permute,
     moe_permute_and_pad_with_probs,
@@ -36,10 +38,12 @@ __all__ = [
     "Format",
     "GemmConfig",
     "GroupedLinear",
+    "LayerReport",
     "Linear",
     "MXFP8BlockScaling",
     "Quantized",
     "build_info",
+    "convert",
     "einsum",
     "gated_mlp",
     "gemm",
@@ -58,6 +62,8 @@ __all__ = [
     "quantize",
     "quantize_pair",
     "recipe",
+    "report",
+    "revert",
     "scaled_dot_general",
     "scaled_matmul",
     "support",
