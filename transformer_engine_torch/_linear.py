@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _main_grad
+from . import _main_grad, _shared_input
 from ._checks import FLOATS, check_same_device, check_shape, check_tensor, shape_text
 from ._delayed import NO_HISTORIES, Histories, fitting_history
 from ._linear_function import apply_linear
@@ -18,8 +18,8 @@ from .recipe import DelayedScaling, Recipe
 def check_input_width(x: Tensor, weight_name: str, weight: Tensor) -> None:
     if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
         raise ValueError(
-            f"x has shape {shape_text(x.shape)} and {weight_name} {shape_text(weight.shape)}; their last axes "
-            "must be equal"
+            f"x has shape {shape_text(x.shape)} and {weight_name} {shape_text(weight.shape)}; their last "
+            "axes must be equal"
         )
 
 
@@ -48,10 +48,14 @@ def _linear(
             raise ValueError(
                 "weight is a DTensor with a main_grad; fuse_wgrad_accumulation needs a plain weight"
             )
-        return sharded_linear(x, weight, bias, lambda *local: _linear(*local, recipe, histories, False))
+        return sharded_linear(x, weight, bias, lambda a, w, b: _linear(a, w, b, recipe, histories, False))
     dtype = check_layer(x, weight, bias, 2)
     weight, main_grad = _main_grad.prepare(weight) if fuses_accumulation else (weight, None)
-    return like_input(apply_linear(as_rows(x), weight, bias, recipe, dtype, None, histories, main_grad), x)
+    rows, xq = as_rows(x), None
+    slot = None if torch.compiler.is_compiling() else _shared_input.current.slot
+    if slot is not None and histories.input is None:
+        xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
+    return like_input(apply_linear(rows, weight, bias, recipe, dtype, None, histories, main_grad, xq), x)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: Recipe | None = None) -> Tensor:
@@ -106,7 +110,7 @@ class Linear(nn.Linear):
         )
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """The history describes the old weights. It is cleared in place, since a CUDA graph may point at it."""
+        """The history describes the old weights. It is cleared in place: a CUDA graph may point at it."""
         super()._load_from_state_dict(*args, **kwargs)
         if self._amax_history is not None:
             self._amax_history.zero_()

@@ -56,9 +56,11 @@ class _LinearFunction(torch.autograd.Function):
         main_grad: Tensor | None,
         histories: Histories,
         call: _Call,
+        xq: Casted | None,
     ) -> Tensor:
         groups = None if plan is None else Groups(plan, call.groups)
-        xq = _quantize_tokens(x, call.recipe._input, True, call.wanted[1], None, groups, histories.input)
+        if xq is None:
+            xq = _quantize_tokens(x, call.recipe._input, True, call.wanted[1], None, groups, histories.input)
         y, weight_amax = forward_product(
             xq.rows, weight, call.recipe, call.dtype, bias, groups, histories.weight
         )
@@ -91,7 +93,7 @@ class _LinearFunction(torch.autograd.Function):
                 dw = weight_gradient(dyq.columns, saved, ctx.dtypes[1], groups)
         if history is not None:
             record_step(ctx.histories, recipe, (x_amax, weight_amax, dyq.extra))
-        return dx, dw, dyq.sums, None, None, None, None
+        return dx, dw, dyq.sums, None, None, None, None, None
 
 
 def apply_linear(
@@ -103,8 +105,12 @@ def apply_linear(
     groups: Groups | None = None,
     histories: Histories = NO_HISTORIES,
     main_grad: Tensor | None = None,
+    xq: Casted | None = None,
 ) -> Tensor:
-    """[M, K] by [N, K]; [B, M, K] by [B, N, K]; or, with groups, [M, K] by [G, N, K]."""
+    """[M, K] by [N, K]; [B, M, K] by [B, N, K]; or, with groups, [M, K] by [G, N, K].
+
+    `xq` is Q(x) if the caller has it, with Q(x^T) if the weight needs a gradient.
+    """
     plan, number = (None, 0) if groups is None else groups
     call = _Call(recipe, dtype, wanted_gradients(x, weight, bias), number)
-    return _LinearFunction.apply(x, weight, bias, plan, main_grad, histories, call)
+    return _LinearFunction.apply(x, weight, bias, plan, main_grad, histories, call, xq)
