@@ -1,8 +1,10 @@
 """FP8 training for PyTorch in one line: `te.convert(model)`."""
 
 from . import recipe
-from ._convert import convert, report, revert
+from ._class_swap import _new_converted
+from ._convert import convert, revert
 from ._einsum import einsum, scaled_dot_general
+from ._experts import _ExpertsConfig
 from ._formats import Format
 from ._gated_mlp import gated_mlp
 from ._gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
@@ -12,7 +14,7 @@ from ._moe_mlp import moe_mlp
 from ._native import build_info, path_counts
 from ._quantize import Quantized, quantize, quantize_pair
 from ._recipes import support
-from ._report import LayerReport
+from ._report import LayerReport, _ReportTable, report
 from ._routing import (
     moe_permute,
     moe_permute_and_pad_with_probs,
@@ -73,3 +75,7 @@ __all__ = [
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__
+
+# Private, but named by stored models and reports, so they stay here for ever.
+for _stored in (_ExpertsConfig, _ReportTable, _new_converted):
+    _stored.__module__ = __name__

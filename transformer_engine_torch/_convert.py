@@ -1,4 +1,4 @@
-"""Converting a model in place, undoing that, and saying what was done."""
+"""Converting a model in place, and undoing that; docs/convert.md describes both."""
 
 import warnings
 from collections.abc import Callable
@@ -6,22 +6,58 @@ from typing import TypeVar
 
 from torch import nn
 
-from ._linear import Linear
-from ._recipes import DENSE_DEFAULT, resolve
-from ._report import LayerReport, Table
-from .recipe import Recipe
+from ._candidates import NOTE, Candidate, candidates, check_model, default_reason, obstacle, output_heads
+from ._class_swap import derived_class, follows_class, original_class, set_class
+from ._dense_layers import convert_dense, is_dense, revert_dense
+from ._experts import convert_experts, revert_experts
+from ._fusion import direct_layers, gains_from_fusing, parent_obstacle
+from ._recipes import DENSE_DEFAULT, GROUPED_DEFAULT, resolve
+from .recipe import DelayedScaling, Recipe
 
 Model = TypeVar("Model", bound=nn.Module)
+Filter = Callable[[nn.Module, str], bool]
 
 
-def _default_reason(layer: nn.Linear, name: str, head: object, min_features: int) -> str:
-    if layer is head or name.rpartition(".")[2] == "lm_head":
-        return "output head"
-    if name.rpartition(".")[2] in ("router", "gate"):
-        return "router"
-    if min(layer.in_features, layer.out_features) < min_features:
-        return f"smaller side is under min_features={min_features}"
-    return ""
+def _check_options(min_features: object, filter_fn: object, fuse: object) -> None:
+    if not isinstance(min_features, int) or isinstance(min_features, bool):
+        raise TypeError(f"min_features is {min_features!r}; it must be an integer")
+    if min_features < 0:
+        raise ValueError(f"min_features is {min_features}; it must not be negative")
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn is {filter_fn!r}; it must be None or a function of (module, name)")
+    if not isinstance(fuse, bool):
+        raise TypeError(f"fuse is {fuse!r}; it must be True or False")
+
+
+def _skip_reason(candidate: Candidate, heads: set[int], min_features: int, filter_fn: Filter | None) -> str:
+    if reason := obstacle(candidate):
+        return reason
+    if filter_fn is None:
+        return "" if candidate.converted else default_reason(candidate, heads, min_features)
+    accepted = all(filter_fn(candidate.layer, name) for name in candidate.names)
+    return "" if accepted else "refused by filter_fn"
+
+
+def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> None:
+    layer = candidate.layer
+    vars(layer).pop(NOTE, None)
+    if isinstance(recipe, DelayedScaling) and not isinstance(layer, nn.Linear):
+        recipe = DENSE_DEFAULT
+        vars(layer)[NOTE] = "current scaling in place of DelayedScaling, which needs an nn.Linear"
+    if candidate.dense:
+        convert_dense(layer, resolve(recipe, DENSE_DEFAULT))
+    else:
+        convert_experts(layer, resolve(recipe, GROUPED_DEFAULT), fuse)
+
+
+def _set_parents(model: nn.Module, chosen: set[int], fuse: bool) -> None:
+    """Only the parents of this call's layers change, so that calls with different filters add up."""
+    for parent in model.modules():
+        if is_dense(parent) or not any(id(layer) in chosen for layer in direct_layers(parent)):
+            continue
+        if not parent_obstacle(parent):
+            cls = original_class(parent)
+            set_class(parent, derived_class("parent", cls) if fuse and gains_from_fusing(parent) else cls)
 
 
 def convert(
@@ -29,48 +65,54 @@ def convert(
     recipe: Recipe | None = None,
     *,
     min_features: int = 1024,
-    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    filter_fn: Filter | None = None,
     fuse: bool = True,
 ) -> Model:
-    """Makes the model's linear layers run in FP8, in place."""
-    recipe = resolve(recipe, DENSE_DEFAULT)
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear):
-            continue
-        if type(layer) not in (nn.Linear, Linear):
-            reason = "a subclass"
-        elif filter_fn is not None:
-            reason = "" if filter_fn(layer, name) else "refused by filter_fn"
-        else:
-            reason = _default_reason(layer, name, head, min_features)
-        if reason:
-            vars(layer)["_te_skipped"] = reason
-        else:
-            layer.__class__ = Linear
-            vars(layer).update(recipe=recipe, _amax_history=None)
-    if not any(layer.converted for layer in report(model)):
-        warnings.warn("te.convert converted nothing; te.report(model) says why", stacklevel=2)
+    """Makes a model's `nn.Linear`, Hugging Face `Conv1D` and Hugging Face experts run in FP8, in place.
+
+    Parameters, ties, hooks and `state_dict` keys stay as they are. The output head, routers, and dense layers
+    whose smaller side is under `min_features` are skipped, unless `filter_fn(module, name)` chooses instead.
+    `fuse` lets gated MLPs run as one function, and sibling layers quantize their input once. The default
+    recipe is current scaling for dense layers and block scaling for experts. `report` says what was done.
+    """
+    check_model(model)
+    resolve(recipe, DENSE_DEFAULT)
+    _check_options(min_features, filter_fn, fuse)
+    heads = output_heads(model) if filter_fn is None else set()
+    # Everything is decided first, so that a filter that raises leaves the model as it was.
+    decisions = [(each, _skip_reason(each, heads, min_features, filter_fn)) for each in candidates(model)]
+    for candidate, reason in decisions:
+        if not reason:
+            _convert_layer(candidate, recipe, fuse)
+        elif not candidate.converted:
+            vars(candidate.layer)[NOTE] = reason
+    chosen = {id(candidate.layer) for candidate, reason in decisions if not reason}
+    _set_parents(model, chosen, fuse)
+    if not chosen:
+        warnings.warn(
+            f"te.convert converted nothing among {len(decisions)} candidate layers; print(te.report(model)) "
+            "says why, and min_features or filter_fn changes the choice",
+            stacklevel=2,
+        )
     return model
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place."""
-    for layer in model.modules():
-        vars(layer).pop("_te_skipped", None)
-        if type(layer) is Linear:
-            layer.__class__ = nn.Linear  # type: ignore[assignment]
-            vars(layer).pop("recipe", None)
-            vars(layer).pop("_amax_history", None)
+    """Undoes `convert`, in place. A layer that was built as a `te.Linear` gets its own recipe back."""
+    check_model(model)
+    stuck = []
+    for name, module in model.named_modules():
+        vars(module).pop(NOTE, None)
+        revert_experts(module)
+        if not is_dense(module):
+            if follows_class(module):
+                set_class(module, original_class(module))
+        elif not revert_dense(module):
+            stuck.append(name)
+    if stuck:
+        warnings.warn(
+            f"te.revert left {stuck} in FP8, because their forward was replaced after converting; remove "
+            "that wrapper and revert again",
+            stacklevel=2,
+        )
     return model
-
-
-def report(model: nn.Module) -> list[LayerReport]:
-    """Every candidate layer, and why each was skipped. It prints as a table."""
-    return Table(
-        LayerReport(name, True, layer.recipe, "")
-        if isinstance(layer, Linear)
-        else LayerReport(name, False, None, vars(layer).get("_te_skipped", "not converted"))
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear)
-    )

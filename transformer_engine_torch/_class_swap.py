@@ -1,0 +1,115 @@
+"""Changing a live module's class, which keeps its parameters, its hooks and every reference to it.
+
+FSDP2 and parametrizations do the same, and expect their class to stay outermost. So the class that is
+replaced is the one inside theirs.
+"""
+
+import abc
+import copyreg
+import functools
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Generic
+
+from torch import nn
+
+# Gives a subclass's bases and attributes. Stored models name these kinds, so a kind is never renamed.
+Builder = Callable[[Any], tuple[tuple[type, ...], dict[str, Any]]]
+BUILDERS: dict[str, Builder] = {}
+
+_FORWARD_SLOTS = ("forward", "_old_forward")  # accelerate keeps the method that it wrapped in the second.
+_CLASS_HOOKS = ("__init_subclass__", "__reduce__", "__reduce_ex__")
+_sharded_classes: dict[tuple[type, ...], type] = {}
+
+
+def is_fully_sharded(cls: type) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and issubclass(cls, getattr(fsdp, "FSDPModule", ()))
+
+
+def _is_wrapper(cls: type) -> bool:
+    if len(cls.__bases__) == 2:
+        return is_fully_sharded(cls.__bases__[0]) and not issubclass(cls.__bases__[0], nn.Module)
+    return cls.__module__ == "torch.nn.utils.parametrize" and cls.__name__.startswith("Parametrized")
+
+
+def own_class(module: nn.Module) -> Any:
+    """The module's class, inside those of FSDP2 and parametrizations."""
+    cls: type = type(module)
+    while _is_wrapper(cls):
+        cls = cls.__bases__[-1]
+    return cls
+
+
+def original_class(module: nn.Module) -> Any:
+    """As `own_class`, and inside one made by `derived_class`."""
+    cls = own_class(module)
+    return vars(cls).get("_te_original", cls)
+
+
+def _rebased(cls: type, inner: type) -> type:
+    if not _is_wrapper(cls):
+        return inner
+    bases = (*cls.__bases__[:-1], _rebased(cls.__bases__[-1], inner))
+    if len(bases) == 1:  # A parametrized class holds one module's properties, so it cannot be shared.
+        return type(cls.__name__, bases, dict(vars(cls)))
+    _sharded_classes.setdefault(cls.__bases__, cls)
+    if bases not in _sharded_classes:
+        _sharded_classes[bases] = type(cls.__name__, bases, dict(vars(cls)))
+    return _sharded_classes[bases]
+
+
+def is_class_forward(module: nn.Module, method: object) -> bool:
+    return (
+        isinstance(method, MethodType)
+        and method.__self__ is module
+        and method.__func__ is type(module).forward
+    )
+
+
+def follows_class(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's `forward`, and will do so after `set_class`."""
+    state = vars(module)
+    slot = "_old_forward" if "_hf_hook" in state and "_old_forward" in state else "forward"
+    return slot not in state or is_class_forward(module, state[slot])
+
+
+def set_class(module: nn.Module, cls: type) -> None:
+    if own_class(module) is cls:
+        return
+    bound = [slot for slot in _FORWARD_SLOTS if is_class_forward(module, vars(module).get(slot))]
+    module.__class__ = _rebased(type(module), cls)
+    for slot in bound:
+        vars(module)[slot] = MethodType(type(module).forward, module)
+
+
+def can_derive(cls: type) -> bool:
+    """False if making a subclass would run the class's own code, or if it pickles in its own way."""
+    bases = [base for base in cls.__mro__ if base not in (object, Generic)]
+    hooked = any(name in vars(base) for base in bases for name in _CLASS_HOOKS)
+    return type(cls) in (type, abc.ABCMeta) and not hooked
+
+
+@functools.cache
+def derived_class(kind: str, original: type) -> type:
+    """A subclass under the original's name, which transformers and accelerate use to recognise modules."""
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        reduced: Any = object.__reduce_ex__(self, max(protocol, 2))
+        if type(self) is derived and reduced[0] is copyreg.__newobj__:  # type: ignore[attr-defined]
+            return _new_converted, (kind, original), *reduced[2:]
+        return reduced
+
+    bases, attributes = BUILDERS[kind](original)
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    derived = type(
+        original.__name__, bases, {**attributes, **names, "_te_original": original, "__reduce_ex__": reduce}
+    )
+    return derived
+
+
+def _new_converted(kind: str, original: type) -> nn.Module:
+    """Stored models call this as an attribute of the package. Its name and arguments never change."""
+    cls: Any = derived_class(kind, original)
+    return cls.__new__(cls)
