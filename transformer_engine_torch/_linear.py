@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from . import _main_grad, _shared_input
 from ._checks import FLOATS, check_same_device, check_shape, check_tensor, shape_text
 from ._delayed import NO_HISTORIES, Histories, fitting_history
+from ._eager_linear import eager_linear
 from ._linear_function import apply_linear
 from ._products import as_rows, like_input, output_dtype
 from ._recipes import DENSE_DEFAULT, resolve, resolve_stateless
@@ -52,9 +53,12 @@ def _linear(
     dtype = check_layer(x, weight, bias, 2)
     weight, main_grad = _main_grad.prepare(weight) if fuses_accumulation else (weight, None)
     rows, xq = as_rows(x), None
-    slot = None if torch.compiler.is_compiling() else _shared_input.current.slot
-    if slot is not None and histories.input is None:
-        xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
+    if histories.input is None and not torch.compiler.is_compiling():
+        slot = _shared_input.current.slot
+        if slot is not None:
+            xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
+        if xq is None and main_grad is None:
+            return like_input(eager_linear(rows, weight, bias, recipe, dtype), x)
     return like_input(apply_linear(rows, weight, bias, recipe, dtype, None, histories, main_grad, xq), x)
 
 

@@ -12,6 +12,7 @@ from ._group_plan import Groups
 from ._products import (
     forward_product,
     input_gradient,
+    is_column_major,
     refuse_double_backward,
     wanted_gradients,
     weight_gradient,
@@ -68,7 +69,7 @@ class _LinearFunction(torch.autograd.Function):
         ctx.save_for_backward(x_t, x_t_scale, weight if call.wanted[0] else None, weight_amax, xq.extra, plan)
         ctx.call, ctx.histories, ctx.main_grad = call, histories, main_grad
         ctx.dtypes = (x.dtype, weight.dtype, bias.dtype if bias is not None and call.wanted[2] else None)
-        ctx.column_major = weight.stride(-1) != 1 and weight.stride(-2) == 1
+        ctx.column_major = is_column_major(weight)
         return y
 
     @staticmethod
@@ -87,7 +88,7 @@ class _LinearFunction(torch.autograd.Function):
             saved = operand_of(x_t, x_t_scale, recipe._input)
             if ctx.main_grad is not None:
                 _main_grad.accumulate(ctx.main_grad, dyq.columns, saved)
-            elif ctx.column_major:  # In the weight's own layout, or autograd would copy it.
+            elif ctx.column_major:
                 dw = weight_gradient(saved, dyq.columns, ctx.dtypes[1], groups).mT
             else:
                 dw = weight_gradient(dyq.columns, saved, ctx.dtypes[1], groups)

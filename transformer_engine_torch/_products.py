@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _settings
-from ._formats import TILE
+from ._formats import TILE, Cast
 from ._gemm_ops import gemm
 from ._group_plan import Groups
 from ._quantize_ops import Operand, quantize
@@ -50,6 +50,17 @@ def like_input(y: Tensor, x: Tensor) -> Tensor:
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
+def keeps_amax(weight: Tensor, cast: Cast) -> bool:
+    """Whether keeping the weight's amax saves backward a pass. A single tile is measured as it is cast."""
+    return not cast.rows and not cast.columns and weight.numel() > TILE * TILE
+
+
+def is_column_major(weight: Tensor) -> bool:
+    """Such a weight gets its gradient in the same layout, or autograd would copy it."""
+    strides = weight.stride()
+    return strides[-2] == 1 and strides[-1] != 1
+
+
 def forward_product(
     x: Operand,
     weight: Tensor,
@@ -59,10 +70,9 @@ def forward_product(
     groups: Groups | None = None,
     history: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The output, and the weight's amax record where reusing it saves backward a pass."""
-    cast = recipe._weight
-    keeps = history is not None or (not cast.rows and not cast.columns and weight.numel() > TILE * TILE)
-    casted = quantize(weight, cast, True, False, keeps_amax=keeps, amax=history)
+    """The output, and the weight's amax record if it is kept."""
+    keeps = history is not None or keeps_amax(weight, recipe._weight)
+    casted = quantize(weight, recipe._weight, True, False, keeps_amax=keeps, amax=history)
     return gemm(x, casted.rows, dtype, _settings.fast_forward, bias, groups), casted.extra
 
 

@@ -60,7 +60,7 @@ def _new_data(
     return x.new_empty((*batch, rows, (columns + 15) // 16 * 16 if pads else columns), dtype=dtype)
 
 
-def _new_scale(
+def new_scale(
     x: Tensor, batch: tuple[int, ...], rows: int, columns: int, block: tuple[int, int, int]
 ) -> Tensor:
     """128-deep blocks get the strides that cuBLASLt reads."""
@@ -111,11 +111,11 @@ def _quantize(
     data = scale = data_t = scale_t = None
     if wants_rows:
         data = _new_data(x, batch, rows, columns, dtype, pads)
-        scale = _new_scale(x, batch, rows, columns, block)
+        scale = new_scale(x, batch, rows, columns, block)
     if wants_columns:
         data_t = _new_data(x, batch, columns, rows, dtype, pads)
         if not wants_rows or block_rows or block_columns:  # Otherwise one scale serves both.
-            scale_t = _new_scale(x, batch, columns, rows, block)
+            scale_t = new_scale(x, batch, columns, rows, block)
     sums = None if sums_dtype is None else x.new_empty((*batch, columns), dtype=sums_dtype)
     record = x.new_empty((*batch, 2), dtype=torch.float32) if keeps_amax else None
     _quantize_native(x, *block, data, scale, data_t, scale_t, sums, record, amax, trusts_amax)
@@ -173,10 +173,10 @@ def _quantize_fused(
     data = scale = data_t = scale_t = None
     if wants_rows:
         data = _new_data(x, batch, rows, columns, dtype, True)
-        scale = _new_scale(x, batch if block_rows else owners, rows, columns, block)
+        scale = new_scale(x, batch if block_rows else owners, rows, columns, block)
     if wants_columns:
         data_t = _new_data(x, batch, columns, depth, dtype, True)
-        scale_t = _new_scale(x, batch if block_columns else owners, columns, depth, block)
+        scale_t = new_scale(x, batch if block_columns else owners, columns, depth, block)
     sums = None if sums_dtype is None else x.new_empty((*owners, columns), dtype=sums_dtype)
     weight_gradient = None if gradient is None or row_weight is None else row_weight.new_empty((rows,))
     outputs = (data, scale, data_t, scale_t, sums, weight_gradient)
