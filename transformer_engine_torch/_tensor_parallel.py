@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Size, Tensor, nn
 
+from ._checks import FLOATS, check_shape, check_tensor
+
 
 def is_distributed(tensor: object) -> bool:
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
@@ -50,15 +52,29 @@ def _local_bias(bias: Any, gradient_placements: Any, output_placements: Any) -> 
     return local if adds else local - local.detach()
 
 
+def _check_operands(x: Any, weight: Any, bias: Any) -> None:
+    """Judges whole shapes: uneven shards may fit on one rank only, which would then wait for the others."""
+    for name, operand in (("weight", weight), ("x", x), ("bias", bias)):
+        if operand is None:
+            continue
+        if not is_distributed(operand):
+            raise TypeError(f"{name} is a plain tensor among DTensors; all operands must be DTensors or none")
+        if operand.device_mesh != weight.device_mesh:
+            raise ValueError(
+                f"{name} is on {operand.device_mesh} but weight is on {weight.device_mesh}; they must be on "
+                "one mesh"
+            )
+    check_tensor("weight", weight, FLOATS, axes=2)
+    check_shape("x", x, (*x.shape[:-1], weight.shape[1]))
+    if bias is not None:
+        check_shape("bias", bias, weight.shape[:1])
+
+
 def sharded_linear(x: Any, weight: Any, bias: Any, multiply: Callable[..., Tensor]) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    for name, operand in (("x", x), ("weight", weight), ("bias", bias)):
-        if operand is not None and not isinstance(operand, DTensor):
-            raise TypeError(f"{name} is a plain tensor among DTensors; all operands must be DTensors or none")
+    _check_operands(x, weight, bias)
     mesh = weight.device_mesh
-    if x.device_mesh != mesh:
-        raise ValueError(f"x is on {x.device_mesh} but weight is on {mesh}; they must be on one mesh")
     output, dx, dw, db = zip(
         *[_placements_along(axis, x, weight, bias) for axis in range(mesh.ndim)], strict=True
     )

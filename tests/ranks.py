@@ -1,0 +1,86 @@
+"""A process group that outlives its test cases, since starting one costs more than most of them."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from multiprocessing import connection
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+
+HANG_SECONDS = 600
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+WORLD_SIZES = {"cpu": 2, "cuda": 1}
+
+
+def _serve(pipe, device, rank, folder):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    size, backend = WORLD_SIZES[device], "nccl" if device == "cuda" else "gloo"
+    distributed.init_process_group(backend, f"file://{folder}/rendezvous", rank=rank, world_size=size)
+    mesh = init_device_mesh(device, (size,))
+    while True:
+        case, arguments = pipe.recv()
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        try:
+            case(mesh, *arguments)
+            pipe.send(None)
+        except BaseException:  # pytest's own failures are not Exceptions.
+            pipe.send(f"on rank {rank}: {traceback.format_exc()}")
+
+
+class Ranks:
+    """Two gloo ranks on the CPU, or one NCCL rank on the GPU."""
+
+    def __init__(self, device):
+        self.device = device
+        self.processes, self.pipes = [], []
+
+    def start(self):
+        context = multiprocessing.get_context("spawn")
+        self.folder = tempfile.TemporaryDirectory()
+        for rank in range(WORLD_SIZES[self.device]):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, self.device, rank, self.folder.name))
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.pipes.append(ours)
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes, self.pipes = [], []
+
+    def run(self, case, *arguments):
+        """Calls `case(mesh, *arguments)` on every rank. A failure may strand a peer, so it ends the group."""
+        if not self.processes:
+            self.start()
+        for pipe in self.pipes:
+            pipe.send((case, arguments))
+        if failure := self._first_failure():
+            self.stop()
+            pytest.fail(failure, pytrace=False)
+
+    def _first_failure(self):
+        waiting = list(self.pipes)
+        while waiting:
+            ready = connection.wait(waiting, HANG_SECONDS)
+            if not ready:
+                return "the ranks hang"
+            waiting.remove(ready[0])
+            try:
+                if failure := ready[0].recv():
+                    return failure
+            except EOFError:
+                return "a rank died"
+        return None
