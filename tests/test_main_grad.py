@@ -1,0 +1,149 @@
+"""`fuse_wgrad_accumulation`: the weight gradient goes into `weight.main_grad`, as Megatron expects."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import transformer_engine_torch as te
+
+RECIPES = [
+    te.Float8CurrentScaling(),
+    te.DelayedScaling(),
+    te.Float8RowScaling(),
+    te.Float8BlockScaling(),
+    te.MXFP8BlockScaling(),
+]
+WIDTH = 144
+
+
+def new_layers(device, recipe=None, sides=(WIDTH, WIDTH), dtype=torch.float32):
+    """A fusing layer whose buffer holds ones, and its plain twin."""
+    plain = te.Linear(*sides, device=device, dtype=dtype, recipe=recipe)
+    fused = copy.deepcopy(plain)
+    fused.fuse_wgrad_accumulation = True
+    fused.weight.main_grad = torch.ones_like(fused.weight, dtype=torch.float32)
+    return fused, plain
+
+
+def input_gradients(models, x):
+    inputs = [x.clone().requires_grad_() for _ in models]
+    for model, each in zip(models, inputs, strict=True):
+        model(each).square().sum().backward()
+    return [each.grad for each in inputs]
+
+
+def assert_accumulated(fused, plain):
+    """On a GPU, adding into a buffer may pick another kernel, which sums in another order."""
+    tolerance = 1e-3 * plain.weight.grad.abs().max().item()
+    torch.testing.assert_close(fused.weight.main_grad - 1, plain.weight.grad, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: type(recipe).__name__)
+@pytest.mark.parametrize(("tokens", "sides"), [(256, (128, 256)), (17, (71, 33)), (0, (32, 16))])
+def test_microbatches_add_up(device, recipe, tokens, sides):
+    fused, plain = new_layers(device, recipe, sides)
+    for _ in range(3):
+        assert torch.equal(*input_gradients([fused, plain], torch.randn(tokens, sides[0], device=device)))
+    assert fused.weight.grad is None
+    assert torch.equal(fused.bias.grad, plain.bias.grad)
+    assert_accumulated(fused, plain)
+
+
+def test_small_gradients_are_not_rounded_to_the_weights_dtype(device):
+    fused, _ = new_layers(device, dtype=torch.bfloat16)
+    y = fused(torch.ones(16, WIDTH, device=device, dtype=torch.bfloat16))
+    y.backward(torch.full_like(y, 2**-16))
+    expected = torch.full_like(fused.weight.main_grad, 2**-12)
+    torch.testing.assert_close(fused.weight.main_grad - 1, expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_view_of_a_bucket_leaves_its_neighbours_alone(device, offset):
+    fused, plain = new_layers(device)
+    bucket = torch.ones(WIDTH * WIDTH + 8, device=device)
+    fused.weight.main_grad = bucket[offset : offset + WIDTH * WIDTH].view(WIDTH, WIDTH)
+    input_gradients([fused, plain], torch.randn(32, WIDTH, device=device))
+    assert_accumulated(fused, plain)
+    assert (torch.cat([bucket[:offset], bucket[offset + WIDTH * WIDTH :]]) == 1).all()
+
+
+@pytest.mark.parametrize("zero_out", [False, True])
+def test_the_trainers_hook_fires_after_the_accumulation(device, zero_out):
+    fused, plain = new_layers(device)
+    fused.weight.grad_added_to_main_grad, fused.weight.zero_out_wgrad = False, zero_out
+    seen = []
+    fused.weight.register_post_accumulate_grad_hook(
+        lambda weight: seen.append((weight.grad_added_to_main_grad, weight.main_grad.clone()))
+    )
+    input_gradients([fused, plain], torch.randn(32, WIDTH, device=device))
+    [(flag, buffer)] = seen
+    assert flag
+    assert torch.equal(buffer, fused.weight.main_grad)
+    assert not zero_out or not fused.weight.grad.any()
+    assert_accumulated(fused, plain)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_adds_once(device, reentrant):
+    fused, plain = new_layers(device)
+    x = torch.randn(32, WIDTH, device=device)
+    input_gradients([lambda x: checkpoint(fused, x, use_reentrant=reentrant), plain], x)
+    assert_accumulated(fused, plain)
+
+
+def test_both_the_option_and_the_buffer_are_needed(device):
+    unasked, plain = new_layers(device)
+    unasked.fuse_wgrad_accumulation = False
+    bufferless = te.Linear(WIDTH, WIDTH, device=device, fuse_wgrad_accumulation=True)
+    bufferless.load_state_dict(plain.state_dict())
+    input_gradients([unasked, bufferless, plain], torch.randn(32, WIDTH, device=device))
+    assert (unasked.weight.main_grad == 1).all()
+    assert torch.equal(unasked.weight.grad, plain.weight.grad)
+    assert torch.equal(bufferless.weight.grad, plain.weight.grad)
+
+
+def test_a_frozen_weight_adds_nothing(device):
+    fused, plain = new_layers(device)
+    fused.weight.requires_grad_(False)
+    assert torch.equal(*input_gradients([fused, plain], torch.randn(32, WIDTH, device=device)))
+    assert (fused.weight.main_grad == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("buffer", "error"),
+    [(torch.zeros(WIDTH, 3), ValueError), (torch.zeros(WIDTH, WIDTH, dtype=torch.float64), TypeError)],
+)
+def test_a_bad_buffer_is_named(device, buffer, error):
+    fused, _ = new_layers(device)
+    fused.weight.main_grad = buffer.to(device)
+    with pytest.raises(error, match=r"weight\.main_grad"):
+        fused(torch.randn(4, WIDTH, device=device))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("hooked", [False, True], ids=["unhooked", "hooked"])
+@pytest.mark.parametrize("shares_bucket", [False, True], ids=["own_buffers", "one_bucket"])
+def test_compiled_whole(device, hooked, shares_bucket):
+    """The first layer's input needs no gradient, and the second layer runs twice."""
+    torch.compiler.reset()
+    pairs = [new_layers(device), new_layers(device, te.Float8BlockScaling())]
+    for (fused, _), buffer in zip(pairs, torch.ones(2, WIDTH, WIDTH, device=device), strict=True):
+        fused.weight.main_grad = buffer if shares_bucket else buffer.clone()
+        if hooked:
+            fused.weight.grad_added_to_main_grad, fused.weight.zero_out_wgrad = False, True
+    model, reference = (nn.Sequential(first, second, second) for first, second in zip(*pairs, strict=True))
+    compiled = torch.compile(model, fullgraph=True)
+    for _ in range(2):
+        x, dy = torch.randn(2, 32, WIDTH, device=device)
+        compiled(x).backward(dy)
+        reference(x).backward(dy)
+    for fused, plain in pairs:
+        assert_accumulated(fused, plain)
+        if hooked:
+            assert fused.weight.grad_added_to_main_grad
+            assert not fused.weight.grad.any()
+        else:
+            assert fused.weight.grad is None
