@@ -1,0 +1,113 @@
+/* The tile order of the CUDA product kernels, walked on the host. */
+#include "cuda/schedule.h"
+#include "harness.h"
+
+enum { MAX_GROUPS = 9, DEPTH = 300 };
+
+/* A product, with what its schedule should find worked out from the group sizes alone. */
+typedef struct {
+  te_gemm_args args;
+  int64_t sizes[MAX_GROUPS];
+} product;
+
+static int64_t group_of_row(const product *p, int64_t row) {
+  int64_t group = 0;
+  while (group < p->args.groups.count && row >= p->sizes[group]) row -= p->sizes[group++];
+  return group;
+}
+
+static int64_t tiles_ahead_of(const product *p, int64_t group) {
+  int64_t tiles = 0;
+  while (group-- > 0) tiles += (p->sizes[group] + TE_TILE - 1) / TE_TILE;
+  return tiles;
+}
+
+static void check_operands(const product *p, te_work work) {
+  if (p->args.grouping == TE_GROUPED_DEPTH) {
+    CHECK(work.a_matrix == 0 && work.b_matrix == 0 && work.owner == work.out_matrix);
+    CHECK(work.first_depth_tile == tiles_ahead_of(p, work.owner));
+    CHECK(work.first_depth_tile + work.depth_tiles == tiles_ahead_of(p, work.owner + 1));
+    return;
+  }
+  CHECK(work.first_depth_tile == 0 && work.depth_tiles == (DEPTH + TE_TILE - 1) / TE_TILE);
+  CHECK(work.a_matrix == work.out_matrix && work.b_matrix == work.owner);
+  if (p->args.grouping == TE_DENSE) {
+    CHECK(work.owner == work.out_matrix);
+  } else if (work.rows > 0) {
+    CHECK(work.owner == group_of_row(p, work.first_row));
+    CHECK(work.owner == group_of_row(p, work.first_row + work.rows - 1));
+  }
+}
+
+/* The blocks of a cluster wait on each other's stages, so a disagreement would hang the GPU. */
+static void check_partners(te_work first, te_work second) {
+  CHECK(first.first_depth_tile == second.first_depth_tile && first.depth_tiles == second.depth_tiles);
+  CHECK(first.shares_b == second.shares_b);
+  CHECK(first.shares_b == (first.b_matrix == second.b_matrix && first.first_column == second.first_column));
+}
+
+/* `visits` is [matrices, rows, column tiles]. An idle tile still loads, so it too must start in bounds. */
+static void visit(const te_schedule *s, te_work work, te_tensor visits) {
+  CHECK(work.out_matrix >= 0 && work.out_matrix < s->matrices && work.rows >= 0 && work.rows <= TE_TILE);
+  CHECK(work.first_row >= 0 && work.first_row < s->rows && work.first_row + work.rows <= s->rows);
+  CHECK(work.first_column >= 0 && work.first_column < s->columns && work.first_column % s->tile_columns == 0);
+  for (int32_t row = work.first_row; row < work.first_row + work.rows; row++) {
+    ((uint8_t *)visits.data)[te_offset(&visits, work.out_matrix, row, work.first_column / s->tile_columns)]++;
+  }
+}
+
+static void check_schedule(const product *p, int32_t tile_columns, int32_t cluster, int32_t band) {
+  const te_schedule s = te_schedule_of(&p->args, tile_columns, cluster, band);
+  const int32_t row_tiles = te_row_tiles(&s);
+  CHECK(s.columns > 0 && row_tiles <= te_row_tile_bound(&s));
+  const te_tensor visits =
+      new_tensor(TE_U8, s.matrices, s.rows, (s.columns + tile_columns - 1) / tile_columns);
+  for (uint32_t unit = 0; unit < te_count_units(&s, row_tiles); unit++) {
+    const te_work first = te_find_work(&s, row_tiles, unit, 0);
+    CHECK(first.rows > 0 && (cluster > 1 || !first.shares_b));
+    for (int32_t rank = 0; rank < cluster; rank++) {
+      const te_work work = te_find_work(&s, row_tiles, unit, rank);
+      check_operands(p, work);
+      if (rank > 0) check_partners(first, work);
+      visit(&s, work, visits);
+    }
+  }
+  /* The tail of grouped rows is zeroed by another kernel. */
+  for (int64_t i = 0; i < te_elements(&visits); i++) {
+    const bool tail = s.grouping == TE_GROUPED_ROWS && group_of_row(p, i / visits.shape[2]) == s.groups.count;
+    CHECK(((uint8_t *)visits.data)[i] == POISON + !tail);
+  }
+}
+
+/* Often empty, or on or beside a tile's edge. */
+static int64_t random_size(void) {
+  const int64_t edges[] = {0, 0, 1, 127, 128, 129, 256, 257};
+  return random_below(2) ? edges[random_below(LENGTH(edges))] : random_below(900);
+}
+
+static product random_product(te_grouping grouping) {
+  product p = {.args = {.grouping = grouping, .a.data.shape = {1, 1, DEPTH}}};
+  const int64_t count = 1 + random_below(MAX_GROUPS);
+  int64_t tokens = 1 + random_size();
+  for (int64_t group = 0; group < count; group++) tokens += p.sizes[group] = random_size();
+  if (random_below(2) && tokens > 1) tokens--; /* So that there may be no tail. */
+  if (grouping != TE_DENSE) p.args.groups = plan_groups(p.sizes, count, tokens);
+  p.args.out.shape[0] = grouping == TE_GROUPED_ROWS ? 1 : count;
+  p.args.out.shape[1] = grouping == TE_GROUPED_ROWS ? tokens : 1 + random_size();
+  p.args.out.shape[2] = 1 + random_size();
+  return p;
+}
+
+int main(void) {
+  const int32_t bands[] = {1, 3, 8};
+  for (int trial = 0; trial < 900; trial++) {
+    const product p = random_product((te_grouping)(trial % 3));
+    for (int b = 0; b < LENGTH(bands); b++) {
+      check_schedule(&p, 128, 1, bands[b]);
+      check_schedule(&p, 256, 1, bands[b]);
+      check_schedule(&p, 256, 2, bands[b]);
+    }
+    release();
+  }
+  return 0;
+}
