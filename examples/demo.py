@@ -37,7 +37,7 @@ class Setup:
 
 
 SETUPS = {
-    "cuda": Setup(Shape(layers=2, width=3072, heads=24, hidden=8192), 64, 256, 200, 1.5e-4),
+    "cuda": Setup(Shape(layers=2, width=3072, heads=24, hidden=8192), 64, 256, 200, 1e-4),
     "cpu": Setup(Shape(layers=2, width=128, heads=4, hidden=256), 8, 64, 150, 3e-3),
 }
 
