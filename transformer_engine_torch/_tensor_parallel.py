@@ -26,6 +26,7 @@ def _placements_along(axis: int, x: Any, weight: Any, bias: Any) -> tuple[Any, A
 
     last = x.dim() - 1
     given = (x.placements[axis], weight.placements[axis])
+    result: tuple[Any, Any, Any, Any]
     if given == (Replicate(), Shard(0)):
         result = (Shard(last), Partial(), Shard(0), Shard(0))
     elif given[0] in (Shard(last), Shard(-1)) and given[1] == Shard(1):
