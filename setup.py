@@ -41,12 +41,22 @@ def switch(name: str, default: bool) -> bool:
     return value == "1"
 
 
-def find_nvcc() -> Path | None:
+def find_cuda() -> Path | None:
+    """The toolkit's folder. nvcc is asked for it, because the one on PATH may be a wrapper script."""
+    if not switch("TE_WITH_CUDA", True):
+        return None
     home = os.environ.get("CUDA_HOME")
-    found = shutil.which("nvcc", path=f"{home}/bin" if home else None)
-    if found is None and switch("TE_WITH_CUDA", False):
-        raise SystemExit("TE_WITH_CUDA is 1, but there is no nvcc in CUDA_HOME/bin or, without it, on PATH")
-    return Path(found).resolve() if found and switch("TE_WITH_CUDA", True) else None
+    nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else None)
+    if nvcc is None:
+        if switch("TE_WITH_CUDA", False):
+            raise SystemExit(
+                "TE_WITH_CUDA is 1, but there is no nvcc in CUDA_HOME/bin or, without it, on PATH"
+            )
+        return None
+    resolved = Path(nvcc).resolve()
+    plan = subprocess.run([resolved, "--dryrun", "-c", "any.cu"], capture_output=True, text=True, check=False)
+    folder = re.search(r"^#\$ _HERE_=(.+)$", plan.stderr, re.MULTILINE)
+    return (Path(folder[1]) if folder else resolved.parent).parent
 
 
 def cuda_archs() -> list[str]:
@@ -75,14 +85,19 @@ def torch_version() -> str:
     return version
 
 
+def binding_includes() -> list[str]:
+    folders = [package_folder("pybind11") / "include", package_folder("torch") / "include"]
+    return [f"-isystem{folder}" for folder in (*folders, sysconfig.get_path("include"))]
+
+
 class Build:
     """One configuration, as a ninja file. Objects that do not depend on the ABI are shared by both."""
 
     def __init__(self) -> None:
         self.stable = switch("TE_WITH_STABLE_ABI", True)
         self.torch_version = torch_version()
-        self.nvcc = find_nvcc()
-        self.archs = cuda_archs() if self.nvcc else []
+        self.cuda = find_cuda()
+        self.archs = cuda_archs() if self.cuda else []
         self.folder = Path(os.environ.get("TE_BUILD_DIR") or ROOT / "build" / "objects")
         self.variant = "-".join(["stable" if self.stable else "classic", *(self.archs or ["cpu"])])
         self.warnings = ["-Wall", "-Wextra", *(["-Werror"] if switch("TE_WERROR", False) else [])]
@@ -104,8 +119,9 @@ class Build:
         all_flags = ["-std=c11", "-ffp-contract=fast", *self.common, *flags]
         self.compile(pattern, "c", os.environ.get("CC", "cc"), all_flags)
 
-    def add_cuda(self, nvcc: Path) -> None:
-        self.add_c("cuda/**/*.c", "-isystem", str(nvcc.parents[1] / "include"))
+    def add_cuda(self, cuda: Path) -> None:
+        nvcc = shlex.quote(str(cuda / "bin" / "nvcc"))
+        self.add_c("cuda/**/*.c", "-isystem", str(cuda / "include"))
         flags = [
             "-std=c++17",
             "-O3",
@@ -116,24 +132,22 @@ class Build:
         if "-Werror" in self.warnings:
             flags += ["-Werror=all-warnings", "-Xcompiler=" + ",".join(self.warnings)]
         targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self.archs]
-        self.compile("cuda/*.cu", "sm" + "-".join(self.archs), shlex.quote(str(nvcc)), flags + targets)
+        self.compile("cuda/*.cu", "sm" + "-".join(self.archs), nvcc, flags + targets)
         hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
-        self.compile("cuda/sm90/*.cu", "sm90a", shlex.quote(str(nvcc)), flags + hopper)
+        self.compile("cuda/sm90/*.cu", "sm90a", nvcc, flags + hopper)
 
     def add_bindings(self) -> None:
         flags = ["-std=c++20", *self.common, f"-DTE_WITH_STABLE_ABI={self.stable:d}"]
-        flags += [f"-DTE_WITH_CUDA={self.nvcc is not None:d}"]
+        flags += [f"-DTE_WITH_CUDA={self.cuda is not None:d}"]
         flags += [] if self.stable else ["-fopenmp"]  # The classic parallel_for is serial without it.
-        for package in ("pybind11", "torch"):
-            flags += ["-isystem", str(package_folder(package) / "include")]
-        flags += ["-isystem", sysconfig.get_path("include")]
+        flags += binding_includes()
         self.compile("bindings/*.cpp", self.variant, os.environ.get("CXX", "c++"), flags)
 
     def add_link(self) -> str:
         flags = [f"-L{package_folder('torch') / 'lib'}", "-ltorch_cpu", "-Wl,--exclude-libs,ALL", "-s"]
         flags += [] if self.stable else ["-lc10", "-fopenmp"]
-        if self.nvcc:
-            flags += [f"-L{self.nvcc.parents[1] / folder}" for folder in ("lib64", "lib")]
+        if self.cuda:
+            flags += [f"-L{self.cuda / folder}" for folder in ("lib64", "lib")]
             flags += ["-lcudart_static", "-lrt"]
         target = f"{self.variant}/_C.so"
         self.add_step(
@@ -142,8 +156,8 @@ class Build:
         return target
 
     def run(self) -> Path:
-        if self.nvcc:
-            self.add_cuda(self.nvcc)
+        if self.cuda:
+            self.add_cuda(self.cuda)
         else:
             print("te-torch-fp8: building CPU-only (no nvcc found, or TE_WITH_CUDA=0)", file=sys.stderr)
         self.add_bindings()

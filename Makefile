@@ -1,0 +1,111 @@
+# Each target sets up the virtual environment and builds what it needs. ARGS goes to the program it runs.
+# docs/install.md lists the targets and the build settings.
+
+PYTHON ?= python3
+VENV ?= .venv
+CLANG_FORMAT ?= $(or $(shell command -v clang-format-14),clang-format)
+CLANG_TIDY ?= $(or $(shell command -v clang-tidy-14),clang-tidy)
+
+PY := $(VENV)/bin/python
+LIBRARY = transformer_engine_torch/_C$(shell $(PY) -c 'import sysconfig as s; print(s.get_config_var("EXT_SUFFIX"))')
+
+.PHONY: build build-classic demo bench check-wheel clean test test-boundary test-c test-python
+.PHONY: lint lint-python lint-format lint-tidy lint-cuda
+.DELETE_ON_ERROR:
+.NOTPARALLEL: # The builds share one ninja folder, and ninja is parallel itself.
+
+# ---- Building and running ----
+
+build: $(VENV)/.has-demo
+	$(PY) setup.py --quiet build_ext --inplace
+
+build-classic: $(VENV)/.has-demo
+	rm -rf build/classic
+	TE_WITH_STABLE_ABI=0 $(PY) setup.py --quiet build --build-lib build/classic
+
+$(PY):
+	$(PYTHON) -m venv $(VENV)
+
+# Without build isolation, torch is fetched once and objects are kept between builds. The build comes ahead of
+# the install because pip would hide its progress.
+$(VENV)/.has-demo: pyproject.toml | $(PY)
+	$(PY) -m pip install 'setuptools>=77' ninja 'pybind11>=2.12' 'torch>=2.10'
+	$(PY) setup.py --quiet build_ext --inplace
+	$(PY) -m pip install --no-build-isolation --editable '.[demo]'
+	touch $@
+
+$(VENV)/.has-tools: $(VENV)/.has-demo
+	$(PY) -m pip install --no-build-isolation --editable '.[test,lint]'
+	touch $@
+
+demo: build
+	$(PY) examples/demo.py $(ARGS)
+
+bench: $(VENV)/.has-tools build
+	$(PY) -m benchmarks $(ARGS)
+
+check-wheel:
+	$(PYTHON) qa/check_wheel.py $(ARGS)
+
+clean:
+	rm -rf build dist transformer_engine_torch/_C.*
+
+# ---- Tests ----
+
+C_FLAGS := -std=c11 -D_POSIX_C_SOURCE=200809L -Icsrc
+SANITIZED := $(C_FLAGS) -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -ffp-contract=fast \
+	-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+CORE_SOURCES := $(wildcard csrc/core/*.c csrc/cpu/*.c)
+PROGRAM_SOURCES := $(wildcard tests/c/*.c examples/*.c)
+PROGRAMS := $(PROGRAM_SOURCES:%.c=build/sanitized/%)
+CORE_OBJECTS := $(CORE_SOURCES:%.c=build/sanitized/%.o)
+
+test: test-boundary test-c test-python
+
+test-boundary: build
+	PYTHON=$(PY) bash qa/L0_pytorch_lint/test.sh --binary $(LIBRARY)
+
+test-c: $(PROGRAMS)
+	@set -e; for program in $^; do echo $$program; $$program; done
+
+test-python: $(VENV)/.has-tools build build-classic
+	$(PY) qa/run_tests.py $(ARGS)
+
+$(PROGRAMS): %: %.o $(CORE_OBJECTS)
+	@$(CC) $(SANITIZED) $^ -lm -o $@
+
+build/sanitized/%.o: %.c Makefile
+	@mkdir -p $(@D)
+	@echo $@
+	@$(CC) $(SANITIZED) -MMD -MP -c $< -o $@
+
+-include $(CORE_OBJECTS:.o=.d) $(PROGRAMS:=.d)
+
+# ---- Lint ----
+
+NATIVE_FILES = $(shell find csrc tests examples -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
+CUDA_INCLUDE = $(shell $(PY) -c 'import setup; home = setup.find_cuda(); print(home / "include" if home else "")')
+BINDING_FLAGS = -std=c++20 -Icsrc -DTE_WITH_CUDA=1 $(shell $(PY) -c 'import setup; print(*setup.binding_includes())')
+tidy = printf '%s\n' $(1) | xargs -P $(shell nproc) -I {} $(CLANG_TIDY) --quiet {} -- $(2)
+
+lint: lint-python lint-format lint-tidy lint-cuda
+
+lint-python: $(VENV)/.has-tools
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+lint-format:
+	@$(CLANG_FORMAT) --dry-run --Werror $(NATIVE_FILES)
+
+lint-tidy: $(VENV)/.has-demo
+	$(call tidy,$(CORE_SOURCES) $(PROGRAM_SOURCES),$(C_FLAGS))
+	$(if $(CUDA_INCLUDE),$(call tidy,$(filter csrc/cuda/%.c,$(NATIVE_FILES)),$(C_FLAGS) -isystem $(CUDA_INCLUDE)),\
+		@echo 'no CUDA toolkit, so csrc/cuda is not linted')
+	$(call tidy,$(filter %.cpp,$(NATIVE_FILES)),$(BINDING_FLAGS) -DTE_WITH_STABLE_ABI=1)
+	$(call tidy,$(filter %.cpp,$(NATIVE_FILES)),$(BINDING_FLAGS) -DTE_WITH_STABLE_ABI=0)
+
+# clang-tidy 14 cannot parse CUDA 13, so nvcc judges the kernels. The flag would invalidate the usual objects.
+lint-cuda: $(VENV)/.has-demo
+	$(if $(filter 1,$(TE_WERROR)),,TE_WERROR=1 TE_BUILD_DIR=build/strict/objects) \
+		$(PY) setup.py --quiet build_ext --build-lib build/strict

@@ -1,0 +1,77 @@
+"""Runs pytest on builds that already exist, so it needs neither make, a compiler nor a network.
+
+The stable build is the one in the checkout, and the classic one is in build/classic.
+Other arguments go to pytest.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+BUILDS = {"stable": ROOT, "classic": ROOT / "build" / "classic"}
+
+# `python -m pytest` would put the working folder, and so the stable build, ahead of PYTHONPATH.
+PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pytest; sys.exit(pytest.main())"
+
+# torch's caching allocator hides overruns and reuses written memory, so the two memory tools run without it.
+# Graph capture and memory statistics need it, which leaves those tests to racecheck and to --keep-caching.
+UNCACHED_TOOLS = ("memcheck", "initcheck")
+NEEDS_CACHING = "graph or memory"
+TOOL_OPTIONS = {"memcheck": [], "initcheck": [], "racecheck": ["--kernel-name", "kns=_ZN2te"]}
+
+
+def pytest_command(python: str, abi: str, folder: Path) -> list[str]:
+    return [python, "-c", PYTEST, "-p", "expected_build", f"--expect-abi={abi}", f"--expect-folder={folder}"]
+
+
+def environment(*folders: Path) -> dict[str, str]:
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+def find_sanitizer() -> str:
+    folders = [os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
+    program = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+    if program is None:
+        raise SystemExit("compute-sanitizer is neither on PATH nor in CUDA_HOME/bin")
+    return program
+
+
+def run(abi: str, tool: str | None, keeps_caching: bool, arguments: list[str]) -> bool:
+    command = pytest_command(sys.executable, abi, BUILDS[abi])
+    variables = environment(BUILDS[abi], ROOT, ROOT / "qa")
+    if tool:
+        checker = [find_sanitizer(), "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        command = [*checker, *TOOL_OPTIONS[tool], *command, "--expect-gpu", "-m", "cuda and not heavy"]
+        command += ["--no-poison"] if tool == "initcheck" else []
+    if tool in UNCACHED_TOOLS and not keeps_caching:
+        variables["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+        command += ["-k", f"not ({NEEDS_CACHING})"]
+    return subprocess.run([*command, *arguments], cwd=ROOT, env=variables, check=False).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--abi", choices=list(BUILDS), help="default: both, or stable with --sanitizer")
+    parser.add_argument(
+        "--sanitizer", choices=list(TOOL_OPTIONS), action="append", help="run the GPU tests under this tool"
+    )
+    parser.add_argument("--keep-caching", action="store_true", help="sanitize with torch's caching allocator")
+    options, arguments = parser.parse_known_args()
+    abis = [options.abi] if options.abi else ["stable"] if options.sanitizer else list(BUILDS)
+    failed = []
+    for abi in abis:
+        for tool in options.sanitizer or [None]:
+            name = f"the {abi} ABI" + (f" under {tool}" if tool else "")
+            print(f"Testing {name}", flush=True)
+            if not run(abi, tool, options.keep_caching, arguments):
+                failed.append(name)
+    if failed:
+        raise SystemExit(f"Failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
