@@ -10,7 +10,7 @@ PACKAGES = ("asyncio", "concurrent", "email", "http", "importlib", "json", "logg
 
 
 def standard_library_text() -> bytes:
-    """About 6 MB of Python's own source and manual: more than a default run reads."""
+    """Some 7 MB of Python's own source and manual: more than a default run reads."""
     root = Path(sysconfig.get_path("stdlib"))
     files = [*root.glob("*.py"), *[file for name in PACKAGES for file in (root / name).rglob("*.py")]]
     return b"".join(file.read_bytes() for file in sorted(files))

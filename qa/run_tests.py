@@ -18,9 +18,9 @@ BUILDS = {"stable": ROOT, "classic": ROOT / "build" / "classic"}
 PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pytest; sys.exit(pytest.main())"
 
 # torch's caching allocator hides overruns and reuses written memory, so the two memory tools run without it.
-# Graph capture and memory statistics need it, which leaves those tests to racecheck and to --keep-caching.
+# Graph capture, memory statistics and recovery from a failed allocation need it: see --keep-caching.
 UNCACHED_TOOLS = ("memcheck", "initcheck")
-NEEDS_CACHING = "graph or memory"
+NEEDS_CACHING = "cuda_graph or memory or running_out"
 TOOL_OPTIONS = {"memcheck": [], "initcheck": [], "racecheck": ["--kernel-name", "kns=_ZN2te"]}
 
 
