@@ -174,10 +174,12 @@ def resume_case(mesh, recipe, folder):
     set_state_dict(
         resumed, resumed_optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
+    if recipe not in STATELESS:  # The resumed model has no history; a load clears this one's too.
+        model.load_state_dict(model.state_dict())
     train_step(model, optimizer, x)
     train_step(resumed, resumed_optimizer, x)
     for (name, actual), expected in zip(resumed.named_parameters(), model.parameters(), strict=True):
-        assert_near(actual, expected, 0 if recipe in STATELESS else 0.02, name)
+        assert_near(actual, expected, 0, name)
 
 
 @every_recipe
