@@ -1,8 +1,8 @@
 """Accumulating weight gradients straight into `weight.main_grad`, by Megatron's convention.
 
-A trainer that hooks the weight's gradient gives it the attribute `grad_added_to_main_grad`. That is then set, and
-a placeholder gradient makes the hook fire; it is zero if the weight has `zero_out_wgrad`. Otherwise `.grad` stays
-None.
+A trainer that hooks the weight's gradient gives it the attribute `grad_added_to_main_grad`. That is then set,
+and a placeholder gradient makes the hook fire; it is zero if the weight has `zero_out_wgrad`. Otherwise
+`.grad` stays None.
 """
 
 from typing import Any
