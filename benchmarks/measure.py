@@ -43,16 +43,21 @@ def _cpu_ms(work: Work, calls: int) -> float:
 
 
 def race(*contenders: Work, on_gpu: bool = True) -> list[float]:
-    """Median milliseconds a call. Large products are limited by power, so contenders take turns in bursts."""
+    """Median milliseconds a call.
+
+    Large products are limited by power, so contenders take turns in bursts. A burst inherits its clock rate
+    from the one before, so the order changes with every round.
+    """
     clock = _gpu_ms if on_gpu else _cpu_ms
     calls = []
     for work in contenders:
         clock(work, 1)
         calls.append(max(1, round(BURST_MS / clock(work, 2))))
-    rounds = [
-        [clock(work, count) for work, count in zip(contenders, calls, strict=True)] for _ in range(ROUNDS)
-    ]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    times: list[list[float]] = [[] for _ in contenders]
+    for _ in range(ROUNDS):
+        for index in torch.randperm(len(contenders)).tolist():
+            times[index].append(clock(contenders[index], calls[index]))
+    return [statistics.median(each) for each in times]
 
 
 def peak_gib(work: Work) -> float:

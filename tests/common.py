@@ -69,7 +69,7 @@ def leaf(shape, device, dtype=torch.float32):
 
 
 def bits(tensor):
-    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
+    integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
     return tensor.detach().view(integer).cpu()
 
 
@@ -102,7 +102,7 @@ def relative_error(actual, expected):
 
 
 def assert_product(actual, expected, summation=None):
-    """Allows one rounding to the output's type, and the summation's error: FP8 tensor cores keep some 14 bits."""
+    """Allows one rounding to the output's type, and the sum's error: FP8 tensor cores keep some 14 bits."""
     assert actual.shape == expected.shape
     if not actual.numel():
         return
@@ -121,7 +121,7 @@ def step(function, operands, dy):
 
 
 def layouts(x):
-    """Views equal to the matrix `x`: transposed, every second column, and 1, 3 and 8 elements into a buffer."""
+    """Views equal to `x`: transposed, every second column, offset into a buffer, and with longer rows."""
     yield x.mT.contiguous().mT
     yield x.repeat_interleave(2, -1)[..., ::2]
     for offset in (1, 3, 8):

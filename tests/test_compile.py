@@ -1,8 +1,9 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
-from common import RECIPES, STATELESS, assert_same_bits, leaf, step, uneven
+from common import RECIPES, STATELESS, assert_same_bits, bits, leaf, step, uneven
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import transformer_engine_torch as te
@@ -66,9 +67,8 @@ def test_delayed_scaling_compiles_around_a_break(device):
     compiled = torch.compile(twin)
     for scale in (1.0, 4.0, 0.5):
         x, dy = (uneven((40, 136), device) * scale).requires_grad_(), uneven((40, 144), device)
-        assert_same_bits(
-            step(lambda: compiled(x), [x, twin.weight], dy), step(lambda: layer(x), [x, layer.weight], dy)
-        )  # noqa: B023
+        results = [step(partial(each, x), [x, each.weight], dy) for each in (compiled, layer)]
+        assert_same_bits(*results)
 
 
 def test_raw_functions_compile(device):
@@ -101,17 +101,16 @@ def test_errors_surface_with_eagers_words():
 
 
 class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
-    """Collects the calls of this library's operators."""
+    """Collects one call of each of this library's operators for each choice of optional arguments."""
 
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace in ("_te", "_te_native"):
-            self.calls.append(
-                (op, copy.deepcopy([each.detach() if torch.is_tensor(each) else each for each in args]))
-            )
+            copies = copy.deepcopy([each.detach() if torch.is_tensor(each) else each for each in args])
+            self.calls.setdefault((op, *[each is None for each in args]), (op, copies))
         return op(*args, **(kwargs or {}))
 
 
@@ -126,13 +125,9 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
         te.quantize(torch.ones(4, 4, device=device)).dequantize()
         te.Linear(8, 8, device=device, recipe=te.DelayedScaling())(leaf((4, 8), device)).sum().backward()
     monkeypatch.undo()
-    assert {op._opname for op, _ in recorder.calls} >= {
-        "quantize",
-        "quantize_fused",
-        "dequantize",
-        "gemm",
-        "plan_groups",
-        "record_amax",
-    }
-    for op, arguments in recorder.calls:
-        torch.library.opcheck(op, tuple(arguments))
+    # opcheck looks for mutation with allclose, which FP8 tensors lack.
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
+    expected = {"quantize", "quantize_fused", "dequantize", "gemm", "plan_groups", "record_amax"}
+    assert {op._opname for op, _ in recorder.calls.values()} == expected | {"linear_forward",
+    "linear_backward"} for op, arguments in recorder.calls.values(): torch.library.opcheck(op,
+    tuple(arguments))

@@ -343,6 +343,8 @@ def refusal_case(mesh):
     rows, everywhere = distribute_tensor(square, mesh, [Shard(0)]), distribute_tensor(square, mesh)
     with pytest.raises(TypeError, match="x is a plain tensor"):
         te.linear(square, rows)
+    with pytest.raises(TypeError, match="x is a DTensor"):
+        te.gated_mlp(everywhere, square, square, square)
     with pytest.raises(ValueError, match="no rank can multiply"):
         te.linear(rows, rows)
     with pytest.raises(ValueError, match="bias is placed as"):

@@ -166,7 +166,8 @@ def test_hopper_blocks_take_many_tiles_each(pair, precise):
         ("auto", "e5m2-e5m2", {"gemm_portable"}),
         ("auto", "general", {"gemm_dequantized", "gemm_float32"}),
         ("cublaslt", "vector-tile", {"gemm_cublaslt"}),
-        ("cublaslt", "vector-vector", {"gemm_cublaslt"}),
+        ("auto", "vector-vector", {"gemm_cublaslt"}),
+        ("sm90", "vector-vector", {"gemm_sm90"}),
         ("sm90", "tensor", {"gemm_sm90"}),
         ("dequantized", "row", {"gemm_dequantized"}),
         ("portable", "row", {"gemm_portable"}),
@@ -177,6 +178,16 @@ def test_the_engine_can_be_forced_and_queried(engine, pair, expected):
     with forced_engine(engine), paths_taken() as taken:
         te.gemm(a, b, bias=exact_bias((256,), "cuda"), config=FLOAT32)
     assert taken == expected
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not on_hopper(), reason="names Hopper's engines")
+def test_a_scale_inside_a_batch_keeps_its_engine():
+    batch = te.quantize(uneven((2, 256, 256), "cuda"))
+    second = te.Quantized(batch.data[1], batch.scale[1], batch.format)
+    with paths_taken() as taken:
+        assert_product(te.gemm(second, second), values_of(second) @ values_of(second).T)
+    assert taken == {"gemm_cublaslt"}
 
 
 @pytest.mark.cuda

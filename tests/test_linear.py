@@ -25,6 +25,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
+from transformer_engine_torch import _eager_linear, _linear_function
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -130,6 +131,26 @@ def test_saves_one_byte_an_element_and_nothing_when_frozen(device, recipe):
     assert x.numel() <= saved_bytes() <= 1.04 * x.numel()
     layer.requires_grad_(False)
     assert saved_bytes() < 64
+
+
+@pytest.mark.parametrize("recipe", STATELESS)
+@pytest.mark.parametrize("size", [40, 200])
+def test_the_short_and_the_general_path_save_and_give_the_same(device, recipe, size):
+    """A checkpoint can run forward by one path and recompute by the other."""
+    layer, x, dy = (
+        make_layer(size, size, recipe, device),
+        leaf((50, size), device),
+        uneven((50, size), device),
+    )
+    outcomes = []
+    for path in (_eager_linear.eager_linear, _linear_function.apply_linear):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t, saved=saved: saved.append(t) or t, lambda t: t
+        ):
+            y = path(x, layer.weight, layer.bias, layer.recipe, x.dtype)
+        outcomes.append([y, *saved, *torch.autograd.grad(y, [x, *layer.parameters()], dy)])
+    assert_same_bits(*outcomes)
 
 
 @every_recipe

@@ -1,7 +1,7 @@
 """The fused MLPs against the same work done layer by layer.
 
-The two differ in the last bits of the activation, which now and then moves an element to the next FP8 code. So they
-agree to about 1%, where a wrong scale, row or formula costs at least FP8's own 4%.
+The two differ in the last bits of the activation, which now and then moves an element to the next FP8 code.
+So they agree to about 1%, where a wrong scale, row or formula costs at least FP8's own 4%.
 """
 
 import pytest
@@ -106,13 +106,15 @@ def test_moe_mlp(device, recipe, activation):
         check_moe(*moe_operands(*shape, device, FLOATS[(index + 1) % 3]), recipe, activation)
 
 
-def test_moe_mlp_pads_an_odd_intermediate_size(device):
-    check_moe(*moe_operands(70, 40, 21, 3, 2, device), "current")
+@every_recipe
+def test_moe_mlp_with_an_odd_intermediate_size(device, recipe):
+    check_moe(*moe_operands(70, 40, 21, 3, 2, device), recipe)
 
 
 @every_recipe
-def test_dropped_ids_add_nothing_and_get_no_gradient(device, recipe):
-    operands, index, dy = moe_operands(200, 72, 64, 5, 2, device)
+@pytest.mark.parametrize("inner", [64, 128])
+def test_dropped_ids_add_nothing_and_get_no_gradient(device, recipe, inner):
+    operands, index, dy = moe_operands(200, 72, inner, 5, 2, device)
     index[index == 3] = 5
     index[::3, 0] = -1
     index[7] = torch.tensor([2**40, -(2**40)])

@@ -39,6 +39,6 @@ def check_paired_sizes(
     for first, second in zip(*axes, strict=True):
         if shapes[0][first] != shapes[1][second]:
             raise ValueError(
-                f"axis {first} of {names[0]} {shape_text(shapes[0])} is paired with axis {second} of {names[1]} "
-                f"{shape_text(shapes[1])}; their sizes must be equal"
+                f"axis {first} of {names[0]} {shape_text(shapes[0])} is paired with axis {second} of "
+                f"{names[1]} {shape_text(shapes[1])}; their sizes must be equal"
             )

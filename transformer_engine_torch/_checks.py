@@ -20,9 +20,17 @@ def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> Non
         raise TypeError(f"{name} is {dtype}; it must be {' or '.join([str(each) for each in allowed])}")
 
 
-def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype], axes: int | None = None) -> None:
+def check_tensor(
+    name: str,
+    tensor: object,
+    dtypes: Sequence[torch.dtype],
+    axes: int | None = None,
+    distributed: bool = False,
+) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+    if type(tensor).__name__ == "DTensor" and not distributed:
+        raise TypeError(f"{name} is a DTensor, which only dense linear layers take; pass its local shard")
     if tensor.dtype not in dtypes:
         check_dtype(f"the dtype of {name}", tensor.dtype, dtypes)
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -42,5 +50,6 @@ def check_same_device(first_name: str, first: Tensor, **others: Tensor | None) -
     for name, other in others.items():
         if other is not None and other.device != first.device:
             raise ValueError(
-                f"{name} is on {other.device} but {first_name} is on {first.device}; they must be on one device"
+                f"{name} is on {other.device} but {first_name} is on {first.device}; they must be on one "
+                "device"
             )

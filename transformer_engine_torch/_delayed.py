@@ -1,4 +1,4 @@
-"""The amax histories of a layer under `DelayedScaling`. They live on the device and change only in backward."""
+"""A layer's amax histories under `DelayedScaling`. They live on the device and change only in backward."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

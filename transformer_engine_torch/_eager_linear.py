@@ -1,11 +1,12 @@
 """The short path for the commonest layer: dense, stateless and eager, in one native call each way.
 
-It gives the bytes that `_linear_function` gives, with a third of the calls and allocations. Those are what limit a
-small layer. A compiler does better with the separate operators, which it can share between layers.
+It gives the bytes that `_linear_function` gives, with a third of the calls and allocations, which are what
+limit a small layer. It also saves the same tensors in the same order, since a checkpoint may recompute by the
+other path.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from . import _settings
 from ._formats import Cast
 from ._native import native_op
 from ._products import is_column_major, keeps_amax, refuse_double_backward
-from ._quantize_ops import new_scale
+from ._quantize_ops import Layout, padded, scale_layout
 from .recipe import Recipe
 
 _forward_native = native_op("linear_forward")
@@ -27,72 +28,91 @@ def _pack(cast: Cast) -> int:
     return int.from_bytes(bytes([_ELEMENTS[cast.dtype], cast.kind, cast.rows, cast.columns]), "little")
 
 
-@functools.cache
-def _packed_casts(recipe: type[Recipe]) -> tuple[int, int, int]:
-    return _pack(recipe._input), _pack(recipe._weight), _pack(recipe._gradient)
+class _Plan(NamedTuple):
+    """All that follows from a call's shapes and types. Layouts are sizes, strides and a dtype."""
+
+    casts: tuple[int, int, int]
+    keeps_amax: bool
+    y: Layout
+    x_t: Layout
+    x_t_scale: Layout
+    dx: Layout
+    dw: Layout
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    recipe: Recipe,
+    x: tuple[torch.Size, torch.dtype],
+    weight: tuple[torch.Size, tuple[int, ...], torch.dtype],
+    dtype: torch.dtype,
+) -> _Plan:
+    (tokens, width), features, cast = x[0], weight[0][0], recipe._input
+    dw_strides = (1, features) if is_column_major(weight[1]) else (width, 1)
+    return _Plan(
+        (_pack(cast), _pack(recipe._weight), _pack(recipe._gradient)),
+        keeps_amax(features * width, recipe._weight),
+        ((tokens, features), (features, 1), dtype),
+        ((width, padded(tokens)), (padded(tokens), 1), cast.dtype),
+        scale_layout((), width, tokens, cast[1:]),
+        ((tokens, width), (width, 1), x[1]),
+        ((features, width), dw_strides, weight[2]),
+    )
+
+
+def _new(like: Tensor, layout: Layout) -> Tensor:
+    return like.new_empty_strided(layout[0], layout[1], dtype=layout[2])
 
 
 class _EagerLinear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: tuple[type[Recipe], torch.dtype, bool]
-    ) -> Tensor:
-        recipe, dtype, trains = call
-        wants_x, wants_weight = ctx.needs_input_grad[:2] if trains else (False, False)
-        tokens, width = x.shape
-        features = weight.shape[0]
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
+        ctx.plan, ctx.bias_dtype = plan, bias.dtype if bias is not None and bias.requires_grad else None
         x_t = x_t_scale = weight_amax = None
-        if wants_weight:
-            x_t = x.new_empty(width, (tokens + 15) // 16 * 16, dtype=recipe._input.dtype)
-            x_t_scale = new_scale(x, (), width, tokens, recipe._input[1:])
-        if wants_x and keeps_amax(weight, recipe._weight):
+        if weight.requires_grad:
+            x_t, x_t_scale = _new(x, plan.x_t), _new(x, plan.x_t_scale)
+        if plan.keeps_amax:
             weight_amax = x.new_empty(2, dtype=torch.float32)
-        y = x.new_empty(tokens, features, dtype=dtype)
-        casts = _packed_casts(recipe)
-        _forward_native(
-            x,
-            weight,
-            bias,
-            y,
-            x_t,
-            x_t_scale,
-            weight_amax,
-            casts[0],
-            casts[1],
-            _settings.fast_forward,
-            _settings.engine,
-        )
-        ctx.save_for_backward(weight if wants_x else None, x_t, x_t_scale, weight_amax)
-        ctx.call = (
-            casts,
-            width,
-            is_column_major(weight),
-            x.dtype,
-            weight.dtype,
-            None if bias is None else bias.dtype,
-        )
-        return y
+        ctx.save_for_backward(x_t, x_t_scale, weight if x.requires_grad else None, weight_amax)
+        return _forward(x, weight, bias, plan, x_t, x_t_scale, weight_amax)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        casts, width, column_major, x_dtype, weight_dtype, bias_dtype = ctx.call
-        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
-        saved = ctx.saved_tensors
-        tokens, features = dy.shape
-        dx = dy.new_empty(tokens, width, dtype=x_dtype) if wants_x else None
-        db = dy.new_empty(features, dtype=bias_dtype) if wants_bias else None
-        dw = None
-        if wants_weight and column_major:
-            dw = dy.new_empty(width, features, dtype=weight_dtype).T
-        elif wants_weight:
-            dw = dy.new_empty(features, width, dtype=weight_dtype)
-        _backward_native(dy, *saved, dx, dw, db, *casts, _settings.fast_elsewhere, _settings.engine)
+        plan = ctx.plan
+        x_t, x_t_scale, weight, weight_amax = ctx.saved_tensors
+        dx = None if weight is None else _new(dy, plan.dx)
+        dw = None if x_t is None else _new(dy, plan.dw)
+        db = None if ctx.bias_dtype is None else dy.new_empty(dy.shape[1], dtype=ctx.bias_dtype)
+        _backward_native(
+            dy,
+            weight,
+            x_t,
+            x_t_scale,
+            weight_amax,
+            dx,
+            dw,
+            db,
+            *plan.casts,
+            _settings.fast_elsewhere,
+            _settings.engine,
+        )
         return dx, dw, db, None
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan, *saved: Tensor | None) -> Tensor:
+    y = _new(x, plan.y)
+    _forward_native(x, weight, bias, y, *saved, *plan.casts[:2], _settings.fast_forward, _settings.engine)
+    return y
 
 
 def eager_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype
 ) -> Tensor:
     """`x` is [M, K] and `weight` [N, K]."""
-    return _EagerLinear.apply(x, weight, bias, (type(recipe), dtype, torch.is_grad_enabled()))
+    plan = _plan(recipe, (x.shape, x.dtype), (weight.shape, weight.stride(), weight.dtype), dtype)
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return _EagerLinear.apply(x, weight, bias, plan)
+    return _forward(x, weight, bias, plan, None, None, None)

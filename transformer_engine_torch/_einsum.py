@@ -53,7 +53,8 @@ def scaled_dot_general(
 ) -> Tensor:
     """A differentiable FP8 contraction over `((lhs_contract, rhs_contract), (lhs_batch, rhs_batch))`.
 
-    The result's axes are batch, then the free axes of `lhs`, then those of `rhs`. The default recipe is MXFP8.
+    The result's axes are batch, then the free axes of `lhs`, then those of `rhs`. The default recipe is
+    MXFP8.
     """
     recipe = resolve_stateless(recipe, DOT_DEFAULT, "te.scaled_dot_general")
     check_tensor("lhs", lhs, FLOATS)
@@ -87,7 +88,8 @@ def _operand_indices(equation: str, term: str, name: str, operand: Tensor) -> li
     indices = _indices(equation, term, operand.dim() - len(term.replace("...", "")))
     if len(indices) != operand.dim():
         raise ValueError(
-            f"{name} has shape {shape_text(operand.shape)}, which does not fit its term {term!r} in {equation!r}"
+            f"{name} has shape {shape_text(operand.shape)}, which does not fit its term {term!r} in "
+            f"{equation!r}"
         )
     return indices
 
@@ -116,8 +118,8 @@ def _broadcast(a: Tensor, b: Tensor, left: list[str], right: list[str]) -> tuple
     for i, j in [(left.index(index), right.index(index)) for index in left if index in right]:
         if a_shape[i] != b_shape[j] and a_shape[i] != 1 and b_shape[j] != 1:
             raise ValueError(
-                f"index {left[i]!r} has size {int(a_shape[i])} in a but {int(b_shape[j])} in b; the sizes must be "
-                "equal, or one of them 1"
+                f"index {left[i]!r} has size {int(a_shape[i])} in a but {int(b_shape[j])} in b; the sizes "
+                "must be equal, or one of them 1"
             )
         a_shape[i] = b_shape[j] = b_shape[j] if a_shape[i] == 1 else a_shape[i]
     return a.expand(a_shape), b.expand(b_shape)

@@ -28,7 +28,8 @@ class GemmConfig:
         check_dtype("out_dtype", self.out_dtype, FLOATS)
         if self.high_precision_accumulation not in (None, True, False):
             raise TypeError(
-                f"high_precision_accumulation is {self.high_precision_accumulation!r}; it must be a bool or None"
+                f"high_precision_accumulation is {self.high_precision_accumulation!r}; it must be a bool "
+                "or None"
             )
         if self.accumulate not in (True, False):
             raise TypeError(f"accumulate is {self.accumulate!r}; it must be a bool")
@@ -187,8 +188,8 @@ def _block_size(depth: int, blocks: int, given: int | None) -> int:
     if given is None:
         if (depth == 0) != (blocks == 0) or depth % max(blocks, 1):
             raise ValueError(
-                f"K is {int(depth)} and lhs_scales has {int(blocks)} blocks; they must divide it, or block_size "
-                "must be given"
+                f"K is {int(depth)} and lhs_scales has {int(blocks)} blocks; they must divide it, or "
+                "block_size must be given"
             )
         return depth // blocks if blocks else 1
     if not isinstance(given, int) or isinstance(given, bool):

@@ -35,7 +35,7 @@ def grouped_linear(
 
 
 class GroupedLinear(nn.Module):
-    """`num_groups` linear layers in one `weight` [G, out, in] and one `bias` [G, out]; see `grouped_linear`."""
+    """`num_groups` linear layers in a `weight` [G, out, in] and a `bias` [G, out]; see `grouped_linear`."""
 
     def __init__(
         self,
@@ -51,8 +51,8 @@ class GroupedLinear(nn.Module):
         super().__init__()
         if min(num_groups, in_features, out_features) < 0:
             raise ValueError(
-                f"num_groups, in_features and out_features are {num_groups}, {in_features} and {out_features}; "
-                "none may be negative"
+                f"num_groups, in_features and out_features are {num_groups}, {in_features} and "
+                f"{out_features}; none may be negative"
             )
         self.recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.GroupedLinear")
         self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
@@ -77,6 +77,6 @@ class GroupedLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return (
-            f"num_groups={self.num_groups}, in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, recipe={self.recipe}"
+            f"num_groups={self.num_groups}, in_features={self.in_features}, "
+            f"out_features={self.out_features}, bias={self.bias is not None}, recipe={self.recipe}"
         )

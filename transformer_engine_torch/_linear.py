@@ -15,6 +15,8 @@ from ._recipes import DENSE_DEFAULT, resolve, resolve_stateless
 from ._tensor_parallel import is_distributed, sharded_linear
 from .recipe import DelayedScaling, Recipe
 
+_PLAIN = (Tensor, nn.Parameter)  # Others may have symbolic sizes, which the short path cannot cache.
+
 
 def check_input_width(x: Tensor, weight_name: str, weight: Tensor) -> None:
     if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
@@ -57,7 +59,7 @@ def _linear(
         slot = _shared_input.current.slot
         if slot is not None:
             xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
-        if xq is None and main_grad is None:
+        if xq is None and main_grad is None and type(x) in _PLAIN:
             return like_input(eager_linear(rows, weight, bias, recipe, dtype), x)
     return like_input(apply_linear(rows, weight, bias, recipe, dtype, None, histories, main_grad, xq), x)
 

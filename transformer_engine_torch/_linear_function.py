@@ -69,7 +69,7 @@ class _LinearFunction(torch.autograd.Function):
         ctx.save_for_backward(x_t, x_t_scale, weight if call.wanted[0] else None, weight_amax, xq.extra, plan)
         ctx.call, ctx.histories, ctx.main_grad = call, histories, main_grad
         ctx.dtypes = (x.dtype, weight.dtype, bias.dtype if bias is not None and call.wanted[2] else None)
-        ctx.column_major = is_column_major(weight)
+        ctx.column_major = is_column_major(weight.stride())
         return y
 
     @staticmethod

@@ -1,14 +1,13 @@
 """A mixture-of-experts MLP with static shapes and no host synchronisation.
 
-The gather into expert order, the activation and the router weight all happen inside quantize. Weighting before the
-down projection means that backward does not need the experts' outputs.
+The gather into expert order, the activation and the router weight all happen inside quantize. Weighting
+before the down projection means that backward does not need the experts' outputs.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ._checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor, shape_text
 from ._gated_mlp import MlpCall, activation_code, tensors_of
@@ -29,7 +28,7 @@ from .recipe import Recipe
 
 
 class _MoeMlp(torch.autograd.Function):
-    """Saves x itself, which is smaller than its K gathered copies; the gate and up outputs; and Q(hidden^T)."""
+    """Saves x itself rather than its K gathered copies, the gate and up outputs, and Q(hidden^T)."""
 
     @staticmethod
     def forward(
@@ -128,15 +127,6 @@ def _check_operands(
     )
 
 
-def _pad_intermediate(gate_up_weight: Tensor, down_weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The fused gradient reads eight columns at a time, so gate and up must meet on a multiple of eight."""
-    missing = -down_weight.shape[2] % 8
-    if not missing:
-        return gate_up_weight, down_weight
-    halves = functional.pad(gate_up_weight.unflatten(1, (2, -1)), (0, 0, 0, missing))
-    return halves.flatten(1, 2), functional.pad(down_weight, (0, missing))
-
-
 def moe_mlp(
     x: Tensor,
     top_k_index: Tensor,
@@ -149,12 +139,12 @@ def moe_mlp(
 ) -> Tensor:
     """The weighted sum of each token's experts, each a gated MLP. The default recipe is block scaling.
 
-    `x` is [T, H]; `top_k_index` and `top_k_weights` [T, K]; `gate_up_weight` [E, 2I, H], gate first; `down_weight`
-    [E, H, I]. An id outside [0, E) adds nothing and gets zero gradient.
+    `x` is [T, H]; `top_k_index` and `top_k_weights` [T, K]; `gate_up_weight` [E, 2I, H], gate first;
+    `down_weight` [E, H, I]. An id outside [0, E) adds nothing and gets zero gradient.
     """
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.moe_mlp")
     code = activation_code(activation)
     _check_operands(x, top_k_index, top_k_weights, gate_up_weight, down_weight)
     dtype = output_dtype(x, gate_up_weight=gate_up_weight, down_weight=down_weight)
-    operands = (x, top_k_weights, *_pad_intermediate(gate_up_weight, down_weight))
+    operands = (x, top_k_weights, gate_up_weight, down_weight)
     return _MoeMlp.apply(*operands, top_k_index, MlpCall(recipe, code, dtype, wanted_gradients(*operands)))

@@ -86,7 +86,7 @@ def traceable(signature: str) -> Callable[[Function], Function]:
 
 
 def build_info() -> dict[str, Any]:
-    """How the extension was built: its `abi`, whether it has `cuda`, for which `archs`, with which `torch`."""
+    """How the extension was built: its `abi`, whether it has `cuda`, its `archs` and its `torch`."""
     return {
         "abi": "stable" if extension.stable_abi else "classic",
         "cuda": extension.with_cuda,

@@ -50,14 +50,13 @@ def like_input(y: Tensor, x: Tensor) -> Tensor:
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
-def keeps_amax(weight: Tensor, cast: Cast) -> bool:
+def keeps_amax(elements: int, cast: Cast) -> bool:
     """Whether keeping the weight's amax saves backward a pass. A single tile is measured as it is cast."""
-    return not cast.rows and not cast.columns and weight.numel() > TILE * TILE
+    return not cast.rows and not cast.columns and elements > TILE * TILE
 
 
-def is_column_major(weight: Tensor) -> bool:
+def is_column_major(strides: tuple[int, ...]) -> bool:
     """Such a weight gets its gradient in the same layout, or autograd would copy it."""
-    strides = weight.stride()
     return strides[-2] == 1 and strides[-1] != 1
 
 
@@ -71,7 +70,7 @@ def forward_product(
     history: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The output, and the weight's amax record if it is kept."""
-    keeps = history is not None or keeps_amax(weight, recipe._weight)
+    keeps = history is not None or keeps_amax(weight.numel(), recipe._weight)
     casted = quantize(weight, recipe._weight, True, False, keeps_amax=keeps, amax=history)
     return gemm(x, casted.rows, dtype, _settings.fast_forward, bias, groups), casted.extra
 

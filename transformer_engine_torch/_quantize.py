@@ -16,7 +16,7 @@ _DEFAULT_FORMAT = Format()
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """`value[..., i, j] = data[..., i, j] * scale[..., i // block[0], j // block[1]]`. Never differentiable."""
+    """`value[..., i, j] = data[..., i, j] * scale[..., i // block[0], j // block[1]]`; it has no gradient."""
 
     data: Tensor
     scale: Tensor

@@ -1,6 +1,7 @@
 """Raw quantize operators: they allocate and call the core, and neither check nor differentiate.
 
-Tensors have two or three axes. E8M0 scales are uint8 here, since the 2.10 stable ABI cannot carry their dtype.
+Tensors have two or three axes. E8M0 scales are uint8 here, since the 2.10 stable ABI cannot carry their
+dtype.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ _dequantize_native = native_op("dequantize")
 record_amax = native_op("record_amax")
 
 ACTIVATIONS = ("silu", "gelu_tanh")  # In the order of te_activation.
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # Sizes, strides, dtype.
 
 
 class Operand(NamedTuple):
@@ -53,24 +56,34 @@ def operand_of(data: Tensor, scale: Tensor, cast: Cast) -> Operand:
     return Operand(data, scale, cast.rows, cast.columns, cast.kind)
 
 
+def padded(columns: int) -> int:
+    """Padding rows to 16 bytes with zeros lets a product of any depth run without another copy."""
+    return (columns + 15) // 16 * 16
+
+
+def scale_layout(batch: tuple[int, ...], rows: int, columns: int, block: tuple[int, int, int]) -> Layout:
+    """128-deep blocks get the strides that cuBLASLt reads."""
+    down, across = block_count(rows, block[0]), block_count(columns, block[1])
+    pitch = (across + 3) // 4 * 4 if block[:2] == (TILE, TILE) else across
+    strides = (down * pitch, 1, down) if block[:2] == (1, TILE) else (down * pitch, pitch, 1)
+    return (
+        (*batch, down, across),
+        strides[1 - len(batch) :],
+        torch.uint8 if block[2] == E8M0 else torch.float32,
+    )
+
+
 def _new_data(
     x: Tensor, batch: tuple[int, ...], rows: int, columns: int, dtype: torch.dtype, pads: bool
 ) -> Tensor:
-    """Padding rows to 16 bytes with zeros lets a product of any depth run without another copy."""
-    return x.new_empty((*batch, rows, (columns + 15) // 16 * 16 if pads else columns), dtype=dtype)
+    return x.new_empty((*batch, rows, padded(columns) if pads else columns), dtype=dtype)
 
 
-def new_scale(
+def _new_scale(
     x: Tensor, batch: tuple[int, ...], rows: int, columns: int, block: tuple[int, int, int]
 ) -> Tensor:
-    """128-deep blocks get the strides that cuBLASLt reads."""
-    down, across = block_count(rows, block[0]), block_count(columns, block[1])
-    dtype = torch.uint8 if block[2] == E8M0 else torch.float32
-    if block[1] != TILE or block[0] not in (1, TILE):
-        return x.new_empty((*batch, down, across), dtype=dtype)
-    pitch = (across + 3) // 4 * 4
-    strides = (down * across, 1, down) if block[0] == 1 else (down * pitch, pitch, 1)
-    return x.new_empty_strided((*batch, down, across), strides[1 - len(batch) :], dtype=dtype)
+    sizes, strides, dtype = scale_layout(batch, rows, columns, block)
+    return x.new_empty_strided(sizes, strides, dtype=dtype)
 
 
 def _casted(results: tuple[Any, ...], cast: Cast) -> Casted:
@@ -111,11 +124,11 @@ def _quantize(
     data = scale = data_t = scale_t = None
     if wants_rows:
         data = _new_data(x, batch, rows, columns, dtype, pads)
-        scale = new_scale(x, batch, rows, columns, block)
+        scale = _new_scale(x, batch, rows, columns, block)
     if wants_columns:
         data_t = _new_data(x, batch, columns, rows, dtype, pads)
         if not wants_rows or block_rows or block_columns:  # Otherwise one scale serves both.
-            scale_t = new_scale(x, batch, columns, rows, block)
+            scale_t = _new_scale(x, batch, columns, rows, block)
     sums = None if sums_dtype is None else x.new_empty((*batch, columns), dtype=sums_dtype)
     record = x.new_empty((*batch, 2), dtype=torch.float32) if keeps_amax else None
     _quantize_native(x, *block, data, scale, data_t, scale_t, sums, record, amax, trusts_amax)
@@ -173,10 +186,10 @@ def _quantize_fused(
     data = scale = data_t = scale_t = None
     if wants_rows:
         data = _new_data(x, batch, rows, columns, dtype, True)
-        scale = new_scale(x, batch if block_rows else owners, rows, columns, block)
+        scale = _new_scale(x, batch if block_rows else owners, rows, columns, block)
     if wants_columns:
         data_t = _new_data(x, batch, columns, depth, dtype, True)
-        scale_t = new_scale(x, batch if block_columns else owners, columns, depth, block)
+        scale_t = _new_scale(x, batch if block_columns else owners, columns, depth, block)
     sums = None if sums_dtype is None else x.new_empty((*owners, columns), dtype=sums_dtype)
     weight_gradient = None if gradient is None or row_weight is None else row_weight.new_empty((rows,))
     outputs = (data, scale, data_t, scale_t, sums, weight_gradient)
@@ -200,10 +213,9 @@ def quantize_fused(
 ) -> Casted:
     """Quantizes one matrix in groups, through a gather or through a gate."""
     plan, number = (None, 0) if groups is None else groups
-    gating = (None, 0, None, None, False) if gate is None else gate
-    return _casted(
-        _quantize_fused(x, *cast, rows, columns, sums_dtype, plan, number, gather, *gating, after), cast
-    )
+    up, activation, gradient, row_weight, joined = gate or (None, 0, None, None, False)
+    fusions = (plan, number, gather, up, activation, gradient, row_weight, joined)
+    return _casted(_quantize_fused(x, *cast, rows, columns, sums_dtype, *fusions, after), cast)
 
 
 @traceable("(Tensor data, Tensor? scale, int rows, int columns, int kind, ScalarType dtype) -> Tensor")

@@ -23,8 +23,8 @@ def resolve(recipe: Recipe | None, default: Recipe) -> Recipe:
 def resolve_stateless(recipe: Recipe | None, default: Recipe, caller: str) -> Recipe:
     if isinstance(recipe, DelayedScaling):
         raise ValueError(
-            f"recipe is DelayedScaling, whose history only te.Linear holds; {caller} needs another recipe, such "
-            "as Float8CurrentScaling"
+            f"recipe is DelayedScaling, whose history only te.Linear holds; {caller} needs another recipe, "
+            "such as Float8CurrentScaling"
         )
     return resolve(recipe, default)
 

@@ -65,7 +65,7 @@ def _check_operands(x: Any, weight: Any, bias: Any) -> None:
                 f"{name} is on {operand.device_mesh} but weight is on {weight.device_mesh}; they must be on "
                 "one mesh"
             )
-    check_tensor("weight", weight, FLOATS, axes=2)
+    check_tensor("weight", weight, FLOATS, axes=2, distributed=True)
     check_shape("x", x, (*x.shape[:-1], weight.shape[1]))
     if bias is not None:
         check_shape("bias", bias, weight.shape[:1])

@@ -1,5 +1,4 @@
 // Operators for mixture-of-experts routing.
-#include "core/routing.h"
 
 #include "torch_backend.h"
 

@@ -21,13 +21,15 @@ static te_status scratch_operand(const te_context *context, te_cast cast, int64_
   void *memory;
   TE_TRY(te_scratch(context, data_bytes + down * pitch * te_traits(scale_type)->bytes, 1, &memory));
   void *scales = (char *)memory + data_bytes;
-  *q = (te_quantized){te_matrix(memory, cast.element, rows, width), te_matrix(scales, scale_type, down, across), cast.format};
+  *q = (te_quantized){te_matrix(memory, cast.element, rows, width),
+                      te_matrix(scales, scale_type, down, across), cast.format};
   q->scale.stride[1] = pitch;
   if (block == TE_BLOCK_1X128) q->scale = te_transposed(te_matrix(scales, scale_type, across, down));
   return te_ok();
 }
 
-static te_quantize_args quantize_args(te_tensor input, te_format format, te_quantized rows, te_quantized columns) {
+static te_quantize_args quantize_args(te_tensor input, te_format format, te_quantized rows,
+                                      te_quantized columns) {
   return (te_quantize_args){.size = sizeof(te_quantize_args),
                             .input = input,
                             .format = format,
@@ -37,7 +39,8 @@ static te_quantize_args quantize_args(te_tensor input, te_format format, te_quan
                             .scale_t = columns.scale};
 }
 
-static te_status check_saved(te_linear_saved *saved, te_format input, te_format weight, int64_t tokens, int64_t width) {
+static te_status check_saved(te_linear_saved *saved, te_format input, te_format weight, int64_t tokens,
+                             int64_t width) {
   te_quantized x_t = {saved->x_t, saved->x_t_scale, input};
   TE_REQUIRE(te_present(&x_t.data) == te_present(&x_t.scale), "saved.x_t and its scale go together");
   if (te_present(&x_t.data)) {
@@ -56,10 +59,12 @@ static te_status check_forward(te_linear_forward_args *args) {
   TE_TRY(te_check_tensor("weight", &args->weight, TE_FLOATS, 1, TE_ANY, args->x.shape[2]));
   TE_TRY(te_check_tensor("bias", &args->bias, TE_FLOATS | TE_OPTIONAL, 1, 1, args->weight.shape[1]));
   TE_TRY(te_check_output("y", &args->y, TE_FLOATS, 1, args->x.shape[1], args->weight.shape[1]));
-  return check_saved(&args->saved, args->input_cast.format, args->weight_cast.format, args->x.shape[1], args->x.shape[2]);
+  return check_saved(&args->saved, args->input_cast.format, args->weight_cast.format, args->x.shape[1],
+                     args->x.shape[2]);
 }
 
-te_status te_linear_forward(const te_context *caller, const te_linear_forward_args *given, const te_gemm_config *given_config) {
+te_status te_linear_forward(const te_context *caller, const te_linear_forward_args *given,
+                            const te_gemm_config *given_config) {
   te_context context;
   te_linear_forward_args args;
   te_gemm_config config;
@@ -94,11 +99,13 @@ static te_status check_backward(te_linear_backward_args *args) {
   return check_saved(&args->saved, args->input_format, args->weight_cast.format, tokens, TE_ANY);
 }
 
-static te_status input_gradient(const te_context *context, const te_linear_backward_args *args, te_quantized dy,
-                                const te_gemm_config *config) {
+static te_status input_gradient(const te_context *context, const te_linear_backward_args *args,
+                                te_quantized dy, const te_gemm_config *config) {
   te_gemm_args product = {.size = sizeof product, .a = dy, .out = args->dx};
-  TE_TRY(scratch_operand(context, args->weight_cast, args->weight.shape[2], args->weight.shape[1], &product.b));
-  te_quantize_args weight = quantize_args(args->weight, args->weight_cast.format, (te_quantized){0}, product.b);
+  TE_TRY(
+      scratch_operand(context, args->weight_cast, args->weight.shape[2], args->weight.shape[1], &product.b));
+  te_quantize_args weight =
+      quantize_args(args->weight, args->weight_cast.format, (te_quantized){0}, product.b);
   weight.amax_in = args->saved.weight_amax;
   weight.trust_amax = te_present(&weight.amax_in);
   TE_TRY(te_quantize(context, &weight));
@@ -106,8 +113,8 @@ static te_status input_gradient(const te_context *context, const te_linear_backw
 }
 
 /* A column-major dw is computed as its transpose, which the fast engines can write. */
-static te_status weight_gradient(const te_context *context, const te_linear_backward_args *args, te_quantized dy_t,
-                                 const te_gemm_config *config) {
+static te_status weight_gradient(const te_context *context, const te_linear_backward_args *args,
+                                 te_quantized dy_t, const te_gemm_config *config) {
   const te_quantized x_t = {args->saved.x_t, args->saved.x_t_scale, args->input_format};
   te_gemm_args product = {.size = sizeof product, .a = dy_t, .b = x_t, .out = args->dw};
   if (args->dw.stride[1] == 1 && args->dw.stride[2] > 1) {
@@ -116,7 +123,8 @@ static te_status weight_gradient(const te_context *context, const te_linear_back
   return te_gemm(context, &product, config);
 }
 
-te_status te_linear_backward(const te_context *caller, const te_linear_backward_args *given, const te_gemm_config *given_config) {
+te_status te_linear_backward(const te_context *caller, const te_linear_backward_args *given,
+                             const te_gemm_config *given_config) {
   te_context context;
   te_linear_backward_args args;
   te_gemm_config config;
@@ -127,7 +135,8 @@ te_status te_linear_backward(const te_context *caller, const te_linear_backward_
   const int64_t *shape = args.dy.shape;
   te_quantized rows = {0};
   te_quantized columns = {0};
-  if (te_present(&args.dw)) TE_TRY(scratch_operand(&context, args.gradient_cast, shape[2], shape[1], &columns));
+  if (te_present(&args.dw))
+    TE_TRY(scratch_operand(&context, args.gradient_cast, shape[2], shape[1], &columns));
   if (te_present(&args.dx) || !te_present(&args.dw)) {
     TE_TRY(scratch_operand(&context, args.gradient_cast, shape[1], shape[2], &rows));
   }

@@ -91,28 +91,44 @@ enum { TE_HISTORY_NEXT = 0, TE_HISTORY_CURSOR = 1, TE_HISTORY_RING = 2 };
 
 TE_INLINE float te_with_margin(float amax, int margin) { return fminf(ldexpf(amax, margin), FLT_MAX); }
 
-/* Both activations are g * sigmoid(linear * g + cubic * g^3). */
+/* Both activations are g * sigmoid(linear * g + cubic * g^3). The sigmoid is taken in base 2, so the factors
+ * include -log2(e). */
 typedef struct {
   float linear, cubic;
 } te_gate_curve;
 
 TE_INLINE te_gate_curve te_curve_of(te_activation activation) {
-  const te_gate_curve silu = {1.0F, 0.0F};
-  const te_gate_curve gelu_tanh = {1.5957691216F, 1.5957691216F * 0.044715F};
+  const te_gate_curve silu = {-1.4426950409F, 0.0F};
+  const te_gate_curve gelu_tanh = {-2.3022081981F, -2.3022081981F * 0.044715F};
   return activation == TE_SILU ? silu : gelu_tanh;
 }
 
 TE_INLINE float te_gate_sigmoid(te_gate_curve curve, float g) {
-  const float exponent = -g * (curve.linear + curve.cubic * g * g);
+  float value = g * (curve.linear + curve.cubic * g * g);
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0F, 1.0F + __expf(exponent));
+  /* Flushing subnormals halves the instructions, and is harmless next to the 1. */
+  asm("ex2.approx.ftz.f32 %0, %0;\nadd.f32 %0, %0, 0f3F800000;\nrcp.approx.ftz.f32 %0, %0;" : "+f"(value));
 #else
-  return 1.0F / (1.0F + expf(exponent));
+  value = 1.0F / (1.0F + exp2f(value));
 #endif
+  return value;
 }
 
-TE_INLINE float te_gate_slope(te_gate_curve curve, float g, float sigmoid) {
-  return sigmoid + g * sigmoid * (1.0F - sigmoid) * (curve.linear + 3.0F * curve.cubic * g * g);
+typedef struct {
+  float g, up, weight;
+} te_gate_gradients;
+
+/* Of act(g) * up * weight, given the gradient of that product. */
+TE_INLINE te_gate_gradients te_differentiate_gate(te_gate_curve curve, float g, float up, float weight,
+                                                  float gradient) {
+  const float to_base_e = -0.6931471806F;
+  const float sigmoid = te_gate_sigmoid(curve, g);
+  const float activated = g * sigmoid;
+  const float inner_slope = to_base_e * curve.linear + 3.0F * to_base_e * curve.cubic * g * g;
+  const float slope = sigmoid + (activated - activated * sigmoid) * inner_slope;
+  const te_gate_gradients gradients = {gradient * weight * up * slope, gradient * weight * activated,
+                                       gradient * up * activated};
+  return gradients;
 }
 
 #endif

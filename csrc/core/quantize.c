@@ -19,8 +19,6 @@ static te_status check_gate(te_quantize_args *args, te_extent *extent) {
   if (!te_present(&gate->gradient)) {
     TE_REQUIRE(!te_present(&gate->row_weight_gradient), "gate.row_weight_gradient needs gate.gradient");
   } else if (gate->joined) {
-    TE_REQUIRE(extent->columns % 8 == 0, "a joined gate is %" PRId64 " wide; it needs a multiple of 8",
-               extent->columns);
     extent->columns *= 2;
   } else {
     extent->batch = 2;
@@ -58,9 +56,9 @@ static te_status check_block(const te_quantize_args *args) {
   TE_REQUIRE(block != TE_BLOCK_GENERAL || !is_fused(args),
              "sums, groups, gather and gate need a tuned block");
   TE_REQUIRE(block != TE_BLOCK_128X128 || !grouped, "128x128 blocks would span groups");
-  TE_REQUIRE(
-      (block == TE_BLOCK_MATRIX && !grouped) || (!te_present(&args->amax_in) && !te_present(&args->amax_out)),
-      "amax_in and amax_out need one scale per matrix and no groups");
+  TE_REQUIRE((block == TE_BLOCK_MATRIX && !grouped && !te_present(&args->gate.up)) ||
+                 (!te_present(&args->amax_in) && !te_present(&args->amax_out)),
+             "amax_in and amax_out need one scale per matrix, and no groups or gate");
   TE_REQUIRE(!args->trust_amax || te_present(&args->amax_in), "trust_amax needs amax_in");
   return te_ok();
 }

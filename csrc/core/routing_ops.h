@@ -7,7 +7,6 @@
 #define TE_CORE_ROUTING_OPS_H
 
 #include "core/backend.h"
-#include "core/routing.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -3,7 +3,7 @@
 
 #include "cpu/cpu.h"
 
-#define DEFINE_MICROKERNEL(name, rows, lanes)                                                                \
+#define DEFINE_MICROKERNEL(name, rows, lanes)                                                          \
   static void name(int64_t depth, const float *a, const float *b, float *c, int64_t c_pitch) {         \
     typedef float vector __attribute__((vector_size((lanes) * sizeof(float)), aligned(4), may_alias)); \
     vector sums[rows][2];                                                                              \
@@ -11,12 +11,12 @@
     for (int64_t k = 0; k < depth; k++) {                                                              \
       const vector left = ((const vector *)b)[2 * k];                                                  \
       const vector right = ((const vector *)b)[2 * k + 1];                                             \
-      for (int row = 0; row < (rows); row++) {                                                           \
-        sums[row][0] += a[k * (rows) + row] * left;                                                      \
-        sums[row][1] += a[k * (rows) + row] * right;                                                     \
+      for (int row = 0; row < (rows); row++) {                                                         \
+        sums[row][0] += a[k * (rows) + row] * left;                                                    \
+        sums[row][1] += a[k * (rows) + row] * right;                                                   \
       }                                                                                                \
     }                                                                                                  \
-    for (int row = 0; row < (rows); row++) {                                                             \
+    for (int row = 0; row < (rows); row++) {                                                           \
       ((vector *)(c + row * c_pitch))[0] += sums[row][0];                                              \
       ((vector *)(c + row * c_pitch))[1] += sums[row][1];                                              \
     }                                                                                                  \

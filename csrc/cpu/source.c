@@ -47,10 +47,10 @@ static float gate_span(const te_quantize_args *args, int64_t row, int64_t column
   te_cpu_load(&gate->gradient, 0, row, column, count, gradient);
   float weight_gradient = 0.0F;
   for (int64_t i = 0; i < count; i++) {
-    const float sigmoid = te_gate_sigmoid(curve, g[i]);
-    first[i] = gradient[i] * up[i] * weight * te_gate_slope(curve, g[i], sigmoid);
-    second[i] = g[i] * sigmoid * gradient[i] * weight;
-    weight_gradient += gradient[i] * up[i] * (g[i] * sigmoid);
+    const te_gate_gradients gradients = te_differentiate_gate(curve, g[i], up[i], weight, gradient[i]);
+    first[i] = gradients.g;
+    second[i] = gradients.up;
+    weight_gradient += gradients.weight;
   }
   return weight_gradient;
 }

@@ -64,6 +64,14 @@ static te_status prepare_bias(const te_context *context, const te_gemm_args *arg
   return te_cuda_convert_to_scratch(context, &plain, dtype, bias->shape[2], bias);
 }
 
+/* Even a single scale must be 16-byte aligned. One that is not, such as a batch's second, is copied. */
+static te_status prepare_scale(const te_context *context, const te_tensor *given, te_tensor *scale) {
+  *scale = *given;
+  if ((uintptr_t)given->data % 16 == 0) return te_ok();
+  const te_quantized plain = {.data = *given};
+  return te_cuda_convert_to_scratch(context, &plain, TE_F32, 1, scale);
+}
+
 te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
                            const te_gemm_config *config) {
   const bool scaled = te_present(&args->a.scale);
@@ -72,7 +80,11 @@ te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
     return te_status_of(TE_UNSUPPORTED, "cuBLASLt lacks this bias or output type");
   }
   te_tensor bias;
+  te_tensor a_scale;
+  te_tensor b_scale;
   TE_TRY(prepare_bias(context, args, &bias));
+  TE_TRY(prepare_scale(context, &args->a.scale, &a_scale));
+  TE_TRY(prepare_scale(context, &args->b.scale, &b_scale));
   const int a_mode = scale_mode(&args->a);
   const te_lt_problem problem = {
       .a = matrix_of(&args->a.data),
@@ -85,7 +97,7 @@ te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
       .bias_type = te_present(&bias) ? cuda_type(bias.dtype) : -1,
       .fast_accumulation = scaled && config->fast_accumulation && a_mode < VECTOR_128,
       .accumulate = config->accumulate};
-  const te_lt_pointers pointers = {args->a.data.data,  args->b.data.data, args->a.scale.data,
-                                   args->b.scale.data, bias.data,         args->out.data};
+  const te_lt_pointers pointers = {args->a.data.data, args->b.data.data, a_scale.data,
+                                   b_scale.data,      bias.data,         args->out.data};
   return te_cublaslt_run(context, &problem, &pointers);
 }

@@ -15,11 +15,12 @@ static bool suits_fp8_units(const te_gemm_args *args) {
          (args->a.data.dtype == TE_E4M3 || args->b.data.dtype == TE_E4M3);
 }
 
-/* With scales that vary along K our kernel measures faster, unless it has to read the output too. */
+/* Our kernel measures faster than cuBLASLt where b has 128x128 blocks, unless it has to read the output too.
+ */
 static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
                                   const te_gemm_config *config) {
-  const bool blocks = args->a.format.block_columns != 0 || args->b.format.block_columns != 0;
-  return blocks && !config->accumulate && te_sm90_takes(context, args) ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
+  const bool tiles = te_classify_block(args->b.format) == TE_BLOCK_128X128;
+  return tiles && !config->accumulate && te_sm90_takes(context, args) ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
 }
 
 static te_status counted(te_path path, te_status status) {

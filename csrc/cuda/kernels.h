@@ -19,6 +19,8 @@ bool te_cuda_is_native(const te_context *context, te_format format);
  * the input, which pads it with zeros. */
 te_status te_cuda_convert(const te_context *context, const te_quantized *input, const te_tensor *out);
 
+te_status te_cuda_zeroed_words(const te_context *context, int64_t count, uint32_t **words);
+
 /* Converts into new scratch whose rows are padded with zeros to `pitch` elements; the shape stays. */
 te_status te_cuda_convert_to_scratch(const te_context *context, const te_quantized *input, te_dtype dtype,
                                      int64_t pitch, te_tensor *out);

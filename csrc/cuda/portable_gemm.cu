@@ -13,7 +13,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kStages = 3;
 constexpr int kVectors = 8;  // Of 16 bytes, in one staged row.
-constexpr int kBand = 16;
 
 // A warp's 64x32 share of the tile, as mma's 16x8 fragments.
 constexpr int kDown = 4;
@@ -171,8 +170,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 2 : 1)
   extern __shared__ uint4 shared[];
   static_assert(sizeof(Results) <= kStages * sizeof(Stage));
   const int row_tiles = te_row_tiles(&schedule);
-  if (blockIdx.x >= te_count_units(&schedule, row_tiles)) return;
-  const te_work work = te_find_work(&schedule, row_tiles, blockIdx.x, 0);
+  if (blockIdx.x >= te_count_work(&schedule, row_tiles)) return;
+  const te_work work = te_find_work(&schedule, row_tiles, blockIdx.x);
   Sums sums = {};
   multiply<T>(args, work, reinterpret_cast<Stage *>(shared), sums);
   write_tile(args, work, accumulate, sums, *reinterpret_cast<Results *>(shared));
@@ -185,13 +184,13 @@ te_status te_portable_gemm(const te_context *context, const te_gemm_args *args,
                            const te_gemm_config *config) {
   using namespace te;
   constexpr int kSharedBytes = kStages * sizeof(Stage);
-  const te_schedule schedule = te_schedule_of(args, TE_TILE, 1, kBand);
+  const te_schedule schedule = te_schedule_of(args, TE_TILE);
   const auto kernel =
       with_float_type(args->a.data.dtype, [](auto type) { return portable_gemm<decltype(type)>; });
   TE_TRY(
       te_cuda_check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
                     "portable_gemm"));
-  const unsigned blocks = te_count_units(&schedule, te_row_tile_bound(&schedule));
+  const unsigned blocks = te_count_work(&schedule, te_row_tile_bound(&schedule));
   kernel<<<blocks, kThreads, kSharedBytes, te_cuda_stream(context)>>>(*args, schedule, config->accumulate);
   return te_cuda_launched("portable_gemm");
 }

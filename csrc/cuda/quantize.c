@@ -1,27 +1,17 @@
 /* Host side of te_quantize: which passes a block shape needs, and their scratch. */
 #include "cuda/quantize.h"
 
-#include <stdlib.h>
-
 /* Column tiles in a band. A gather reads each token once per expert, so its band is narrow enough for L2 to
  * keep that stripe of every token. */
 enum { BAND = 256, GATHER_BAND = 4, CHUNK = 8 };
 
-static te_status zeroed_cells(const te_context *context, int64_t count, uint32_t **cells) {
-  void *memory;
-  TE_TRY(te_scratch(context, count, sizeof **cells, &memory));
-  *cells = memory;
-  return te_cuda_check(cudaMemsetAsync(memory, 0, (size_t)count * sizeof **cells, te_cuda_stream(context)),
-                       "cudaMemsetAsync");
-}
-
 static te_status quantize_general(const te_context *context, te_tensor input, te_quantized out) {
   if (!te_present(&out.data)) return te_ok();
   uint32_t *cells;
-  TE_TRY(zeroed_cells(context,
-                      input.shape[0] * te_block_count(input.shape[1], out.format.block_rows) *
-                          te_block_count(input.shape[2], out.format.block_columns),
-                      &cells));
+  TE_TRY(te_cuda_zeroed_words(context,
+                              input.shape[0] * te_block_count(input.shape[1], out.format.block_rows) *
+                                  te_block_count(input.shape[2], out.format.block_columns),
+                              &cells));
   return te_cuda_quantize_general(context, &input, &out, cells);
 }
 
@@ -30,6 +20,23 @@ static te_status realign_inputs(const te_context *context, te_quantize_args *arg
   TE_TRY(te_cuda_realign(context, &args->input, bytes));
   TE_TRY(te_cuda_realign(context, &args->gate.up, bytes));
   return te_cuda_realign(context, &args->gate.gradient, bytes);
+}
+
+/* Joined gradients that do not meet on a tile boundary would share blocks across tiles. They are stored, and
+ * then quantized as a plain input. */
+static te_status store_straddling_gate(const te_context *context, te_tile_plan *plan) {
+  te_quantize_args *args = &plan->args;
+  const int64_t width = args->input.shape[2];
+  if (!te_present(&args->gate.gradient) || !args->gate.joined || (width > 0 && width % TE_TILE == 0))
+    return te_ok();
+  const int64_t shape[] = {1, plan->extent.rows, plan->extent.columns};
+  te_tensor stored;
+  te_count_path(TE_PATH_REALIGNED);
+  TE_TRY(te_scratch_tensor(context, args->input.dtype, shape, shape[2], &stored));
+  TE_TRY(te_cuda_store_gate_gradient(context, args, &stored));
+  args->input = stored;
+  args->gate = (te_gate){0};
+  return te_ok();
 }
 
 static te_block_class effective_block(const te_tile_plan *plan) {
@@ -43,20 +50,16 @@ static te_block_class effective_block(const te_tile_plan *plan) {
 /* An empty matrix still gets a tile, which writes its scales and sums. */
 static te_status lay_out_tiles(te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
-  const te_extent extent = plan->extent;
-  const int64_t parts = te_present(&args->gate.gradient) ? 2 : 1;
-  const int64_t row_tiles = te_present(&args->groups.plan) ? te_planned_tiles(&args->groups)
-                                                           : te_max(te_ceil_div(extent.rows, TE_TILE), 1);
-  const int64_t column_tiles = te_max(te_ceil_div(extent.columns, TE_TILE), 1);
-  const int64_t column_steps = args->gate.joined ? te_ceil_div(column_tiles, parts) : column_tiles;
-  const int64_t tiles = args->input.shape[0] * row_tiles * column_steps * parts;
+  const int64_t row_tiles = te_present(&args->groups.plan)
+                                ? te_planned_tiles(&args->groups)
+                                : te_max(te_ceil_div(plan->extent.rows, TE_TILE), 1);
+  const int64_t column_tiles = te_max(te_ceil_div(args->input.shape[2], TE_TILE), 1);
+  const int64_t tiles = args->input.shape[0] * row_tiles * column_tiles;
   if (tiles > INT32_MAX) return TE_FAIL(TE_UNSUPPORTED, "too many tiles to quantize in one call");
   plan->tiles = (uint32_t)tiles;
   plan->row_tiles = (uint32_t)row_tiles;
-  plan->column_steps = (uint32_t)column_steps;
-  plan->parts = (uint32_t)parts;
+  plan->column_tiles = (uint32_t)column_tiles;
   plan->band = te_present(&args->gather) ? GATHER_BAND : BAND;
-  if (getenv("TE_TUNE_QBAND")) plan->band = (uint32_t)atoi(getenv("TE_TUNE_QBAND")); /* TUNE */
   plan->wide_rows = te_rows_aligned(&args->data, 8) && args->data.shape[2] % 8 == 0;
   plan->wide_columns = te_rows_aligned(&args->data_t, 16) && args->data_t.shape[2] % 16 == 0;
   return te_ok();
@@ -66,10 +69,11 @@ static te_status measure(const te_context *context, te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
   const te_extent extent = plan->extent;
   if (plan->block == TE_BLOCK_MATRIX && !args->trust_amax) {
-    TE_TRY(zeroed_cells(context, extent.owners, &plan->cells));
+    TE_TRY(te_cuda_zeroed_words(context, extent.owners, &plan->cells));
     plan->observes = te_present(&args->amax_in);
   } else if (plan->block == TE_BLOCK_ROW) {
-    TE_TRY(zeroed_cells(context, extent.batch * extent.rows + extent.owners * extent.columns, &plan->cells));
+    TE_TRY(te_cuda_zeroed_words(context, extent.batch * extent.rows + extent.owners * extent.columns,
+                                &plan->cells));
     plan->cells_t = plan->cells + extent.batch * extent.rows;
   } else {
     return te_ok();
@@ -89,11 +93,10 @@ static te_status partials_for(const te_context *context, const te_tensor *sums, 
 static te_status cast(const te_context *context, te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
   const te_tensor *row_sums = &args->gate.row_weight_gradient;
-  const int64_t gate_tiles = te_ceil_div(args->input.shape[2], TE_TILE);
   const te_groups ungrouped = {0};
   TE_TRY(partials_for(context, &args->column_sums, plan->extent.batch * plan->row_tiles,
                       &plan->column_partials));
-  TE_TRY(partials_for(context, row_sums, gate_tiles, &plan->row_partials));
+  TE_TRY(partials_for(context, row_sums, plan->column_tiles, &plan->row_partials));
   TE_TRY(te_cuda_cast_tiles(context, plan));
   if (plan->observes) TE_TRY(te_cuda_write_scales(context, plan));
   if (plan->column_partials) {
@@ -101,7 +104,7 @@ static te_status cast(const te_context *context, te_tile_plan *plan) {
                                 &args->column_sums));
   }
   if (!plan->row_partials) return te_ok();
-  return te_cuda_sum_partials(context, plan->row_partials, gate_tiles, &ungrouped, row_sums);
+  return te_cuda_sum_partials(context, plan->row_partials, plan->column_tiles, &ungrouped, row_sums);
 }
 
 te_status te_cuda_quantize(const te_context *context, const te_quantize_args *args, te_extent extent) {
@@ -113,6 +116,7 @@ te_status te_cuda_quantize(const te_context *context, const te_quantize_args *ar
     return quantize_general(context, te_transposed(args->input),
                             (te_quantized){args->data_t, args->scale_t, args->format});
   }
+  TE_TRY(store_straddling_gate(context, &plan));
   TE_TRY(lay_out_tiles(&plan));
   TE_TRY(realign_inputs(context, &plan.args));
   TE_TRY(measure(context, &plan));

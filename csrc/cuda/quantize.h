@@ -12,9 +12,8 @@ typedef struct {
   te_quantize_args args; /* Inputs realigned: rows can be read eight elements at a time, to their end. */
   te_extent extent;
   te_block_class block; /* A block that happens to fit in one tile is classed as that tile's. */
-  uint32_t tiles;       /* matrices * row_tiles * column_steps * parts. */
-  uint32_t row_tiles, column_steps;
-  uint32_t parts; /* 2 for a gate's two gradients, whose tiles run side by side to share inputs in L2. */
+  uint32_t tiles;       /* matrices * row_tiles * column_tiles, of the input. */
+  uint32_t row_tiles, column_tiles;
   uint32_t band;
   bool measured;     /* A measuring pass came first; the cast walks backwards, into what L2 still holds. */
   bool observes;     /* The cast measures too, so its scales are written after it. */
@@ -23,7 +22,7 @@ typedef struct {
   uint32_t *cells;   /* Amaxes of blocks larger than a tile: [owners], or [batch, rows]. */
   uint32_t *cells_t; /* Per-row blocks of the transpose: [owners, columns]. */
   float *column_partials; /* [batch * row_tiles, columns]. */
-  float *row_partials;    /* [column tiles of the gate, rows]. */
+  float *row_partials;    /* [column_tiles, rows]. */
 } te_tile_plan;
 
 te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *plan);
@@ -34,6 +33,10 @@ te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *pl
  * or its tiles in `groups` if that has a plan. */
 te_status te_cuda_sum_partials(const te_context *context, const float *partials, int64_t rows_each,
                                const te_groups *groups, const te_tensor *out);
+
+/* Writes a joined gate gradient to dense `out`, zero past the last group, and the row weight's gradient. */
+te_status te_cuda_store_gate_gradient(const te_context *context, const te_quantize_args *args,
+                                      const te_tensor *out);
 
 /* One orientation, for any block and any strides. `cells` holds a zero for each block. */
 te_status te_cuda_quantize_general(const te_context *context, const te_tensor *input, const te_quantized *out,

@@ -29,16 +29,13 @@ struct Tile {
 };
 
 __device__ __forceinline__ Tile locate_tile(const te_tile_plan &plan, uint32_t index) {
-  const uint32_t part = index & (plan.parts - 1);
-  const uint32_t each = plan.row_tiles * plan.column_steps;
-  index >>= plan.parts - 1;
-  const te_band_position at = te_walk_bands(index % each, plan.column_steps, plan.row_tiles, plan.band);
-  const bool joined = plan.args.gate.joined;
+  const uint32_t each = plan.row_tiles * plan.column_tiles;
+  const te_band_position at = te_walk_bands(index % each, plan.column_tiles, plan.row_tiles, plan.band);
   Tile tile;
-  tile.matrix = tile.owner = index / each + (joined ? 0 : part);
+  tile.matrix = tile.owner = index / each;
   tile.row_tile = at.along;
   tile.first_row = int64_t{at.along} * TE_TILE;
-  tile.first_column = int64_t{at.across + (joined ? part * plan.column_steps : 0)} * TE_TILE;
+  tile.first_column = int64_t{at.across} * TE_TILE;
   tile.rows = te_min(plan.extent.rows - tile.first_row, TE_TILE);
   tile.live = true;
   if (te_present(&plan.args.groups.plan)) {
@@ -48,6 +45,16 @@ __device__ __forceinline__ Tile locate_tile(const te_tile_plan &plan, uint32_t i
     tile.first_row = record.first_row;
     tile.rows = record.rows;
     tile.live = record.group < plan.args.groups.count;
+  }
+  return tile;
+}
+
+// Where the gradient with respect to `up` goes, given the tile of that with respect to the gate.
+__device__ __forceinline__ Tile twin_tile(const te_tile_plan &plan, Tile tile) {
+  if (plan.args.gate.joined) {
+    tile.first_column += plan.args.input.shape[2];
+  } else {
+    tile.matrix = tile.owner = 1;
   }
   return tile;
 }
@@ -94,27 +101,30 @@ __device__ __forceinline__ float load_row_weight(const te_gate &gate, int64_t ro
              : 1.0F;
 }
 
-// act(g) * factor * weight: the gate's output, and also its gradient with respect to `up`.
 template <typename T>
-__device__ __forceinline__ Chunk<T> activate(te_gate_curve curve, Chunk<T> g, Chunk<T> factor, float weight) {
+__device__ __forceinline__ Chunk<T> activate(te_gate_curve curve, Chunk<T> g, Chunk<T> up, float weight) {
   float values[kChunk];
 #pragma unroll
-  for (int j = 0; j < kChunk; j++) values[j] = g[j] * te_gate_sigmoid(curve, g[j]) * factor[j] * weight;
+  for (int j = 0; j < kChunk; j++) values[j] = g[j] * te_gate_sigmoid(curve, g[j]) * up[j] * weight;
   return Chunk<T>::of(values);
 }
 
+// Replaces g and up by their gradients, and returns the chunk's share of the weight's.
 template <typename T>
-__device__ __forceinline__ Chunk<T> differentiate(te_gate_curve curve, Chunk<T> g, Chunk<T> up,
-                                                  Chunk<T> gradient, float weight, float &weight_gradient) {
-  float values[kChunk];
+__device__ __forceinline__ float differentiate(te_gate_curve curve, Chunk<T> &g, Chunk<T> &up,
+                                               Chunk<T> gradient, float weight) {
+  float of_g[kChunk], of_up[kChunk];
+  float of_weight = 0.0F;
 #pragma unroll
   for (int j = 0; j < kChunk; j++) {
-    const float sigmoid = te_gate_sigmoid(curve, g[j]);
-    const float product = gradient[j] * up[j];
-    values[j] = product * weight * te_gate_slope(curve, g[j], sigmoid);
-    weight_gradient += product * (g[j] * sigmoid);
+    const te_gate_gradients gradients = te_differentiate_gate(curve, g[j], up[j], weight, gradient[j]);
+    of_g[j] = gradients.g;
+    of_up[j] = gradients.up;
+    of_weight += gradients.weight;
   }
-  return Chunk<T>::of(values);
+  g = Chunk<T>::of(of_g);
+  up = Chunk<T>::of(of_up);
+  return of_weight;
 }
 
 // Rows whose loads are all issued before the first is used; more would spill.
@@ -157,42 +167,54 @@ __device__ __forceinline__ void store_row_partial(const te_tile_plan &plan, cons
 
 template <typename T>
 __device__ __forceinline__ void read_gate_gradient(const te_tile_plan &plan, const Tile &tile,
-                                                   Patch<T> &patch) {
+                                                   Patch<T> &patch, Patch<T> &twin) {
   const te_gate &gate = plan.args.gate;
   const te_gate_curve curve = te_curve_of(gate.activation);
-  const int64_t width = plan.args.input.shape[2];
   const int64_t top = tile.first_row + patch_row();
-  int64_t column = tile.first_column + patch_column();
-  const bool of_up = gate.joined ? column >= width : tile.matrix == 1;
-  if (gate.joined && of_up) column -= width;
+  const int64_t column = tile.first_column + patch_column();
   const int rows = readable_rows(plan, tile, column);
-  const bool sums_rows = plan.row_partials && tile.matrix == 0 && tile.first_column < width;
+  float sums[kChunk];
 #pragma unroll
   for (int first = 0; first < kChunk; first += kRowsInFlight<T>) {
-    Chunk<T> up[kRowsInFlight<T>], gradient[kRowsInFlight<T>];
+    Chunk<T> gradient[kRowsInFlight<T>];
     float weights[kRowsInFlight<T>];
 #pragma unroll
     for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++) {
       patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
-      up[k] = load_chunk<T>(gate.up, 0, top + i, column, i < rows && !of_up);
+      twin[i] = load_chunk<T>(gate.up, 0, top + i, column, i < rows);
       gradient[k] = load_chunk<T>(gate.gradient, 0, top + i, column, i < rows);
       weights[k] = load_row_weight(gate, top + i, i < rows);
     }
 #pragma unroll
     for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++) {
-      float sum = 0.0F;
-      patch[i] = of_up ? activate(curve, patch[i], gradient[k], weights[k])
-                       : differentiate(curve, patch[i], up[k], gradient[k], weights[k], sum);
-      if (sums_rows) store_row_partial(plan, tile, patch_row() + i, sum);
+      sums[i] = differentiate(curve, patch[i], twin[i], gradient[k], weights[k]);
     }
   }
+  if (!plan.row_partials) return;
+#pragma unroll
+  for (int i = 0; i < kChunk; i++) store_row_partial(plan, tile, patch_row() + i, sums[i]);
 }
 
-template <Source kSource, typename T>
-__device__ __forceinline__ void read_patch(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
+// Reads the tile's patch and calls body(tile, patch). A gate's gradient is two tiles from one read.
+template <Source kSource, typename T, typename Body>
+__device__ __forceinline__ void with_patches(const te_tile_plan &plan, Tile tile, const Body &body) {
+  Patch<T> patch;
   if constexpr (kSource == Source::kPlain) read_plain(plan, tile, patch);
   if constexpr (kSource == Source::kGate) read_gate(plan, tile, patch);
-  if constexpr (kSource == Source::kGateGradient) read_gate_gradient(plan, tile, patch);
+  if constexpr (kSource == Source::kGateGradient) {
+    Patch<T> twin;
+    read_gate_gradient(plan, tile, patch, twin);
+#pragma unroll 1
+    for (int part = 0; part < 2; part++) {
+      body(tile, patch);
+      __syncthreads();  // The body reuses its shared memory.
+      tile = twin_tile(plan, tile);
+#pragma unroll
+      for (int i = 0; i < kChunk; i++) patch[i] = twin[i];
+    }
+  } else {
+    body(tile, patch);
+  }
 }
 
 }  // namespace te

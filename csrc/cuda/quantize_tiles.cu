@@ -22,25 +22,45 @@ constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4              ? (kSource 
                                          : kSource == Source::kGate  ? 3
                                                                      : 2;
 
+// From Hopper on, the cast starts while the measuring pass drains, and reads its tile before it waits for the
+// amax.
+__device__ __forceinline__ void let_cast_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ __forceinline__ void wait_for_amaxes() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+template <typename T>
+__device__ __forceinline__ void measure_tile(const te_tile_plan &plan, const Tile &tile,
+                                             const Patch<T> &patch, Amaxes &amaxes) {
+  if (plan.block == TE_BLOCK_MATRIX) {
+    share_tile_amax(patch, amaxes);
+    __syncthreads();
+    if (threadIdx.x == 0) atomicMax(plan.cells + tile.owner, tile_amax(amaxes));
+  } else {
+    share_line_amaxes(plan, patch, amaxes);
+    __syncthreads();
+    uint32_t *cell = line_cell(plan, tile);
+    if (cell && line_is_wanted(plan)) atomicMax(cell, line_amax(amaxes));
+  }
+}
+
 template <typename T, Source kSource>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
     measure_tiles(const __grid_constant__ te_tile_plan plan) {
   __shared__ Amaxes amaxes;
+  let_cast_start();
   for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
-    const Tile tile = locate_tile(plan, index);
-    if (!tile.live || te_offered_amax(&plan.args, tile.matrix)) continue;
-    Patch<T> patch;
-    read_patch<kSource>(plan, tile, patch);
-    if (plan.block == TE_BLOCK_MATRIX) {
-      share_tile_amax(patch, amaxes);
-      __syncthreads();
-      if (threadIdx.x == 0) atomicMax(plan.cells + tile.owner, tile_amax(amaxes));
-    } else {
-      share_line_amaxes(plan, patch, amaxes);
-      __syncthreads();
-      uint32_t *cell = line_cell(plan, tile);
-      if (cell && line_is_wanted(plan)) atomicMax(cell, line_amax(amaxes));
-    }
+    const Tile first = locate_tile(plan, index);
+    if (!first.live || te_offered_amax(&plan.args, first.matrix)) continue;
+    with_patches<kSource, T>(
+        plan, first, [&](const Tile &tile, Patch<T> &patch) { measure_tile(plan, tile, patch, amaxes); });
     __syncthreads();
   }
 }
@@ -159,13 +179,10 @@ __device__ __forceinline__ void write_column_sums(const te_tile_plan &plan, cons
                        column] = sum;
 }
 
-template <typename T, Source kSource>
-__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
-    cast_tiles(const __grid_constant__ te_tile_plan plan) {
-  __shared__ Shared shared;
-  const Tile tile = locate_tile(plan, plan.measured ? plan.tiles - 1 - blockIdx.x : blockIdx.x);
-  Patch<T> patch;
-  read_patch<kSource>(plan, tile, patch);
+template <typename T>
+__device__ __forceinline__ void cast_tile(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch,
+                                          Shared &shared) {
+  if (plan.measured) wait_for_amaxes();
   if (plan.block == TE_BLOCK_1X128 || plan.block == TE_BLOCK_1X32) {
     share_line_amaxes(plan, patch, shared.amaxes);
     __syncthreads();
@@ -187,11 +204,17 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSou
     write_columns(plan, tile, shared);
   }
   if (plan.column_partials) write_column_sums(plan, tile, shared);
-  if (!plan.observes) {
-    store_outer_scales(plan);
-  } else if (threadIdx.x == 0) {
-    atomicMax(plan.cells + tile.owner, tile_amax(shared.amaxes));
-  }
+  if (plan.observes && threadIdx.x == 0) atomicMax(plan.cells + tile.owner, tile_amax(shared.amaxes));
+}
+
+template <typename T, Source kSource>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
+    cast_tiles(const __grid_constant__ te_tile_plan plan) {
+  __shared__ Shared shared;
+  const Tile first = locate_tile(plan, plan.measured ? plan.tiles - 1 - blockIdx.x : blockIdx.x);
+  with_patches<kSource, T>(plan, first,
+                           [&](const Tile &tile, Patch<T> &patch) { cast_tile(plan, tile, patch, shared); });
+  if (!plan.observes) store_outer_scales(plan);
 }
 
 __global__ void write_scales(const __grid_constant__ te_tile_plan plan) { store_outer_scales(plan); }
@@ -210,8 +233,12 @@ te_status launch(const te_context *context, const te_tile_plan &plan, bool casts
     if (te_present(&gate.gradient)) return kernel_for<T, Source::kGateGradient>(casts);
     return te_present(&gate.up) ? kernel_for<T, Source::kGate>(casts) : kernel_for<T, Source::kPlain>(casts);
   });
-  kernel<<<blocks, kTileThreads, 0, te_cuda_stream(context)>>>(plan);
-  return te_cuda_launched("quantize");
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const bool overlaps = casts && plan.measured && te_cuda_device(context).capability >= 90;
+  const cudaLaunchConfig_t config{blocks, kTileThreads, 0, te_cuda_stream(context), &overlap, overlaps};
+  return te_cuda_check(cudaLaunchKernelEx(&config, kernel, plan), "quantize");
 }
 
 }  // namespace

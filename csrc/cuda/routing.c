@@ -88,7 +88,8 @@ static int64_t packs_of(const te_rows *rows) {
   return te_ceil_div(rows->width * rows->element_bytes, TE_PACK_BYTES);
 }
 
-static te_row_grid plan_segments(const te_row_job *job, te_row_tile (*tile_for)(int64_t), int64_t most_unroll) {
+static te_row_grid plan_segments(const te_row_job *job, te_row_tile (*tile_for)(int64_t),
+                                 int64_t most_unroll) {
   const int64_t packs = packs_of(&job->tokens);
   const te_row_tile tile = te_limit_unroll(tile_for(packs), job->packed ? most_unroll : 1);
   return te_plan_rows(tile, job->tokens.rows, packs, false);

@@ -1,36 +1,6 @@
 /* Routing through the C contract on exactly sized heap buffers, and the grids of the CUDA row kernels. */
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#include "core/routing.h"
 #include "cuda/routing_grid.h"
-
-#define CHECK(condition)                                              \
-  do {                                                                \
-    if (!(condition)) {                                               \
-      fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition); \
-      exit(1);                                                        \
-    }                                                                 \
-  } while (0)
-
-#define CHECK_OK(call) CHECK((call).code == TE_OK)
-#define LENGTH(array) ((int64_t)(sizeof(array) / sizeof *(array)))
-
-static void *blocks[64];
-static int block_count;
-
-/* Poisoned, so that output left unwritten shows. */
-static void *allocate(void *user, size_t bytes) {
-  (void)user;
-  void *memory = malloc(bytes ? bytes : 1);
-  CHECK(memory && block_count < LENGTH(blocks));
-  return blocks[block_count++] = memset(memory, 0x7f, bytes);
-}
-
-static void release(void) {
-  while (block_count) free(blocks[--block_count]);
-}
+#include "harness.h"
 
 /* Of a four-byte type. */
 static te_tensor matrix(te_dtype dtype, int64_t rows, int64_t columns, const void *values) {
@@ -177,7 +147,7 @@ static void check_grid(te_row_tile tile, int64_t rows, int64_t packs, bool whole
 }
 
 static void test_grids(void) {
-  const int64_t widths[] = {1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 896, 1025};
+  const int64_t widths[] = {1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 896, 1025};
   const int64_t heights[] = {1, 7, 256, 257};
   for (int w = 0; w < LENGTH(widths); w++) {
     for (int h = 0; h < LENGTH(heights); h++) {
@@ -187,6 +157,7 @@ static void test_grids(void) {
         CHECK(unroll > 1 || tile.lanes <= 32); /* Teams that take whole rows must fit in a warp. */
         check_grid(tile, heights[h], widths[w], false);
         check_grid(tile, heights[h], widths[w], true);
+        check_grid(te_limit_unroll(te_tile_for_copy(widths[w]), unroll), heights[h], widths[w], false);
       }
     }
   }

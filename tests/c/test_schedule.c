@@ -33,22 +33,15 @@ static void check_operands(const product *p, te_work work) {
   CHECK(work.a_matrix == work.out_matrix && work.b_matrix == work.owner);
   if (p->args.grouping == TE_DENSE) {
     CHECK(work.owner == work.out_matrix);
-  } else if (work.rows > 0) {
+  } else {
     CHECK(work.owner == group_of_row(p, work.first_row));
     CHECK(work.owner == group_of_row(p, work.first_row + work.rows - 1));
   }
 }
 
-/* The blocks of a cluster wait on each other's stages, so a disagreement would hang the GPU. */
-static void check_partners(te_work first, te_work second) {
-  CHECK(first.first_depth_tile == second.first_depth_tile && first.depth_tiles == second.depth_tiles);
-  CHECK(first.shares_b == second.shares_b);
-  CHECK(first.shares_b == (first.b_matrix == second.b_matrix && first.first_column == second.first_column));
-}
-
-/* `visits` is [matrices, rows, column tiles]. An idle tile still loads, so it too must start in bounds. */
+/* `visits` is [matrices, rows, column tiles]. */
 static void visit(const te_schedule *s, te_work work, te_tensor visits) {
-  CHECK(work.out_matrix >= 0 && work.out_matrix < s->matrices && work.rows >= 0 && work.rows <= TE_TILE);
+  CHECK(work.out_matrix >= 0 && work.out_matrix < s->matrices && work.rows > 0 && work.rows <= TE_TILE);
   CHECK(work.first_row >= 0 && work.first_row < s->rows && work.first_row + work.rows <= s->rows);
   CHECK(work.first_column >= 0 && work.first_column < s->columns && work.first_column % s->tile_columns == 0);
   for (int32_t row = work.first_row; row < work.first_row + work.rows; row++) {
@@ -56,21 +49,16 @@ static void visit(const te_schedule *s, te_work work, te_tensor visits) {
   }
 }
 
-static void check_schedule(const product *p, int32_t tile_columns, int32_t cluster, int32_t band) {
-  const te_schedule s = te_schedule_of(&p->args, tile_columns, cluster, band);
+static void check_schedule(const product *p, int32_t tile_columns) {
+  const te_schedule s = te_schedule_of(&p->args, tile_columns);
   const int32_t row_tiles = te_row_tiles(&s);
   CHECK(s.columns > 0 && row_tiles <= te_row_tile_bound(&s));
   const te_tensor visits =
       new_tensor(TE_U8, s.matrices, s.rows, (s.columns + tile_columns - 1) / tile_columns);
-  for (uint32_t unit = 0; unit < te_count_units(&s, row_tiles); unit++) {
-    const te_work first = te_find_work(&s, row_tiles, unit, 0);
-    CHECK(first.rows > 0 && (cluster > 1 || !first.shares_b));
-    for (int32_t rank = 0; rank < cluster; rank++) {
-      const te_work work = te_find_work(&s, row_tiles, unit, rank);
-      check_operands(p, work);
-      if (rank > 0) check_partners(first, work);
-      visit(&s, work, visits);
-    }
+  for (uint32_t index = 0; index < te_count_work(&s, row_tiles); index++) {
+    const te_work work = te_find_work(&s, row_tiles, index);
+    check_operands(p, work);
+    visit(&s, work, visits);
   }
   /* The tail of grouped rows is zeroed by another kernel. */
   for (int64_t i = 0; i < te_elements(&visits); i++) {
@@ -93,20 +81,16 @@ static product random_product(te_grouping grouping) {
   if (random_below(2) && tokens > 1) tokens--; /* So that there may be no tail. */
   if (grouping != TE_DENSE) p.args.groups = plan_groups(p.sizes, count, tokens);
   p.args.out.shape[0] = grouping == TE_GROUPED_ROWS ? 1 : count;
-  p.args.out.shape[1] = grouping == TE_GROUPED_ROWS ? tokens : 1 + random_size();
+  p.args.out.shape[1] = grouping == TE_GROUPED_ROWS ? tokens : 1 + random_size() * (1 + random_below(5));
   p.args.out.shape[2] = 1 + random_size();
   return p;
 }
 
 int main(void) {
-  const int32_t bands[] = {1, 3, 8};
   for (int trial = 0; trial < 900; trial++) {
     const product p = random_product((te_grouping)(trial % 3));
-    for (int b = 0; b < LENGTH(bands); b++) {
-      check_schedule(&p, 128, 1, bands[b]);
-      check_schedule(&p, 256, 1, bands[b]);
-      check_schedule(&p, 256, 2, bands[b]);
-    }
+    check_schedule(&p, 128);
+    check_schedule(&p, 256);
     release();
   }
   return 0;

@@ -1,5 +1,5 @@
-// From a warp's 16x256 sums to the output. Each warp stages and stores its own rows, so warps never wait for
-// one another, and the stores drain while the next tile is multiplied.
+// From a warp's two 16x128 strips of sums to the output. Each warp stages and stores its own rows, so warps
+// never wait for one another, and the stores drain while the next tile is multiplied.
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
@@ -8,13 +8,9 @@ namespace te::sm90 {
 
 using Sums = Fragment[kHalves];
 
-constexpr int kGroups = TE_SM90_TILE_COLUMNS / 8;  // Of eight columns; a thread holds four sums in each.
+constexpr int kGroups = TE_TILE / 8;  // Of eight columns; a thread holds four sums in each.
 
-__device__ __forceinline__ float *group_of(Sums &sums, int group) {
-  return &sums[group / (kGroups / kHalves)][group % (kGroups / kHalves) * 4];
-}
-
-// A warp's place in the output.
+// A strip's place in the output.
 struct Strip {
   int matrix, first_row, rows, first_column;
 };
@@ -22,7 +18,7 @@ struct Strip {
 // Calls apply(upper row's sum, lower row's sum, load(column)) for this thread's columns. Lanes share the
 // loads.
 template <typename Load, typename Apply>
-__device__ __forceinline__ void for_each_column(const Strip &strip, Sums &sums, const Load &load,
+__device__ __forceinline__ void for_each_column(const Strip &strip, Fragment &sums, const Load &load,
                                                 const Apply &apply) {
   float loaded[kGroups / 4];
 #pragma unroll
@@ -30,14 +26,14 @@ __device__ __forceinline__ void for_each_column(const Strip &strip, Sums &sums, 
 #pragma unroll
   for (int index = 0; index < 2 * kGroups; index++) {
     const int group = index / 2;
-    float *upper = group_of(sums, group) + index % 2;
+    float *upper = sums + 4 * group + index % 2;
     apply(upper[0], upper[2],
           __shfl_sync(kAllLanes, loaded[group / 4], group % 4 * 8 + lane() % 4 * 2 + index % 2));
   }
 }
 
 __device__ __forceinline__ void apply_scales(const te_sm90_params &params, const Strip &strip, int owner,
-                                             Sums &sums) {
+                                             Fragment &sums) {
   const te_schedule &schedule = params.schedule;
   const int row = strip.first_row + lane() / 4;
   const float upper_scale = __ldg(scale_address(params.a_scales, owner, row, schedule.rows));
@@ -51,7 +47,7 @@ __device__ __forceinline__ void apply_scales(const te_sm90_params &params, const
       });
 }
 
-__device__ __forceinline__ void add_bias(const te_tensor &bias, const Strip &strip, int row, Sums &sums) {
+__device__ __forceinline__ void add_bias(const te_tensor &bias, const Strip &strip, int row, Fragment &sums) {
   const float *values = static_cast<const float *>(bias.data) + row * bias.stride[1];
   for_each_column(
       strip, sums,
@@ -78,7 +74,7 @@ __device__ __forceinline__ void send_box(const te_sm90_params &params, const Str
 }
 
 template <typename T, int kBoxes>
-__device__ __forceinline__ void store_16_bit(const te_sm90_params &params, const Strip &strip, Sums &sums,
+__device__ __forceinline__ void store_16_bit(const te_sm90_params &params, const Strip &strip, Fragment &sums,
                                              StoreBox (&boxes)[kBoxes]) {
 #pragma unroll
   for (int part = 0; part < kGroups / 8; part++) {
@@ -86,7 +82,7 @@ __device__ __forceinline__ void store_16_bit(const te_sm90_params &params, const
     reclaim_boxes<kBoxes - 1>();
 #pragma unroll
     for (int group = 0; group < 8; group += 2) {
-      const float *v = group_of(sums, 8 * part + group);
+      const float *v = sums + 4 * (8 * part + group);
       store_fragments(box.at(lane() % 16, group + lane() / 16), Word<T>::pack(v), Word<T>::pack(v + 2),
                       Word<T>::pack(v + 4), Word<T>::pack(v + 6));
     }
@@ -94,18 +90,22 @@ __device__ __forceinline__ void store_16_bit(const te_sm90_params &params, const
   }
 }
 
-__device__ __forceinline__ void stage_float32(Sums &sums, int part, StoreBox &box) {
+// Stores one float at a time. An 8-byte store would tie each sum to the register bank of the partial sum that
+// is added to it, and so put a bank conflict into every multiply-add of the main loop.
+__device__ __forceinline__ void stage_float32(Fragment &sums, int part, StoreBox &box) {
 #pragma unroll
   for (int index = 0; index < 8; index++) {
-    const float *v = group_of(sums, 4 * part + index / 2) + index % 2 * 2;
+    const float *v = sums + 16 * part + 2 * index;
     uint4 *vector = box.at(lane() / 4 + index % 2 * 8, index / 2 * 2 + lane() % 4 / 2);
-    reinterpret_cast<float2 *>(vector)[lane() % 2] = {v[0], v[1]};
+    volatile float *pair = reinterpret_cast<float *>(vector) + lane() % 2 * 2;
+    pair[0] = v[0];
+    pair[1] = v[1];
   }
 }
 
 template <int kBoxes>
-__device__ __forceinline__ void store_float32(const te_sm90_params &params, const Strip &strip, Sums &sums,
-                                              StoreBox (&boxes)[kBoxes]) {
+__device__ __forceinline__ void store_float32(const te_sm90_params &params, const Strip &strip,
+                                              Fragment &sums, StoreBox (&boxes)[kBoxes]) {
 #pragma unroll
   for (int part = 0; part < kGroups / 4; part++) {
     reclaim_boxes<kBoxes - 1>();
@@ -115,8 +115,8 @@ __device__ __forceinline__ void store_float32(const te_sm90_params &params, cons
 }
 
 // Any type, stride and number of rows: a lane takes a column of the staged box.
-__device__ __forceinline__ void store_elements(const te_sm90_params &params, const Strip &strip, Sums &sums,
-                                               StoreBox &box) {
+__device__ __forceinline__ void store_elements(const te_sm90_params &params, const Strip &strip,
+                                               Fragment &sums, StoreBox &box) {
   const te_tensor &out = params.out;
   reclaim_boxes<0>();
 #pragma unroll
@@ -136,14 +136,11 @@ __device__ __forceinline__ void store_elements(const te_sm90_params &params, con
 }
 
 template <typename Storage>
-__device__ __forceinline__ void write_results(const te_sm90_params &params, const te_work &work, int warp,
-                                              Sums &sums, Storage &shared) {
-  const int skipped = warp * TE_SM90_STORE_ROWS;
-  const Strip strip{work.out_matrix, work.first_row + skipped, work.rows - skipped, work.first_column};
-  if (strip.rows <= 0) return;
+__device__ __forceinline__ void write_strip(const te_sm90_params &params, const te_work &work,
+                                            const Strip &strip, Fragment &sums,
+                                            StoreBox (&boxes)[Storage::kStoreBoxes]) {
   if constexpr (!Storage::kStagesScales) apply_scales(params, strip, work.owner, sums);
   if (te_present(&params.bias)) add_bias(params.bias, strip, work.b_matrix, sums);
-  auto &boxes = shared.store_boxes[warp];
   // A partial box would run on into the next group's rows.
   if (!params.has_out_map || strip.rows < TE_SM90_STORE_ROWS) {
     store_elements(params, strip, sums, boxes[0]);
@@ -153,6 +150,18 @@ __device__ __forceinline__ void write_results(const te_sm90_params &params, cons
     store_16_bit<__half>(params, strip, sums, boxes);
   } else {
     store_float32(params, strip, sums, boxes);
+  }
+}
+
+template <typename Storage>
+__device__ __forceinline__ void write_results(const te_sm90_params &params, const te_work &work, int warp,
+                                              Sums &sums, Storage &shared) {
+#pragma unroll
+  for (int half = 0; half < kHalves; half++) {
+    const int row = strip_row(warp, half);
+    const Strip strip{work.out_matrix, work.first_row + row, work.rows - row,
+                      work.first_column + warp / 4 * TE_TILE};
+    if (strip.rows > 0) write_strip<Storage>(params, work, strip, sums[half], shared.store_boxes[warp]);
   }
 }
 

@@ -1,11 +1,12 @@
 // The Hopper FP8 product: persistent, warp-specialised, with one main loop for dense and grouped work.
 //
 // A block computes 128x256 tiles. Its producer warpgroup keeps a ring of 128-deep stages full; each of its
-// two consumer warpgroups takes 64 rows, as two halves of 128 columns. Unless accumulation is fast, a half's
+// two consumer warpgroups takes 128 columns, as two halves of 64 rows. Unless accumulation is fast, a half's
 // K tile goes into a fresh fragment, which is scaled and added in float32 while the other warpgroup has the
 // tensor cores.
-#include <cstdlib>
-
+//
+// Splitting by columns lets both halves use one read of the column scales. Multicast between two blocks, and
+// taking a from registers, both measure no faster.
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/producer.cuh"
 
@@ -13,7 +14,7 @@ namespace te::sm90 {
 namespace {
 
 constexpr int kThreads = 3 * kWarpgroup;
-constexpr int kWarpgroupRows = 64;
+constexpr int kRegistersAtLaunch = 168;  // What __launch_bounds__ leaves each of that many threads.
 
 template <typename Storage, te_dtype kA, te_dtype kB>
 class Consumer {
@@ -22,14 +23,15 @@ class Consumer {
       : params_(params), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
-    if constexpr (Storage::X & 2) if (warp_ >= 4) asm volatile("bar.arrive 1, 256;" ::: "memory");
     for_each_work(shared_, [&](const te_work &work) {
-      if (work.rows <= first_row()) return skip(work.depth_tiles);
+      if (work.first_column + side() * TE_TILE >= params_.schedule.columns) return skip(work.depth_tiles);
       Sums sums = {};
       if constexpr (Storage::kScaling == TE_SM90_FAST) {
         accumulate_directly(work.depth_tiles, sums);
+      } else if (work.rows > kHalfRows) {
+        accumulate_by_tiles<kHalves>(work.depth_tiles, sums);
       } else {
-        accumulate_by_tiles(work.depth_tiles, sums);
+        accumulate_by_tiles<1>(work.depth_tiles, sums);
       }
       write_results(params_, work, warp_, sums, shared_);
     });
@@ -37,12 +39,15 @@ class Consumer {
   }
 
  private:
-  __device__ int first_row() const { return warp_ / 4 * kWarpgroupRows; }
+  // Of this thread's columns, four to each span of 16; all 1 unless columns have their own scales.
+  using ColumnScales = float4[kFragment / 8];
+
+  __device__ int side() const { return warp_ / 4; }
 
   // Every lane must be done with the stage's scales.
   __device__ void release(uint32_t slot) {
     __syncwarp();
-    if (lane() < params_.schedule.cluster) shared_.stages.empty[slot].arrive_at(lane());
+    if (lane() == 0) shared_.stages.empty[slot].arrive();
   }
 
   __device__ void skip(int tiles) {
@@ -54,8 +59,8 @@ class Consumer {
 
   __device__ void start_half(int half, Fragment &d, bool adds) {
     const uint64_t a =
-        describe_operand(shared_address(shared_.a[cursor_.slot]) + first_row() * TE_SM90_BOX_BYTES);
-    const uint64_t b = describe_operand(shared_address(shared_.b[cursor_.slot][half]));
+        describe_operand(shared_address(shared_.a[cursor_.slot]) + half * kHalfRows * TE_SM90_BOX_BYTES);
+    const uint64_t b = describe_operand(shared_address(shared_.b[cursor_.slot][side()]));
 #pragma unroll
     for (int step = 0; step < TE_TILE / 32; step++)
       multiply_32<kA, kB>(d, a + 2 * step, b + 2 * step, adds || step > 0);
@@ -81,62 +86,59 @@ class Consumer {
     if (tiles > 0) release(previous);
   }
 
-  // The scales of this thread's two rows, times that of the half where it has just one.
+  // The scales of this thread's two rows, times that of the columns where they share one.
   __device__ float2 row_scales(int half) const {
     if constexpr (!Storage::kStagesScales) return {1.0F, 1.0F};
-    const float *rows = &shared_.a_scales[cursor_.slot][warp_ * TE_SM90_STORE_ROWS + lane() / 4];
-    const float common = Storage::kScaling == TE_SM90_TILES ? shared_.b_scales[cursor_.slot][half] : 1.0F;
+    const float *rows = &shared_.a_scales[cursor_.slot][strip_row(warp_, half) + lane() / 4];
+    const float common = Storage::kScaling == TE_SM90_TILES ? shared_.b_scales[cursor_.slot][side()] : 1.0F;
     return {rows[0] * common, rows[8] * common};
   }
 
-  __device__ void add_scaled(const Fragment &partial, float2 rows, int half, Fragment &sums) const {
+  __device__ void read_column_scales(ColumnScales &scales) const {
 #pragma unroll
-    for (int first = 0; first < kFragment; first += 8) {
-      float4 columns = {1.0F, 1.0F, 1.0F, 1.0F};
+    for (int span = 0; span < kFragment / 8; span++) {
+      scales[span] = {1.0F, 1.0F, 1.0F, 1.0F};
       if constexpr (Storage::kScaling == TE_SM90_COLUMNS) {
-        columns = *reinterpret_cast<const float4 *>(
-            &shared_.b_scales[cursor_.slot][half * TE_TILE + 2 * first + lane() % 4 * 4]);
-      }
-      const float column[] = {columns.x, columns.y, columns.z, columns.w};
-#pragma unroll
-      for (int i = 0; i < 8; i++) {
-        sums[first + i] += partial[first + i] * ((i % 4 < 2 ? rows.x : rows.y) * column[i / 4 * 2 + i % 2]);
+        scales[span] = reinterpret_cast<const float4 *>(
+            &shared_.b_scales[cursor_.slot][side() * TE_TILE + 16 * span])[lane() % 4];
       }
     }
   }
 
+  static __device__ void add_scaled(const Fragment &partial, float2 rows, const ColumnScales &columns,
+                                    Fragment &sums) {
+#pragma unroll
+    for (int i = 0; i < kFragment; i++) {
+      const float4 span = columns[i / 8];
+      const float column = i % 8 < 4 ? (i % 2 ? span.y : span.x) : (i % 2 ? span.w : span.z);
+      sums[i] += partial[i] * ((i % 4 < 2 ? rows.x : rows.y) * column);
+    }
+  }
+
+  // Scales are read, and the next stage is awaited, while the tensor cores work.
+  template <int kLiveHalves>
   __device__ void accumulate_by_tiles(int tiles, Sums &sums) {
-    constexpr bool kReadsStageLate = Storage::kScaling == TE_SM90_COLUMNS;
     Fragment partial;
-    for (int tile = 0; tile < tiles; tile++, cursor_.advance()) {
-      cursor_.wait_until_full(shared_.stages);
-      uint32_t a[4][4];
-      if constexpr (Storage::X & 1) {
-        const uint32_t row = shared_address(shared_.a[cursor_.slot]) + (warp_ * 16 + lane() % 16) * 128;
+    ColumnScales columns;
+    if (tiles > 0) cursor_.wait_until_full(shared_.stages);
+    for (int left = tiles; left > 0; left--) {
+      const uint32_t slot = cursor_.slot;
 #pragma unroll
-        for (int step = 0; step < 4; step++) load_fragments(row + ((2 * step + lane() / 16) ^ lane() % 8) * 16, a[step]);
-      }
-#pragma unroll
-      for (int half = 0; half < kHalves; half++) {
-        if constexpr (Storage::X & 2) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp_ / 4) : "memory");
+      for (int half = 0; half < kLiveHalves; half++) {
+        const bool last = half == kLiveHalves - 1;
         pin(partial);
         begin_multiplies();
-        if constexpr (Storage::X & 1) {
-          const uint64_t b = describe_operand(shared_address(shared_.b[cursor_.slot][half]));
-#pragma unroll
-          for (int step = 0; step < 4; step++) multiply_32<kA, kB>(partial, a[step], b + 2 * step, step > 0);
-        } else {
-          start_half(half, partial, false);
-        }
+        start_half(half, partial, false);
         commit_multiplies();
-        if constexpr (Storage::X & 2) asm volatile("bar.arrive %0, 256;" ::"r"(2 - warp_ / 4) : "memory");
         const float2 rows = row_scales(half);
+        if (half == 0) read_column_scales(columns);
+        if (last) cursor_.advance();
+        if (last && left > 1) cursor_.wait_until_full(shared_.stages);
         wait_for_multiplies<0>();
         pin(partial);
-        if (half == kHalves - 1 && !kReadsStageLate) release(cursor_.slot);
-        add_scaled(partial, rows, half, sums[half]);
+        if (last) release(slot);
+        add_scaled(partial, rows, columns, sums[half]);
       }
-      if (kReadsStageLate) release(cursor_.slot);
     }
   }
 
@@ -152,46 +154,40 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ 
   Storage &shared = *reinterpret_cast<Storage *>(memory);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);  // Tells the compiler that it is uniform.
   if (threadIdx.x == 0) {
-    shared.stages.init(1 + (Storage::kStagesScales ? kWarp : 0), kConsumerWarps * params.schedule.cluster);
+    shared.stages.init(1 + (Storage::kStagesScales ? kWarp : 0), kConsumerWarps);
     shared.work_ring.init(1, kConsumerWarps + 1 + Storage::kStagesScales);
     Barrier::publish_inits();
   }
-  cluster_sync();
+  __syncthreads();
   if (warp < kConsumerWarps) {
-    grow_registers<232>();
+    grow_registers<Storage::kConsumerRegisters>();
     Consumer<Storage, kA, kB>(params, shared, warp).run();
   } else {
-    shrink_registers<40>();
+    shrink_registers<3 * kRegistersAtLaunch - 2 * Storage::kConsumerRegisters>();
     if (warp == kConsumerWarps) {
       load_operands(params, shared);
     } else if (warp == kConsumerWarps + 1) {
       if constexpr (Storage::kStagesScales) load_scales(params, shared);
     } else if (warp == kConsumerWarps + 2 && lane() == 0) {
-      find_work(params.schedule, shared);
+      find_work(params, shared);
     }
   }
-  __syncwarp();
-  cluster_sync();  // A block must outlive its twin's arrivals at its barriers.
 }
 
-template <typename Storage>
+template <te_sm90_scaling kScaling>
 te_status launch(const te_context *context, const te_sm90_params &params, te_dtype a, te_dtype b) {
+  using Storage = Shared<kScaling>;
   constexpr int kSharedBytes = offsetof(Storage, work) + sizeof(Storage::work);
   static_assert(kSharedBytes <= 227 * 1024);
-  const auto kernel = a == TE_E5M2   ? fp8_gemm<Storage, Storage::X ? TE_E4M3 : TE_E5M2, TE_E4M3>
-                      : b == TE_E5M2 ? fp8_gemm<Storage, TE_E4M3, Storage::X ? TE_E4M3 : TE_E5M2>
-                                     : fp8_gemm<Storage, TE_E4M3, TE_E4M3>;
+  auto kernel = fp8_gemm<Storage, TE_E4M3, TE_E4M3>;
+  if (a == TE_E5M2) kernel = fp8_gemm<Storage, TE_E5M2, TE_E4M3>;
+  if (b == TE_E5M2) kernel = fp8_gemm<Storage, TE_E4M3, TE_E5M2>;
   TE_TRY(te_cuda_check(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes), "fp8_gemm"));
-  const te_schedule &schedule = params.schedule;
-  const int64_t clusters = te_min(te_count_units(&schedule, te_row_tile_bound(&schedule)),
-                                  te_cuda_device(context).multiprocessors / schedule.cluster);
-  cudaLaunchAttribute attribute{};
-  attribute.id = cudaLaunchAttributeClusterDimension;
-  attribute.val.clusterDim = {unsigned(schedule.cluster), 1, 1};
-  const cudaLaunchConfig_t config{dim3(clusters * schedule.cluster), kThreads,   kSharedBytes,
-                                  te_cuda_stream(context),           &attribute, 1};
-  return te_cuda_check(cudaLaunchKernelEx(&config, kernel, params), "fp8_gemm");
+  const int64_t tiles = te_count_work(&params.schedule, te_row_tile_bound(&params.schedule));
+  const unsigned blocks = te_min(tiles, te_cuda_device(context).multiprocessors);
+  kernel<<<blocks, kThreads, kSharedBytes, te_cuda_stream(context)>>>(params);
+  return te_cuda_launched("fp8_gemm");
 }
 
 }  // namespace
@@ -199,18 +195,15 @@ te_status launch(const te_context *context, const te_sm90_params &params, te_dty
 
 te_status te_sm90_launch(const te_context *context, const te_sm90_params *params, te_sm90_scaling scaling,
                          te_dtype a, te_dtype b) {
-  using namespace te::sm90;
-  const int alt = getenv("TE_TUNE_ALT") ? atoi(getenv("TE_TUNE_ALT")) : 0;  // TUNE
-#define ALT(n, s1, b1, s2, b2) if (alt == n && scaling == TE_SM90_TILES) return launch<Shared<TE_SM90_TILES, s1, b1, n>>(context, *params, a, b); if (alt == n && scaling == TE_SM90_COLUMNS) return launch<Shared<TE_SM90_COLUMNS, s2, b2, n>>(context, *params, a, b);
-  ALT(1,4,2,4,1) ALT(2,4,2,4,1) ALT(3,4,2,4,1) ALT(4,3,4,3,4)
+  using te::sm90::launch;
   switch (scaling) {
     case TE_SM90_FAST:
-      return launch<Shared<TE_SM90_FAST, 4, 2>>(context, *params, a, b);
+      return launch<TE_SM90_FAST>(context, *params, a, b);
     case TE_SM90_PROMOTED:
-      return launch<Shared<TE_SM90_PROMOTED, 4, 2>>(context, *params, a, b);
+      return launch<TE_SM90_PROMOTED>(context, *params, a, b);
     case TE_SM90_TILES:
-      return launch<Shared<TE_SM90_TILES, 4, 2>>(context, *params, a, b);
+      return launch<TE_SM90_TILES>(context, *params, a, b);
     default:
-      return launch<Shared<TE_SM90_COLUMNS, 4, 1>>(context, *params, a, b);
+      return launch<TE_SM90_COLUMNS>(context, *params, a, b);
   }
 }

@@ -39,7 +39,8 @@ typedef struct {
   te_sm90_scales a_scales, b_scales;
   te_tensor bias; /* float32, or absent. */
   te_tensor out;
-  bool has_out_map; /* Otherwise, and for partial boxes, elements are stored one by one. */
+  uint32_t *claimed; /* Counts the tiles that blocks have claimed, from 0; NULL deals them out in turn. */
+  bool has_out_map;  /* Otherwise, and for partial boxes, elements are stored one by one. */
   bool accumulate;
 } te_sm90_params;
 

@@ -8,9 +8,11 @@ namespace te::sm90 {
 
 constexpr int kWarpgroup = 128;
 constexpr int kConsumerWarps = 8;
-constexpr int kHalves = TE_SM90_TILE_COLUMNS / TE_TILE;
+constexpr int kSides = TE_SM90_TILE_COLUMNS / TE_TILE;  // Of a tile: one for each consumer warpgroup.
+constexpr int kHalfRows = 64;
+constexpr int kHalves = TE_TILE / kHalfRows;
 constexpr int kBoxBytes = TE_TILE * TE_SM90_BOX_BYTES;
-constexpr int kWorkSlots = 4;
+constexpr int kWorkSlots = 2;
 
 // Slots that a producer fills and consumers empty, in order and without end.
 template <int kSlots>
@@ -46,25 +48,31 @@ struct alignas(1024) StoreBox {
   __device__ uint4 *at(int row, int vector) { return &vectors[row][vector ^ row % 8]; }
 };
 
-template <te_sm90_scaling kScalingMode, int kStageCount, int kStoreBoxCount, int kX = 0>
+template <te_sm90_scaling kScalingMode>
 struct Shared {
-  static constexpr int X = kX;
   static constexpr te_sm90_scaling kScaling = kScalingMode;
-  static constexpr int kStages = kStageCount;
-  static constexpr int kStoreBoxes = kStoreBoxCount;
   static constexpr bool kStagesScales = kScaling == TE_SM90_TILES || kScaling == TE_SM90_COLUMNS;
+  static constexpr int kStages = 4;
+  // Column scales take the room of the second store box, and need more registers.
+  static constexpr int kStoreBoxes = kScaling == TE_SM90_COLUMNS ? 1 : 2;
+  static constexpr int kConsumerRegisters = kScaling == TE_SM90_COLUMNS ? 240 : 232;
 
   alignas(1024) uint8_t a[kStages][kBoxBytes];
-  uint8_t b[kStages][kHalves][kBoxBytes];
+  uint8_t b[kStages][kSides][kBoxBytes];
   StoreBox store_boxes[kConsumerWarps][kStoreBoxes];
   float a_scales[kStages][TE_TILE];
-  alignas(16) float b_scales[kStages][kScaling == TE_SM90_COLUMNS ? TE_SM90_TILE_COLUMNS : kHalves];
+  alignas(16) float b_scales[kStages][kScaling == TE_SM90_COLUMNS ? TE_SM90_TILE_COLUMNS : kSides];
   Ring<kStages> stages;
   Ring<kWorkSlots> work_ring;
   te_work work[kWorkSlots];  // A negative depth ends the kernel.
 };
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
+
+// The first of a consumer warp's 16 rows in one half of the tile.
+__device__ __forceinline__ int strip_row(int warp, int half) {
+  return half * kHalfRows + warp % 4 * TE_SM90_STORE_ROWS;
+}
 
 // Runs `body` on each tile of this block, in all lanes of a warp.
 template <typename Storage, typename Body>
@@ -84,7 +92,8 @@ __device__ __forceinline__ uint32_t scale_offset(const te_sm90_scales &scales, i
   return (min(row, limit - 1) >> scales.row_shift) * scales.row_stride;
 }
 
-__device__ __forceinline__ const float *scale_address(const te_sm90_scales &scales, int owner, int row, int limit) {
+__device__ __forceinline__ const float *scale_address(const te_sm90_scales &scales, int owner, int row,
+                                                      int limit) {
   return scales.data + owner * scales.owner_stride + scale_offset(scales, row, limit);
 }
 

@@ -1,14 +1,14 @@
 /* Host side of the Hopper product: what it takes, its tensor maps and its schedule. */
 #include <pthread.h>
-#include <stdlib.h>
 
 #include "cuda/sm90/launch.h"
 
-enum { BAND_TILES = 16, WHOLE_AXIS_SHIFT = 31 };
+enum { WHOLE_AXIS_SHIFT = 31 };
 
 static bool takes_scales(const te_quantized *q) {
   const te_format format = q->format;
-  return (format.block_rows & (format.block_rows - 1)) == 0 && (format.block_columns == 0 || format.block_columns == TE_TILE) &&
+  return (format.block_rows & (format.block_rows - 1)) == 0 &&
+         (format.block_columns == 0 || format.block_columns == TE_TILE) &&
          q->scale.shape[1] * q->scale.stride[1] <= UINT32_MAX;
 }
 
@@ -57,18 +57,8 @@ static te_status map_tensor(const te_tensor *t, unsigned box_rows, CUtensorMap *
   return TE_FAIL(TE_DEVICE_ERROR, "cuTensorMapEncodeTiled failed with error %d", (int)result);
 }
 
-/* Pairs of blocks share their tile of b, unless a lone row tile would leave every second block idle. */
-static te_schedule schedule_of(const te_gemm_args *args) {
-  int32_t cluster = args->out.shape[1] > TE_TILE ? 2 : 1;
-  if (getenv("TE_TUNE_CLUSTER")) cluster = atoi(getenv("TE_TUNE_CLUSTER")); /* TUNE */
-  if (getenv("TE_TUNE_BAND"))
-    return te_schedule_of(args, TE_SM90_TILE_COLUMNS, cluster,
-                          atoi(getenv("TE_TUNE_BAND")) / cluster); /* TUNE */
-  return te_schedule_of(args, TE_SM90_TILE_COLUMNS, cluster, BAND_TILES / cluster);
-}
-
 te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config) {
-  te_sm90_params params = {.schedule = schedule_of(args),
+  te_sm90_params params = {.schedule = te_schedule_of(args, TE_SM90_TILE_COLUMNS),
                            .a_scales = scales_of(&args->a),
                            .b_scales = scales_of(&args->b),
                            .bias = args->bias,
@@ -83,5 +73,6 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
     TE_TRY(te_cuda_convert_to_scratch(context, &plain, TE_F32, args->bias.shape[2], &params.bias));
     if (params.bias.shape[1] == 1) params.bias.stride[1] = 0;
   }
+  if (args->grouping != TE_DENSE) TE_TRY(te_cuda_zeroed_words(context, 1, &params.claimed));
   return te_sm90_launch(context, &params, scaling_of(args, config), args->a.data.dtype, args->b.data.dtype);
 }

@@ -11,16 +11,6 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-__device__ __forceinline__ uint32_t cluster_rank() {
-  uint32_t rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-__device__ __forceinline__ void cluster_sync() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-}
-
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -37,22 +27,13 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  // Makes every init visible to the cluster and to TMA, once a cluster_sync follows.
+  // Makes every init visible to TMA, once a __syncthreads follows.
   static __device__ void publish_inits() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  // Arrives at this barrier's twin in block `rank` of the cluster.
-  __device__ void arrive_at(uint32_t rank) {
-    asm volatile(
-        "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(address()),
-        "r"(rank)
-        : "memory");
   }
 
   __device__ void arrive_expecting(int bytes) {
@@ -99,16 +80,6 @@ __device__ __forceinline__ void load_box(const CUtensorMap &map, Corner at, void
       : "memory");
 }
 
-// Loads into the same place in both blocks of a pair, and signals the same barrier in each.
-__device__ __forceinline__ void load_box_for_pair(const CUtensorMap &map, Corner at, void *target,
-                                                  Barrier &landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
-      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(landed.address()), "h"(uint16_t{3})
-      : "memory");
-}
-
 // Every thread that wrote `source` must have called publish_to_tma, and synchronised with this one.
 __device__ __forceinline__ void store_box(const CUtensorMap &map, Corner at, const void *source) {
   asm volatile(
@@ -148,7 +119,7 @@ __device__ __forceinline__ uint64_t describe_operand(uint32_t address) {
 // here.
 __device__ __forceinline__ void pin(Fragment &d) {
 #pragma unroll
-  for (float &value : d) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kFragment; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 __device__ __forceinline__ void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -175,17 +146,6 @@ __device__ __forceinline__ void wait_for_multiplies() {
       "}, %64, %65, adds, 1, 1;\n}" \
       : TE_SIXTEEN(0), TE_SIXTEEN(16), TE_SIXTEEN(32), TE_SIXTEEN(48) \
       : "l"(a), "l"(b), "r"(int{adds}))
-#define TE_WGMMA_RS(types) \
-  asm volatile( \
-      "{\n.reg .pred adds;\nsetp.ne.b32 adds, %69, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {" \
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
-      "}, {%64, %65, %66, %67}, %68, adds, 1, 1;\n}" \
-      : TE_SIXTEEN(0), TE_SIXTEEN(16), TE_SIXTEEN(32), TE_SIXTEEN(48) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{adds}))
 // clang-format on
 
 // d = a * b^T over 32 elements of K, added to d if `adds`.
@@ -198,22 +158,6 @@ __device__ __forceinline__ void multiply_32(Fragment &d, uint64_t a, uint64_t b,
   } else {
     TE_WGMMA("e4m3.e4m3");
   }
-}
-
-template <te_dtype kA, te_dtype kB>
-__device__ __forceinline__ void multiply_32(Fragment &d, const uint32_t (&a)[4], uint64_t b, bool adds) {
-  if constexpr (kA == TE_E5M2) {
-    TE_WGMMA_RS("e5m2.e4m3");
-  } else if constexpr (kB == TE_E5M2) {
-    TE_WGMMA_RS("e4m3.e5m2");
-  } else {
-    TE_WGMMA_RS("e4m3.e4m3");
-  }
-}
-
-__device__ __forceinline__ void load_fragments(uint32_t row, uint32_t (&r)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row) : "memory");
 }
 
 }  // namespace te::sm90
