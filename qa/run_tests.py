@@ -21,7 +21,10 @@ PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pyt
 # Graph capture, memory statistics and recovery from a failed allocation need it: see --keep-caching.
 UNCACHED_TOOLS = ("memcheck", "initcheck")
 NEEDS_CACHING = "cuda_graph or memory or running_out"
-TOOL_OPTIONS = {"memcheck": [], "initcheck": [], "racecheck": ["--kernel-name", "kns=_ZN2te"]}
+
+# initcheck has to see every kernel's writes; the others are much faster when they watch only this library's.
+OWN_KERNELS = ["--kernel-name", "kns=_ZN2te"]
+TOOL_OPTIONS = {"memcheck": OWN_KERNELS, "initcheck": [], "racecheck": OWN_KERNELS}
 
 
 def pytest_command(python: str, abi: str, folder: Path) -> list[str]:

@@ -213,9 +213,8 @@ def quantize_fused(
 ) -> Casted:
     """Quantizes one matrix in groups, through a gather or through a gate."""
     plan, number = (None, 0) if groups is None else groups
-    up, activation, gradient, row_weight, joined = gate or (None, 0, None, None, False)
-    fusions = (plan, number, gather, up, activation, gradient, row_weight, joined)
-    return _casted(_quantize_fused(x, *cast, rows, columns, sums_dtype, *fusions, after), cast)
+    fusions: tuple[Any, ...] = (plan, number, gather, *(gate or (None, 0, None, None, False)), after)
+    return _casted(_quantize_fused(x, *cast, rows, columns, sums_dtype, *fusions), cast)
 
 
 @traceable("(Tensor data, Tensor? scale, int rows, int columns, int kind, ScalarType dtype) -> Tensor")
