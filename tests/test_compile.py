@@ -5,6 +5,7 @@ import pytest
 import torch
 from common import RECIPES, STATELESS, assert_same_bits, bits, leaf, step, uneven
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import transformer_engine_torch as te
 
@@ -48,8 +49,17 @@ def run(function, leaves, others, dy):
     return step(lambda: function(*leaves, *others), leaves, dy)
 
 
-@pytest.mark.parametrize("recipe", STATELESS)
-@pytest.mark.parametrize("kind", ["linear", "grouped_linear", "einsum", "gated_mlp", "moe_mlp"])
+KINDS = ["linear", "grouped_linear", "einsum", "gated_mlp", "moe_mlp"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [
+        ("linear", "row"),
+        ("linear", "block"),
+        *zip(KINDS, ["mxfp8", "block", "row", "current", "block"], strict=True),
+    ],
+)
 def test_one_graph_gives_eagers_bytes_for_changing_token_counts(device, kind, recipe):
     function = function_of(kind, RECIPES[recipe])
     counter = CompileCounterWithBackend("inductor")
@@ -59,6 +69,38 @@ def test_one_graph_gives_eagers_bytes_for_changing_token_counts(device, kind, re
         dy = torch.randn_like(function(*leaves, *others))
         assert_same_bits(run(compiled, leaves, others, dy), run(function, leaves, others, dy))
     assert counter.frame_count <= 3  # Static, dynamic, and once where the number of scale blocks leaves 1.
+
+
+@pytest.mark.parametrize("recipe", STATELESS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_recipe_traces_with_symbolic_sizes(kind, recipe):
+    function, (leaves, others) = function_of(kind, RECIPES[recipe]), operands_of(kind, 40, "cpu")
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    dy = torch.randn_like(function(*leaves, *others))
+    assert_same_bits(run(compiled, leaves, others, dy), run(function, leaves, others, dy))
+
+
+def test_one_tensor_as_two_operands_gets_both_gradients():
+    def function(a, axes):
+        return te.linear(a, a) + te.gated_mlp(a, a, a, a) + te.scaled_dot_general(a, a, axes)
+
+    a, dy, axes = leaf((24, 24), "cpu"), uneven((24, 24), "cpu"), (((1,), (0,)), ((), ()))
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(
+        run(compiled, [a], [axes], dy), run(function, [a], [axes], dy), rtol=1e-4, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_selective_checkpointing_may_keep_any_operator(device, kind):
+    function, (leaves, others) = function_of(kind, None), operands_of(kind, 40, device)
+    dy = torch.randn_like(function(*leaves, *others))
+    for kept in ("gemm", "linear", "_te"):
+        contexts = partial(
+            create_selective_checkpoint_contexts, lambda _, op, *a, kept=kept, **k: kept in str(op)
+        )
+        wrapped = partial(checkpoint, function, use_reentrant=False, context_fn=contexts)
+        assert_same_bits(run(wrapped, leaves, others, dy), run(function, leaves, others, dy))
 
 
 def test_delayed_scaling_compiles_around_a_break(device):
@@ -117,7 +159,7 @@ class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
 @pytest.mark.parametrize("traced", [True, False], ids=["functional", "native"])
 def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     """On the arguments that the layers really pass. Routing has its own such test."""
-    monkeypatch.setattr(torch.compiler, "is_dynamo_compiling", lambda: traced)
+    monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: int(traced))
     with Recorder() as recorder:
         for kind, recipe in (("linear", "current"), ("gated_mlp", "mxfp8"), ("grouped_linear", "block")):
             leaves, others = operands_of(kind, 40, device)
@@ -128,7 +170,7 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     # opcheck looks for mutation with allclose, which FP8 tensors lack.
     monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
     expected = {"quantize", "quantize_fused", "dequantize", "gemm", "plan_groups", "record_amax"}
-    expected |= {"linear_forward", "linear_backward"}
+    expected |= set() if traced else {"linear_forward", "linear_backward"}
     assert {op._opname for op, _ in recorder.calls.values()} == expected
     for op, arguments in recorder.calls.values():
         torch.library.opcheck(op, tuple(arguments))

@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import reference
 import torch
 from common import assert_product, assert_same_bits, leaf, step, uneven
+from torch._subclasses import FakeTensorMode
 
 import transformer_engine_torch as te
 
@@ -64,3 +67,15 @@ def test_the_history_follows_the_layer(device):
     layer.to(device, torch.bfloat16).recipe = te.DelayedScaling(amax_history_len=2)
     x = leaf((9, 40), device, torch.bfloat16)
     assert_same_bits(layer(x), te.linear(x, layer.weight, layer.bias))
+
+
+def test_tracing_and_inference_copies_leave_a_usable_history():
+    layer, x = te.Linear(40, 24, recipe=te.DelayedScaling()), leaf((9, 40), "cpu")
+    expected = te.linear(x, layer.weight, layer.bias)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        layer(x)
+    assert_same_bits(layer(x), expected)
+    with torch.inference_mode():
+        twin = copy.deepcopy(layer)
+    twin.load_state_dict(layer.state_dict(), assign=True)
+    assert_same_bits(train(twin, x, torch.ones(9, 24))[0], expected)

@@ -259,6 +259,7 @@ L, S = torch.ones(2, 4, 6), torch.ones(2, 4, 2)
             "gradient",
         ),
         (lambda: te.gemm(A, B, config=te.GemmConfig(accumulate=True)), ValueError, "out is None"),
+        (lambda: te.gemm(A, B, out=torch.ones(8).unfold(0, 5, 1), config=FLOAT32), ValueError, "overlap"),
         (lambda: te.gemm(A, B, config={}), TypeError, "config is {}"),
         (lambda: te.gemm(A, B.to("meta")), ValueError, "b is on meta but a is on cpu"),
         (lambda: te.gemm(A, B, contracting_dims=((2,), (1,))), ValueError, "2 axes"),

@@ -22,6 +22,7 @@ from common import (
     uneven,
 )
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
@@ -232,7 +233,9 @@ def test_backward_twice_and_a_layer_used_twice(device, recipe):
         assert_same_bits(torch.autograd.grad(layer(layer(x)), layer.weight, dy)[0], separate[0] + separate[1])
 
 
-def test_second_derivatives_are_refused():
+def test_second_and_forward_derivatives_are_refused():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        te.linear(forward_ad.make_dual(torch.ones(4, 8), torch.ones(4, 8)), torch.ones(8, 8))
     x = leaf((4, 8), "cpu")
     with pytest.raises(RuntimeError, match="differentiable once"):
         torch.autograd.grad(te.Linear(8, 8)(x).sum(), x, create_graph=True)

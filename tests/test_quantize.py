@@ -127,9 +127,11 @@ def test_results_are_plain_data(device):
     assert quantized.data.is_contiguous()
     assert not quantized.scale.requires_grad
     assert not quantized.dequantize().requires_grad
-    stored = pickle.dumps(quantized.format)
-    assert b"_formats" not in stored
-    assert pickle.loads(stored) == te.Format()
+    for format in (reference.PER_TENSOR, reference.MX):
+        x = uneven((4, 70), device)
+        stored = pickle.dumps(te.quantize(x, te.Format(*format)))
+        assert b"transformer_engine_torch._" not in stored
+        assert_quantized(pickle.loads(stored), x, format)
 
 
 @pytest.mark.cuda
@@ -173,7 +175,7 @@ ONES = torch.ones(4, 6)
         (lambda: te.quantize(ONES.to_sparse()), TypeError, "x is sparse"),
         (lambda: te.quantize(ONES, E4M3), TypeError, "format is .*te.Format"),
         (lambda: te.Format(torch.float16), TypeError, "dtype is torch.float16"),
-        (lambda: te.Format(block=(0, 1)), ValueError, r"block is \(0, 1\)"),
+        (lambda: te.Format(block=(0, 1)), ValueError, "a side of block is 0"),
         (lambda: te.Format(block=(1, 2, 3)), ValueError, "two sides"),
         (lambda: te.Format(block=128), TypeError, "block is 128"),
         (lambda: te.Format(scale="fp16"), ValueError, "scale is 'fp16'"),

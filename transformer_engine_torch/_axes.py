@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 from ._checks import shape_text
 
@@ -19,7 +19,7 @@ def axis_pair(name: str, pair: Any, ranks: tuple[int, int]) -> tuple[list[int], 
 
 def _axes(name: str, given: Any, rank: int) -> list[int]:
     listed = given if isinstance(given, (tuple, list)) else [given]
-    if not all(hasattr(axis, "__index__") for axis in listed):
+    if not all(isinstance(axis, (int, SupportsIndex)) for axis in listed):
         raise TypeError(f"{name} holds {given!r}; axes must be integers")
     axes = [operator.index(axis) for axis in listed]
     if not all(-rank <= axis < rank for axis in axes):

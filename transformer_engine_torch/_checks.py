@@ -1,9 +1,12 @@
 """Argument checks shared by the public functions. They run before anything is launched."""
 
+import operator
 from collections.abc import Sequence
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake as is_fake
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -13,6 +16,16 @@ INDICES = (torch.int32, torch.int64)
 def shape_text(shape: Sequence[int]) -> str:
     """A shape for an error message. `int` pins symbolic sizes, so that tracing gives eager's words."""
     return "[" + ", ".join([str(int(size)) for size in shape]) + "]"
+
+
+def check_count(name: str, value: object, lowest: int = 0) -> int:
+    """Any kind of integer but a bool, from `lowest` on, as an int."""
+    if isinstance(value, bool) or not isinstance(value, (int, SupportsIndex)):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    count = value if isinstance(value, int) else operator.index(value)
+    if not lowest <= count < 2**62:
+        raise ValueError(f"{name} is {count}; it must be at least {lowest}, and below 2**62")
+    return count
 
 
 def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:

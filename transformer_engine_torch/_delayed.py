@@ -24,7 +24,12 @@ NO_HISTORIES = Histories()
 def fitting_history(history: Tensor | None, recipe: DelayedScaling, device: torch.device) -> Tensor:
     """`history` if it still suits the recipe and the device, or else an empty one. A row serves each role."""
     shape = (len(Histories._fields), _HEADER + recipe.amax_history_len)
-    if history is not None and history.shape == shape and history.device == device:
+    if (
+        history is not None
+        and history.shape == shape
+        and history.device == device
+        and not history.is_inference()
+    ):
         return history
     with torch.inference_mode(False):  # A first call under inference_mode must not spoil later training.
         return torch.zeros(shape, dtype=torch.float32, device=device)

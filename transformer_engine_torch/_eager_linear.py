@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _settings
 from ._formats import Cast
@@ -111,8 +112,8 @@ def eager_linear(
 ) -> Tensor:
     """`x` is [M, K] and `weight` [N, K]."""
     plan = _plan(recipe, (x.shape, x.dtype), (weight.shape, weight.stride(), weight.dtype), dtype)
-    if torch.is_grad_enabled() and (
-        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    ):
+    trains = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    # Under forward-mode AD the function raises, where a bare call would drop the tangent.
+    if (trains and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
         return _EagerLinear.apply(x, weight, bias, plan)
     return _forward(x, weight, bias, plan, None, None, None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._checks import FP8, check_dtype
+from ._checks import FP8, check_count, check_dtype
 
 TILE = 128
 SCALE_KINDS = ("fp32", "pow2", "e8m0")  # In the order of te_scale_kind.
@@ -22,18 +22,14 @@ class Format:
 
     def __post_init__(self) -> None:
         check_dtype("dtype", self.dtype, FP8)
-        if not isinstance(self.block, (tuple, list)) or not all(_is_side(side) for side in self.block):
+        if not isinstance(self.block, (tuple, list)):
             raise TypeError(f"block is {self.block!r}; it must be a pair of integers or None")
-        if len(self.block) != 2 or not all(side is None or 0 < side < 2**62 for side in self.block):
-            raise ValueError(f"block is {self.block!r}; it must have two sides, each positive or None")
+        if len(self.block) != 2:
+            raise ValueError(f"block is {self.block!r}; it must have two sides")
+        sides = [None if side is None else check_count("a side of block", side, 1) for side in self.block]
+        object.__setattr__(self, "block", tuple(sides))
         if self.scale not in SCALE_KINDS:
             raise ValueError(f"scale is {self.scale!r}; it must be one of {SCALE_KINDS}")
-        if isinstance(self.block, list):
-            object.__setattr__(self, "block", tuple(self.block))
-
-
-def _is_side(side: object) -> bool:
-    return side is None or (isinstance(side, int) and not isinstance(side, bool))
 
 
 class Cast(NamedTuple):

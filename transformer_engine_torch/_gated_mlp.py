@@ -11,6 +11,7 @@ from ._gemm_ops import gemm_into
 from ._linear import check_input_width
 from ._products import (
     as_rows,
+    distinct,
     forward_product,
     input_gradient,
     like_input,
@@ -117,4 +118,4 @@ def gated_mlp(
     check_same_device("x", x, **weights)
     wanted = wanted_gradients(x, gate_weight, up_weight, down_weight)
     call = MlpCall(recipe, activation_code(activation), output_dtype(x, **weights), wanted)
-    return like_input(_GatedMlp.apply(as_rows(x), gate_weight, up_weight, down_weight, call), x)
+    return like_input(_GatedMlp.apply(*distinct(as_rows(x), gate_weight, up_weight, down_weight), call), x)

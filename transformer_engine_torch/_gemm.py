@@ -9,7 +9,16 @@ from torch import Tensor
 
 from . import _gemm_ops, _settings
 from ._axes import axis_pair, check_paired_sizes, free_axes
-from ._checks import FLOATS, FP8, check_dtype, check_same_device, check_shape, check_tensor, shape_text
+from ._checks import (
+    FLOATS,
+    FP8,
+    check_count,
+    check_dtype,
+    check_same_device,
+    check_shape,
+    check_tensor,
+    shape_text,
+)
 from ._formats import E8M0, block_count
 from ._group_plan import GroupSizes, plan_user_groups
 from ._quantize import Quantized, checked_operand, raw_scale
@@ -87,6 +96,16 @@ def _check_bias(bias: Tensor | None, shape: list[int]) -> None:
         check_shape("bias", bias, shape)
 
 
+def _may_overlap(tensor: Tensor) -> bool:
+    """False if each axis steps past all that the finer ones span."""
+    axes = [(stride, size) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return tensor.numel() > 0 and any(
+        stride
+        <= sum([step * (count - 1) for j, (step, count) in enumerate(axes) if j != i and step <= stride])
+        for i, (stride, _) in enumerate(axes)
+    )
+
+
 def _check_out(out: Tensor | None, shape: list[int], config: GemmConfig) -> None:
     if out is None:
         if config.accumulate:
@@ -96,10 +115,7 @@ def _check_out(out: Tensor | None, shape: list[int], config: GemmConfig) -> None
     check_shape("out", out, shape)
     if out.requires_grad and torch.is_grad_enabled():
         raise ValueError("out requires a gradient, but gemm is not differentiable")
-    if (
-        any(stride == 0 and size > 1 for size, stride in zip(out.shape, out.stride(), strict=True))
-        and out.numel()
-    ):
+    if _may_overlap(out):
         raise ValueError(f"out has strides {shape_text(out.stride())}; its elements must not overlap")
 
 
@@ -192,11 +208,7 @@ def _block_size(depth: int, blocks: int, given: int | None) -> int:
                 "block_size must be given"
             )
         return depth // blocks if blocks else 1
-    if not isinstance(given, int) or isinstance(given, bool):
-        raise TypeError(f"block_size is {given!r}; it must be an integer or None")
-    if given < 1:
-        raise ValueError(f"block_size is {given}; it must be positive")
-    return given
+    return check_count("block_size", given, 1)
 
 
 def _block_scaled(name: str, data: Tensor, scales: Tensor, block_size: int) -> Operand:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._checks import INDICES, check_same_device, check_shape, check_tensor
+from ._checks import INDICES, check_count, check_same_device, check_shape, check_tensor, is_fake
 from ._formats import TILE
 from ._native import native_op, traceable
 
@@ -34,7 +34,7 @@ def _check_host_sizes(sizes: list[int], rows: int) -> None:
 
 @traceable("(Tensor sizes, SymInt rows, Device device) -> Tensor")
 def _plan_groups(sizes: Tensor, rows: int, device: torch.device) -> Tensor:
-    if sizes.is_cpu and type(sizes) is Tensor:  # A fake tensor has no values; the compiled graph checks them.
+    if sizes.is_cpu and not is_fake(sizes):  # A fake tensor has no values; the compiled graph checks them.
         _check_host_sizes(sizes.tolist(), rows)
         sizes = sizes.clone().pin_memory() if device.type == "cuda" else sizes
     sizes = sizes.to(device, non_blocking=True)
@@ -51,9 +51,8 @@ def plan_groups(sizes: Tensor, rows: int) -> Groups:
 
 def plan_user_groups(group_sizes: GroupSizes, number: int, rows_name: str, rows: Tensor) -> Groups:
     if isinstance(group_sizes, (list, tuple)):
-        if not all(isinstance(size, (int, torch.SymInt)) for size in group_sizes):
-            raise TypeError(f"group_sizes is {group_sizes!r}; a list must hold integers")
-        group_sizes = torch.tensor(group_sizes, dtype=torch.int64, device="cpu")
+        counts = [check_count("an entry of group_sizes", size) for size in group_sizes]
+        group_sizes = torch.tensor(counts, dtype=torch.int64, device="cpu")
     check_tensor("group_sizes", group_sizes, INDICES)
     assert isinstance(group_sizes, Tensor)
     check_shape("group_sizes", group_sizes, [number])

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ._checks import FLOATS, check_tensor
+from ._checks import FLOATS, check_count, check_tensor
 from ._group_plan import GroupSizes, plan_user_groups
 from ._linear import check_layer
 from ._linear_function import apply_linear
@@ -49,11 +49,9 @@ class GroupedLinear(nn.Module):
         recipe: Recipe | None = None,
     ) -> None:
         super().__init__()
-        if min(num_groups, in_features, out_features) < 0:
-            raise ValueError(
-                f"num_groups, in_features and out_features are {num_groups}, {in_features} and "
-                f"{out_features}; none may be negative"
-            )
+        num_groups = check_count("num_groups", num_groups)
+        in_features = check_count("in_features", in_features)
+        out_features = check_count("out_features", out_features)
         self.recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.GroupedLinear")
         self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
         self.weight = nn.Parameter(

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from . import _main_grad, _shared_input
-from ._checks import FLOATS, check_same_device, check_shape, check_tensor, shape_text
+from ._checks import FLOATS, check_count, check_same_device, check_shape, check_tensor, is_fake, shape_text
 from ._delayed import NO_HISTORIES, Histories, fitting_history
 from ._eager_linear import eager_linear
 from ._linear_function import apply_linear
+from ._native import is_traced
 from ._products import as_rows, like_input, output_dtype
 from ._recipes import DENSE_DEFAULT, resolve, resolve_stateless
 from ._tensor_parallel import is_distributed, sharded_linear
@@ -55,7 +56,7 @@ def _linear(
     dtype = check_layer(x, weight, bias, 2)
     weight, main_grad = _main_grad.prepare(weight) if fuses_accumulation else (weight, None)
     rows, xq = as_rows(x), None
-    if histories.input is None and not torch.compiler.is_compiling():
+    if histories.input is None and not is_traced():
         slot = _shared_input.current.slot
         if slot is not None:
             xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
@@ -94,6 +95,8 @@ class Linear(nn.Linear):
         fuse_wgrad_accumulation: bool = False,
     ) -> None:
         resolved = resolve(recipe, DENSE_DEFAULT)
+        in_features = check_count("in_features", in_features)
+        out_features = check_count("out_features", out_features)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.recipe = resolved
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
@@ -109,7 +112,7 @@ class Linear(nn.Linear):
     def _forward_delayed(self, x: Tensor, recipe: DelayedScaling) -> Tensor:
         weight = self.weight
         history = fitting_history(self._amax_history, recipe, weight.device)
-        if history is not self._amax_history:
+        if history is not self._amax_history and not is_fake(history):
             self._amax_history = history
         return _linear(
             x, weight, self.bias, recipe, Histories(*history.unbind()), self.fuse_wgrad_accumulation
@@ -118,7 +121,7 @@ class Linear(nn.Linear):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """The history describes the old weights. It is cleared in place: a CUDA graph may point at it."""
         super()._load_from_state_dict(*args, **kwargs)
-        if self._amax_history is not None:
+        if self._amax_history is not None and not self._amax_history.is_inference():
             self._amax_history.zero_()
 
     def extra_repr(self) -> str:

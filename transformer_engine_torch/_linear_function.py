@@ -10,6 +10,7 @@ from ._delayed import NO_HISTORIES, Histories, record_step
 from ._formats import Cast
 from ._group_plan import Groups
 from ._products import (
+    distinct,
     forward_product,
     input_gradient,
     is_column_major,
@@ -114,4 +115,4 @@ def apply_linear(
     """
     plan, number = (None, 0) if groups is None else groups
     call = _Call(recipe, dtype, wanted_gradients(x, weight, bias), number)
-    return _LinearFunction.apply(x, weight, bias, plan, main_grad, histories, call, xq)
+    return _LinearFunction.apply(*distinct(x, weight), bias, plan, main_grad, histories, call, xq)

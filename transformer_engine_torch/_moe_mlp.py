@@ -4,6 +4,7 @@ The gather into expert order, the activation and the router weight all happen in
 before the down projection means that backward does not need the experts' outputs.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ._gated_mlp import MlpCall, activation_code, tensors_of
 from ._group_plan import Groups, plan_groups
 from ._linear import check_input_width
 from ._products import (
+    distinct,
     forward_product,
     input_gradient,
     output_dtype,
@@ -146,5 +148,6 @@ def moe_mlp(
     code = activation_code(activation)
     _check_operands(x, top_k_index, top_k_weights, gate_up_weight, down_weight)
     dtype = output_dtype(x, gate_up_weight=gate_up_weight, down_weight=down_weight)
-    operands = (x, top_k_weights, gate_up_weight, down_weight)
+    operands = distinct(x, top_k_weights, gate_up_weight, down_weight)
+    operator.index(gate_up_weight.shape[0])  # Dynamo cannot specialise a size inside an autograd function.
     return _MoeMlp.apply(*operands, top_k_index, MlpCall(recipe, code, dtype, wanted_gradients(*operands)))

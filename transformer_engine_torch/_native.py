@@ -61,6 +61,15 @@ def native_op(name: str) -> Callable[..., None]:
     return call
 
 
+def is_traced() -> bool:
+    """Whether a compiler or a dispatch mode watches the operators.
+
+    Either must see functional ones. Selective checkpointing, for one, skips an operator whose result it kept,
+    and a skipped native one would leave its output unwritten.
+    """
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def traceable(signature: str) -> Callable[[Function], Function]:
     """Makes a function that allocates its results and calls native operators one node of a compiled graph.
 
@@ -78,7 +87,7 @@ def traceable(signature: str) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            return op(*arguments) if torch.compiler.is_dynamo_compiling() else function(*arguments)
+            return op(*arguments) if is_traced() else function(*arguments)
 
         return cast(Function, call)
 

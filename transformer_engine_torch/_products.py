@@ -35,6 +35,14 @@ def wanted_gradients(*tensors: Tensor | None) -> tuple[bool, ...]:
     return tuple([enabled and tensor is not None and tensor.requires_grad for tensor in tensors])
 
 
+def distinct(*tensors: Tensor) -> list[Tensor]:
+    """Dynamo drops a gradient when an autograd function gets one tensor twice, so a repeat becomes a view."""
+    return [
+        each.view_as(each) if any(each is other for other in tensors[:i]) else each
+        for i, each in enumerate(tensors)
+    ]
+
+
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError("FP8 layers are differentiable once; create_graph=True is not supported")

@@ -28,6 +28,16 @@ class Quantized:
         batched = Operand(_as_batch(data), _as_batch(scale), *block)  # type: ignore[arg-type]
         return _quantize_ops.dequantize(batched, dtype).view(data.shape)
 
+    def __getstate__(self) -> tuple[Tensor, Tensor, Format]:
+        """As bytes, because plain pickle cannot load FP8 tensors."""
+        data, scale, *_ = checked_operand("this Quantized", self)
+        assert scale is not None
+        return data.view(torch.uint8), scale, self.format
+
+    def __setstate__(self, state: tuple[Tensor, Tensor, Format]) -> None:
+        data, scale, format = state
+        self.__dict__.update(data=data.view(format.dtype), scale=_public_scale(scale), format=format)
+
 
 def _check_format(name: str, format: object) -> None:
     if not isinstance(format, Format):
@@ -45,6 +55,10 @@ def _as_batch(tensor: Tensor) -> Tensor:
 
 def raw_scale(scale: Tensor) -> Tensor:
     return scale.detach() if scale.dtype == torch.float32 else scale.view(torch.uint8)
+
+
+def _public_scale(scale: Tensor) -> Tensor:
+    return scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
 
 
 def checked_operand(name: str, operand: Quantized | Tensor) -> Operand:
@@ -71,7 +85,7 @@ def _record(operand: Operand, leading: torch.Size, format: Format) -> Quantized:
     assert scale is not None
     if len(leading) > 1:
         data, scale = data.unflatten(0, leading), scale.unflatten(0, leading)
-    return Quantized(data, scale.view(torch.float8_e8m0fnu) if format.scale == "e8m0" else scale, format)
+    return Quantized(data, _public_scale(scale), format)
 
 
 def _quantize(x: Tensor, format: Format | None, pair: bool) -> list[Quantized]:

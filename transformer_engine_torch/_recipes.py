@@ -32,7 +32,10 @@ def resolve_stateless(recipe: Recipe | None, default: Recipe, caller: str) -> Re
 def support(recipe: Recipe | None, device: torch.device | str | int) -> str:
     """`"native"` if the recipe's dense products run on the device's FP8 units, else `"emulated"`."""
     recipe = resolve(recipe, DENSE_DEFAULT)
-    device = torch.device(device)
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device is {device!r}: {error}") from None
     if device.type == "cpu":
         return "emulated"
     if device.type != "cuda":
