@@ -18,13 +18,15 @@ def shape_text(shape: Sequence[int]) -> str:
     return "[" + ", ".join([str(int(size)) for size in shape]) + "]"
 
 
-def check_count(name: str, value: object, lowest: int = 0) -> int:
-    """Any kind of integer but a bool, from `lowest` on, as an int."""
+def check_count(name: str, value: object, lowest: int = 0, highest: int = 2**62) -> int:
+    """Any kind of integer but a bool, within the bounds, as an int."""
     if isinstance(value, bool) or not isinstance(value, (int, SupportsIndex)):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     count = value if isinstance(value, int) else operator.index(value)
-    if not lowest <= count < 2**62:
-        raise ValueError(f"{name} is {count}; it must be at least {lowest}, and below 2**62")
+    if count < lowest:
+        raise ValueError(f"{name} is {count}; it must be at least {lowest}")
+    if count > highest:
+        raise ValueError(f"{name} is {count}; it must be at most {highest}")
     return count
 
 

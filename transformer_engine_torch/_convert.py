@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from ._candidates import NOTE, Candidate, candidates, check_model, default_reason, obstacle, output_heads
+from ._checks import check_count
 from ._class_swap import derived_class, follows_class, original_class, set_class
 from ._dense_layers import convert_dense, is_dense, revert_dense
 from ._experts import convert_experts, revert_experts
@@ -19,10 +20,7 @@ Filter = Callable[[nn.Module, str], bool]
 
 
 def _check_options(min_features: object, filter_fn: object, fuse: object) -> None:
-    if not isinstance(min_features, int) or isinstance(min_features, bool):
-        raise TypeError(f"min_features is {min_features!r}; it must be an integer")
-    if min_features < 0:
-        raise ValueError(f"min_features is {min_features}; it must not be negative")
+    check_count("min_features", min_features)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn is {filter_fn!r}; it must be None or a function of (module, name)")
     if not isinstance(fuse, bool):

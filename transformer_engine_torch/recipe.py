@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import torch
 
+from ._checks import check_count
 from ._formats import Cast, Format, cast_of
 
 __all__ = [
@@ -48,8 +49,8 @@ class DelayedScaling(Recipe):
     _gradient = Float8CurrentScaling._gradient
 
     def __post_init__(self) -> None:
-        _check_integer("margin", self.margin, 0, 126)
-        _check_integer("amax_history_len", self.amax_history_len, 1, 2**24)
+        for name, lowest, highest in (("margin", 0, 126), ("amax_history_len", 1, 2**24)):
+            object.__setattr__(self, name, check_count(name, getattr(self, name), lowest, highest))
         if self.amax_compute_algo not in ("max", "most_recent"):
             raise ValueError(
                 f"amax_compute_algo is {self.amax_compute_algo!r}; it must be 'max' or 'most_recent'"
@@ -76,10 +77,3 @@ class MXFP8BlockScaling(Recipe):
     """An E8M0 scale for each 1x32 block."""
 
     _input = _weight = _gradient = cast_of(Format(block=(1, 32), scale="e8m0"))
-
-
-def _check_integer(name: str, value: object, lowest: int, highest: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}; it must be an integer")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{name} is {value}; it must be from {lowest} to {highest}")

@@ -47,6 +47,11 @@ static inline te_tensor new_tensor(te_dtype dtype, int64_t batch, int64_t rows, 
   return (te_tensor){data, dtype, {batch, rows, columns}, {rows * columns, columns, 1}};
 }
 
+static inline te_tensor transposed(te_tensor t) {
+  return (te_tensor){
+      t.data, t.dtype, {t.shape[0], t.shape[2], t.shape[1]}, {t.stride[0], t.stride[2], t.stride[1]}};
+}
+
 static inline te_groups plan_groups(int64_t *sizes, int64_t count, int64_t rows) {
   const te_context context = cpu_context();
   const te_tensor view = te_matrix(sizes, TE_I64, 1, count);

@@ -15,11 +15,6 @@ static bool failed_with(te_status status, te_code code, const char *words) {
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t count_blocks(int64_t extent, int64_t side) { return side ? (extent + side - 1) / side : 1; }
 
-static te_tensor transposed(te_tensor t) {
-  return (te_tensor){
-      t.data, t.dtype, {t.shape[0], t.shape[2], t.shape[1]}, {t.stride[0], t.stride[2], t.stride[1]}};
-}
-
 /* Of many magnitudes, so that a wrong scale shows. */
 static te_tensor random_tensor(int64_t batch, int64_t rows, int64_t columns) {
   const te_tensor t = new_tensor(TE_F32, batch, rows, columns);

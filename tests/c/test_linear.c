@@ -1,0 +1,67 @@
+/* The two-call dense layer, on small integers that E4M3 holds exactly under power-of-two scales. */
+#include "harness.h"
+
+enum { TOKENS = 37, PADDED_TOKENS = 48, WIDTH = 150, FEATURES = 131 };
+
+static float at(te_tensor t, int64_t row, int64_t column) {
+  return ((const float *)t.data)[row * t.stride[1] + column * t.stride[2]];
+}
+
+static te_tensor integers(int64_t rows, int64_t columns) {
+  const te_tensor t = new_tensor(TE_F32, 1, rows, columns);
+  for (int64_t i = 0; i < rows * columns; i++) ((float *)t.data)[i] = (float)(random_below(15) - 7);
+  return t;
+}
+
+/* out == a * b^T */
+static void check_product(te_tensor out, te_tensor a, te_tensor b) {
+  for (int64_t i = 0; i < out.shape[1]; i++) {
+    for (int64_t j = 0; j < out.shape[2]; j++) {
+      float sum = 0;
+      for (int64_t k = 0; k < a.shape[2]; k++) sum += at(a, i, k) * at(b, j, k);
+      CHECK(at(out, i, j) == sum);
+    }
+  }
+}
+
+static void test_layer(te_format tokens, te_format weights, bool column_major) {
+  const te_context context = cpu_context();
+  const te_linear_saved saved = {new_tensor(TE_E4M3, 1, WIDTH, PADDED_TOKENS),
+                                 new_tensor(TE_F32, 1, tokens.block_rows ? WIDTH : 1, 1),
+                                 weights.block_rows ? (te_tensor){0} : new_tensor(TE_F32, 1, 1, 2)};
+  te_linear_forward_args forward = {.size = sizeof forward,
+                                    .input_cast = {TE_E4M3, tokens},
+                                    .weight_cast = {TE_E4M3, weights},
+                                    .x = integers(TOKENS, WIDTH),
+                                    .weight = integers(FEATURES, WIDTH),
+                                    .y = new_tensor(TE_F32, 1, TOKENS, FEATURES - 1),
+                                    .saved = saved};
+  CHECK(te_linear_forward(&context, &forward, NULL).code == TE_INVALID);
+  CHECK(*(const uint8_t *)saved.x_t.data == POISON);
+  forward.y = new_tensor(TE_F32, 1, TOKENS, FEATURES);
+  CHECK_OK(te_linear_forward(&context, &forward, NULL));
+  check_product(forward.y, forward.x, forward.weight);
+
+  const te_linear_backward_args backward = {.size = sizeof backward,
+                                            .weight_cast = forward.weight_cast,
+                                            .gradient_cast = forward.input_cast,
+                                            .input_format = tokens,
+                                            .dy = integers(TOKENS, FEATURES),
+                                            .weight = forward.weight,
+                                            .saved = saved,
+                                            .dx = new_tensor(TE_F32, 1, TOKENS, WIDTH),
+                                            .dw = column_major
+                                                      ? transposed(new_tensor(TE_F32, 1, WIDTH, FEATURES))
+                                                      : new_tensor(TE_F32, 1, FEATURES, WIDTH)};
+  CHECK_OK(te_linear_backward(&context, &backward, NULL));
+  check_product(backward.dx, backward.dy, transposed(forward.weight));
+  check_product(backward.dw, transposed(backward.dy), transposed(forward.x));
+  release();
+}
+
+int main(void) {
+  const te_format whole = {0, 0, TE_SCALE_POW2};
+  test_layer(whole, whole, false);
+  test_layer((te_format){1, 128, TE_SCALE_POW2}, (te_format){128, 128, TE_SCALE_POW2}, true);
+  return 0;
+}
