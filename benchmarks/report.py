@@ -58,7 +58,7 @@ def table(report: dict[str, Any]) -> str:
     for row in report["rows"]:
         shapes = ", ".join(f"{shape['ratio']:.2f}" for shape in row["shapes"])
         required, goal = (f"{row[key]:.2f}" if row[key] else "" for key in ("required", "goal"))
-        ratio = f"{row['ratio']:.2f}"
+        ratio = f"{row['ratio']:.3f}"
         lines.append(
             "| "
             + " | ".join([row["row"], row["against"], ratio, shapes, required, goal, row["reached"]])
