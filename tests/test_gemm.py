@@ -142,6 +142,22 @@ def test_random_products(engine_device, seed):
         assert_product(te.gemm(a, b, config=te.GemmConfig(rng.choice(FLOATS), rng.random() < 0.5)), expected)
 
 
+@pytest.mark.parametrize("shape", [(301, 263, 259), (97, 129, 1027), (5, 700, 515), (1000, 3, 130)])
+def test_the_number_of_cpu_threads_changes_no_bit(shape):
+    a, b, expected = operands("tensor", *shape, "cpu")
+    threads = torch.get_num_threads()
+    try:
+        products = []
+        for count in (1, 2, 3, 7):
+            torch.set_num_threads(count)
+            products.append(te.gemm(a, b, config=FLOAT32))
+    finally:
+        torch.set_num_threads(threads)
+    assert relative_error(products[0], expected) < 1e-6
+    for product in products[1:]:
+        assert_same_bits(product, products[0])
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("pair", ["tensor", "row", "vector-tile", "vector-vector"])
 @pytest.mark.parametrize("precise", [True, False])

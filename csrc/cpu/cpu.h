@@ -41,6 +41,11 @@ typedef struct {
 
 te_microkernel te_cpu_microkernel(void);
 
+enum { TE_MAX_PANEL_ROWS = 32, TE_PACK_SPAN = 128 };
+
+/* packed[k][lane] = values[lane][k] for k < count. `values` has at least four rows, TE_PACK_SPAN apart. */
+void te_cpu_interleave(const float *values, int64_t lanes, int64_t count, float *packed);
+
 te_status te_cpu_plan_groups(const te_context *context, const te_tensor *sizes, int64_t rows,
                              const te_groups *groups);
 te_status te_cpu_quantize(const te_context *context, const te_quantize_args *args, te_extent extent);

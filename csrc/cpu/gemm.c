@@ -1,11 +1,11 @@
 /* The CPU product. Both operands are dequantized into float32 panels in the microkernel's order; threads then
- * take whole output tiles, so that the result does not depend on their number. Summing each span of K apart
- * before adding it to the tile keeps long sums accurate. */
+ * take all of K for their outputs, so that the result does not depend on their number. Summing each span of K
+ * apart before adding it to the tile keeps long sums accurate. */
 #include <string.h>
 
 #include "cpu/cpu.h"
 
-enum { TILE_ROWS = 96, TILE_COLUMNS = 128, DEPTH_SPAN = 256, PACK_SPAN = 128 };
+enum { TILE_ROWS = 96, TILE_COLUMNS = 128, DEPTH_SPAN = 256 };
 
 /* Rows of an operand, as panels of [depth][panel_rows]; the last panel is padded with zeros. */
 typedef struct {
@@ -26,20 +26,17 @@ typedef struct {
 } product;
 
 static void pack_panel(const operand *x, int64_t panel) {
-  float values[PACK_SPAN];
-  float *packed = x->panels + panel * x->panel_rows * x->depth;
-  for (int64_t k = 0; k < x->depth; k += PACK_SPAN) {
-    const int64_t count = te_min(PACK_SPAN, x->depth - k);
-    for (int64_t lane = 0; lane < x->panel_rows; lane++) {
-      const int64_t row = panel * x->panel_rows + lane;
-      if (row < x->rows) {
-        te_cpu_load_scaled(x->source, x->batch, x->owner, x->first_row + row, x->first_depth + k, count,
-                           values);
-      } else {
-        memset(values, 0, sizeof values);
-      }
-      for (int64_t i = 0; i < count; i++) packed[(k + i) * x->panel_rows + lane] = values[i];
+  _Alignas(64) float values[TE_MAX_PANEL_ROWS][TE_PACK_SPAN];
+  const int64_t top = panel * x->panel_rows;
+  const int64_t rows = te_min(x->panel_rows, x->rows - top);
+  memset(values + rows, 0, (size_t)(x->panel_rows - rows) * sizeof values[0]);
+  for (int64_t k = 0; k < x->depth; k += TE_PACK_SPAN) {
+    const int64_t count = te_min(TE_PACK_SPAN, x->depth - k);
+    for (int64_t lane = 0; lane < rows; lane++) {
+      te_cpu_load_scaled(x->source, x->batch, x->owner, x->first_row + top + lane, x->first_depth + k, count,
+                         values[lane]);
     }
+    te_cpu_interleave(&values[0][0], x->panel_rows, count, x->panels + top * x->depth + k * x->panel_rows);
   }
 }
 
@@ -58,8 +55,7 @@ static void add_row(const te_tensor *t, int64_t batch, int64_t row, int64_t colu
   for (int64_t i = 0; i < count; i++) sums[i] += values[i];
 }
 
-static void multiply_tile(const product *p, int64_t top, int64_t left) {
-  const int64_t rows = te_min(TILE_ROWS, p->a.rows - top);
+static void multiply_tile(const product *p, int64_t top, int64_t rows, int64_t left) {
   const int64_t columns = te_min(TILE_COLUMNS, p->b.rows - left);
   const int64_t depth = p->a.depth;
   _Alignas(64) float tile[TILE_ROWS][TILE_COLUMNS];
@@ -82,11 +78,17 @@ static void multiply_tile(const product *p, int64_t top, int64_t left) {
   }
 }
 
-static void multiply_tiles(int64_t begin, int64_t end, void *argument) {
+/* Threads share the output in strips, one panel high and one tile wide, which balance better than tiles.
+ * Each joins those of its strips that lie one under the other into tiles. */
+static void multiply_strips(int64_t begin, int64_t end, void *argument) {
   const product *p = argument;
-  const int64_t row_tiles = te_ceil_div(p->a.rows, TILE_ROWS);
-  for (int64_t tile = begin; tile < end; tile++) {
-    multiply_tile(p, tile % row_tiles * TILE_ROWS, tile / row_tiles * TILE_COLUMNS);
+  const int64_t height = p->kernel.rows;
+  const int64_t panels = te_ceil_div(p->a.rows, height);
+  for (int64_t strip = begin; strip < end;) {
+    const int64_t top = strip % panels * height;
+    const int64_t rows = te_min(te_min(TILE_ROWS, (end - strip) * height), p->a.rows - top);
+    multiply_tile(p, top, rows, strip / panels * TILE_COLUMNS);
+    strip += te_ceil_div(rows, height);
   }
 }
 
@@ -94,8 +96,8 @@ static void multiply(const te_context *context, product *p) {
   if (p->a.rows == 0) return;
   pack(context, &p->a);
   pack(context, &p->b);
-  const int64_t tiles = te_ceil_div(p->a.rows, TILE_ROWS) * te_ceil_div(p->b.rows, TILE_COLUMNS);
-  te_parallel(context, tiles, p->a.depth * TILE_COLUMNS, multiply_tiles, p);
+  const int64_t strips = te_ceil_div(p->a.rows, p->kernel.rows) * te_ceil_div(p->b.rows, TILE_COLUMNS);
+  te_parallel(context, strips, p->a.depth * p->kernel.rows, multiply_strips, p);
 }
 
 /* Narrows the whole problem to one matrix of the batch, or one group. */
