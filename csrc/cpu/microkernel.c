@@ -4,24 +4,26 @@
 
 #include "cpu/cpu.h"
 
-#define DEFINE_MICROKERNEL(name, rows, lanes, attributes)                                              \
-  __attribute__(attributes) static void name(int64_t depth, const float *a, const float *b, float *c,  \
-                                             int64_t c_pitch) {                                        \
-    typedef float vector __attribute__((vector_size((lanes) * sizeof(float)), aligned(4), may_alias)); \
-    vector sums[rows][2];                                                                              \
-    memset(sums, 0, sizeof sums);                                                                      \
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {                                      \
-      const vector left = ((const vector *)b)[2 * k];                                                  \
-      const vector right = ((const vector *)b)[2 * k + 1];                                             \
-      for (int row = 0; row < (rows); row++) {                                                         \
-        sums[row][0] += a[k * (rows) + row] * left;                                                    \
-        sums[row][1] += a[k * (rows) + row] * right;                                                   \
-      }                                                                                                \
-    }                                                                                                  \
-    for (int row = 0; row < (rows); row++) {                                                           \
-      ((vector *)(c + row * c_pitch))[0] += sums[row][0];                                              \
-      ((vector *)(c + row * c_pitch))[1] += sums[row][1];                                              \
-    }                                                                                                  \
+#define DEFINE_MICROKERNEL(name, rows, lanes, attributes)                                                \
+  _Static_assert((rows) >= 4 && (rows) <= TE_MAX_PANEL_ROWS, "packing cannot lay out a's panels");       \
+  _Static_assert((lanes) >= 2 && 2 * (lanes) <= TE_MAX_PANEL_ROWS, "packing cannot lay out b's panels"); \
+  __attribute__(attributes) static void name(int64_t depth, const float *a, const float *b, float *c,    \
+                                             int64_t c_pitch) {                                          \
+    typedef float vector __attribute__((vector_size((lanes) * sizeof(float)), aligned(4), may_alias));   \
+    vector sums[rows][2];                                                                                \
+    memset(sums, 0, sizeof sums);                                                                        \
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {                                        \
+      const vector left = ((const vector *)b)[2 * k];                                                    \
+      const vector right = ((const vector *)b)[2 * k + 1];                                               \
+      for (int row = 0; row < (rows); row++) {                                                           \
+        sums[row][0] += a[k * (rows) + row] * left;                                                      \
+        sums[row][1] += a[k * (rows) + row] * right;                                                     \
+      }                                                                                                  \
+    }                                                                                                    \
+    for (int row = 0; row < (rows); row++) {                                                             \
+      ((vector *)(c + row * c_pitch))[0] += sums[row][0];                                                \
+      ((vector *)(c + row * c_pitch))[1] += sums[row][1];                                                \
+    }                                                                                                    \
   }
 
 DEFINE_MICROKERNEL(multiply_128, 6, 4, ())
