@@ -99,6 +99,7 @@ def test_loss_and_gradients_track_and_revert_is_exact(device, family):
     assert (model.config.to_dict(), list(model.state_dict())) == (config, keys)
     assert [type(each).__name__ for each in model.modules()] == [each.__name__ for each in classes]
     assert [layer.name for layer in te.report(model) if not layer.converted] == ["lm_head"]
+    assert len(te.report(model).fused_norms) == sum(each.__name__.endswith("RMSNorm") for each in classes)
     assert torch.equal(te.revert(model)(ids).logits, logits)
     assert [type(each) for each in model.modules()] == classes
 

@@ -4,6 +4,8 @@ The two differ in the last bits of the activation, which now and then moves an e
 So they agree to about 1%, where a wrong scale, row or formula costs at least FP8's own 4%.
 """
 
+import weakref
+
 import pytest
 import torch
 from common import (
@@ -23,6 +25,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
+from transformer_engine_torch import _gated_mlp, _moe_mlp
 
 every_recipe = pytest.mark.parametrize("recipe", STATELESS)
 ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh")}
@@ -171,6 +174,35 @@ def test_the_activation_is_never_saved_in_high_precision(device):
         te.gated_mlp(*operands)
     total = sum(t.nbytes for t in saved if not any(t is each for each in operands))
     assert total <= 512 * (128 + 1024 * (2 + 2 + 1)) + 64
+
+
+@pytest.mark.parametrize("retains", [False, True])
+@pytest.mark.parametrize("module", [_gated_mlp, _moe_mlp], ids=["dense", "experts"])
+def test_gate_outputs_are_freed_before_the_last_weight_gradient(device, monkeypatch, module, retains):
+    dense = module is _gated_mlp
+    operands, *index, dy = (
+        dense_operands((64,), 32, 48, device) if dense else moe_operands(64, 32, 48, 4, 2, device)
+    )
+    saved, alive, product = [], [], module.weight_gradient
+
+    def watch(tensor):
+        tensor = tensor.detach()
+        if tensor.dtype == dy.dtype and tensor.shape == ((64, 48) if dense else (128, 96)):
+            saved.append(weakref.ref(tensor))
+        return tensor
+
+    def counting_product(*arguments):
+        alive.append(sum(each() is not None for each in saved))
+        return product(*arguments)
+
+    monkeypatch.setattr(module, "weight_gradient", counting_product)
+    with torch.autograd.graph.saved_tensors_hooks(watch, lambda tensor: tensor):
+        y = te.gated_mlp(*operands) if dense else fused_moe(operands, *index)
+    gradients = torch.autograd.grad(y, operands, dy, retain_graph=retains)
+    assert alive[0] == len(saved) > 0
+    assert alive[-1] == (len(saved) if retains else 0)
+    if retains:
+        assert_same_bits(torch.autograd.grad(y, operands, dy), gradients)
 
 
 @pytest.mark.cuda

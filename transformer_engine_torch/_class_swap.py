@@ -48,6 +48,11 @@ def original_class(module: nn.Module) -> Any:
     return vars(cls).get("_te_original", cls)
 
 
+def original_forward(module: nn.Module) -> object:
+    """The `forward` of `original_class`; None for a scripted module, whose class has none to give."""
+    return getattr(original_class(module), "forward", None)
+
+
 def _rebased(cls: type, inner: type) -> type:
     if not _is_wrapper(cls):
         return inner

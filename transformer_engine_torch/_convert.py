@@ -12,6 +12,7 @@ from ._class_swap import derived_class, follows_class, original_class, set_class
 from ._dense_layers import convert_dense, is_dense, revert_dense
 from ._experts import convert_experts, revert_experts
 from ._fusion import direct_layers, gains_from_fusing, parent_obstacle
+from ._norms import can_fuse_norm
 from ._recipes import DENSE_DEFAULT, GROUPED_DEFAULT, resolve
 from .recipe import DelayedScaling, Recipe
 
@@ -58,6 +59,16 @@ def _set_parents(model: nn.Module, chosen: set[int], fuse: bool) -> None:
             set_class(parent, derived_class("parent", cls) if fuse and gains_from_fusing(parent) else cls)
 
 
+def _set_norms(model: nn.Module, chosen: set[int], fuse: bool) -> None:
+    """Those whose parent holds one of this call's layers, at any depth."""
+    for parent in model.modules():
+        norms = [child for child in parent.children() if can_fuse_norm(child)]
+        if norms and any(id(module) in chosen for module in parent.modules()):
+            for norm in norms:
+                cls = original_class(norm)
+                set_class(norm, derived_class("norm", cls) if fuse else cls)
+
+
 def convert(
     model: Model,
     recipe: Recipe | None = None,
@@ -70,8 +81,9 @@ def convert(
 
     Parameters, ties, hooks and `state_dict` keys stay as they are. The output head, routers, and dense layers
     whose smaller side is under `min_features` are skipped, unless `filter_fn(module, name)` chooses instead.
-    `fuse` lets gated MLPs run as one function, and sibling layers quantize their input once. The default
-    recipe is current scaling for dense layers and block scaling for experts. `report` says what was done.
+    `fuse` lets gated MLPs and RMS norms each run as one function, and sibling layers quantize their input
+    once. The default recipe is current scaling for dense layers and block scaling for experts. `report` says
+    what was done.
     """
     check_model(model)
     resolve(recipe, DENSE_DEFAULT)
@@ -86,6 +98,7 @@ def convert(
             vars(candidate.layer)[NOTE] = reason
     chosen = {id(candidate.layer) for candidate, reason in decisions if not reason}
     _set_parents(model, chosen, fuse)
+    _set_norms(model, chosen, fuse)
     if not chosen:
         warnings.warn(
             f"te.convert converted nothing among {len(decisions)} candidate layers; print(te.report(model)) "

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_PURE_GLOBALS = (torch, nn, functional, functional.silu, functional.gelu, torch.mul)
-_PURE_ATTRIBUTES = ("nn", "functional", "silu", "gelu", "mul")
+_PURE_GLOBALS = (torch, nn, functional, functional.silu, functional.gelu, torch.mul, torch.rsqrt)
+_PURE_ATTRIBUTES = ("nn", "functional", "silu", "gelu", "mul", "rsqrt", "float32")
 _IMPURE_OPCODES = (
     "STORE_GLOBAL",
     "DELETE_GLOBAL",
@@ -69,7 +69,7 @@ class _Self:
         return lambda x, /: _Value(x.trace, "child", name, x)
 
 
-def _is_straight_line(function: FunctionType) -> bool:
+def is_straight_line(function: FunctionType) -> bool:
     """True if one trace shows all that the function ever does, and running it touches nothing else."""
     code = function.__code__
     takes_more = code.co_kwonlyargcount or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
@@ -106,7 +106,7 @@ def _match(x: _Value, down: object) -> GatedForward | None:
 @functools.cache
 def gated_form(forward: object) -> GatedForward | None:
     """The roles of a module's attributes, if this `forward` is exactly that of a gated MLP."""
-    if not isinstance(forward, FunctionType) or not _is_straight_line(forward):
+    if not isinstance(forward, FunctionType) or not is_straight_line(forward):
         return None
     x = _Value([], "input", "")
     try:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.nn.modules import module as torch_module
 
 from . import _shared_input
-from ._class_swap import BUILDERS, can_derive, follows_class, original_class
+from ._class_swap import BUILDERS, can_derive, follows_class, original_class, original_forward
 from ._forward_analysis import GatedForward, gated_form
 from ._gated_mlp import gated_mlp
 from ._linear import Linear
@@ -129,14 +129,14 @@ BUILDERS["parent"] = _build_parent
 
 def mlp_form(module: nn.Module) -> GatedForward | None:
     """The roles of the module's children, if it is a gated MLP."""
-    form = gated_form(original_class(module).forward)
+    form = gated_form(original_forward(module))
     names = () if form is None else (form.gate, form.up, form.down, form.act)
     return form if all(name is None or hasattr(module, name) for name in names) else None
 
 
-def direct_layers(parent: nn.Module) -> list[nn.Module | None]:
+def direct_layers(parent: nn.Module) -> list[nn.Module]:
     """The children, with each PEFT adapter replaced by the layer that it wraps."""
-    return [child._modules.get("base_layer", child) for child in parent.children()]
+    return [dict(child.named_children()).get("base_layer", child) for child in parent.children()]
 
 
 def parent_obstacle(parent: nn.Module) -> str:

@@ -17,6 +17,7 @@ from ._products import (
     like_input,
     output_dtype,
     refuse_double_backward,
+    take_saved,
     transposed_weight,
     wanted_gradients,
     weight_gradient,
@@ -70,7 +71,7 @@ class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        x_t, x_t_scale, hidden_t, hidden_t_scale, gate, up, *weights = ctx.saved_tensors
+        x_t, x_t_scale, hidden_t, hidden_t_scale, gate, up, *weights = take_saved(ctx)
         gate_weight, gate_amax, up_weight, up_amax, down_weight, down_amax = weights
         recipe, activation, dtype, (wants_x, wants_gate, wants_up, wants_down) = ctx.call
         dx = d_gate = d_up = d_down = None
@@ -82,9 +83,9 @@ class _GatedMlp(torch.autograd.Function):
         if gate is None:
             return None, None, None, d_down, None
         gating = Gate(up, activation, input_gradient(dyq.rows, down_weight, down_amax, recipe, dtype))
-        del dyq
+        del dyq, hidden_t
         inner = quantize_fused(gate, recipe._gradient, wants_x, wants_gate or wants_up, gate=gating)
-        del gating
+        del gating, gate, up
         if wants_x:
             dx = input_gradient(_half(inner.rows, 0), gate_weight, gate_amax, recipe, ctx.x_dtype)
             up_t = transposed_weight(up_weight, up_amax, recipe, inner.rows)

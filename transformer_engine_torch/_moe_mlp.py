@@ -20,6 +20,7 @@ from ._products import (
     input_gradient,
     output_dtype,
     refuse_double_backward,
+    take_saved,
     wanted_gradients,
     weight_gradient,
 )
@@ -66,44 +67,42 @@ class _MoeMlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        x, gate_up, hidden_t, hidden_t_scale, *rest = ctx.saved_tensors
+        x, gate_up, hidden_t, hidden_t_scale, *rest = take_saved(ctx)
         gate_up_weight, gate_up_amax, down_weight, down_amax, row_id_map, row_token, row_weight, plan = rest
         recipe, activation, dtype, (wants_x, wants_probs, wants_gate_up, wants_down) = ctx.call
         groups = Groups(plan, gate_up_weight.shape[0])
         dx = d_probs = d_gate_up = d_down = None
-        dyq = quantize_fused(
+        # Each `del` lowers the peak: these tensors have a row for every token and chosen expert.
+        dy_rows, dy_t, _, _ = quantize_fused(
             dy, recipe._gradient, gate_up is not None, wants_down, groups=groups, gather=row_token
         )
         if wants_down:
-            saved = operand_of(hidden_t, hidden_t_scale, recipe._input)
-            d_down = weight_gradient(dyq.columns, saved, down_weight.dtype, groups)
+            d_down = weight_gradient(
+                dy_t, operand_of(hidden_t, hidden_t_scale, recipe._input), down_weight.dtype, groups
+            )
         if gate_up is None:
             return None, None, None, d_down, None, None
+        del dy_t, hidden_t
+        d_hidden = input_gradient(dy_rows, down_weight, down_amax, recipe, dtype, groups)
+        del dy_rows
         gate, up = gate_up.tensor_split(2, dim=1)
-        gating = Gate(
-            up,
-            activation,
-            input_gradient(dyq.rows, down_weight, down_amax, recipe, dtype, groups),
-            row_weight,
-            True,
-        )
-        del dyq
-        inner = quantize_fused(
+        gating = Gate(up, activation, d_hidden, row_weight, True)
+        inner, inner_t, _, d_row_weight = quantize_fused(
             gate, recipe._gradient, wants_x or not wants_gate_up, wants_gate_up, groups=groups, gate=gating
         )
-        del gating
+        del gating, d_hidden, gate, up, gate_up
         if wants_probs:
-            d_probs = gather_probs(inner.extra, row_id_map, ctx.dtypes[1])
+            d_probs = gather_probs(d_row_weight, row_id_map, ctx.dtypes[1])
         if wants_x:
             dx = sum_rows(
-                input_gradient(inner.rows, gate_up_weight, gate_up_amax, recipe, ctx.dtypes[0], groups),
-                row_id_map,
+                input_gradient(inner, gate_up_weight, gate_up_amax, recipe, ctx.dtypes[0], groups), row_id_map
             )
+        del inner
         if wants_gate_up:
             x_t = quantize_fused(
                 x, recipe._input, False, True, groups=groups, gather=row_token, after=dy
             ).columns
-            d_gate_up = weight_gradient(inner.columns, x_t, gate_up_weight.dtype, groups)
+            d_gate_up = weight_gradient(inner_t, x_t, gate_up_weight.dtype, groups)
         return dx, d_probs, d_gate_up, d_down, None, None
 
 

@@ -5,6 +5,8 @@
 Backward quantizes the weight afresh, so that no FP8 copy can go stale or outlive a sharded weight.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -46,6 +48,14 @@ def distinct(*tensors: Tensor) -> list[Tensor]:
 def refuse_double_backward() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError("FP8 layers are differentiable once; create_graph=True is not supported")
+
+
+def take_saved(ctx: Any) -> tuple[Any, ...]:
+    """The saved tensors. Unless the graph is retained, each is then freed when backward lets go of it."""
+    saved: tuple[Any, ...] = ctx.saved_tensors
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
+    return saved
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from ._candidates import NOTE, Candidate, candidates, check_model, obstacle
 from ._class_swap import is_fully_sharded, original_class, own_class
 from ._experts import fusion_obstacle
 from ._fusion import mlp_form, mlp_obstacle, parent_obstacle
+from ._norms import is_fused_norm
 from ._recipes import DENSE_DEFAULT, GROUPED_DEFAULT, resolve
 from .recipe import Recipe
 
@@ -25,6 +26,8 @@ class LayerReport:
 class _ReportTable(list[LayerReport]):
     """A list that prints as a table."""
 
+    fused_norms: tuple[str, ...] = ()
+
     def __repr__(self) -> str:
         rows = [("layer", "recipe", "reason")]
         for layer in self:
@@ -33,7 +36,8 @@ class _ReportTable(list[LayerReport]):
         names, recipes = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = [f"{name:<{names}}  {recipe:<{recipes}}  {reason}".rstrip() for name, recipe, reason in rows]
         converted = sum(layer.converted for layer in self)
-        return "\n".join([*lines, f"{converted} of {len(self)} layers run in FP8"])
+        norms = [f"RMS norms fused on CUDA: {len(self.fused_norms)}"] if self.fused_norms else []
+        return "\n".join([*lines, *norms, f"{converted} of {len(self)} layers run in FP8"])
 
 
 def _fusion_note(function: str, why_not: str) -> str:
@@ -74,8 +78,10 @@ def _describe(candidate: Candidate, notes: dict[int, str]) -> LayerReport:
 def report(model: nn.Module) -> list[LayerReport]:
     """Every layer that `convert` considers: its recipe and whether it is fused now, or why it is skipped.
 
-    The list prints as a table.
+    The list prints as a table. Its attribute `fused_norms` names the RMS norms that `convert` fused.
     """
     check_model(model)
     notes = _parent_notes(model)
-    return _ReportTable(_describe(candidate, notes) for candidate in candidates(model))
+    table = _ReportTable(_describe(candidate, notes) for candidate in candidates(model))
+    table.fused_norms = tuple(name for name, module in model.named_modules() if is_fused_norm(module))
+    return table
