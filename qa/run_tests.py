@@ -22,9 +22,9 @@ PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pyt
 UNCACHED_TOOLS = ("memcheck", "initcheck")
 NEEDS_CACHING = "cuda_graph or memory or running_out"
 
-# initcheck has to see every kernel's writes; the others are much faster when they watch only this library's.
-OWN_KERNELS = ["--kernel-name", "kns=_ZN2te"]
-TOOL_OPTIONS = {"memcheck": OWN_KERNELS, "initcheck": [], "racecheck": OWN_KERNELS}
+# memcheck is much faster when it watches only this library's kernels. initcheck has to see every write, and
+# racecheck crashes in cuBLASLt's FP8 kernels if it is told to skip them.
+TOOL_OPTIONS = {"memcheck": ["--kernel-name", "kns=_ZN2te"], "initcheck": [], "racecheck": []}
 
 
 def pytest_command(python: str, abi: str, folder: Path) -> list[str]:
@@ -49,7 +49,7 @@ def run(abi: str, tool: str | None, keeps_caching: bool, arguments: list[str]) -
     if tool:
         checker = [find_sanitizer(), "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
         command = [*checker, *TOOL_OPTIONS[tool], *command, "--expect-gpu", "-m", "cuda and not heavy"]
-        command += ["--no-poison"] if tool == "initcheck" else []
+        command += ["--initcheck"] if tool == "initcheck" else []
     if tool in UNCACHED_TOOLS and not keeps_caching:
         variables["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         command += ["-k", f"not ({NEEDS_CACHING})"]

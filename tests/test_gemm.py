@@ -190,7 +190,7 @@ def test_hopper_blocks_take_many_tiles_each(pair, precise):
     ],
 )
 def test_the_engine_can_be_forced_and_queried(engine, pair, expected):
-    a, b, _ = operands(pair, 256, 256, 512, "cuda")
+    a, b, _ = operands(pair, 256, 256, 1536, "cuda")
     with forced_engine(engine), paths_taken() as taken:
         te.gemm(a, b, bias=exact_bias((256,), "cuda"), config=FLOAT32)
     assert taken == expected
@@ -198,10 +198,20 @@ def test_the_engine_can_be_forced_and_queried(engine, pair, expected):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not on_hopper(), reason="names Hopper's engines")
+@pytest.mark.parametrize(("rows", "engine"), [(256, "gemm_sm90"), (32768, "gemm_cublaslt")])
+def test_small_products_take_the_engine_that_launches_sooner(rows, engine):
+    a, b, _ = operands("tensor", rows, 256, 512, "cuda")
+    with paths_taken() as taken:
+        te.gemm(a, b)
+    assert taken == {engine}
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not on_hopper(), reason="names Hopper's engines")
 def test_a_scale_inside_a_batch_keeps_its_engine():
     batch = te.quantize(uneven((2, 256, 256), "cuda"))
     second = te.Quantized(batch.data[1], batch.scale[1], batch.format)
-    with paths_taken() as taken:
+    with forced_engine("cublaslt"), paths_taken() as taken:
         assert_product(te.gemm(second, second), values_of(second) @ values_of(second).T)
     assert taken == {"gemm_cublaslt"}
 

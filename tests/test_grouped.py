@@ -25,6 +25,9 @@ from common import (
 from operands import FLOAT32, PAIRS, exact_bias, operand
 
 import transformer_engine_torch as te
+from transformer_engine_torch._gemm_ops import gemm
+from transformer_engine_torch._group_plan import plan_groups
+from transformer_engine_torch._quantize_ops import quantize, quantize_fused
 
 every_recipe = pytest.mark.parametrize("recipe", STATELESS)
 
@@ -133,6 +136,21 @@ def test_large_groups_repeat_without_a_host_sync(recipe):
         runs = [grouped_step(*operands, given, recipe) for given in [on_gpu, sizes] * 3]
     assert_same_bits(runs[1:], [runs[0]] * 5)
     assert taken == ({"gemm_sm90"} if on_hopper() and recipe != "mxfp8" else {"gemm_portable"})
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("recipe", ["current", "block"])
+def test_stores_from_inside_the_main_loop_change_no_bit(recipe, dtype):
+    """Each block meets whole, partial, one-deep and empty tiles in turn. Float32 is stored after the loop."""
+    sizes = [384, 0, 700, 1, 128, 256, 70, 0, 1280, 129, 40, 512] * 2
+    x, dy = uneven((7040, 384), "cuda"), uneven((7040, 1384), "cuda")
+    cast, groups = RECIPES[recipe]._input, plan_groups(torch.tensor(sizes, device="cuda"), 7040)
+    xq, dyq = (quantize_fused(each, cast, True, True, groups=groups) for each in (x, dy))
+    weight = quantize(uneven((len(sizes), 1384, 384), "cuda"), RECIPES[recipe]._weight, True, False)
+    for a, b in (xq.rows, weight.rows), (dyq.columns, xq.columns), (xq.columns, dyq.columns):
+        narrow, wide = (gemm(a, b, each, False, None, groups) for each in (dtype, torch.float32))
+        assert torch.equal(narrow, wide.to(dtype))
 
 
 @pytest.mark.cuda

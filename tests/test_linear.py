@@ -26,7 +26,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
-from transformer_engine_torch import _eager_linear, _linear_function
+from transformer_engine_torch import _linear
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -134,24 +134,24 @@ def test_saves_one_byte_an_element_and_nothing_when_frozen(device, recipe):
     assert saved_bytes() < 64
 
 
-@pytest.mark.parametrize("recipe", STATELESS)
+@every_recipe
 @pytest.mark.parametrize("size", [40, 200])
-def test_the_short_and_the_general_path_save_and_give_the_same(device, recipe, size):
+def test_the_short_and_the_general_path_save_and_give_the_same(device, monkeypatch, recipe, size):
     """A checkpoint can run forward by one path and recompute by the other."""
-    layer, x, dy = (
-        make_layer(size, size, recipe, device),
-        leaf((50, size), device),
-        uneven((50, size), device),
-    )
-    outcomes = []
-    for path in (_eager_linear.eager_linear, _linear_function.apply_linear):
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t, saved=saved: saved.append(t) or t, lambda t: t
-        ):
-            y = path(x, layer.weight, layer.bias, layer.recipe, x.dtype)
-        outcomes.append([y, *saved, *torch.autograd.grad(y, [x, *layer.parameters()], dy)])
-    assert_same_bits(*outcomes)
+    short = make_layer(size, size, recipe, device)
+    layers = {short: _linear._PLAIN, copy.deepcopy(short): ()}
+    for scale in 1.0, 0.3, 2.0:
+        x, dy, outcomes = leaf((50, size), device) * scale, uneven((50, size), device) / scale, []
+        for layer, short_path_types in layers.items():
+            monkeypatch.setattr(_linear, "_PLAIN", short_path_types)
+            saved = []
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda t, saved=saved: saved.append(t) or t, lambda t: t
+            ):
+                y = layer(x)
+            assert ("Eager" in y.grad_fn.name()) == (layer is short)
+            outcomes.append([y, *saved, *torch.autograd.grad(y, [x, *layer.parameters()], dy)])
+        assert_same_bits(*outcomes)
 
 
 @every_recipe

@@ -206,6 +206,7 @@ def test_gate_outputs_are_freed_before_the_last_weight_gradient(device, monkeypa
 
 
 @pytest.mark.cuda
+@pytest.mark.heavy
 @every_recipe
 def test_a_top_8_step_repeats_without_a_host_sync(recipe):
     operands, index, dy = moe_operands(1024, 256, 128, 32, 8, "cuda")

@@ -44,6 +44,17 @@ def test_matches_the_contract_bit_for_bit(device, block, kind):
         check_pair(x, ((E4M3, E5M2)[index % 2], block, kind))
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(1, 1003), (130, 136), (700, 1000), (2100, 4104)], ids=str)
+def test_the_amax_is_found_wherever_it_lies(device, shape, dtype):
+    x = torch.rand(shape, device=device, dtype=dtype)
+    for place in (0, x.numel() // 3, x.numel() - 1):
+        for value, scale in (-896.0, 2.0), (torch.nan, torch.nan):
+            x.view(-1)[place] = value
+            assert te.quantize(x).scale.item() == pytest.approx(scale, rel=0, abs=0, nan_ok=True)
+        x.view(-1)[place] = 0
+
+
 @pytest.mark.parametrize("element", [E4M3, E5M2])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value_rounds_to_nearest_even(device, dtype, element):

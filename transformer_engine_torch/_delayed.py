@@ -35,6 +35,14 @@ def fitting_history(history: Tensor | None, recipe: DelayedScaling, device: torc
         return torch.zeros(shape, dtype=torch.float32, device=device)
 
 
+def split_history(history: Tensor | None) -> Histories:
+    return NO_HISTORIES if history is None else Histories(*history.unbind())
+
+
+def recording_options(recipe: DelayedScaling) -> tuple[int, bool]:
+    return recipe.margin, recipe.amax_compute_algo == "most_recent"
+
+
 def record_step(histories: Histories, recipe: DelayedScaling, amaxes: Sequence[Tensor]) -> None:
     for history, amax in zip(histories, amaxes, strict=True):
-        record_amax(history, amax, recipe.margin, recipe.amax_compute_algo == "most_recent")
+        record_amax(history, amax, *recording_options(recipe))

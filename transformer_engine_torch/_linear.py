@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from . import _main_grad, _shared_input
 from ._checks import FLOATS, check_count, check_same_device, check_shape, check_tensor, is_fake, shape_text
-from ._delayed import NO_HISTORIES, Histories, fitting_history
+from ._delayed import fitting_history, split_history
 from ._eager_linear import eager_linear
 from ._linear_function import apply_linear
 from ._native import is_traced
@@ -44,7 +44,7 @@ def _linear(
     weight: Tensor,
     bias: Tensor | None,
     recipe: Recipe,
-    histories: Histories,
+    history: Tensor | None,
     fuses_accumulation: bool,
 ) -> Tensor:
     if is_distributed(weight) or is_distributed(x):
@@ -52,24 +52,23 @@ def _linear(
             raise ValueError(
                 "weight is a DTensor with a main_grad; fuse_wgrad_accumulation needs a plain weight"
             )
-        return sharded_linear(x, weight, bias, lambda a, w, b: _linear(a, w, b, recipe, histories, False))
+        return sharded_linear(x, weight, bias, lambda a, w, b: _linear(a, w, b, recipe, history, False))
     dtype = check_layer(x, weight, bias, 2)
     weight, main_grad = _main_grad.prepare(weight) if fuses_accumulation else (weight, None)
     rows, xq = as_rows(x), None
-    if histories.input is None and not is_traced():
+    if not is_traced():
         slot = _shared_input.current.slot
-        if slot is not None:
+        if slot is not None and history is None:
             xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
         if xq is None and main_grad is None and type(x) in _PLAIN:
-            return like_input(eager_linear(rows, weight, bias, recipe, dtype), x)
+            return like_input(eager_linear(rows, weight, bias, recipe, dtype, history), x)
+    histories = split_history(history)
     return like_input(apply_linear(rows, weight, bias, recipe, dtype, None, histories, main_grad, xq), x)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: Recipe | None = None) -> Tensor:
     """`torch.nn.functional.linear` with all three products in FP8. The default recipe is current scaling."""
-    return _linear(
-        x, weight, bias, resolve_stateless(recipe, DENSE_DEFAULT, "te.linear"), NO_HISTORIES, False
-    )
+    return _linear(x, weight, bias, resolve_stateless(recipe, DENSE_DEFAULT, "te.linear"), None, False)
 
 
 class Linear(nn.Linear):
@@ -104,7 +103,7 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         recipe = resolve(self.recipe, DENSE_DEFAULT)
         if not isinstance(recipe, DelayedScaling):
-            return _linear(input, self.weight, self.bias, recipe, NO_HISTORIES, self.fuse_wgrad_accumulation)
+            return _linear(input, self.weight, self.bias, recipe, None, self.fuse_wgrad_accumulation)
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._forward_delayed)(input, recipe)
         return self._forward_delayed(input, recipe)
@@ -114,9 +113,7 @@ class Linear(nn.Linear):
         history = fitting_history(self._amax_history, recipe, weight.device)
         if history is not self._amax_history and not is_fake(history):
             self._amax_history = history
-        return _linear(
-            x, weight, self.bias, recipe, Histories(*history.unbind()), self.fuse_wgrad_accumulation
-        )
+        return _linear(x, weight, self.bias, recipe, history, self.fuse_wgrad_accumulation)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """The history describes the old weights. It is cleared in place: a CUDA graph may point at it."""

@@ -26,6 +26,7 @@ class _Formula:
     """A traced result, as nested tuples. Whatever it does not define raises, which ends the proof."""
 
     __slots__ = ("terms",)
+    terms: tuple[object, ...]
 
     def __init__(self, *terms: object) -> None:
         self.terms = tuple(each.terms if isinstance(each, _Formula) else each for each in terms)

@@ -16,8 +16,8 @@ te_gemm_config config_of(bool fast_accumulation, int64_t engine) {
 }
 
 te_status linear_forward(const te_context *context, Tensor x, Tensor weight, Tensor bias, Tensor y,
-                         Tensor x_t, Tensor x_t_scale, Tensor weight_amax, int64_t input_cast,
-                         int64_t weight_cast, bool fast_accumulation, int64_t engine) {
+                         Tensor x_t, Tensor x_t_scale, Tensor weight_amax, Tensor x_amax, Tensor history,
+                         int64_t input_cast, int64_t weight_cast, bool fast_accumulation, int64_t engine) {
   const te_linear_forward_args args{sizeof args,
                                     cast_of(input_cast),
                                     cast_of(weight_cast),
@@ -25,25 +25,29 @@ te_status linear_forward(const te_context *context, Tensor x, Tensor weight, Ten
                                     weight,
                                     bias,
                                     y,
-                                    {x_t, scale_of(x_t_scale), weight_amax}};
+                                    {x_t, scale_of(x_t_scale), weight_amax, x_amax},
+                                    history};
   const te_gemm_config config = config_of(fast_accumulation, engine);
   return te_linear_forward(context, &args, &config);
 }
 
 te_status linear_backward(const te_context *context, Tensor dy, Tensor weight, Tensor x_t, Tensor x_t_scale,
-                          Tensor weight_amax, Tensor dx, Tensor dw, Tensor db, int64_t input_cast,
-                          int64_t weight_cast, int64_t gradient_cast, bool fast_accumulation,
-                          int64_t engine) {
+                          Tensor weight_amax, Tensor x_amax, Tensor history, Tensor dx, Tensor dw, Tensor db,
+                          int64_t input_cast, int64_t weight_cast, int64_t gradient_cast, int64_t margin,
+                          bool most_recent, bool fast_accumulation, int64_t engine) {
   const te_linear_backward_args args{sizeof args,
                                      cast_of(weight_cast),
                                      cast_of(gradient_cast),
                                      cast_of(input_cast).format,
                                      dy,
                                      weight,
-                                     {x_t, scale_of(x_t_scale), weight_amax},
+                                     {x_t, scale_of(x_t_scale), weight_amax, x_amax},
                                      dx,
                                      dw,
-                                     db};
+                                     db,
+                                     history,
+                                     static_cast<int>(margin),
+                                     most_recent};
   const te_gemm_config config = config_of(fast_accumulation, engine);
   return te_linear_backward(context, &args, &config);
 }
@@ -54,12 +58,13 @@ TE_OPERATORS(registry) {
   registry.add<linear_forward>(
       "linear_forward",
       "Tensor? x, Tensor? weight, Tensor? bias, Tensor(a!)? y, Tensor(b!)? x_t, Tensor(c!)? x_t_scale, "
-      "Tensor(d!)? weight_amax, int input_cast, int weight_cast, bool fast_accumulation, int engine");
+      "Tensor(d!)? weight_amax, Tensor(e!)? x_amax, Tensor? history, int input_cast, int weight_cast, "
+      "bool fast_accumulation, int engine");
   registry.add<linear_backward>(
       "linear_backward",
-      "Tensor? dy, Tensor? weight, Tensor? x_t, Tensor? x_t_scale, Tensor? weight_amax, Tensor(a!)? dx, "
-      "Tensor(b!)? dw, Tensor(c!)? db, int input_cast, int weight_cast, int gradient_cast, "
-      "bool fast_accumulation, int engine");
+      "Tensor? dy, Tensor? weight, Tensor? x_t, Tensor? x_t_scale, Tensor? weight_amax, Tensor? x_amax, "
+      "Tensor(a!)? history, Tensor(b!)? dx, Tensor(c!)? dw, Tensor(d!)? db, int input_cast, int weight_cast, "
+      "int gradient_cast, int margin, bool most_recent, bool fast_accumulation, int engine");
 }
 
 }  // namespace te::bindings

@@ -83,6 +83,16 @@ te_status te_scratch(const te_context *context, int64_t count, size_t item_bytes
 te_status te_scratch_tensor(const te_context *context, te_dtype dtype, const int64_t shape[3], int64_t pitch,
                             te_tensor *tensor);
 
+/* Scratch from which a call's small requests are cut, since each allocation costs host time. */
+typedef struct {
+  te_context lender;
+  char *next;
+  size_t left;
+} te_pool;
+
+/* Makes `context` draw on `pool`, which must outlive its use. */
+te_status te_use_pool(te_context *context, te_pool *pool);
+
 /* Runs `task` over [0, count), on several threads if items of `cost` elements each make that worthwhile. */
 void te_parallel(const te_context *context, int64_t count, int64_t cost, te_task task, void *argument);
 

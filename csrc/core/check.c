@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "core/numerics.h"
+
 static te_status wrong_dtype(const char *name, te_dtype got, unsigned dtypes) {
   char wanted[128] = "";
   size_t length = 0;
@@ -89,6 +91,15 @@ te_status te_check_groups(te_groups *groups, int64_t rows) {
   TE_REQUIRE(te_planned_tiles(groups) > 0 && (uintptr_t)groups->plan.data % 16 == 0,
              "the group plan is too short or not 16-byte aligned");
   return te_check_dense("the group plan", &groups->plan);
+}
+
+te_status te_check_history(te_tensor *history, unsigned dtypes, int64_t rows) {
+  TE_TRY(te_check_output("history", history, dtypes, 1, rows, TE_ANY));
+  if (!te_present(history)) return te_ok();
+  const int64_t length = history->shape[2] - TE_HISTORY_RING;
+  TE_REQUIRE(length >= 1 && length <= 1 << 24, "history holds %" PRId64 " values; it must hold 1 to 2^24",
+             length); /* The cursor is a float. */
+  return te_check_dense("history", history);
 }
 
 te_status te_adopt(const char *name, void *ours, size_t our_size, const void *theirs) {

@@ -33,6 +33,9 @@ te_status te_check_quantized(const char *name, te_quantized *q, int64_t owners);
 /* Checks a plan made for `rows` rows; TE_ANY accepts a plan for any number. */
 te_status te_check_groups(te_groups *groups, int64_t rows);
 
+/* Checks `rows` histories of te_history_args, one under the other. */
+te_status te_check_history(te_tensor *history, unsigned dtypes, int64_t rows);
+
 /* Adopts and checks a config; NULL is the default one. */
 te_status te_adopt_config(te_gemm_config *ours, const te_gemm_config *theirs);
 
@@ -41,5 +44,9 @@ te_status te_adopt(const char *name, void *ours, size_t our_size, const void *th
 
 /* Adopts the caller's context and lets its back end prepare the thread. */
 te_status te_enter(te_context *ours, const te_context *theirs);
+
+/* te_quantize and te_gemm for a caller in the core, which has entered the context. They change `args`. */
+te_status te_run_quantize(const te_context *context, te_quantize_args *args);
+te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config);
 
 #endif

@@ -6,7 +6,7 @@
 
 #include "core/backend.h"
 
-enum { MESSAGE_BYTES = 512, ELEMENTS_PER_THREAD = 1 << 14 };
+enum { MESSAGE_BYTES = 512, ELEMENTS_PER_THREAD = 1 << 14, POOL_BYTES = 1 << 18, POOL_ALIGNMENT = 256 };
 
 const char *te_format_message(const char *format, ...) {
   static _Thread_local char message[MESSAGE_BYTES];
@@ -33,6 +33,24 @@ te_status te_scratch_tensor(const te_context *context, te_dtype dtype, const int
   TE_TRY(te_scratch(context, shape[0] * shape[1] * pitch, (size_t)te_traits(dtype)->bytes, &made.data));
   if (shape[0] == 1) made.stride[0] = 0;
   *tensor = made;
+  return te_ok();
+}
+
+static void *take_from_pool(void *user, size_t bytes) {
+  te_pool *pool = user;
+  if (bytes > pool->left) return pool->lender.scratch(pool->lender.user, bytes);
+  const size_t taken = (size_t)te_round_up((int64_t)bytes, POOL_ALIGNMENT);
+  pool->next += taken;
+  pool->left -= taken;
+  return pool->next - taken;
+}
+
+te_status te_use_pool(te_context *context, te_pool *pool) {
+  void *memory;
+  TE_TRY(te_scratch(context, POOL_BYTES, 1, &memory));
+  *pool = (te_pool){*context, memory, POOL_BYTES};
+  context->scratch = take_from_pool;
+  context->user = pool;
   return te_ok();
 }
 

@@ -38,6 +38,12 @@ static te_status check_operands(te_gemm_args *args) {
   return te_check_output("out", &args->out, TE_FLOATS, out_batch, a[1], n);
 }
 
+te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
+  TE_TRY(check_groups(args));
+  TE_TRY(check_operands(args));
+  return te_elements(&args->out) ? context->backend->gemm(context, args, config) : te_ok();
+}
+
 te_status te_gemm(const te_context *caller, const te_gemm_args *given, const te_gemm_config *given_config) {
   te_context context;
   te_gemm_args args;
@@ -45,9 +51,7 @@ te_status te_gemm(const te_context *caller, const te_gemm_args *given, const te_
   TE_TRY(te_enter(&context, caller));
   TE_TRY(te_adopt("args", &args, sizeof args, given));
   TE_TRY(te_adopt_config(&config, given_config));
-  TE_TRY(check_groups(&args));
-  TE_TRY(check_operands(&args));
-  return te_elements(&args.out) ? context.backend->gemm(&context, &args, &config) : te_ok();
+  return te_run_gemm(&context, &args, &config);
 }
 
 te_status te_is_native(const te_context *caller, te_format format, bool *native) {

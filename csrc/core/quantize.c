@@ -2,7 +2,6 @@
 #include <inttypes.h>
 
 #include "core/check.h"
-#include "core/numerics.h"
 
 static te_status check_gate(te_quantize_args *args, te_extent *extent) {
   te_gate *gate = &args->gate;
@@ -110,18 +109,22 @@ static void prefer_row_major(te_quantize_args *args, te_extent *extent) {
   extent->columns = args->input.shape[2];
 }
 
+te_status te_run_quantize(const te_context *context, te_quantize_args *args) {
+  te_extent extent;
+  TE_TRY(check_source(args, &extent));
+  TE_TRY(check_block(args));
+  TE_TRY(check_outputs(args, extent));
+  if (extent.batch == 0) return te_ok();
+  prefer_row_major(args, &extent);
+  return context->backend->quantize(context, args, extent);
+}
+
 te_status te_quantize(const te_context *caller, const te_quantize_args *given) {
   te_context context;
   te_quantize_args args;
-  te_extent extent;
   TE_TRY(te_enter(&context, caller));
   TE_TRY(te_adopt("args", &args, sizeof args, given));
-  TE_TRY(check_source(&args, &extent));
-  TE_TRY(check_block(&args));
-  TE_TRY(check_outputs(&args, extent));
-  if (extent.batch == 0) return te_ok();
-  prefer_row_major(&args, &extent);
-  return context.backend->quantize(&context, &args, extent);
+  return te_run_quantize(&context, &args);
 }
 
 te_status te_dequantize(const te_context *caller, const te_quantized *input, const te_tensor *out) {
@@ -141,11 +144,7 @@ te_status te_record_amax(const te_context *caller, const te_history_args *given)
   te_history_args args;
   TE_TRY(te_enter(&context, caller));
   TE_TRY(te_adopt("args", &args, sizeof args, given));
-  TE_TRY(te_check_output("history", &args.history, TE_ONLY_F32, 1, 1, TE_ANY));
-  TE_TRY(te_check_dense("history", &args.history));
+  TE_TRY(te_check_history(&args.history, TE_ONLY_F32, 1));
   TE_TRY(te_check_tensor("amax", &args.amax, TE_ONLY_F32, 1, 1, 2));
-  const int64_t length = args.history.shape[2] - TE_HISTORY_RING;
-  TE_REQUIRE(length >= 1 && length <= 1 << 24, "history holds %" PRId64 " values; it must hold 1 to 2^24",
-             length); /* The cursor is a float. */
   return context.backend->record_amax(&context, &args);
 }

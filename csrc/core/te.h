@@ -225,6 +225,7 @@ typedef struct {
 typedef struct {
   te_tensor x_t, x_t_scale; /* Q(x^T), for the weight's gradient: data_t and scale_t of te_quantize. */
   te_tensor weight_amax;    /* An amax_out; with one scale for the weight, it saves backward a pass. */
+  te_tensor x_amax;         /* An amax_out. A history needs both. */
 } te_linear_saved;
 
 /* y [M, N] = Q(x [M, K]) Q(weight [N, K])^T + bias. */
@@ -233,6 +234,8 @@ typedef struct {
   te_cast input_cast, weight_cast;
   te_tensor x, weight, bias, y;
   te_linear_saved saved;
+  te_tensor
+      history; /* Delayed scaling: a te_history_args history in each of three rows, for x, weight and dy. */
 } te_linear_forward_args;
 
 te_status te_linear_forward(const te_context *context, const te_linear_forward_args *args,
@@ -247,6 +250,9 @@ typedef struct {
   te_tensor dy, weight;
   te_linear_saved saved;
   te_tensor dx, dw, db;
+  te_tensor history; /* That of forward. The step's three amaxes are recorded in it, with these options: */
+  int margin;
+  bool most_recent;
 } te_linear_backward_args;
 
 te_status te_linear_backward(const te_context *context, const te_linear_backward_args *args,

@@ -40,12 +40,17 @@ static void pack_panel(const operand *x, int64_t panel) {
   }
 }
 
-static void pack_panels(int64_t begin, int64_t end, void *argument) {
-  for (int64_t panel = begin; panel < end; panel++) pack_panel(argument, panel);
-}
+static int64_t count_panels(const operand *x) { return te_ceil_div(x->rows, x->panel_rows); }
 
-static void pack(const te_context *context, operand *x) {
-  te_parallel(context, te_ceil_div(x->rows, x->panel_rows), x->panel_rows * x->depth, pack_panels, x);
+/* A range of the rows of a and then of b, whose panels differ in height. It packs the panels that begin in
+ * it. */
+static void pack_rows(int64_t begin, int64_t end, void *argument) {
+  const product *p = argument;
+  for (int64_t row = begin; row < end; row++) {
+    const operand *x = row < p->a.rows ? &p->a : &p->b;
+    const int64_t own = row < p->a.rows ? row : row - p->a.rows;
+    if (own % x->panel_rows == 0) pack_panel(x, own / x->panel_rows);
+  }
 }
 
 static void add_row(const te_tensor *t, int64_t batch, int64_t row, int64_t column, int64_t count,
@@ -83,7 +88,7 @@ static void multiply_tile(const product *p, int64_t top, int64_t rows, int64_t l
 static void multiply_strips(int64_t begin, int64_t end, void *argument) {
   const product *p = argument;
   const int64_t height = p->kernel.rows;
-  const int64_t panels = te_ceil_div(p->a.rows, height);
+  const int64_t panels = count_panels(&p->a);
   for (int64_t strip = begin; strip < end;) {
     const int64_t top = strip % panels * height;
     const int64_t rows = te_min(te_min(TILE_ROWS, (end - strip) * height), p->a.rows - top);
@@ -94,9 +99,8 @@ static void multiply_strips(int64_t begin, int64_t end, void *argument) {
 
 static void multiply(const te_context *context, product *p) {
   if (p->a.rows == 0) return;
-  pack(context, &p->a);
-  pack(context, &p->b);
-  const int64_t strips = te_ceil_div(p->a.rows, p->kernel.rows) * te_ceil_div(p->b.rows, TILE_COLUMNS);
+  te_parallel(context, p->a.rows + p->b.rows, p->a.depth, pack_rows, p);
+  const int64_t strips = count_panels(&p->a) * te_ceil_div(p->b.rows, TILE_COLUMNS);
   te_parallel(context, strips, p->a.depth * p->kernel.rows, multiply_strips, p);
 }
 
@@ -129,20 +133,28 @@ static void zero_tail(const te_gemm_args *args) {
   }
 }
 
-static te_status whole_operand(const te_context *context, const te_quantized *source, int panel_rows,
-                               operand *x) {
+static operand whole_operand(const te_quantized *source, int panel_rows) {
   const int64_t *shape = source->data.shape;
+  return (operand){.source = source, .rows = shape[1], .depth = shape[2], .panel_rows = panel_rows};
+}
+
+/* One allocation: glibc would return two of half the size to the system, and fault them in again at each
+ * call. */
+static te_status allocate_panels(const te_context *context, product *p) {
+  const int64_t a_floats = te_round_up(count_panels(&p->a) * p->a.panel_rows * p->a.depth, 16);
   void *panels;
-  TE_TRY(te_scratch(context, te_round_up(shape[1], panel_rows) * shape[2], sizeof(float), &panels));
-  *x = (operand){
-      .source = source, .rows = shape[1], .depth = shape[2], .panel_rows = panel_rows, .panels = panels};
+  TE_TRY(te_scratch(context, a_floats + count_panels(&p->b) * p->b.panel_rows * p->b.depth, sizeof(float),
+                    &panels));
+  p->a.panels = panels;
+  p->b.panels = p->a.panels + a_floats;
   return te_ok();
 }
 
 te_status te_cpu_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config) {
   product whole = {.args = args, .accumulate = config->accumulate, .kernel = te_cpu_microkernel()};
-  TE_TRY(whole_operand(context, &args->a, whole.kernel.rows, &whole.a));
-  TE_TRY(whole_operand(context, &args->b, whole.kernel.columns, &whole.b));
+  whole.a = whole_operand(&args->a, whole.kernel.rows);
+  whole.b = whole_operand(&args->b, whole.kernel.columns);
+  TE_TRY(allocate_panels(context, &whole));
   const int64_t owners = args->grouping == TE_DENSE ? args->out.shape[0] : args->groups.count;
   for (int64_t owner = 0; owner < owners; owner++) {
     product part = part_of(whole, owner);

@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kSquare = 64;
-constexpr int kStreamRows = 4 * kWarps;
+constexpr int kStreamRows = 8 * kWarps;
 constexpr int kStreamColumns = kWarp * kChunk;
 
 struct Corner {
@@ -20,16 +20,45 @@ __host__ __device__ int64_t count_patches(const te_tensor &t, int rows, int colu
   return t.shape[0] * te_ceil_div(t.shape[1], rows) * te_ceil_div(t.shape[2], columns);
 }
 
-__device__ Corner locate_patch(const te_tensor &t, int rows, int columns, int64_t index) {
-  const int64_t across = te_ceil_div(t.shape[2], columns);
-  const int64_t down = te_ceil_div(t.shape[1], rows);
-  return {index / across / down, index / across % down * rows, index % across * columns};
+// There are fewer than 2^31 patches, and 32-bit divisions are several times cheaper.
+__device__ Corner locate_patch(const te_tensor &t, int rows, int columns, uint32_t index) {
+  const uint32_t across = te_ceil_div(t.shape[2], columns);
+  const uint32_t down = te_ceil_div(t.shape[1], rows);
+  return {index / across / down, int64_t{index / across % down} * rows, int64_t{index % across} * columns};
+}
+
+// te_block_of, without a division for the usual sides.
+__device__ int64_t block_of(int64_t index, int64_t side) {
+  if (side & (side - 1)) return index / side;
+  return side ? index >> (__ffsll(side) - 1) : 0;
 }
 
 __device__ float scale_at(const te_quantized &q, int64_t matrix, int64_t row, int64_t column) {
   if (!te_present(&q.scale)) return 1.0F;
-  return te_load_scale(&q.scale, te_offset(&q.scale, matrix, te_block_of(row, q.format.block_rows),
-                                           te_block_of(column, q.format.block_columns)));
+  return te_load_scale(&q.scale, te_offset(&q.scale, matrix, block_of(row, q.format.block_rows),
+                                           block_of(column, q.format.block_columns)));
+}
+
+// Of kRows rows, one under the other. No load waits for another, as it would behind a test of the scale's
+// type.
+template <int kRows>
+__device__ void load_scales(const te_quantized &q, Corner first, float (&scales)[kRows]) {
+  int64_t offsets[kRows];
+  const int64_t column = block_of(first.column, q.format.block_columns);
+#pragma unroll
+  for (int i = 0; i < kRows; i++) {
+    const int64_t row = block_of(te_min(first.row + i, q.data.shape[1] - 1), q.format.block_rows);
+    offsets[i] = te_offset(&q.scale, first.matrix, row, column);
+  }
+  if (q.scale.dtype == TE_E8M0) {
+#pragma unroll
+    for (int i = 0; i < kRows; i++)
+      scales[i] = te_from_e8m0(static_cast<const uint8_t *>(q.scale.data)[offsets[i]]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kRows; i++)
+      scales[i] = te_present(&q.scale) ? static_cast<const float *>(q.scale.data)[offsets[i]] : 1.0F;
+  }
 }
 
 template <typename T>
@@ -59,8 +88,8 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t row = te_min(top + i, out.shape[1] - 1);
     codes[i] = __ldg(reinterpret_cast<const uint2 *>(static_cast<const uint8_t *>(input.data.data) +
                                                      te_offset(&input.data, corner.matrix, row, column)));
-    scales[i] = scale_at(input, corner.matrix, row, column);
   }
+  load_scales(input, {corner.matrix, top, column}, scales);
 #pragma unroll
   for (int i = 0; i < kRows; i++) {
     T *target = static_cast<T *>(out.data) + te_offset(&out, corner.matrix, top + i, column);

@@ -1,6 +1,8 @@
 /* Choosing the engine for a product. */
 #include "cuda/gemm.h"
 
+enum { SMALL_DEPTH = 1024 };
+
 bool te_output_is_aligned(const te_tensor *out) {
   return te_rows_aligned(out, 16) && out->shape[2] * te_traits(out->dtype)->bytes % 16 == 0 &&
          te_pitch(out) >= out->shape[2];
@@ -15,12 +17,19 @@ static bool suits_fp8_units(const te_gemm_args *args) {
          (args->a.data.dtype == TE_E4M3 || args->b.data.dtype == TE_E4M3);
 }
 
-/* Our kernel measures faster than cuBLASLt where b has 128x128 blocks, unless it has to read the output too.
- */
+/* Whether our kernel would be done in about the time that the host needs to make a cuBLASLt call. */
+static bool is_small(const te_context *context, const te_gemm_args *args) {
+  const int64_t *out = args->out.shape;
+  const int64_t tiles = te_ceil_div(out[1], TE_TILE) * te_ceil_div(out[2], TE_SM90_TILE_COLUMNS);
+  return tiles <= te_cuda_device(context).multiprocessors && args->a.data.shape[2] <= SMALL_DEPTH;
+}
+
+/* Our kernel measures faster than cuBLASLt where b has 128x128 blocks, and is quicker to launch. Neither
+ * makes up for reading the output too. */
 static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
                                   const te_gemm_config *config) {
-  const bool tiles = te_classify_block(args->b.format) == TE_BLOCK_128X128;
-  return tiles && !config->accumulate && te_sm90_takes(context, args) ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
+  const bool wins = te_classify_block(args->b.format) == TE_BLOCK_128X128 || is_small(context, args);
+  return wins && !config->accumulate && te_sm90_takes(context, args) ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
 }
 
 static te_status counted(te_path path, te_status status) {

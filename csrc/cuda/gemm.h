@@ -9,6 +9,8 @@
 extern "C" {
 #endif
 
+enum { TE_SM90_TILE_COLUMNS = 256 };
+
 /* Operands of these three have passed te_cuda_realign(16) or come from te_cuda_convert_to_scratch, so their
  * rows may be read up to the next multiple of 16 bytes, where they are zero. */
 

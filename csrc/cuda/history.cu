@@ -1,4 +1,5 @@
 // Delayed scaling's history, updated by one warp so that the host never reads an amax.
+#include "cuda/chain.cuh"
 #include "cuda/elements.cuh"
 #include "cuda/kernels.h"
 
@@ -6,6 +7,7 @@ namespace te {
 namespace {
 
 __global__ void record_amax(const __grid_constant__ te_history_args args) {
+  await_turn();
   const uint32_t measured = te_magnitude(static_cast<const float *>(args.amax.data)[args.amax.stride[2]]);
   if (measured >= TE_INFINITY_BITS) return;
   float *history = static_cast<float *>(args.history.data);
@@ -29,6 +31,5 @@ __global__ void record_amax(const __grid_constant__ te_history_args args) {
 }  // namespace te
 
 te_status te_cuda_record_amax(const te_context *context, const te_history_args *args) {
-  te::record_amax<<<1, te::kWarp, 0, te_cuda_stream(context)>>>(*args);
-  return te_cuda_launched("record_amax");
+  return te::launch_chained(context, "record_amax", te::record_amax, {1, te::kWarp}, *args);
 }

@@ -65,12 +65,28 @@ static te_status lay_out_tiles(te_tile_plan *plan) {
   return te_ok();
 }
 
+static bool is_flat(const te_quantize_args *args) {
+  const te_tensor *input = &args->input;
+  return input->shape[0] == 1 && te_elements(input) > 0 &&
+         (input->shape[1] == 1 || input->stride[1] == input->shape[2]) && !te_present(&args->groups.plan) &&
+         !te_present(&args->gather) && !te_present(&args->gate.up);
+}
+
+static te_status measure_flat(const te_context *context, te_tile_plan *plan) {
+  void *cells;
+  TE_TRY(te_scratch(context, TE_FLAT_CELLS, sizeof *plan->cells, &cells));
+  plan->cells = cells;
+  plan->measured = plan->flat = true;
+  return te_cuda_measure_flat(context, plan);
+}
+
 static te_status measure(const te_context *context, te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
   const te_extent extent = plan->extent;
   if (plan->block == TE_BLOCK_MATRIX && !args->trust_amax) {
-    TE_TRY(te_cuda_zeroed_words(context, extent.owners, &plan->cells));
     plan->observes = te_present(&args->amax_in);
+    if (is_flat(args)) return measure_flat(context, plan);
+    TE_TRY(te_cuda_zeroed_words(context, extent.owners, &plan->cells));
   } else if (plan->block == TE_BLOCK_ROW) {
     TE_TRY(te_cuda_zeroed_words(context, extent.batch * extent.rows + extent.owners * extent.columns,
                                 &plan->cells));

@@ -8,6 +8,8 @@
 extern "C" {
 #endif
 
+enum { TE_FLAT_CELLS = 128 }; /* Four to each lane of a warp. */
+
 typedef struct {
   te_quantize_args args; /* Inputs realigned: rows can be read eight elements at a time, to their end. */
   te_extent extent;
@@ -16,6 +18,7 @@ typedef struct {
   uint32_t row_tiles, column_tiles;
   uint32_t band;
   bool measured;     /* A measuring pass came first; the cast walks backwards, into what L2 still holds. */
+  bool flat;         /* That pass was te_cuda_measure_flat: the amax is the largest of TE_FLAT_CELLS cells. */
   bool observes;     /* The cast measures too, so its scales are written after it. */
   bool wide_rows;    /* data can be written 8 bytes at a time. */
   bool wide_columns; /* data_t can be written 16 bytes at a time. */
@@ -26,6 +29,7 @@ typedef struct {
 } te_tile_plan;
 
 te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *plan);
+te_status te_cuda_measure_flat(const te_context *context, const te_tile_plan *plan);
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plan);
 te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan);
 

@@ -117,18 +117,23 @@ __device__ __forceinline__ te_scaling scaling_for(const te_tile_plan &plan, uint
   return te_scaling_of(amax, element_type(plan.args), plan.args.format.scale);
 }
 
-// Stores the scale of the block that begins `offset` elements into this thread's line, if one begins there.
-template <int kBlockRows, int kBlockColumns>
-__device__ __forceinline__ void store_line_scale(const te_tile_plan &plan, const Tile &tile, int offset,
-                                                 float value) {
+// Stores the scale of this thread's line, if a block begins with it.
+template <int kBlockRows>
+__device__ __forceinline__ void store_line_scale(const te_tile_plan &plan, const Tile &tile, float value) {
   const te_tensor &scale = line_side() ? plan.args.scale_t : plan.args.scale;
   const int64_t row = ((line_side() ? tile.first_column : tile.first_row) + line_index()) / kBlockRows;
-  const int64_t column =
-      ((line_side() ? int64_t{tile.row_tile} * TE_TILE : tile.first_column) + offset) / kBlockColumns;
+  const int64_t column = line_side() ? tile.row_tile : tile.first_column / TE_TILE;
   const bool owned = kBlockRows > 1 ? line_index() == 0 : line_side() || line_index() < tile.rows;
   if (owned && row < scale.shape[1] && column < scale.shape[2]) {
     te_store_scale(&scale, te_offset(&scale, tile.matrix, row, column), value);
   }
+}
+
+// With one scale for each owner: its amax as measured, or 0. A flat plan needs all lanes of the warp.
+__device__ __forceinline__ uint32_t measured_amax(const te_tile_plan &plan, int64_t owner) {
+  if (!plan.flat) return plan.cells ? plan.cells[owner] : 0;
+  const uint4 cells = reinterpret_cast<const uint4 *>(plan.cells)[threadIdx.x % kWarp];
+  return __reduce_max_sync(kAllLanes, max(max(cells.x, cells.y), max(cells.z, cells.w)));
 }
 
 // The amax of a block larger than the tile.
@@ -138,7 +143,31 @@ __device__ __forceinline__ uint32_t outer_amax(const te_tile_plan &plan, const T
     return cell ? *cell : 0;
   }
   const uint32_t offered = te_offered_amax(&plan.args, tile.matrix);
-  return offered || !plan.cells || !tile.live ? offered : plan.cells[tile.owner];
+  return offered || !tile.live ? offered : measured_amax(plan, tile.owner);
+}
+
+// A line's four E8M0 scales go out as one word where they can: apart, each would cost a transaction of its
+// own.
+__device__ __forceinline__ void store_segment_scales(const te_tile_plan &plan, const Tile &tile,
+                                                     const float (&scales)[kSegments]) {
+  const te_tensor &scale = line_side() ? plan.args.scale_t : plan.args.scale;
+  const int64_t row = (line_side() ? tile.first_column : tile.first_row) + line_index();
+  const int64_t column = line_side() ? int64_t{tile.row_tile} * kSegments : tile.first_column / 32;
+  if (row >= scale.shape[1] || (!line_side() && line_index() >= tile.rows)) return;
+  const int64_t offset = te_offset(&scale, tile.matrix, row, column);
+  uint8_t *codes = static_cast<uint8_t *>(scale.data) + offset;
+  if (scale.dtype == TE_E8M0 && scale.stride[2] == 1 && column + kSegments <= scale.shape[2] &&
+      reinterpret_cast<uintptr_t>(codes) % kSegments == 0) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < kSegments; i++) word |= te_bits(scales[i]) >> 23 << 8 * i;
+    *reinterpret_cast<uint32_t *>(codes) = word;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kSegments; i++) {
+    if (column + i < scale.shape[2]) te_store_scale(&scale, offset + i * scale.stride[2], scales[i]);
+  }
 }
 
 // Fills in the multipliers of this thread's line, and stores the scales of blocks that lie within the tile.
@@ -146,21 +175,22 @@ __device__ __forceinline__ void choose_multipliers(const te_tile_plan &plan, con
                                                    const Amaxes &amaxes, Multipliers &multipliers) {
   if (!line_is_wanted(plan)) return;
   if (plan.block == TE_BLOCK_1X32) {
-#pragma unroll 1
+    float scales[kSegments];
+#pragma unroll
     for (int segment = 0; segment < kSegments; segment++) {
       const te_scaling scaling = scaling_for(plan, segment_amax(amaxes, segment));
-      store_line_scale<1, 32>(plan, tile, 32 * segment, scaling.scale);
+      scales[segment] = scaling.scale;
       multipliers[line_side()][segment][line_index()] = scaling.multiplier;
     }
-    return;
+    return store_segment_scales(plan, tile, scales);
   }
   const uint32_t amax = plan.block == TE_BLOCK_1X128 ? line_amax(amaxes)
                         : plan.block == TE_BLOCK_128X128
                             ? te_settle_amax(&plan.args, tile.matrix, tile_amax(amaxes))
                             : outer_amax(plan, tile);
   const te_scaling scaling = scaling_for(plan, amax);
-  if (plan.block == TE_BLOCK_1X128) store_line_scale<1, TE_TILE>(plan, tile, 0, scaling.scale);
-  if (plan.block == TE_BLOCK_128X128) store_line_scale<TE_TILE, TE_TILE>(plan, tile, 0, scaling.scale);
+  if (plan.block == TE_BLOCK_1X128) store_line_scale<1>(plan, tile, scaling.scale);
+  if (plan.block == TE_BLOCK_128X128) store_line_scale<TE_TILE>(plan, tile, scaling.scale);
 #pragma unroll
   for (int segment = 0; segment < kSegments; segment++)
     multipliers[line_side()][segment][line_index()] = scaling.multiplier;
@@ -183,9 +213,11 @@ __device__ __forceinline__ void store_outer_scales(const te_tile_plan &plan) {
     store_row_scales(plan, plan.cells, args.scale, first, step);
     store_row_scales(plan, plan.cells_t, args.scale_t, first, step);
   }
-  for (int64_t owner = first; plan.block == TE_BLOCK_MATRIX && owner < plan.extent.owners; owner += step) {
-    const float scale =
-        scaling_for(plan, te_settle_amax(&args, owner, plan.cells ? plan.cells[owner] : 0)).scale;
+  if (plan.block != TE_BLOCK_MATRIX) return;
+  const uint32_t flat = plan.flat && first < kWarp ? measured_amax(plan, 0) : 0;
+  for (int64_t owner = first; owner < plan.extent.owners; owner += step) {
+    const uint32_t amax = te_settle_amax(&args, owner, plan.flat ? flat : measured_amax(plan, owner));
+    const float scale = scaling_for(plan, amax).scale;
     if (te_present(&args.scale)) te_store_scale(&args.scale, owner * args.scale.stride[0], scale);
     if (te_present(&args.scale_t)) te_store_scale(&args.scale_t, owner * args.scale_t.stride[0], scale);
   }

@@ -3,6 +3,7 @@
 //
 // A block that fits in a tile is measured and cast in one pass. A larger one (a row, a matrix, a group) needs
 // a measuring pass first, which gathers amaxes with integer atomics: exact, and so repeatable.
+#include "cuda/chain.cuh"
 #include "cuda/fp8_cast.cuh"
 #include "cuda/quantize_scales.cuh"
 
@@ -21,20 +22,6 @@ constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4              ? (kSource 
                                          : kSource == Source::kPlain ? 4
                                          : kSource == Source::kGate  ? 3
                                                                      : 2;
-
-// From Hopper on, the cast starts while the measuring pass drains, and reads its tile before it waits for the
-// amax.
-__device__ __forceinline__ void let_cast_start() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-
-__device__ __forceinline__ void wait_for_amaxes() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-}
 
 template <typename T>
 __device__ __forceinline__ void measure_tile(const te_tile_plan &plan, const Tile &tile,
@@ -55,7 +42,7 @@ template <typename T, Source kSource>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
     measure_tiles(const __grid_constant__ te_tile_plan plan) {
   __shared__ Amaxes amaxes;
-  let_cast_start();
+  await_turn();
   for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
     const Tile first = locate_tile(plan, index);
     if (!first.live || te_offered_amax(&plan.args, first.matrix)) continue;
@@ -182,7 +169,7 @@ __device__ __forceinline__ void write_column_sums(const te_tile_plan &plan, cons
 template <typename T>
 __device__ __forceinline__ void cast_tile(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch,
                                           Shared &shared) {
-  if (plan.measured) wait_for_amaxes();
+  if (plan.measured) await_turn();
   if (plan.block == TE_BLOCK_1X128 || plan.block == TE_BLOCK_1X32) {
     share_line_amaxes(plan, patch, shared.amaxes);
     __syncthreads();
@@ -204,20 +191,26 @@ __device__ __forceinline__ void cast_tile(const te_tile_plan &plan, const Tile &
     write_columns(plan, tile, shared);
   }
   if (plan.column_partials) write_column_sums(plan, tile, shared);
-  if (plan.observes && threadIdx.x == 0) atomicMax(plan.cells + tile.owner, tile_amax(shared.amaxes));
+  if (plan.observes && threadIdx.x == 0)
+    atomicMax(plan.cells + (plan.flat ? blockIdx.x % TE_FLAT_CELLS : tile.owner), tile_amax(shared.amaxes));
 }
 
+// After a measuring pass only the amaxes are new, so a block reads its tile before it awaits its turn.
 template <typename T, Source kSource>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
     cast_tiles(const __grid_constant__ te_tile_plan plan) {
   __shared__ Shared shared;
+  if (!plan.measured) await_turn();
   const Tile first = locate_tile(plan, plan.measured ? plan.tiles - 1 - blockIdx.x : blockIdx.x);
   with_patches<kSource, T>(plan, first,
                            [&](const Tile &tile, Patch<T> &patch) { cast_tile(plan, tile, patch, shared); });
   if (!plan.observes) store_outer_scales(plan);
 }
 
-__global__ void write_scales(const __grid_constant__ te_tile_plan plan) { store_outer_scales(plan); }
+__global__ void write_scales(const __grid_constant__ te_tile_plan plan) {
+  await_turn();
+  store_outer_scales(plan);
+}
 
 using TileKernel = void (*)(te_tile_plan);
 
@@ -233,12 +226,7 @@ te_status launch(const te_context *context, const te_tile_plan &plan, bool casts
     if (te_present(&gate.gradient)) return kernel_for<T, Source::kGateGradient>(casts);
     return te_present(&gate.up) ? kernel_for<T, Source::kGate>(casts) : kernel_for<T, Source::kPlain>(casts);
   });
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const bool overlaps = casts && plan.measured && te_cuda_device(context).capability >= 90;
-  const cudaLaunchConfig_t config{blocks, kTileThreads, 0, te_cuda_stream(context), &overlap, overlaps};
-  return te_cuda_check(cudaLaunchKernelEx(&config, kernel, plan), "quantize");
+  return launch_chained(context, "quantize", kernel, {blocks, kTileThreads}, plan);
 }
 
 }  // namespace
@@ -256,6 +244,5 @@ te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plan
 }
 
 te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan) {
-  te::write_scales<<<1, te::kTileThreads, 0, te_cuda_stream(context)>>>(*plan);
-  return te_cuda_launched("write_scales");
+  return te::launch_chained(context, "write_scales", te::write_scales, {1, te::kTileThreads}, *plan);
 }

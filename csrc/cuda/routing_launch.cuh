@@ -1,6 +1,8 @@
-// Launching a routing kernel on exactly the grid that its work needs.
+// Launching a routing kernel on exactly the grid that its work needs. All are chained, so each begins with
+// `await_turn`.
 #pragma once
 
+#include "cuda/chain.cuh"
 #include "cuda/elements.cuh"
 #include "cuda/routing.h"
 
@@ -11,8 +13,8 @@ te_status launch_routing(const te_context *context, void (*kernel)(Parameters...
                          int threads, const Arguments &...arguments) {
   if (blocks == 0) return te_ok();
   TE_REQUIRE(blocks <= INT32_MAX, "the tensors are too large for one routing launch");
-  kernel<<<static_cast<unsigned>(blocks), threads, 0, te_cuda_stream(context)>>>(arguments...);
-  return te_cuda_check(cudaGetLastError(), "a routing kernel");
+  const Grid grid{static_cast<unsigned>(blocks), static_cast<unsigned>(threads)};
+  return launch_chained(context, "a routing kernel", kernel, grid, arguments...);
 }
 
 }  // namespace te

@@ -39,6 +39,7 @@ __device__ int64_t scan_block(int64_t value, int64_t &carry) {
 
 // A block to a bin.
 __global__ void __launch_bounds__(kThreads) scan_tiles(const te_tally tally) {
+  await_turn();
   int32_t *cells = tally.ahead + blockIdx.x * tally.tiles;
   int64_t total = 0;
   for (int64_t first = 0; first < tally.tiles; first += kThreads) {
@@ -55,6 +56,7 @@ __global__ void __launch_bounds__(kThreads) scan_tiles(const te_tally tally) {
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     count_mask(const te_tensor mask, const te_tally tally, uint32_t *bits) {
+  await_turn();
   const int64_t tile = thread_in_grid() / tally.bins;
   const int64_t expert = thread_in_grid() - tile * tally.bins;
   if (tile >= tally.tiles) return;
@@ -98,6 +100,7 @@ __device__ int append_experts(const te_route_args &args, const Columns &columns,
 // A block to a tile. Tokens past the last have no bits, so nothing is appended for them.
 __global__ void __launch_bounds__(kThreads)
     place_mask(const __grid_constant__ te_route_args args, const te_tally tally, const uint32_t *bits) {
+  await_turn();
   __shared__ Columns columns;
   int lengths[kTokensPerWarp] = {};
   int64_t total = 0;
@@ -164,6 +167,7 @@ __device__ int digit_of(const te_sort_pass &pass, Item item) {
 
 __global__ void __launch_bounds__(kThreads)
     count_digits(const __grid_constant__ te_route_args args, const __grid_constant__ te_sort_pass pass) {
+  await_turn();
   __shared__ int32_t counts[TE_SORT_BINS];
   Item items[kRounds];
   read_items(args, pass, items);
@@ -234,6 +238,7 @@ __device__ void finish_map(const te_route_args &args, int64_t total) {
 
 __global__ void __launch_bounds__(kThreads)
     place_digits(const __grid_constant__ te_route_args args, const __grid_constant__ te_sort_pass pass) {
+  await_turn();
   __shared__ int32_t cells[kWarps][TE_SORT_BINS];
   int32_t *mine = cells[warp()];
   Item items[kRounds];
@@ -259,6 +264,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void __launch_bounds__(kThreads) count_ids(const __grid_constant__ te_route_args args) {
+  await_turn();
   if (thread_in_grid() >= te_elements(&args.routing)) return;
   const Item item = read_item(args, static_cast<uint32_t>(thread_in_grid()));
   if (item.expert >= 0) atomicAdd(static_cast<int32_t *>(args.counts.data) + item.expert, 1);
@@ -280,6 +286,7 @@ __device__ void scan_chunks(int32_t *starts, int64_t chunks, int64_t rows, const
 // One block.
 __global__ void __launch_bounds__(kThreads)
     plan_chunks(const __grid_constant__ te_chunk_args args, const __grid_constant__ te_chunk_plan plan) {
+  await_turn();
   for (int64_t i = threadIdx.x; i < plan.chunks; i += kThreads) plan.place[i] = plan.chunks;
   scan_chunks(plan.input_start, plan.chunks, args.rows,
               [&](int64_t i) { return te_integer(&args.split_sizes, 0, i); });
@@ -295,6 +302,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     order_rows(const __grid_constant__ te_chunk_args args, const __grid_constant__ te_chunk_plan plan) {
+  await_turn();
   if (thread_in_grid() < args.rows) te_order_row(&args, &plan, static_cast<int32_t>(thread_in_grid()));
 }
 

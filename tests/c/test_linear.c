@@ -26,9 +26,10 @@ static void check_product(te_tensor out, te_tensor a, te_tensor b) {
 
 static void test_layer(te_format tokens, te_format weights, bool column_major) {
   const te_context context = cpu_context();
-  const te_linear_saved saved = {new_tensor(TE_E4M3, 1, WIDTH, PADDED_TOKENS),
-                                 new_tensor(TE_F32, 1, tokens.block_rows ? WIDTH : 1, 1),
-                                 weights.block_rows ? (te_tensor){0} : new_tensor(TE_F32, 1, 1, 2)};
+  const te_linear_saved saved = {
+      .x_t = new_tensor(TE_E4M3, 1, WIDTH, PADDED_TOKENS),
+      .x_t_scale = new_tensor(TE_F32, 1, tokens.block_rows ? WIDTH : 1, 1),
+      .weight_amax = weights.block_rows ? (te_tensor){0} : new_tensor(TE_F32, 1, 1, 2)};
   te_linear_forward_args forward = {.size = sizeof forward,
                                     .input_cast = {TE_E4M3, tokens},
                                     .weight_cast = {TE_E4M3, weights},
@@ -39,6 +40,11 @@ static void test_layer(te_format tokens, te_format weights, bool column_major) {
   CHECK(te_linear_forward(&context, &forward, NULL).code == TE_INVALID);
   CHECK(*(const uint8_t *)saved.x_t.data == POISON);
   forward.y = new_tensor(TE_F32, 1, TOKENS, FEATURES);
+  forward.history =
+      new_tensor(TE_F32, 1, tokens.block_rows ? 3 : 2, 6); /* Blocks have none; it has three rows. */
+  CHECK(te_linear_forward(&context, &forward, NULL).code == TE_INVALID);
+  CHECK(*(const uint8_t *)saved.x_t.data == POISON);
+  forward.history = (te_tensor){0};
   CHECK_OK(te_linear_forward(&context, &forward, NULL));
   check_product(forward.y, forward.x, forward.weight);
 

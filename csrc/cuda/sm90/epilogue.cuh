@@ -10,10 +10,10 @@ using Sums = Fragment[kHalves];
 
 constexpr int kGroups = TE_TILE / 8;  // Of eight columns; a thread holds four sums in each.
 
-// A strip's place in the output.
-struct Strip {
-  int matrix, first_row, rows, first_column;
-};
+__device__ __forceinline__ Strip strip_of(const te_work &work, int warp, int half) {
+  const int row = strip_row(warp, half);
+  return {work.out_matrix, work.first_row + row, work.rows - row, work.first_column + warp / 4 * TE_TILE};
+}
 
 // Calls apply(upper row's sum, lower row's sum, load(column)) for this thread's columns. Lanes share the
 // loads.
@@ -58,46 +58,91 @@ __device__ __forceinline__ void add_bias(const te_tensor &bias, const Strip &str
       });
 }
 
-// Waits until TMA has read all but the last kPending boxes of this warp.
+// Waits until TMA has read all but the last kPending boxes of this warp. Only one lane has any.
 template <int kPending>
 __device__ __forceinline__ void reclaim_boxes() {
-  if (lane() == 0) wait_for_stores<kPending>();
+  wait_for_stores<kPending>();
   __syncwarp();
 }
 
-__device__ __forceinline__ void send_box(const te_sm90_params &params, const Strip &strip, int column,
-                                         const StoreBox &box) {
+// Boxes lie side by side, from `column` of the strip on.
+template <typename T, int kCount>
+__device__ __forceinline__ void send_boxes(const te_sm90_params &params, const Strip &strip, int column,
+                                           const StoreBox *boxes) {
   publish_to_tma();
   __syncwarp();
-  if (lane() == 0)
-    store_box(params.out_map, {strip.first_column + column, strip.first_row, strip.matrix}, &box);
+  if (!is_elected()) return;
+#pragma unroll
+  for (int i = 0; i < kCount; i++, column += TE_SM90_BOX_BYTES / sizeof(T))
+    store_box(params.out_map, {strip.first_column + column, strip.first_row, strip.matrix}, boxes + i);
 }
 
-template <typename T, int kBoxes>
-__device__ __forceinline__ void store_16_bit(const te_sm90_params &params, const Strip &strip, Fragment &sums,
-                                             StoreBox (&boxes)[kBoxes]) {
+// A strip rounded to the output's 16-bit type, two columns to a word.
+struct Packed {
+  uint32_t words[kFragment / 2];
+};
+
+template <typename T>
+__device__ __forceinline__ Packed pack_as(const Fragment &sums) {
+  Packed packed;
+#pragma unroll
+  for (int i = 0; i < kFragment / 2; i++) packed.words[i] = Word<T>::pack(sums + 2 * i);
+  return packed;
+}
+
+__device__ __forceinline__ Packed pack(const te_sm90_params &params, const Fragment &sums) {
+  return params.out.dtype == TE_BF16 ? pack_as<__nv_bfloat16>(sums) : pack_as<__half>(sums);
+}
+
+__device__ __forceinline__ void stage_packed(const Packed &packed, int part, StoreBox &box) {
+  const uint32_t own = fresh_lane();
+  const uint32_t first = shared_address(box.at(own % 16, own / 16));
+#pragma unroll
+  for (int group = 0; group < 8; group += 2) {
+    const uint32_t *words = packed.words + 2 * (8 * part + group);
+    store_fragments(first ^ group * sizeof(uint4), words[0], words[1], words[2], words[3]);
+  }
+}
+
+template <int kBoxes>
+__device__ __forceinline__ void store_packed(const te_sm90_params &params, const Strip &strip,
+                                             const Packed &packed, StoreBox (&boxes)[kBoxes]) {
+#pragma unroll
+  for (int part = 0; part < kGroups / 8; part += kBoxes) {
+    reclaim_boxes<0>();
+#pragma unroll
+    for (int i = 0; i < kBoxes; i++) stage_packed(packed, part + i, boxes[i]);
+    send_boxes<uint16_t, kBoxes>(params, strip, 64 * part, boxes);
+  }
+}
+
+// For a strip with too few rows: its whole box would run on into the next group's.
+__device__ __forceinline__ void store_packed_rows(const te_tensor &out, const Strip &strip,
+                                                  const Packed &packed, StoreBox &box) {
+  const uint32_t own = fresh_lane();
 #pragma unroll
   for (int part = 0; part < kGroups / 8; part++) {
-    StoreBox &box = boxes[part % kBoxes];
-    reclaim_boxes<kBoxes - 1>();
-#pragma unroll
-    for (int group = 0; group < 8; group += 2) {
-      const float *v = sums + 4 * (8 * part + group);
-      store_fragments(box.at(lane() % 16, group + lane() / 16), Word<T>::pack(v), Word<T>::pack(v + 2),
-                      Word<T>::pack(v + 4), Word<T>::pack(v + 6));
+    reclaim_boxes<0>();
+    stage_packed(packed, part, box);
+    __syncwarp();
+    const int column = strip.first_column + 64 * part + own % 8 * 8;
+#pragma unroll 1
+    for (int row = own / 8; row < strip.rows && column < out.shape[2]; row += kWarp / 8) {
+      const int64_t offset = te_offset(&out, strip.matrix, strip.first_row + row, column);
+      *reinterpret_cast<uint4 *>(static_cast<uint16_t *>(out.data) + offset) = *box.at(row, own % 8);
     }
-    send_box(params, strip, 64 * part, box);
   }
 }
 
 // Stores one float at a time. An 8-byte store would tie each sum to the register bank of the partial sum that
 // is added to it, and so put a bank conflict into every multiply-add of the main loop.
 __device__ __forceinline__ void stage_float32(Fragment &sums, int part, StoreBox &box) {
+  const uint32_t own = fresh_lane();
 #pragma unroll
   for (int index = 0; index < 8; index++) {
     const float *v = sums + 16 * part + 2 * index;
-    uint4 *vector = box.at(lane() / 4 + index % 2 * 8, index / 2 * 2 + lane() % 4 / 2);
-    volatile float *pair = reinterpret_cast<float *>(vector) + lane() % 2 * 2;
+    uint4 *vector = box.at(own / 4 + index % 2 * 8, index / 2 * 2 + own % 4 / 2);
+    volatile float *pair = reinterpret_cast<float *>(vector) + own % 2 * 2;
     pair[0] = v[0];
     pair[1] = v[1];
   }
@@ -110,7 +155,7 @@ __device__ __forceinline__ void store_float32(const te_sm90_params &params, cons
   for (int part = 0; part < kGroups / 4; part++) {
     reclaim_boxes<kBoxes - 1>();
     stage_float32(sums, part, boxes[part % kBoxes]);
-    send_box(params, strip, 32 * part, boxes[part % kBoxes]);
+    send_boxes<float, 1>(params, strip, 32 * part, &boxes[part % kBoxes]);
   }
 }
 
@@ -141,15 +186,15 @@ __device__ __forceinline__ void write_strip(const te_sm90_params &params, const 
                                             StoreBox (&boxes)[Storage::kStoreBoxes]) {
   if constexpr (!Storage::kStagesScales) apply_scales(params, strip, work.owner, sums);
   if (te_present(&params.bias)) add_bias(params.bias, strip, work.b_matrix, sums);
-  // A partial box would run on into the next group's rows.
-  if (!params.has_out_map || strip.rows < TE_SM90_STORE_ROWS) {
-    store_elements(params, strip, sums, boxes[0]);
-  } else if (params.out.dtype == TE_BF16) {
-    store_16_bit<__nv_bfloat16>(params, strip, sums, boxes);
-  } else if (params.out.dtype == TE_F16) {
-    store_16_bit<__half>(params, strip, sums, boxes);
-  } else {
+  const bool whole = strip.rows >= TE_SM90_STORE_ROWS;
+  if (params.has_out_map && params.out.dtype != TE_F32) {
+    const Packed packed = pack(params, sums);
+    if (whole) return store_packed(params, strip, packed, boxes);
+    store_packed_rows(params.out, strip, packed, boxes[0]);
+  } else if (params.has_out_map && whole) {
     store_float32(params, strip, sums, boxes);
+  } else {
+    store_elements(params, strip, sums, boxes[0]);
   }
 }
 
@@ -158,9 +203,7 @@ __device__ __forceinline__ void write_results(const te_sm90_params &params, cons
                                               Sums &sums, Storage &shared) {
 #pragma unroll
   for (int half = 0; half < kHalves; half++) {
-    const int row = strip_row(warp, half);
-    const Strip strip{work.out_matrix, work.first_row + row, work.rows - row,
-                      work.first_column + warp / 4 * TE_TILE};
+    const Strip strip = strip_of(work, warp, half);
     if (strip.rows > 0) write_strip<Storage>(params, work, strip, sums[half], shared.store_boxes[warp]);
   }
 }

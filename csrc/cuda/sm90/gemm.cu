@@ -7,7 +7,10 @@
 //
 // Splitting by columns lets both halves use one read of the column scales. Multicast between two blocks, and
 // taking a from registers, both measure no faster.
-#include "cuda/sm90/epilogue.cuh"
+#include <atomic>
+
+#include "cuda/chain.cuh"
+#include "cuda/sm90/consumer.cuh"
 #include "cuda/sm90/producer.cuh"
 
 namespace te::sm90 {
@@ -15,138 +18,6 @@ namespace {
 
 constexpr int kThreads = 3 * kWarpgroup;
 constexpr int kRegistersAtLaunch = 168;  // What __launch_bounds__ leaves each of that many threads.
-
-template <typename Storage, te_dtype kA, te_dtype kB>
-class Consumer {
- public:
-  __device__ Consumer(const te_sm90_params &params, Storage &shared, int warp)
-      : params_(params), shared_(shared), warp_(warp) {}
-
-  __device__ void run() {
-    for_each_work(shared_, [&](const te_work &work) {
-      if (work.first_column + side() * TE_TILE >= params_.schedule.columns) return skip(work.depth_tiles);
-      Sums sums = {};
-      if constexpr (Storage::kScaling == TE_SM90_FAST) {
-        accumulate_directly(work.depth_tiles, sums);
-      } else if (work.rows > kHalfRows) {
-        accumulate_by_tiles<kHalves>(work.depth_tiles, sums);
-      } else {
-        accumulate_by_tiles<1>(work.depth_tiles, sums);
-      }
-      write_results(params_, work, warp_, sums, shared_);
-    });
-    reclaim_boxes<0>();
-  }
-
- private:
-  // Of this thread's columns, four to each span of 16; all 1 unless columns have their own scales.
-  using ColumnScales = float4[kFragment / 8];
-
-  __device__ int side() const { return warp_ / 4; }
-
-  // Every lane must be done with the stage's scales.
-  __device__ void release(uint32_t slot) {
-    __syncwarp();
-    if (lane() == 0) shared_.stages.empty[slot].arrive();
-  }
-
-  __device__ void skip(int tiles) {
-    for (int tile = 0; tile < tiles; tile++, cursor_.advance()) {
-      cursor_.wait_until_full(shared_.stages);
-      release(cursor_.slot);
-    }
-  }
-
-  __device__ void start_half(int half, Fragment &d, bool adds) {
-    const uint64_t a =
-        describe_operand(shared_address(shared_.a[cursor_.slot]) + half * kHalfRows * TE_SM90_BOX_BYTES);
-    const uint64_t b = describe_operand(shared_address(shared_.b[cursor_.slot][side()]));
-#pragma unroll
-    for (int step = 0; step < TE_TILE / 32; step++)
-      multiply_32<kA, kB>(d, a + 2 * step, b + 2 * step, adds || step > 0);
-  }
-
-  __device__ void accumulate_directly(int tiles, Sums &sums) {
-    uint32_t previous = 0;
-    pin(sums[0]);
-    pin(sums[1]);
-    for (int tile = 0; tile < tiles; tile++, cursor_.advance()) {
-      cursor_.wait_until_full(shared_.stages);
-      begin_multiplies();
-      start_half(0, sums[0], true);
-      start_half(1, sums[1], true);
-      commit_multiplies();
-      wait_for_multiplies<1>();
-      if (tile > 0) release(previous);
-      previous = cursor_.slot;
-    }
-    wait_for_multiplies<0>();
-    pin(sums[0]);
-    pin(sums[1]);
-    if (tiles > 0) release(previous);
-  }
-
-  // The scales of this thread's two rows, times that of the columns where they share one.
-  __device__ float2 row_scales(int half) const {
-    if constexpr (!Storage::kStagesScales) return {1.0F, 1.0F};
-    const float *rows = &shared_.a_scales[cursor_.slot][strip_row(warp_, half) + lane() / 4];
-    const float common = Storage::kScaling == TE_SM90_TILES ? shared_.b_scales[cursor_.slot][side()] : 1.0F;
-    return {rows[0] * common, rows[8] * common};
-  }
-
-  __device__ void read_column_scales(ColumnScales &scales) const {
-#pragma unroll
-    for (int span = 0; span < kFragment / 8; span++) {
-      scales[span] = {1.0F, 1.0F, 1.0F, 1.0F};
-      if constexpr (Storage::kScaling == TE_SM90_COLUMNS) {
-        scales[span] = reinterpret_cast<const float4 *>(
-            &shared_.b_scales[cursor_.slot][side() * TE_TILE + 16 * span])[lane() % 4];
-      }
-    }
-  }
-
-  static __device__ void add_scaled(const Fragment &partial, float2 rows, const ColumnScales &columns,
-                                    Fragment &sums) {
-#pragma unroll
-    for (int i = 0; i < kFragment; i++) {
-      const float4 span = columns[i / 8];
-      const float column = i % 8 < 4 ? (i % 2 ? span.y : span.x) : (i % 2 ? span.w : span.z);
-      sums[i] += partial[i] * ((i % 4 < 2 ? rows.x : rows.y) * column);
-    }
-  }
-
-  // Scales are read, and the next stage is awaited, while the tensor cores work.
-  template <int kLiveHalves>
-  __device__ void accumulate_by_tiles(int tiles, Sums &sums) {
-    Fragment partial;
-    ColumnScales columns;
-    if (tiles > 0) cursor_.wait_until_full(shared_.stages);
-    for (int left = tiles; left > 0; left--) {
-      const uint32_t slot = cursor_.slot;
-#pragma unroll
-      for (int half = 0; half < kLiveHalves; half++) {
-        const bool last = half == kLiveHalves - 1;
-        pin(partial);
-        begin_multiplies();
-        start_half(half, partial, false);
-        commit_multiplies();
-        const float2 rows = row_scales(half);
-        if (half == 0) read_column_scales(columns);
-        if (last) cursor_.advance();
-        if (last && left > 1) cursor_.wait_until_full(shared_.stages);
-        wait_for_multiplies<0>();
-        pin(partial);
-        if (last) release(slot);
-        add_scaled(partial, rows, columns, sums[half]);
-      }
-    }
-  }
-
-  const te_sm90_params &params_;
-  Storage &shared_;
-  const int warp_;
-  Cursor<Storage::kStages> cursor_;
-};
 
 template <typename Storage, te_dtype kA, te_dtype kB>
 __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ te_sm90_params params) {
@@ -159,6 +30,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ 
     Barrier::publish_inits();
   }
   __syncthreads();
+  await_turn();
   if (warp < kConsumerWarps) {
     grow_registers<Storage::kConsumerRegisters>();
     Consumer<Storage, kA, kB>(params, shared, warp).run();
@@ -182,12 +54,16 @@ te_status launch(const te_context *context, const te_sm90_params &params, te_dty
   auto kernel = fp8_gemm<Storage, TE_E4M3, TE_E4M3>;
   if (a == TE_E5M2) kernel = fp8_gemm<Storage, TE_E5M2, TE_E4M3>;
   if (b == TE_E5M2) kernel = fp8_gemm<Storage, TE_E4M3, TE_E5M2>;
-  TE_TRY(te_cuda_check(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes), "fp8_gemm"));
+  static std::atomic<bool> allowed[TE_MAX_DEVICES][3];
+  std::atomic<bool> &is_allowed = allowed[context->device][b == TE_E5M2 ? 2 : a == TE_E5M2];
+  if (!is_allowed) {
+    TE_TRY(te_cuda_check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes), "fp8_gemm"));
+    is_allowed = true;
+  }
   const int64_t tiles = te_count_work(&params.schedule, te_row_tile_bound(&params.schedule));
   const unsigned blocks = te_min(tiles, te_cuda_device(context).multiprocessors);
-  kernel<<<blocks, kThreads, kSharedBytes, te_cuda_stream(context)>>>(params);
-  return te_cuda_launched("fp8_gemm");
+  return launch_chained(context, "fp8_gemm", kernel, {blocks, kThreads, kSharedBytes}, params);
 }
 
 }  // namespace

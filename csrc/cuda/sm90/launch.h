@@ -12,7 +12,6 @@ extern "C" {
 #endif
 
 enum {
-  TE_SM90_TILE_COLUMNS = 256,
   TE_SM90_BOX_BYTES = 128, /* The width of every TMA box: one swizzle span. */
   TE_SM90_STORE_ROWS = 16  /* Each warp stores its own rows. */
 };
@@ -39,8 +38,9 @@ typedef struct {
   te_sm90_scales a_scales, b_scales;
   te_tensor bias; /* float32, or absent. */
   te_tensor out;
-  uint32_t *claimed; /* Counts the tiles that blocks have claimed, from 0; NULL deals them out in turn. */
-  bool has_out_map;  /* Otherwise, and for partial boxes, elements are stored one by one. */
+  uint32_t *claimed;    /* Counts the tiles that blocks have claimed, from 0; NULL deals them out in turn. */
+  bool has_out_map;     /* Otherwise elements are stored one by one. */
+  bool overlaps_stores; /* The output has a map, 16 bits and no bias, so the main loop can write it. */
   bool accumulate;
 } te_sm90_params;
 

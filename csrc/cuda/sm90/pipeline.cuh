@@ -48,6 +48,11 @@ struct alignas(1024) StoreBox {
   __device__ uint4 *at(int row, int vector) { return &vectors[row][vector ^ row % 8]; }
 };
 
+// The place in the output of a warp's 16x128 sums.
+struct alignas(16) Strip {
+  int matrix, first_row, rows, first_column;
+};
+
 template <te_sm90_scaling kScalingMode>
 struct Shared {
   static constexpr te_sm90_scaling kScaling = kScalingMode;
@@ -62,6 +67,7 @@ struct Shared {
   StoreBox store_boxes[kConsumerWarps][kStoreBoxes];
   float a_scales[kStages][TE_TILE];
   alignas(16) float b_scales[kStages][kScaling == TE_SM90_COLUMNS ? TE_SM90_TILE_COLUMNS : kSides];
+  Strip owed[kConsumerWarps];
   Ring<kStages> stages;
   Ring<kWorkSlots> work_ring;
   te_work work[kWorkSlots];  // A negative depth ends the kernel.
@@ -74,17 +80,32 @@ __device__ __forceinline__ int strip_row(int warp, int half) {
   return half * kHalfRows + warp % 4 * TE_SM90_STORE_ROWS;
 }
 
-// Runs `body` on each tile of this block, in all lanes of a warp.
+// This block's tiles, as all lanes of one warp see them.
+template <typename Storage>
+class WorkQueue {
+ public:
+  __device__ explicit WorkQueue(Storage &shared) : shared_(shared) {
+    cursor_.wait_until_full(shared_.work_ring);
+  }
+
+  __device__ const te_work &front() const { return shared_.work[cursor_.slot]; }
+  __device__ bool is_empty() const { return front().depth_tiles < 0; }
+
+  __device__ void pop() {
+    __syncwarp();
+    if (lane() == 0) shared_.work_ring.empty[cursor_.slot].arrive();
+    cursor_.advance();
+    cursor_.wait_until_full(shared_.work_ring);
+  }
+
+ private:
+  Storage &shared_;
+  Cursor<kWorkSlots> cursor_;
+};
+
 template <typename Storage, typename Body>
 __device__ __forceinline__ void for_each_work(Storage &shared, const Body &body) {
-  for (Cursor<kWorkSlots> cursor;; cursor.advance()) {
-    cursor.wait_until_full(shared.work_ring);
-    const te_work &work = shared.work[cursor.slot];
-    if (work.depth_tiles < 0) return;
-    body(work);
-    __syncwarp();
-    if (lane() == 0) shared.work_ring.empty[cursor.slot].arrive();
-  }
+  for (WorkQueue<Storage> queue(shared); !queue.is_empty(); queue.pop()) body(queue.front());
 }
 
 // Rows past `limit` repeat the last one; their results are never stored.

@@ -23,10 +23,10 @@ static te_sm90_scales scales_of(const te_quantized *q) {
 }
 
 static te_sm90_scaling scaling_of(const te_gemm_args *args, const te_gemm_config *config) {
-  if (args->a.format.block_columns == 0 && args->b.format.block_columns == 0) {
-    return config->fast_accumulation ? TE_SM90_FAST : TE_SM90_PROMOTED;
-  }
-  return args->b.format.block_rows % TE_TILE == 0 ? TE_SM90_TILES : TE_SM90_COLUMNS;
+  const bool constant = args->a.format.block_columns == 0 && args->b.format.block_columns == 0;
+  if (constant && config->fast_accumulation) return TE_SM90_FAST;
+  if (args->b.format.block_rows % TE_TILE == 0) return TE_SM90_TILES;
+  return constant ? TE_SM90_PROMOTED : TE_SM90_COLUMNS;
 }
 
 /* From the runtime rather than the linker, so that the binary loads without a driver. */
@@ -65,6 +65,7 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
                            .out = args->out,
                            .has_out_map = !config->accumulate && te_output_is_aligned(&args->out),
                            .accumulate = config->accumulate};
+  params.overlaps_stores = params.has_out_map && args->out.dtype != TE_F32 && !te_present(&args->bias);
   TE_TRY(map_tensor(&args->a.data, TE_TILE, &params.a_map));
   TE_TRY(map_tensor(&args->b.data, TE_TILE, &params.b_map));
   if (params.has_out_map) TE_TRY(map_tensor(&args->out, TE_SM90_STORE_ROWS, &params.out_map));

@@ -21,6 +21,23 @@ __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// True in one lane of a converged warp, always the same. Unlike a test of the lane's number, it lets the
+// compiler keep the operands of TMA in uniform registers.
+__device__ __forceinline__ bool is_elected() {
+  int elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
+// The lane's number, read anew. What is derived from it is not worked out ahead and kept through the main
+// loop, which has no registers to spare.
+__device__ __forceinline__ uint32_t fresh_lane() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 class Barrier {
  public:
   __device__ void init(int arrivals) {
@@ -99,9 +116,10 @@ __device__ __forceinline__ void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-__device__ __forceinline__ void store_fragments(void *row, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-               "r"(a), "r"(b), "r"(c), "r"(d)
+__device__ __forceinline__ void store_fragments(uint32_t row, uint32_t a, uint32_t b, uint32_t c,
+                                                uint32_t d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(a), "r"(b),
+               "r"(c), "r"(d)
                : "memory");
 }
 
@@ -110,9 +128,14 @@ __device__ __forceinline__ void store_fragments(void *row, uint32_t a, uint32_t 
 constexpr int kFragment = 64;
 using Fragment = float[kFragment];
 
+// An address as wgmma counts it, in steps of 16 bytes.
+__device__ __forceinline__ uint32_t operand_start(const void *rows) {
+  return (shared_address(rows) & 0x3ffff) / 16;
+}
+
 // Describes K-major rows of 128 swizzled bytes, whose groups of eight lie 1024 bytes apart.
-__device__ __forceinline__ uint64_t describe_operand(uint32_t address) {
-  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | (address & 0x3ffff) / 16;
+__device__ __forceinline__ uint64_t describe_operand(uint32_t start) {
+  return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | start;
 }
 
 // The compiler does not know that wgmma is asynchronous; this keeps it from moving uses of the sums past
