@@ -17,14 +17,16 @@ BUILDS = {"stable": ROOT, "classic": ROOT / "build" / "classic"}
 # `python -m pytest` would put the working folder, and so the stable build, ahead of PYTHONPATH.
 PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pytest; sys.exit(pytest.main())"
 
-# torch's caching allocator hides overruns and reuses written memory, so the two memory tools run without it.
-# Graph capture, memory statistics and recovery from a failed allocation need it: see --keep-caching.
-UNCACHED_TOOLS = ("memcheck", "initcheck")
-NEEDS_CACHING = "cuda_graph or memory or running_out"
+# torch's own allocator hides overruns and reuses written memory. The tools know each block of CUDA's.
+SANITIZED_ALLOCATOR = "backend:cudaMallocAsync"
 
 # memcheck is much faster when it watches only this library's kernels. initcheck has to see every write, and
-# racecheck crashes in cuBLASLt's FP8 kernels if it is told to skip them.
-TOOL_OPTIONS = {"memcheck": ["--kernel-name", "kns=_ZN2te"], "initcheck": [], "racecheck": []}
+# racecheck crashes in cuBLASLt's Hopper kernels if it is told to skip them.
+TOOL_OPTIONS = {
+    "memcheck": ["--kernel-name", "kns=_ZN2te"],
+    "initcheck": [],
+    "racecheck": ["--kernel-name", "regex=_ZN2te|nvjet|e4m3|e5m2"],
+}
 
 
 def pytest_command(python: str, abi: str, folder: Path) -> list[str]:
@@ -43,16 +45,14 @@ def find_sanitizer() -> str:
     return program
 
 
-def run(abi: str, tool: str | None, keeps_caching: bool, arguments: list[str]) -> bool:
+def run(abi: str, tool: str | None, arguments: list[str]) -> bool:
     command = pytest_command(sys.executable, abi, BUILDS[abi])
     variables = environment(BUILDS[abi], ROOT, ROOT / "qa")
     if tool:
         checker = [find_sanitizer(), "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
         command = [*checker, *TOOL_OPTIONS[tool], *command, "--expect-gpu", "-m", "cuda and not heavy"]
         command += ["--initcheck"] if tool == "initcheck" else []
-    if tool in UNCACHED_TOOLS and not keeps_caching:
-        variables["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-        command += ["-k", f"not ({NEEDS_CACHING})"]
+        variables["PYTORCH_CUDA_ALLOC_CONF"] = SANITIZED_ALLOCATOR
     return subprocess.run([*command, *arguments], cwd=ROOT, env=variables, check=False).returncode == 0
 
 
@@ -62,7 +62,6 @@ def main() -> None:
     parser.add_argument(
         "--sanitizer", choices=list(TOOL_OPTIONS), action="append", help="run the GPU tests under this tool"
     )
-    parser.add_argument("--keep-caching", action="store_true", help="sanitize with torch's caching allocator")
     options, arguments = parser.parse_known_args()
     abis = [options.abi] if options.abi else ["stable"] if options.sanitizer else list(BUILDS)
     failed = []
@@ -70,7 +69,7 @@ def main() -> None:
         for tool in options.sanitizer or [None]:
             name = f"the {abi} ABI" + (f" under {tool}" if tool else "")
             print(f"Testing {name}", flush=True)
-            if not run(abi, tool, options.keep_caching, arguments):
+            if not run(abi, tool, arguments):
                 failed.append(name)
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")

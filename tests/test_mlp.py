@@ -221,6 +221,28 @@ def test_a_top_8_step_repeats_without_a_host_sync(recipe):
 
 @pytest.mark.cuda
 @every_recipe
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+def test_kernels_queued_back_to_back_wait_for_one_another(recipe, dtype):
+    """Behind a busy GPU the whole step is queued, so each chained kernel starts as early as it can."""
+    dense, dense_dy = dense_operands((200,), 1024, 256, "cuda", dtype)
+    experts, index, dy = moe_operands(200, 1024, 128, 4, 2, "cuda", dtype)
+
+    def both():
+        return (
+            step(lambda: te.gated_mlp(*dense, recipe=RECIPES[recipe]), dense, dense_dy),
+            step(lambda: fused_moe(experts, index, recipe=RECIPES[recipe]), experts, dy),
+        )
+
+    both()
+    for x in dense[0], experts[0]:
+        x.data.neg_()  # What the last run left in memory is now wrong.
+    torch.cuda._sleep(40_000_000)
+    queued = both()
+    assert_same_bits(queued, both())
+
+
+@pytest.mark.cuda
+@every_recipe
 def test_one_cuda_graph_replays_with_other_routing(recipe):
     operands, index, dy = moe_operands(256, 256, 128, 4, 2, "cuda")
     options = {"recipe": RECIPES[recipe]}

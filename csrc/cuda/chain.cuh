@@ -3,15 +3,24 @@
 // use.
 #pragma once
 
-#include "cuda/device.h"
+#include "cuda/elements.cuh"
 
 namespace te {
 
-// Waits until all earlier work in the stream is done, and lets the next chained kernel be scheduled. In that
-// order: whatever came before this kernel is then complete when the next one starts.
+// Waits until all earlier work in the stream is done.
 __device__ __forceinline__ void await_turn() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Also lets the next chained kernel be scheduled at once, rather than when the last block ends. What came
+// before this kernel is complete by then. Only for a kernel that one of ours follows: nothing promises that
+// another library's chained kernel awaits its turn before its first read.
+__device__ __forceinline__ void await_turn_and_admit_next() {
+  await_turn();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

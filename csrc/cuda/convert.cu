@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kRows; i++) {
     const int64_t row = te_min(top + i, out.shape[1] - 1);
-    codes[i] = __ldg(reinterpret_cast<const uint2 *>(static_cast<const uint8_t *>(input.data.data) +
-                                                     te_offset(&input.data, corner.matrix, row, column)));
+    codes[i] = *reinterpret_cast<const uint2 *>(static_cast<const uint8_t *>(input.data.data) +
+                                                te_offset(&input.data, corner.matrix, row, column));
   }
   load_scales(input, {corner.matrix, top, column}, scales);
 #pragma unroll

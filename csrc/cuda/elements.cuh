@@ -8,6 +8,10 @@
 #include "core/numerics.h"
 #include "cuda/device.h"
 
+// It promises that memory does not change while the kernel runs, so the compiler moves it ahead of
+// `await_turn`.
+#pragma GCC poison __ldg
+
 namespace te {
 
 constexpr int kWarp = 32;
@@ -105,12 +109,12 @@ struct Chunk {
     return chunk;
   }
 
-  // Zeros unless `valid`. The memory must not be written by the same kernel.
+  // Zeros unless `valid`.
   static __device__ Chunk load(const T *address, bool valid = true) {
     Chunk chunk;
 #pragma unroll
     for (int w = 0; w < kWords; w += 4) {
-      const uint4 loaded = valid ? __ldg(reinterpret_cast<const uint4 *>(address) + w / 4) : uint4{};
+      const uint4 loaded = valid ? reinterpret_cast<const uint4 *>(address)[w / 4] : uint4{};
       memcpy(chunk.words + w, &loaded, sizeof loaded);
     }
     return chunk;

@@ -24,11 +24,11 @@ static bool is_small(const te_context *context, const te_gemm_args *args) {
   return tiles <= te_cuda_device(context).multiprocessors && args->a.data.shape[2] <= SMALL_DEPTH;
 }
 
-/* Our kernel measures faster than cuBLASLt where b has 128x128 blocks, and is quicker to launch. Neither
+/* Our kernel measures faster than cuBLASLt where b's scales vary along K, and is quicker to launch. Neither
  * makes up for reading the output too. */
 static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
                                   const te_gemm_config *config) {
-  const bool wins = te_classify_block(args->b.format) == TE_BLOCK_128X128 || is_small(context, args);
+  const bool wins = args->b.format.block_columns == TE_TILE || is_small(context, args);
   return wins && !config->accumulate && te_sm90_takes(context, args) ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
 }
 

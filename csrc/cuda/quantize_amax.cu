@@ -20,7 +20,7 @@ __device__ uint32_t thread_amax(const uint4 *vectors, int64_t count) {
     uint4 loaded[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; i++)
-      loaded[i] = first + i * kThreads < count ? __ldg(vectors + first + i * kThreads) : uint4{};
+      loaded[i] = first + i * kThreads < count ? vectors[first + i * kThreads] : uint4{};
 #pragma unroll
     for (const uint4 each : loaded) {
       word = Word<T>::larger(
@@ -34,7 +34,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
     measure_flat(const uint4 *vectors, int64_t count, const float *offered, uint32_t *cells) {
   __shared__ uint32_t warps[kWarp];
-  await_turn();
+  await_turn_and_admit_next();
   const bool needed = !offered || !(*offered > 0);
   const uint32_t own = __reduce_max_sync(kAllLanes, needed ? thread_amax<T>(vectors, count) : 0);
   if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = own;

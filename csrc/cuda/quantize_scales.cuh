@@ -137,7 +137,8 @@ __device__ __forceinline__ uint32_t measured_amax(const te_tile_plan &plan, int6
 }
 
 // The amax of a block larger than the tile.
-__device__ __forceinline__ uint32_t outer_amax(const te_tile_plan &plan, const Tile &tile) {
+template <typename Plan>
+__device__ __forceinline__ uint32_t outer_amax(const Plan &plan, const Tile &tile) {
   if (plan.block == TE_BLOCK_ROW) {
     const uint32_t *cell = line_cell(plan, tile);
     return cell ? *cell : 0;
@@ -171,8 +172,9 @@ __device__ __forceinline__ void store_segment_scales(const te_tile_plan &plan, c
 }
 
 // Fills in the multipliers of this thread's line, and stores the scales of blocks that lie within the tile.
-__device__ __forceinline__ void choose_multipliers(const te_tile_plan &plan, const Tile &tile,
-                                                   const Amaxes &amaxes, Multipliers &multipliers) {
+template <typename Plan>
+__device__ __forceinline__ void choose_multipliers(const Plan &plan, const Tile &tile, const Amaxes &amaxes,
+                                                   Multipliers &multipliers) {
   if (!line_is_wanted(plan)) return;
   if (plan.block == TE_BLOCK_1X32) {
     float scales[kSegments];
@@ -205,7 +207,8 @@ __device__ __forceinline__ void store_row_scales(const te_tile_plan &plan, const
 }
 
 // The whole grid stores the scales of blocks larger than a tile; an empty group has no tile that could.
-__device__ __forceinline__ void store_outer_scales(const te_tile_plan &plan) {
+template <typename Plan>
+__device__ __forceinline__ void store_outer_scales(const Plan &plan) {
   const te_quantize_args &args = plan.args;
   const int64_t first = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;

@@ -39,7 +39,7 @@ __device__ __forceinline__ Tile locate_tile(const te_tile_plan &plan, uint32_t i
   tile.rows = te_min(plan.extent.rows - tile.first_row, TE_TILE);
   tile.live = true;
   if (te_present(&plan.args.groups.plan)) {
-    const int4 words = __ldg(reinterpret_cast<const int4 *>(te_tile_records(&plan.args.groups) + at.along));
+    const int4 words = *reinterpret_cast<const int4 *>(te_tile_records(&plan.args.groups) + at.along);
     const auto record = bit_cast<te_tile_record>(words);
     tile.owner = record.group;
     tile.first_row = record.first_row;
@@ -86,7 +86,7 @@ __device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile 
   int from[kChunk];
 #pragma unroll
   for (int i = 0; i < kChunk; i++) {
-    from[i] = i < rows ? __ldg(static_cast<const int *>(gather.data) + (top + i) * gather.stride[2]) : -1;
+    from[i] = i < rows ? static_cast<const int *>(gather.data)[(top + i) * gather.stride[2]] : -1;
   }
 #pragma unroll
   for (int i = 0; i < kChunk; i++) {
@@ -96,9 +96,8 @@ __device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile 
 
 __device__ __forceinline__ float load_row_weight(const te_gate &gate, int64_t row, bool valid) {
   const te_tensor &weights = gate.row_weight;
-  return valid && te_present(&weights)
-             ? __ldg(static_cast<const float *>(weights.data) + row * weights.stride[2])
-             : 1.0F;
+  return valid && te_present(&weights) ? static_cast<const float *>(weights.data)[row * weights.stride[2]]
+                                       : 1.0F;
 }
 
 template <typename T>

@@ -3,6 +3,8 @@
 //
 // A block that fits in a tile is measured and cast in one pass. A larger one (a row, a matrix, a group) needs
 // a measuring pass first, which gathers amaxes with integer atomics: exact, and so repeatable.
+#include <type_traits>
+
 #include "cuda/chain.cuh"
 #include "cuda/fp8_cast.cuh"
 #include "cuda/quantize_scales.cuh"
@@ -15,6 +17,15 @@ struct alignas(16) Shared {
   Multipliers multipliers;
   float sums[kTileWarps][TE_TILE];
   Amaxes amaxes;
+};
+
+// The usual plan, with what would steer the cast at run time hidden behind constants. Its kernel is a third
+// as long, spills nothing, and is some 6% faster.
+template <te_block_class kBlock>
+struct UsualPlan : te_tile_plan {
+  static constexpr te_block_class block = kBlock;
+  static constexpr bool wide_rows = true, wide_columns = true;
+  static constexpr float *column_partials = nullptr;
 };
 
 template <typename T, Source kSource>
@@ -42,7 +53,7 @@ template <typename T, Source kSource>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
     measure_tiles(const __grid_constant__ te_tile_plan plan) {
   __shared__ Amaxes amaxes;
-  await_turn();
+  await_turn_and_admit_next();
   for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
     const Tile first = locate_tile(plan, index);
     if (!first.live || te_offered_amax(&plan.args, first.matrix)) continue;
@@ -77,8 +88,8 @@ __device__ __forceinline__ void keep_packed(Patch<T> &patch) {
   }
 }
 
-template <__nv_fp8_interpretation_t kType, typename T>
-__device__ __forceinline__ void write_rows(const te_tile_plan &plan, const Tile &tile, const Patch<T> &patch,
+template <__nv_fp8_interpretation_t kType, typename T, typename Plan>
+__device__ __forceinline__ void write_rows(const Plan &plan, const Tile &tile, const Patch<T> &patch,
                                            const Shared &shared) {
   const te_tensor &data = plan.args.data;
   const int64_t column = tile.first_column + patch_column();
@@ -111,8 +122,8 @@ __device__ __forceinline__ void stage_columns(const Patch<T> &patch, Shared &sha
   }
 }
 
-__device__ __forceinline__ void write_columns(const te_tile_plan &plan, const Tile &tile,
-                                              const Shared &shared) {
+template <typename Plan>
+__device__ __forceinline__ void write_columns(const Plan &plan, const Tile &tile, const Shared &shared) {
   constexpr int kVectorsAcross = TE_TILE / 16;
   const te_tensor &data = plan.args.data_t;
   const int vector = threadIdx.x % kVectorsAcross;
@@ -134,8 +145,8 @@ __device__ __forceinline__ void write_columns(const te_tile_plan &plan, const Ti
   }
 }
 
-template <__nv_fp8_interpretation_t kType, typename T>
-__device__ __forceinline__ void cast_patch(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch,
+template <__nv_fp8_interpretation_t kType, typename T, typename Plan>
+__device__ __forceinline__ void cast_patch(const Plan &plan, const Tile &tile, Patch<T> &patch,
                                            Shared &shared) {
   keep_packed(patch);
   if (te_present(&plan.args.data)) write_rows<kType>(plan, tile, patch, shared);
@@ -166,8 +177,8 @@ __device__ __forceinline__ void write_column_sums(const te_tile_plan &plan, cons
                        column] = sum;
 }
 
-template <typename T>
-__device__ __forceinline__ void cast_tile(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch,
+template <typename T, typename Plan>
+__device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Patch<T> &patch,
                                           Shared &shared) {
   if (plan.measured) await_turn();
   if (plan.block == TE_BLOCK_1X128 || plan.block == TE_BLOCK_1X32) {
@@ -196,9 +207,9 @@ __device__ __forceinline__ void cast_tile(const te_tile_plan &plan, const Tile &
 }
 
 // After a measuring pass only the amaxes are new, so a block reads its tile before it awaits its turn.
-template <typename T, Source kSource>
+template <typename T, Source kSource, typename Plan>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
-    cast_tiles(const __grid_constant__ te_tile_plan plan) {
+    cast_tiles(const __grid_constant__ Plan plan) {
   __shared__ Shared shared;
   if (!plan.measured) await_turn();
   const Tile first = locate_tile(plan, plan.measured ? plan.tiles - 1 - blockIdx.x : blockIdx.x);
@@ -212,21 +223,41 @@ __global__ void write_scales(const __grid_constant__ te_tile_plan plan) {
   store_outer_scales(plan);
 }
 
-using TileKernel = void (*)(te_tile_plan);
-
-template <typename T, Source kSource>
-TileKernel kernel_for(bool casts) {
-  return casts ? cast_tiles<T, kSource> : measure_tiles<T, kSource>;
+// Calls `body` with a value of the input's type, and the plan's source as a constant.
+template <typename Body>
+te_status with_source(const te_tile_plan &plan, const Body &body) {
+  const te_gate &gate = plan.args.gate;
+  return with_float_type(plan.args.input.dtype, [&](auto type) {
+    if (te_present(&gate.gradient))
+      return body(type, std::integral_constant<Source, Source::kGateGradient>{});
+    if (te_present(&gate.up)) return body(type, std::integral_constant<Source, Source::kGate>{});
+    return body(type, std::integral_constant<Source, Source::kPlain>{});
+  });
 }
 
-te_status launch(const te_context *context, const te_tile_plan &plan, bool casts, unsigned blocks) {
-  const te_gate &gate = plan.args.gate;
-  const TileKernel kernel = with_float_type(plan.args.input.dtype, [&](auto type) {
-    using T = decltype(type);
-    if (te_present(&gate.gradient)) return kernel_for<T, Source::kGateGradient>(casts);
-    return te_present(&gate.up) ? kernel_for<T, Source::kGate>(casts) : kernel_for<T, Source::kPlain>(casts);
-  });
-  return launch_chained(context, "quantize", kernel, {blocks, kTileThreads}, plan);
+template <typename T, Source kSource, typename Plan>
+te_status launch_cast(const te_context *context, const Plan &plan) {
+  return launch_chained(context, "cast_tiles", cast_tiles<T, kSource, Plan>, {plan.tiles, kTileThreads},
+                        plan);
+}
+
+// Each usual plan is one more kernel to compile, so only bfloat16 has them, and gates only the default
+// blocks.
+template <typename T, Source kSource>
+te_status cast(const te_context *context, const te_tile_plan &plan) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    const bool usual = plan.wide_rows && plan.wide_columns && !plan.column_partials;
+    const te_block_class block = usual ? plan.block : TE_BLOCK_GENERAL;
+    if (block == TE_BLOCK_MATRIX) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_MATRIX>{plan});
+    if (block == TE_BLOCK_1X128) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_1X128>{plan});
+    if constexpr (kSource == Source::kPlain) {
+      if (block == TE_BLOCK_ROW) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_ROW>{plan});
+      if (block == TE_BLOCK_1X32) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_1X32>{plan});
+      if (block == TE_BLOCK_128X128)
+        return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_128X128>{plan});
+    }
+  }
+  return launch_cast<T, kSource>(context, plan);
 }
 
 }  // namespace
@@ -236,11 +267,17 @@ te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *p
   // With an amax on offer the pass usually has nothing to do, which few blocks find out sooner than many.
   const unsigned blocks =
       plan->observes ? te_min(plan->tiles, 4 * te_cuda_device(context).multiprocessors) : plan->tiles;
-  return te::launch(context, *plan, false, blocks);
+  return te::with_source(*plan, [&](auto type, auto source) {
+    return te::launch_chained(context, "measure_tiles",
+                              te::measure_tiles<decltype(type), decltype(source)::value>,
+                              {blocks, te::kTileThreads}, *plan);
+  });
 }
 
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plan) {
-  return te::launch(context, *plan, true, plan->tiles);
+  return te::with_source(*plan, [&](auto type, auto source) {
+    return te::cast<decltype(type), decltype(source)::value>(context, *plan);
+  });
 }
 
 te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan) {

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(TE_ROUTING_THREADS, 4)
   await_turn();
   const te_row_work work = te_locate_work(&job.grid, blockIdx.x, threadIdx.x);
   if (work.row >= job.grid.rows) return;
-  const int32_t row = __ldg(index + work.row);
+  const int32_t row = index[work.row];
   const Segment<kUnroll, kPacked> segment(job.grid, job.rows, row, work.pack,
                                           row >= 0 && row < job.rows.rows);
   segment.store(job.grid, job.tokens, work.row, work.pack);

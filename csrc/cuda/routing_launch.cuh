@@ -1,5 +1,5 @@
-// Launching a routing kernel on exactly the grid that its work needs. All are chained, so each begins with
-// `await_turn`.
+// Launching a routing kernel on exactly the grid that its work needs. All are chained, so each begins by
+// awaiting its turn.
 #pragma once
 
 #include "cuda/chain.cuh"

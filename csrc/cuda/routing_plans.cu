@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) scan_tiles(const te_tally tally) {
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     count_mask(const te_tensor mask, const te_tally tally, uint32_t *bits) {
-  await_turn();
+  await_turn_and_admit_next();
   const int64_t tile = thread_in_grid() / tally.bins;
   const int64_t expert = thread_in_grid() - tile * tally.bins;
   if (tile >= tally.tiles) return;
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads)
   const int tokens = static_cast<int>(te_min(mask.shape[1] - tile * TE_MASK_TILE, TE_MASK_TILE));
   T values[TE_MASK_TILE];
 #pragma unroll
-  for (int i = 0; i < TE_MASK_TILE; i++) values[i] = i < tokens ? __ldg(column + i * mask.stride[1]) : T{};
+  for (int i = 0; i < TE_MASK_TILE; i++) values[i] = i < tokens ? column[i * mask.stride[1]] : T{};
   uint32_t word = 0;
 #pragma unroll
   for (int i = 0; i < TE_MASK_TILE; i++) word |= uint32_t{values[i] != 0} << i;
@@ -100,7 +100,7 @@ __device__ int append_experts(const te_route_args &args, const Columns &columns,
 // A block to a tile. Tokens past the last have no bits, so nothing is appended for them.
 __global__ void __launch_bounds__(kThreads)
     place_mask(const __grid_constant__ te_route_args args, const te_tally tally, const uint32_t *bits) {
-  await_turn();
+  await_turn_and_admit_next();
   __shared__ Columns columns;
   int lengths[kTokensPerWarp] = {};
   int64_t total = 0;
@@ -167,7 +167,7 @@ __device__ int digit_of(const te_sort_pass &pass, Item item) {
 
 __global__ void __launch_bounds__(kThreads)
     count_digits(const __grid_constant__ te_route_args args, const __grid_constant__ te_sort_pass pass) {
-  await_turn();
+  await_turn_and_admit_next();
   __shared__ int32_t counts[TE_SORT_BINS];
   Item items[kRounds];
   read_items(args, pass, items);
@@ -238,7 +238,7 @@ __device__ void finish_map(const te_route_args &args, int64_t total) {
 
 __global__ void __launch_bounds__(kThreads)
     place_digits(const __grid_constant__ te_route_args args, const __grid_constant__ te_sort_pass pass) {
-  await_turn();
+  await_turn_and_admit_next();
   __shared__ int32_t cells[kWarps][TE_SORT_BINS];
   int32_t *mine = cells[warp()];
   Item items[kRounds];
@@ -286,7 +286,7 @@ __device__ void scan_chunks(int32_t *starts, int64_t chunks, int64_t rows, const
 // One block.
 __global__ void __launch_bounds__(kThreads)
     plan_chunks(const __grid_constant__ te_chunk_args args, const __grid_constant__ te_chunk_plan plan) {
-  await_turn();
+  await_turn_and_admit_next();
   for (int64_t i = threadIdx.x; i < plan.chunks; i += kThreads) plan.place[i] = plan.chunks;
   scan_chunks(plan.input_start, plan.chunks, args.rows,
               [&](int64_t i) { return te_integer(&args.split_sizes, 0, i); });

@@ -61,7 +61,7 @@ template <bool kPacked>
 __device__ __forceinline__ uint4 load_pack(const te_rows &t, int64_t row, int64_t pack, bool valid) {
   if (kPacked || t.packed) {
     const uint4 *at = pack_at(t, row, pack);
-    return valid ? __ldg(at) : uint4{};
+    return valid ? *at : uint4{};
   }
   const Elements elements = elements_of(t, row, pack);
   return valid ? load_elements(elements.at, t.step, t.element_bytes, elements.count) : uint4{};
@@ -106,10 +106,10 @@ struct Batch {
     const uint32_t slots = te_map_slots(&map.entries);
     const int2 *entries = static_cast<const int2 *>(map.entries.data) + (uint64_t{token} * slots + first);
     const int left = slots - first;
-    more = (kSize < left ? __ldg(&entries[kSize].y) : -1) >= 0;
+    more = (kSize < left ? entries[kSize].y : -1) >= 0;
 #pragma unroll
     for (int j = 0; j < kSize; j++) {
-      const int2 entry = j < left ? __ldg(entries + j) : int2{-1, -1};
+      const int2 entry = j < left ? entries[j] : int2{-1, -1};
       const bool valid = (static_cast<uint32_t>(entry.x) < rows) & (static_cast<uint32_t>(entry.y) < slots);
       row[j] = valid ? entry.x : -1;
       slot[j] = valid ? entry.y : 0;
@@ -130,12 +130,12 @@ struct Batch {
     } else if (weights.dtype == TE_F32) {
       const float *from = static_cast<const float *>(weights.data) + token * weights.stride[1];
 #pragma unroll
-      for (int j = 0; j < kSize; j++) values[j] = __ldg(from + slot[j] * weights.stride[2]);
+      for (int j = 0; j < kSize; j++) values[j] = from[slot[j] * weights.stride[2]];
     } else {
       const uint16_t *from = static_cast<const uint16_t *>(weights.data) + token * weights.stride[1];
 #pragma unroll
       for (int j = 0; j < kSize; j++) {
-        const uint32_t bits = __ldg(from + slot[j] * weights.stride[2]);
+        const uint32_t bits = from[slot[j] * weights.stride[2]];
         const float as_half = Word<__half>::get(bits, 0);
         values[j] = weights.dtype == TE_BF16 ? Word<__nv_bfloat16>::get(bits, 0) : as_half;
       }

@@ -1,8 +1,8 @@
 // A consumer warpgroup of the Hopper product: the main loop.
 //
 // Writing a tile out at once takes some 3000 cycles, in which the tensor cores idle. So where it can, the
-// loop writes each half while it waits for a multiplication anyway: the upper half during the tile's last
-// one, and the lower half during the first K tile of the next.
+// loop writes each half while it waits for a multiplication anyway, around the turn from one tile to the
+// next.
 #pragma once
 
 #include "cuda/sm90/epilogue.cuh"
@@ -29,6 +29,7 @@ class Consumer {
   using ColumnScales = float4[kFragment / 8];
 
   static constexpr bool kFirst = true;
+  static constexpr bool kWritesEarly = Storage::kScaling == TE_SM90_TILES;
 
   static __device__ void idle(int) {}
 
@@ -72,30 +73,54 @@ class Consumer {
     store_packed(params_, strip, packed, shared_.store_boxes[warp_]);
   }
 
+  // Notes where the tile goes, since its slot in the queue is given up before all of it is written.
+  __device__ void owe(const te_work &work) {
+    if (is_elected()) shared_.owed[warp_] = strip_of(work, warp_, 0);
+  }
+
+  __device__ void write_owed(int half, const Packed &packed) {
+    Strip strip = shared_.owed[warp_];
+    strip.first_row += half * kHalfRows;
+    write_half(strip, packed);
+  }
+
+  // All of a tile but its first K tile. The upper half is written here if there are registers to spare, which
+  // gives it longer to drain.
+  __device__ void finish_overlapped(const te_work &work, Sums &sums) {
+#pragma unroll 1
+    for (int left = work.depth_tiles - 1 - kWritesEarly; left > 0; left--)
+      add_depth_tile<kHalves>(sums, kWritesEarly || left > 1, idle);
+    if constexpr (kWritesEarly) {
+      add_depth_tile<kHalves>(sums, false, [&](int half) {
+        if (half == 0) owe(work);
+        if (half == 1) write_half(strip_of(work, warp_, 0), pack(params_, sums[0]));
+      });
+    } else {
+      owe(work);
+    }
+  }
+
   // Takes tiles off the queue for as long as their results can be written from inside the main loop.
   __device__ void compute_overlapped(WorkQueue<Storage> &queue) {
     if (!can_overlap(queue.front())) return;
     Sums sums;
-    Packed lower;  // Of the tile before, which is owed to this place:
-    Strip &owed = shared_.owed[warp_];
+    Packed lower;
+    const auto write_last_tile = [&](int half) {
+      if (half == 0) lower = pack(params_, sums[1]);
+      if (half == 0 && !kWritesEarly) write_owed(0, pack(params_, sums[0]));
+      if (half == 1) write_owed(1, lower);
+    };
     cursor_.wait_until_full(shared_.stages);
     add_depth_tile<kHalves, kFirst>(sums, true, idle);
     while (true) {
-      const te_work &work = queue.front();
-#pragma unroll 1
-      for (int left = work.depth_tiles - 2; left > 0; left--) add_depth_tile<kHalves>(sums, true, idle);
-      add_depth_tile<kHalves>(sums, false, [&](int half) {
-        if (half == 0 && is_elected()) owed = strip_of(work, warp_, 1);
-        if (half == 1) write_half(strip_of(work, warp_, 0), pack(params_, sums[0]));
-      });
+      finish_overlapped(queue.front(), sums);
       queue.pop();
-      if (!can_overlap(queue.front())) return write_half(owed, pack(params_, sums[1]));
+      if (!can_overlap(queue.front())) break;
       cursor_.wait_until_full(shared_.stages);
-      add_depth_tile<kHalves, kFirst>(sums, true, [&](int half) {
-        if (half == 0) lower = pack(params_, sums[1]);
-        if (half == 1) write_half(owed, lower);
-      });
+      add_depth_tile<kHalves, kFirst>(sums, true, write_last_tile);
     }
+    write_last_tile(0);
+    write_last_tile(1);
   }
 
   __device__ void start_half(int half, Fragment &d, bool adds) {

@@ -36,11 +36,11 @@ __device__ __forceinline__ void apply_scales(const te_sm90_params &params, const
                                              Fragment &sums) {
   const te_schedule &schedule = params.schedule;
   const int row = strip.first_row + lane() / 4;
-  const float upper_scale = __ldg(scale_address(params.a_scales, owner, row, schedule.rows));
-  const float lower_scale = __ldg(scale_address(params.a_scales, owner, row + 8, schedule.rows));
+  const float upper_scale = *scale_address(params.a_scales, owner, row, schedule.rows);
+  const float lower_scale = *scale_address(params.a_scales, owner, row + 8, schedule.rows);
   for_each_column(
       strip, sums,
-      [&](int column) { return __ldg(scale_address(params.b_scales, owner, column, schedule.columns)); },
+      [&](int column) { return *scale_address(params.b_scales, owner, column, schedule.columns); },
       [&](float &upper, float &lower, float scale) {
         upper *= upper_scale * scale;
         lower *= lower_scale * scale;
@@ -50,8 +50,7 @@ __device__ __forceinline__ void apply_scales(const te_sm90_params &params, const
 __device__ __forceinline__ void add_bias(const te_tensor &bias, const Strip &strip, int row, Fragment &sums) {
   const float *values = static_cast<const float *>(bias.data) + row * bias.stride[1];
   for_each_column(
-      strip, sums,
-      [&](int column) { return __ldg(values + te_min(column, bias.shape[2] - 1) * bias.stride[2]); },
+      strip, sums, [&](int column) { return values[te_min(column, bias.shape[2] - 1) * bias.stride[2]]; },
       [](float &upper, float &lower, float value) {
         upper += value;
         lower += value;
