@@ -40,13 +40,28 @@ def llama_step(model: Any, compiled: bool = False) -> Work:
     return step_of(lambda: model(tokens).last_hidden_state, list(model.parameters()), dy)
 
 
+def with_fused_norms(plain: nn.Module) -> nn.Module:
+    """A bfloat16 copy that has the one gain of `convert` which owes nothing to FP8."""
+    model: Any = copy.deepcopy(plain)
+    for name, module in list(model.named_modules()):
+        if type(module).__name__.endswith("RMSNorm"):
+            norm = nn.RMSNorm(module.weight.shape, module.variance_epsilon)
+            norm.weight = module.weight
+            model.set_submodule(name, norm)
+    return model
+
+
 def llama() -> Iterator[Result]:
     if not peers.available("transformers"):
         return
     plain, shape = llama_model(), label(BATCH, LENGTH)
-    steps = llama_step(te.convert(copy.deepcopy(plain))), llama_step(plain)
-    yield Result("Llama step", shape, *race(*steps))
-    yield Result("Llama step, memory", shape, *map(peak_gib, steps))
+    steps = [llama_step(each) for each in (te.convert(copy.deepcopy(plain)), plain, with_fused_norms(plain))]
+    for row, (ours, theirs, fused) in (
+        ("Llama step", race(*steps)),
+        ("Llama step, memory", map(peak_gib, steps)),
+    ):
+        yield Result(row, shape, ours, theirs)
+        yield Result(f"{row} (fused norms)", shape, ours, fused)
 
 
 def llama_compiled() -> Iterator[Result]:

@@ -37,9 +37,11 @@ TARGETS = {
     "einsum step": Target("grouped_linear on equal groups", 0.87, 1.00),
     "MoE block step": Target("bfloat16, compiled", 1.35, 1.70),
     "Llama step": Target("bfloat16, eager", 1.40, 1.60),
+    "Llama step (fused norms)": Target("bfloat16 with nn.RMSNorm, eager"),
     "Llama step, compiled": Target("torchao tensorwise, compiled", 0.97, 1.05),
     "CPU gemm": Target("float32 torch.mm", 0.50, 0.80),
     "Llama step, memory": Target("bfloat16, eager", 0.85, 0.70, is_memory=True),
+    "Llama step, memory (fused norms)": Target("bfloat16 with nn.RMSNorm, eager", is_memory=True),
     "MoE block step, memory": Target("bfloat16, eager", 1.00, 0.75, is_memory=True),
 }
 

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILDS = {"stable": ROOT, "classic": ROOT / "build" / "classic"}
@@ -17,15 +18,27 @@ BUILDS = {"stable": ROOT, "classic": ROOT / "build" / "classic"}
 # `python -m pytest` would put the working folder, and so the stable build, ahead of PYTHONPATH.
 PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pytest; sys.exit(pytest.main())"
 
-# torch's own allocator hides overruns and reuses written memory. The tools know each block of CUDA's.
-SANITIZED_ALLOCATOR = "backend:cudaMallocAsync"
+# torch's own allocator hides overruns and reuses written memory, whereas the tools know each block of CUDA's.
+# Graph capture and recovery from a failed allocation are tested with torch's: see --keep-caching.
+CUDAS_ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+NEEDS_CACHING = ["cuda_graph", "running_out"]
 
-# memcheck is much faster when it watches only this library's kernels. initcheck has to see every write, and
-# racecheck crashes in cuBLASLt's Hopper kernels if it is told to skip them.
-TOOL_OPTIONS = {
-    "memcheck": ["--kernel-name", "kns=_ZN2te"],
-    "initcheck": [],
-    "racecheck": ["--kernel-name", "regex=_ZN2te|nvjet|e4m3|e5m2"],
+
+class Tool(NamedTuple):
+    options: list[str]
+    pytest_options: list[str]
+    variables: dict[str, str]
+    left_out: list[str]
+
+
+# Whole models run torch's own Hopper kernels, which initcheck and racecheck misread as they do ours.
+MODELS = ["test_convert", "test_huggingface"]
+OWN_KERNELS = ["--kernel-name", "kns=_ZN2te"]
+TOOLS = {
+    "memcheck": Tool(OWN_KERNELS, [], {}, []),
+    "initcheck": Tool([], ["--initcheck"], {}, MODELS),  # It has to see every kernel's writes.
+    # It does not know that an mbarrier can wait for cp.async, and crashes if told to skip a cuBLASLt kernel.
+    "racecheck": Tool(OWN_KERNELS, [], {"TE_FP8_GEMM_ENGINE": "portable"}, MODELS),
 }
 
 
@@ -45,14 +58,26 @@ def find_sanitizer() -> str:
     return program
 
 
-def run(abi: str, tool: str | None, arguments: list[str]) -> bool:
+def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[str]) -> bool:
     command = pytest_command(sys.executable, abi, BUILDS[abi])
     variables = environment(BUILDS[abi], ROOT, ROOT / "qa")
-    if tool:
-        checker = [find_sanitizer(), "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        command = [*checker, *TOOL_OPTIONS[tool], *command, "--expect-gpu", "-m", "cuda and not heavy"]
-        command += ["--initcheck"] if tool == "initcheck" else []
-        variables["PYTORCH_CUDA_ALLOC_CONF"] = SANITIZED_ALLOCATOR
+    if tool_name:
+        tool = TOOLS[tool_name]
+        checker = [
+            find_sanitizer(),
+            "--tool",
+            tool_name,
+            "--error-exitcode",
+            "1",
+            "--report-api-errors",
+            "no",
+        ]
+        selection = " and ".join(
+            f"not {name}" for name in tool.left_out + ([] if keeps_caching else NEEDS_CACHING)
+        )
+        command = [*checker, *tool.options, *command, *tool.pytest_options, "--expect-gpu"]
+        command += ["-m", "cuda and not heavy", "-k", selection]
+        variables |= tool.variables | ({} if keeps_caching else CUDAS_ALLOCATOR)
     return subprocess.run([*command, *arguments], cwd=ROOT, env=variables, check=False).returncode == 0
 
 
@@ -60,8 +85,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--abi", choices=list(BUILDS), help="default: both, or stable with --sanitizer")
     parser.add_argument(
-        "--sanitizer", choices=list(TOOL_OPTIONS), action="append", help="run the GPU tests under this tool"
+        "--sanitizer", choices=list(TOOLS), action="append", help="run the GPU tests under this tool"
     )
+    parser.add_argument("--keep-caching", action="store_true", help="sanitize with torch's caching allocator")
     options, arguments = parser.parse_known_args()
     abis = [options.abi] if options.abi else ["stable"] if options.sanitizer else list(BUILDS)
     failed = []
@@ -69,7 +95,7 @@ def main() -> None:
         for tool in options.sanitizer or [None]:
             name = f"the {abi} ABI" + (f" under {tool}" if tool else "")
             print(f"Testing {name}", flush=True)
-            if not run(abi, tool, arguments):
+            if not run(abi, tool, options.keep_caching, arguments):
                 failed.append(name)
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")

@@ -26,8 +26,17 @@ ENGINES = [
 ]
 
 
+PINNED_ENGINE = _settings.ENGINES[_settings.engine] if _settings.engine else None  # By TE_FP8_GEMM_ENGINE.
+
+
+def skip_if_pinned_away_from(name):
+    if PINNED_ENGINE not in (None, name):
+        pytest.skip(f"TE_FP8_GEMM_ENGINE is {PINNED_ENGINE}")
+
+
 @contextlib.contextmanager
 def forced_engine(name):
+    skip_if_pinned_away_from(name)
     before, _settings.engine = _settings.engine, _settings.ENGINES.index(name)
     try:
         yield
@@ -38,6 +47,7 @@ def forced_engine(name):
 @contextlib.contextmanager
 def paths_taken():
     """Yields a set that afterwards names the paths whose counts rose."""
+    skip_if_pinned_away_from("auto")
     taken, before = set(), te.path_counts()
     yield taken
     taken.update(name for name, count in te.path_counts().items() if count > before[name])

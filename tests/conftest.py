@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -31,7 +33,7 @@ def device(request):
 def engine_device(request):
     """Like `device`, but runs the GPU once for each engine that a product can be made to begin at."""
     device, engine = request.param
-    with forced_engine(engine):
+    with forced_engine(engine) if device == "cuda" else contextlib.nullcontext():
         yield device
 
 

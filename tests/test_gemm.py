@@ -176,13 +176,13 @@ def test_hopper_blocks_take_many_tiles_each(pair, precise):
     [
         ("auto", "tensor", {"gemm_cublaslt"}),
         ("auto", "row", {"gemm_cublaslt"}),
-        ("auto", "vector-tile", {"gemm_sm90"}),
+        ("sm90", "vector-tile", {"gemm_sm90"}),
         ("auto", "row-tensor", {"gemm_sm90"}),
         ("auto", "mx", {"gemm_dequantized"}),
         ("auto", "e5m2-e5m2", {"gemm_portable"}),
         ("auto", "general", {"gemm_dequantized", "gemm_float32"}),
         ("cublaslt", "vector-tile", {"gemm_cublaslt"}),
-        ("auto", "vector-vector", {"gemm_sm90"}),
+        ("sm90", "vector-vector", {"gemm_sm90"}),
         ("cublaslt", "vector-vector", {"gemm_cublaslt"}),
         ("sm90", "tensor", {"gemm_sm90"}),
         ("dequantized", "row", {"gemm_dequantized"}),
@@ -198,11 +198,22 @@ def test_the_engine_can_be_forced_and_queried(engine, pair, expected):
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not on_hopper(), reason="names Hopper's engines")
-@pytest.mark.parametrize(("rows", "engine"), [(256, "gemm_sm90"), (32768, "gemm_cublaslt")])
-def test_small_products_take_the_engine_that_launches_sooner(rows, engine):
-    a, b, _ = operands("tensor", rows, 256, 512, "cuda")
+@pytest.mark.parametrize(
+    ("pair", "waves", "depth", "engine"),
+    [
+        ("tensor", 1, 256, "gemm_sm90"),
+        ("tensor", 2, 256, "gemm_cublaslt"),
+        ("vector-tile", 2, 256, "gemm_sm90"),
+        ("vector-vector", 2, 256, "gemm_sm90"),
+        ("vector-tile", 1.25, 256, "gemm_cublaslt"),
+        ("vector-vector", 0.1, 2048, "gemm_cublaslt"),
+    ],
+)
+def test_the_default_engine_follows_the_shape(pair, waves, depth, engine):
+    rows = 128 * int(waves * torch.cuda.get_device_properties(0).multi_processor_count)
+    a, b, expected = operands(pair, rows, 256, depth, "cuda")
     with paths_taken() as taken:
-        te.gemm(a, b)
+        assert_product(te.gemm(a, b), expected)
     assert taken == {engine}
 
 

@@ -17,19 +17,28 @@ static bool suits_fp8_units(const te_gemm_args *args) {
          (args->a.data.dtype == TE_E4M3 || args->b.data.dtype == TE_E4M3);
 }
 
-/* Whether our kernel would be done in about the time that the host needs to make a cuBLASLt call. */
-static bool is_small(const te_context *context, const te_gemm_args *args) {
-  const int64_t *out = args->out.shape;
-  const int64_t tiles = te_ceil_div(out[1], TE_TILE) * te_ceil_div(out[2], TE_SM90_TILE_COLUMNS);
-  return tiles <= te_cuda_device(context).multiprocessors && args->a.data.shape[2] <= SMALL_DEPTH;
+/* The rounds in which the device gets through the output, in tiles of TE_TILE rows and this many columns. */
+static int64_t count_waves(const te_context *context, const te_tensor *out, int64_t columns) {
+  const int64_t tiles = te_ceil_div(out->shape[1], TE_TILE) * te_ceil_div(out->shape[2], columns);
+  return te_ceil_div(tiles, te_cuda_device(context).multiprocessors);
 }
 
-/* Our kernel measures faster than cuBLASLt where b's scales vary along K, and is quicker to launch. Neither
- * makes up for reading the output too. */
+/* A small product is over in about the time that the host needs for a cuBLASLt call. A large one is some 6%
+ * faster in our kernel if b's scales vary along K, unless cuBLASLt's narrower tiles leave less of the device
+ * idle, or b has a scale for each row and the stores cannot overlap. */
+static bool sm90_is_faster(const te_context *context, const te_gemm_args *args) {
+  const te_format b = args->b.format;
+  const int64_t waves = count_waves(context, &args->out, TE_SM90_TILE_COLUMNS);
+  if (waves == 1 && args->a.data.shape[2] <= SMALL_DEPTH) return true;
+  return b.block_columns == TE_TILE && (b.block_rows == TE_TILE || args->out.dtype != TE_F32) &&
+         100 * waves * TE_SM90_TILE_COLUMNS <= 106 * count_waves(context, &args->out, TE_TILE) * TE_TILE;
+}
+
+/* Our kernel is slow to add into the output. */
 static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
                                   const te_gemm_config *config) {
-  const bool wins = args->b.format.block_columns == TE_TILE || is_small(context, args);
-  return wins && !config->accumulate && te_sm90_takes(context, args) ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
+  const bool ours = !config->accumulate && te_sm90_takes(context, args) && sm90_is_faster(context, args);
+  return ours ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
 }
 
 static te_status counted(te_path path, te_status status) {

@@ -6,7 +6,8 @@
 // tensor cores.
 //
 // Splitting by columns lets both halves use one read of the column scales. Multicast between two blocks, and
-// taking a from registers, both measure no faster.
+// taking a from registers, both measure no faster. Where each column has a scale, speed depends by 15% on
+// where the compiler puts the reads of those scales: measure the grouped weight gradient after any change.
 #include <atomic>
 
 #include "cuda/chain.cuh"
