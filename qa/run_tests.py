@@ -19,7 +19,7 @@ BUILDS = {"stable": ROOT, "classic": ROOT / "build" / "classic"}
 PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pytest; sys.exit(pytest.main())"
 
 # torch's own allocator hides overruns and reuses written memory, whereas the tools know each block of CUDA's.
-# Graph capture and recovery from a failed allocation are tested with torch's: see --keep-caching.
+# Graphs, whose own blocks they lose track of, and failed allocations are left to --keep-caching.
 CUDAS_ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 NEEDS_CACHING = ["cuda_graph", "running_out"]
 
@@ -33,12 +33,14 @@ class Tool(NamedTuple):
 
 # Whole models run torch's own Hopper kernels, which initcheck and racecheck misread as they do ours.
 MODELS = ["test_convert", "test_huggingface"]
-OWN_KERNELS = ["--kernel-name", "kns=_ZN2te"]
+COMMON_OPTIONS = ["--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "device"]
 TOOLS = {
-    "memcheck": Tool(OWN_KERNELS, [], {}, []),
+    "memcheck": Tool(["--kernel-name", "kns=_ZN2te"], [], {}, []),
     "initcheck": Tool([], ["--initcheck"], {}, MODELS),  # It has to see every kernel's writes.
-    # It does not know that an mbarrier can wait for cp.async, and crashes if told to skip a cuBLASLt kernel.
-    "racecheck": Tool(OWN_KERNELS, [], {"TE_FP8_GEMM_ENGINE": "portable"}, MODELS),
+    # It reports all that cp.async hands over by an mbarrier, and crashes if told to skip cuBLASLt's kernels.
+    "racecheck": Tool(
+        ["--kernel-name", "regex=_ZN2te|nvjet"], [], {"TE_FP8_GEMM_ENGINE": "portable"}, MODELS
+    ),
 }
 
 
@@ -63,15 +65,7 @@ def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[st
     variables = environment(BUILDS[abi], ROOT, ROOT / "qa")
     if tool_name:
         tool = TOOLS[tool_name]
-        checker = [
-            find_sanitizer(),
-            "--tool",
-            tool_name,
-            "--error-exitcode",
-            "1",
-            "--report-api-errors",
-            "no",
-        ]
+        checker = [find_sanitizer(), "--tool", tool_name, *COMMON_OPTIONS]
         selection = " and ".join(
             f"not {name}" for name in tool.left_out + ([] if keeps_caching else NEEDS_CACHING)
         )

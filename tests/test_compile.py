@@ -169,8 +169,8 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     monkeypatch.undo()
     # opcheck looks for mutation with allclose, which FP8 tensors lack.
     monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
-    expected = {"quantize", "quantize_fused", "dequantize", "gemm", "plan_groups", "record_amax"}
-    expected |= set() if traced else {"linear_forward", "linear_backward"}
+    expected = {"quantize", "quantize_fused", "dequantize", "gemm", "plan_groups"}
+    expected |= {"record_amax"} if traced else {"linear_forward", "linear_backward"}
     assert {op._opname for op, _ in recorder.calls.values()} == expected
     for op, arguments in recorder.calls.values():
         torch.library.opcheck(op, tuple(arguments))

@@ -141,7 +141,7 @@ def test_the_short_and_the_general_path_save_and_give_the_same(device, monkeypat
     short = make_layer(size, size, recipe, device)
     layers = {short: _linear._PLAIN, copy.deepcopy(short): ()}
     for scale in 1.0, 0.3, 2.0:
-        x, dy, outcomes = leaf((50, size), device) * scale, uneven((50, size), device) / scale, []
+        x, dy, outcomes = leaf((2, 25, size), device) * scale, uneven((2, 25, size), device) / scale, []
         for layer, short_path_types in layers.items():
             monkeypatch.setattr(_linear, "_PLAIN", short_path_types)
             saved = []
@@ -152,6 +152,23 @@ def test_the_short_and_the_general_path_save_and_give_the_same(device, monkeypat
             assert ("Eager" in y.grad_fn.name()) == (layer is short)
             outcomes.append([y, *saved, *torch.autograd.grad(y, [x, *layer.parameters()], dy)])
         assert_same_bits(*outcomes)
+
+
+def test_a_remembered_plan_hides_no_bad_call():
+    x, weight, bias = torch.ones(4, 6), torch.ones(5, 6), torch.ones(5)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert te.linear(x.half(), weight, bias).dtype == torch.bfloat16
+    assert te.linear(x, weight, bias).dtype == torch.float32
+    for operands, error, words in [
+        ((x.half(), weight, bias), TypeError, "outside autocast"),
+        ((x, weight, bias[:4]), ValueError, "bias has shape"),
+        ((x, weight, bias.to_sparse()), TypeError, "bias is sparse"),
+        ((x, weight, [1.0] * 5), TypeError, "bias is a list"),
+        ((x.to_sparse(), weight, bias), TypeError, "x is sparse"),
+        ((x, weight.to("meta"), bias), ValueError, "weight is on meta"),
+    ]:
+        with pytest.raises(error, match=words):
+            te.linear(*operands)
 
 
 @every_recipe

@@ -5,7 +5,7 @@ limit a small layer. It also saves the same tensors in the same order, since a c
 other path.
 """
 
-import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from . import _settings
 from ._delayed import recording_options
 from ._formats import Cast
+from ._layer_checks import autocast_dtype, check_layer
 from ._native import native_op
 from ._products import is_column_major, keeps_amax, refuse_double_backward
 from ._quantize_ops import Layout, padded, scale_layout
@@ -25,6 +26,9 @@ _backward_native = native_op("linear_backward")
 
 _ELEMENTS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}  # te_dtype
 _AMAX: Layout = ((2,), (1,), torch.float32)
+_MOST_PLANS = 4096
+
+_plans: dict[object, "_Plan"] = {}
 
 
 def _pack(cast: Cast) -> int:
@@ -37,6 +41,7 @@ class _Plan(NamedTuple):
     forward_options: tuple[int, int]
     backward_options: tuple[int, int, int, int, bool]
     keeps_amax: bool
+    tokens: int | None  # None where x is a matrix already.
     y: Layout
     x_t: Layout
     x_t_scale: Layout
@@ -44,31 +49,51 @@ class _Plan(NamedTuple):
     dw: Layout
 
 
-@functools.lru_cache(maxsize=4096)
-def _plan(
-    recipe: Recipe,
-    x: tuple[torch.Size, torch.dtype],
-    weight: tuple[torch.Size, tuple[int, ...], torch.dtype],
-    dtype: torch.dtype,
-) -> _Plan:
-    (tokens, width), features, cast = x[0], weight[0][0], recipe._input
-    dw_strides = (1, features) if is_column_major(weight[1]) else (width, 1)
+def _dense(shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    return shape, torch.empty(shape, device="meta").stride(), dtype
+
+
+def _make_plan(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> _Plan:
+    dtype = check_layer(x, weight, bias, 2)
+    (features, width), tokens, cast = weight.shape, math.prod(x.shape[:-1]), recipe._input
+    dw_strides = (1, features) if is_column_major(weight.stride()) else (width, 1)
     casts = (_pack(cast), _pack(recipe._weight))
     recording = recording_options(recipe) if isinstance(recipe, DelayedScaling) else (0, False)
     return _Plan(
         casts,
         (*casts, _pack(recipe._gradient), *recording),
         isinstance(recipe, DelayedScaling) or keeps_amax(features * width, recipe._weight),
-        ((tokens, features), (features, 1), dtype),
+        None if x.dim() == 2 else tokens,
+        _dense((*x.shape[:-1], features), dtype),
         ((width, padded(tokens)), (padded(tokens), 1), cast.dtype),
         scale_layout((), width, tokens, cast[1:]),
-        ((tokens, width), (width, 1), x[1]),
-        ((features, width), dw_strides, weight[2]),
+        _dense(tuple(x.shape), x.dtype),
+        ((features, width), dw_strides, weight.dtype),
     )
+
+
+def _describe(t: Tensor) -> object:
+    """All that checks and plans read of a tensor. They refuse a sparse or nested one, which may lack it."""
+    return t.layout is torch.strided and not t.is_nested and (t.shape, t.stride(), t.dtype, t.device)
+
+
+def _find_plan(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> _Plan:
+    """A call like one that passed the checks is not checked again."""
+    key = (recipe, _describe(x), _describe(weight), bias is None or _describe(bias), autocast_dtype(x))
+    plan = _plans.get(key)
+    if plan is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = _make_plan(x, weight, bias, recipe)
+    return plan
 
 
 def _new(like: Tensor, layout: Layout) -> Tensor:
     return like.new_empty_strided(layout[0], layout[1], dtype=layout[2])
+
+
+def _as_matrix(t: Tensor, tokens: int | None) -> Tensor:
+    return t if tokens is None else t.reshape(tokens, t.shape[-1])
 
 
 class _EagerLinear(torch.autograd.Function):
@@ -92,30 +117,36 @@ class _EagerLinear(torch.autograd.Function):
         x_t, x_t_scale, weight, weight_amax, x_amax = ctx.saved_tensors
         dx = None if weight is None else _new(dy, plan.dx)
         dw = None if x_t is None else _new(dy, plan.dw)
-        db = None if bias_dtype is None else dy.new_empty(dy.shape[1], dtype=bias_dtype)
-        tensors = (dy, weight, x_t, x_t_scale, weight_amax, x_amax, history, dx, dw, db)
+        db = None if bias_dtype is None else dy.new_empty(dy.shape[-1], dtype=bias_dtype)
+        dx_rows = None if dx is None else _as_matrix(dx, plan.tokens)
+        tensors = (
+            _as_matrix(dy, plan.tokens),
+            weight,
+            x_t,
+            x_t_scale,
+            weight_amax,
+            x_amax,
+            history,
+            dx_rows,
+            dw,
+            db,
+        )
         _backward_native(*tensors, *plan.backward_options, _settings.fast_elsewhere, _settings.engine)
         return dx, dw, db, None, None
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan, *others: Tensor | None) -> Tensor:
     y = _new(x, plan.y)
-    _forward_native(
-        x, weight, bias, y, *others, *plan.forward_options, _settings.fast_forward, _settings.engine
-    )
+    tensors = (_as_matrix(x, plan.tokens), weight, bias, _as_matrix(y, plan.tokens), *others)
+    _forward_native(*tensors, *plan.forward_options, _settings.fast_forward, _settings.engine)
     return y
 
 
 def eager_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    recipe: Recipe,
-    dtype: torch.dtype,
-    history: Tensor | None = None,
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, history: Tensor | None
 ) -> Tensor:
-    """`x` is [M, K] and `weight` [N, K]. `DelayedScaling` needs its `history`."""
-    plan = _plan(recipe, (x.shape, x.dtype), (weight.shape, weight.stride(), weight.dtype), dtype)
+    """Checks its operands itself. `DelayedScaling` needs its `history`."""
+    plan = _find_plan(x, weight, bias, recipe)
     trains = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     # Under forward-mode AD the function raises, where a bare call would drop the tangent.
     if (trains and torch.is_grad_enabled()) or forward_ad._current_level >= 0:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ._axes import axis_pair, check_paired_sizes, free_axes
 from ._checks import FLOATS, check_dtype, check_same_device, check_tensor, shape_text
+from ._layer_checks import output_dtype
 from ._linear_function import apply_linear
-from ._products import output_dtype
 from ._recipes import DENSE_DEFAULT, DOT_DEFAULT, resolve_stateless
 from .recipe import Recipe
 

@@ -8,14 +8,13 @@ from torch import Tensor
 from . import _settings
 from ._checks import FLOATS, check_same_device, check_shape, check_tensor
 from ._gemm_ops import gemm_into
-from ._linear import check_input_width
+from ._layer_checks import check_input_width, output_dtype
 from ._products import (
     as_rows,
     distinct,
     forward_product,
     input_gradient,
     like_input,
-    output_dtype,
     refuse_double_backward,
     take_saved,
     transposed_weight,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ._checks import FLOATS, check_count, check_tensor
 from ._group_plan import GroupSizes, plan_user_groups
-from ._linear import check_layer
+from ._layer_checks import check_layer
 from ._linear_function import apply_linear
 from ._recipes import GROUPED_DEFAULT, resolve_stateless
 from .recipe import Recipe

@@ -6,37 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from . import _main_grad, _shared_input
-from ._checks import FLOATS, check_count, check_same_device, check_shape, check_tensor, is_fake, shape_text
+from ._checks import check_count, is_fake
 from ._delayed import fitting_history, split_history
 from ._eager_linear import eager_linear
+from ._layer_checks import check_layer
 from ._linear_function import apply_linear
 from ._native import is_traced
-from ._products import as_rows, like_input, output_dtype
+from ._products import as_rows, like_input
 from ._recipes import DENSE_DEFAULT, resolve, resolve_stateless
 from ._tensor_parallel import is_distributed, sharded_linear
 from .recipe import DelayedScaling, Recipe
 
 _PLAIN = (Tensor, nn.Parameter)  # Others may have symbolic sizes, which the short path cannot cache.
-
-
-def check_input_width(x: Tensor, weight_name: str, weight: Tensor) -> None:
-    if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
-        raise ValueError(
-            f"x has shape {shape_text(x.shape)} and {weight_name} {shape_text(weight.shape)}; their last "
-            "axes must be equal"
-        )
-
-
-def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, weight_axes: int) -> torch.dtype:
-    """Checks a layer's operands, and returns the dtype of its output."""
-    check_tensor("x", x, FLOATS)
-    check_tensor("weight", weight, FLOATS, weight_axes)
-    check_input_width(x, "weight", weight)
-    if bias is not None:
-        check_tensor("bias", bias, FLOATS)
-        check_shape("bias", bias, weight.shape[:-1])
-    check_same_device("x", x, weight=weight, bias=bias)
-    return output_dtype(x, weight=weight, bias=bias)
 
 
 def _linear(
@@ -47,6 +28,11 @@ def _linear(
     history: Tensor | None,
     fuses_accumulation: bool,
 ) -> Tensor:
+    eager = not is_traced()
+    slot = _shared_input.current.slot if eager and history is None else None
+    plain = eager and type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
+    if plain and slot is None and not fuses_accumulation:
+        return eager_linear(x, weight, bias, recipe, history)
     if is_distributed(weight) or is_distributed(x):
         if fuses_accumulation and hasattr(weight, "main_grad"):
             raise ValueError(
@@ -56,12 +42,10 @@ def _linear(
     dtype = check_layer(x, weight, bias, 2)
     weight, main_grad = _main_grad.prepare(weight) if fuses_accumulation else (weight, None)
     rows, xq = as_rows(x), None
-    if not is_traced():
-        slot = _shared_input.current.slot
-        if slot is not None and history is None:
-            xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
-        if xq is None and main_grad is None and type(x) in _PLAIN:
-            return like_input(eager_linear(rows, weight, bias, recipe, dtype, history), x)
+    if slot is not None:
+        xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
+    if plain and xq is None and main_grad is None:
+        return eager_linear(x, weight, bias, recipe, history)
     histories = split_history(history)
     return like_input(apply_linear(rows, weight, bias, recipe, dtype, None, histories, main_grad, xq), x)
 

@@ -13,12 +13,11 @@ from torch import Tensor
 from ._checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor, shape_text
 from ._gated_mlp import MlpCall, activation_code, tensors_of
 from ._group_plan import Groups, plan_groups
-from ._linear import check_input_width
+from ._layer_checks import check_input_width, output_dtype
 from ._products import (
     distinct,
     forward_product,
     input_gradient,
-    output_dtype,
     refuse_double_backward,
     take_saved,
     wanted_gradients,

@@ -18,19 +18,6 @@ from ._quantize_ops import Operand, quantize
 from .recipe import Recipe
 
 
-def output_dtype(x: Tensor, **parameters: Tensor | None) -> torch.dtype:
-    """That of the plain operation: autocast's, or else the one that all operands must share."""
-    device = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    for name, parameter in parameters.items():
-        if parameter is not None and parameter.dtype != x.dtype:
-            raise TypeError(
-                f"{name} is {parameter.dtype} but the input is {x.dtype}; outside autocast they must match"
-            )
-    return x.dtype
-
-
 def wanted_gradients(*tensors: Tensor | None) -> tuple[bool, ...]:
     """Unlike `ctx.needs_input_grad`, this knows about `no_grad`."""
     enabled = torch.is_grad_enabled()
