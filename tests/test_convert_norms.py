@@ -138,6 +138,7 @@ def test_fusing_survives_copying_and_can_be_undone():
     assert type(te.revert(model)[0]) is Norm
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_neighbour_is_passed_over():
     scripted = torch.jit.script(nn.Sequential(Norm(), nn.Linear(WIDTH, WIDTH)))
