@@ -36,7 +36,7 @@ MODELS = ["test_convert", "test_huggingface"]
 COMMON_OPTIONS = ["--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "device"]
 TOOLS = {
     "memcheck": Tool(["--kernel-name", "kns=_ZN2te"], [], {}, []),
-    # It has to see every kernel's writes, but misses those that fill cuBLASLt's workspace for a split K.
+    # It has to see every kernel's writes, but seems to miss those to cuBLASLt's workspace for a split K.
     "initcheck": Tool(["--kernel-name-exclude", "kns=splitKreduce"], ["--initcheck"], {}, MODELS),
     # It reports all that cp.async hands over by an mbarrier, and crashes if told to skip cuBLASLt's kernels.
     "racecheck": Tool(
