@@ -4,7 +4,8 @@
  * before it writes anything, and may be called from any thread. Outputs must not overlap inputs.
  *
  * Argument structs begin with their own size so that they can grow: set `size` to the struct's sizeof and
- * zero what you do not use. Zero always means "absent" or "the default". */
+ * zero what you do not use. Zero always means "absent" or "the default". They grow only at their end, so a
+ * struct without a size, which others embed, never changes. */
 #ifndef TE_H
 #define TE_H
 
@@ -234,8 +235,7 @@ typedef struct {
   te_cast input_cast, weight_cast;
   te_tensor x, weight, bias, y;
   te_linear_saved saved;
-  te_tensor
-      history; /* Delayed scaling: a te_history_args history in each of three rows, for x, weight and dy. */
+  te_tensor history; /* Delayed scaling: three rows, each as in te_history_args, for x, weight and dy. */
 } te_linear_forward_args;
 
 te_status te_linear_forward(const te_context *context, const te_linear_forward_args *args,

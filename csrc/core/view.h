@@ -23,7 +23,13 @@ TE_INLINE int64_t te_offset(const te_tensor *t, int64_t batch, int64_t row, int6
 }
 
 /* The block that holds `index`, and how many blocks cover `extent`. A side of 0 is the whole axis. */
-TE_INLINE int64_t te_block_of(int64_t index, int64_t side) { return side ? index / side : 0; }
+TE_INLINE int64_t te_block_of(int64_t index, int64_t side) {
+#ifdef __CUDA_ARCH__ /* A 64-bit division is a subroutine there, and the usual sides are powers of two. */
+  if ((side & (side - 1)) == 0) return side ? index >> (__ffsll(side) - 1) : 0;
+#endif
+  return side ? index / side : 0;
+}
+
 TE_INLINE int64_t te_block_count(int64_t extent, int64_t side) {
   return side ? te_ceil_div(extent, side) : 1;
 }

@@ -27,16 +27,10 @@ __device__ Corner locate_patch(const te_tensor &t, int rows, int columns, uint32
   return {index / across / down, int64_t{index / across % down} * rows, int64_t{index % across} * columns};
 }
 
-// te_block_of, without a division for the usual sides.
-__device__ int64_t block_of(int64_t index, int64_t side) {
-  if (side & (side - 1)) return index / side;
-  return side ? index >> (__ffsll(side) - 1) : 0;
-}
-
 __device__ float scale_at(const te_quantized &q, int64_t matrix, int64_t row, int64_t column) {
   if (!te_present(&q.scale)) return 1.0F;
-  return te_load_scale(&q.scale, te_offset(&q.scale, matrix, block_of(row, q.format.block_rows),
-                                           block_of(column, q.format.block_columns)));
+  return te_load_scale(&q.scale, te_offset(&q.scale, matrix, te_block_of(row, q.format.block_rows),
+                                           te_block_of(column, q.format.block_columns)));
 }
 
 // Of kRows rows, one under the other. No load waits for another, as it would behind a test of the scale's
@@ -44,10 +38,10 @@ __device__ float scale_at(const te_quantized &q, int64_t matrix, int64_t row, in
 template <int kRows>
 __device__ void load_scales(const te_quantized &q, Corner first, float (&scales)[kRows]) {
   int64_t offsets[kRows];
-  const int64_t column = block_of(first.column, q.format.block_columns);
+  const int64_t column = te_block_of(first.column, q.format.block_columns);
 #pragma unroll
   for (int i = 0; i < kRows; i++) {
-    const int64_t row = block_of(te_min(first.row + i, q.data.shape[1] - 1), q.format.block_rows);
+    const int64_t row = te_block_of(te_min(first.row + i, q.data.shape[1] - 1), q.format.block_rows);
     offsets[i] = te_offset(&q.scale, first.matrix, row, column);
   }
   if (q.scale.dtype == TE_E8M0) {
