@@ -29,9 +29,10 @@ def _linear(
     fuses_accumulation: bool,
 ) -> Tensor:
     eager = not is_traced()
-    slot = _shared_input.current.slot if eager and history is None else None
+    slot = _shared_input.slot_for(x) if eager and history is None else None
+    accumulates = fuses_accumulation and _main_grad.takes_gradient(weight)
     plain = eager and type(x) in _PLAIN and type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
-    if plain and slot is None and not fuses_accumulation:
+    if plain and slot is None and not accumulates:
         return eager_linear(x, weight, bias, recipe, history)
     if is_distributed(weight) or is_distributed(x):
         if fuses_accumulation and hasattr(weight, "main_grad"):
@@ -40,12 +41,10 @@ def _linear(
             )
         return sharded_linear(x, weight, bias, lambda a, w, b: _linear(a, w, b, recipe, history, False))
     dtype = check_layer(x, weight, bias, 2)
-    weight, main_grad = _main_grad.prepare(weight) if fuses_accumulation else (weight, None)
+    weight, main_grad = _main_grad.prepare(weight) if accumulates else (weight, None)
     rows, xq = as_rows(x), None
     if slot is not None:
         xq = slot.quantized(x, rows, recipe._input, weight.requires_grad and torch.is_grad_enabled())
-    if plain and xq is None and main_grad is None:
-        return eager_linear(x, weight, bias, recipe, history)
     histories = split_history(history)
     return like_input(apply_linear(rows, weight, bias, recipe, dtype, None, histories, main_grad, xq), x)
 

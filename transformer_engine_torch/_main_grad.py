@@ -35,11 +35,14 @@ class _Placeholder(torch.autograd.Function):
         )
 
 
-def prepare(weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The weight to multiply by, and the buffer that takes its gradient, if there is one."""
-    main_grad = getattr(weight, "main_grad", None)
-    if main_grad is None or not (weight.requires_grad and torch.is_grad_enabled()):
-        return weight, None
+def takes_gradient(weight: Tensor) -> bool:
+    """Whether `weight` has a buffer, and this call will give it a gradient."""
+    return getattr(weight, "main_grad", None) is not None and weight.requires_grad and torch.is_grad_enabled()
+
+
+def prepare(weight: Any) -> tuple[Tensor, Tensor]:
+    """The weight to multiply by, and its buffer, where `takes_gradient` holds."""
+    main_grad = weight.main_grad
     check_tensor("weight.main_grad", main_grad, FLOATS)
     check_shape("weight.main_grad", main_grad, weight.shape)
     check_same_device("weight", weight, main_grad=main_grad)

@@ -23,10 +23,8 @@ class Slot:
         self.key: tuple[Any, ...] = ()
         self.casted: Casted | None = None
 
-    def quantized(self, x: Tensor, rows: Tensor, cast: Cast, columns: bool) -> Casted | None:
-        """Q(rows), where `rows` is `x` as a matrix; None if a write to `x` could go unnoticed."""
-        if type(x) is not Tensor or x.is_inference():
-            return None
+    def quantized(self, x: Tensor, rows: Tensor, cast: Cast, columns: bool) -> Casted:
+        """Q(rows), where `rows` is `x` as a matrix."""
         stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else None
         key = (x._version, cast, stream, torch.is_grad_enabled())
         same = self.source is not None and self.source() is x and self.key == key
@@ -42,3 +40,9 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+def slot_for(x: Tensor) -> Slot | None:
+    """The open slot, unless a write to `x` could go unnoticed."""
+    slot = current.slot
+    return slot if slot is not None and type(x) is Tensor and not x.is_inference() else None
