@@ -63,7 +63,8 @@ def find_sanitizer() -> str:
 
 def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[str]) -> bool:
     command = pytest_command(sys.executable, abi, BUILDS[abi])
-    variables = environment(BUILDS[abi], ROOT, ROOT / "qa")
+    inherited = [Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    variables = environment(BUILDS[abi], ROOT, ROOT / "qa", *inherited)
     if tool_name:
         tool = TOOLS[tool_name]
         checker = [find_sanitizer(), "--tool", tool_name, *COMMON_OPTIONS]

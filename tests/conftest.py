@@ -48,30 +48,33 @@ def _fresh_state(request):
         del poison
 
 
-# Operators that end in a product, and which of their arguments it writes.
-PRODUCT_OUTPUTS = [
-    (_gemm_ops, "_gemm_native", [0]),
-    (_eager_linear, "_forward_native", [3]),
-    (_eager_linear, "_backward_native", [7, 8]),
-]
+# Operators that end in a product: where each is bound, and which of its arguments the product writes.
+PRODUCTS = {
+    "gemm": (_gemm_ops, "_gemm_native", ["out"]),
+    "linear_forward": (_eager_linear, "_forward_native", ["y"]),
+    "linear_backward": (_eager_linear, "_backward_native", ["dx", "dw"]),
+}
+
+
+def _prefilling(operator, call, outputs):
+    names = [argument.name for argument in getattr(torch.ops._te_native, operator).default._schema.arguments]
+
+    def prefill_and_call(*arguments):
+        named = dict(zip(names, arguments, strict=True))
+        for name in [] if named.get("accumulate") else outputs:
+            if named[name] is not None:
+                named[name].data.fill_(torch.nan)
+        call(*arguments)
+
+    return prefill_and_call
 
 
 @pytest.fixture(autouse=True)
 def _written_outputs(request, monkeypatch):
     """initcheck does not see TMA stores, so under it a product's output is first filled with NaN."""
-
-    def prefilled(op, places):
-        def call(*arguments):
-            accumulates = places == [0] and arguments[-4]
-            for out in [arguments[place] for place in places if not accumulates]:
-                if out is not None:
-                    out.data.fill_(torch.nan)
-            op(*arguments)
-
-        return call
-
-    for module, name, places in PRODUCT_OUTPUTS if request.config.getoption("--initcheck") else []:
-        monkeypatch.setattr(module, name, prefilled(getattr(module, name), places))
+    if request.config.getoption("--initcheck"):
+        for operator, (module, binding, outputs) in PRODUCTS.items():
+            monkeypatch.setattr(module, binding, _prefilling(operator, getattr(module, binding), outputs))
 
 
 def pytest_addoption(parser):
