@@ -36,10 +36,7 @@ class Consumer {
   __device__ int side() const { return warp_ / 4; }
 
   // Every lane must be done with the stage's scales.
-  __device__ void release(uint32_t slot) {
-    __syncwarp();
-    if (lane() == 0) shared_.stages.empty[slot].arrive();
-  }
+  __device__ void release(uint32_t slot) { arrive_as_warp(shared_.stages.empty[slot]); }
 
   __device__ void skip(int tiles) {
     for (int tile = 0; tile < tiles; tile++, cursor_.advance()) {

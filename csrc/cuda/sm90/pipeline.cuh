@@ -14,15 +14,19 @@ constexpr int kHalves = TE_TILE / kHalfRows;
 constexpr int kBoxBytes = TE_TILE * TE_SM90_BOX_BYTES;
 constexpr int kWorkSlots = 2;
 
+// One lane gives a slot back for its warp. racecheck does not follow that through __syncwarp, and reports the
+// other lanes' reads: set this to kWarp to run it, which slows the grouped weight gradient by 5%.
+constexpr int kArrivingLanes = 1;
+
 // Slots that a producer fills and consumers empty, in order and without end.
 template <int kSlots>
 struct Ring {
   Barrier full[kSlots], empty[kSlots];
 
-  __device__ void init(int producers, int consumers) {
+  __device__ void init(int producers, int consumer_warps) {
     for (int slot = 0; slot < kSlots; slot++) {
       full[slot].init(producers);
-      empty[slot].init(consumers);
+      empty[slot].init(consumer_warps * kArrivingLanes);
     }
   }
 };
@@ -75,6 +79,11 @@ struct Shared {
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
 
+__device__ __forceinline__ void arrive_as_warp(Barrier &barrier) {
+  __syncwarp();
+  if (lane() < kArrivingLanes) barrier.arrive();
+}
+
 // The first of a consumer warp's 16 rows in one half of the tile.
 __device__ __forceinline__ int strip_row(int warp, int half) {
   return half * kHalfRows + warp % 4 * TE_SM90_STORE_ROWS;
@@ -92,8 +101,7 @@ class WorkQueue {
   __device__ bool is_empty() const { return front().depth_tiles < 0; }
 
   __device__ void pop() {
-    __syncwarp();
-    if (lane() == 0) shared_.work_ring.empty[cursor_.slot].arrive();
+    arrive_as_warp(shared_.work_ring.empty[cursor_.slot]);
     cursor_.advance();
     cursor_.wait_until_full(shared_.work_ring);
   }
