@@ -33,14 +33,19 @@ class Tool(NamedTuple):
 
 # Whole models run torch's own Hopper kernels, which initcheck and racecheck misread as they do ours.
 MODELS = ["test_convert", "test_huggingface"]
+# The tests in which cuBLASLt 13 splits K on an H200.
+SPLIT_K = ["test_long_positive_sums", "test_the_accumulation_setting", "2880-24-mxfp8"]
 COMMON_OPTIONS = ["--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "device"]
 TOOLS = {
     "memcheck": Tool(["--kernel-name", "kns=_ZN2te"], [], {}, []),
-    # It has to see every kernel's writes, but seems to miss those to cuBLASLt's workspace for a split K.
-    "initcheck": Tool(["--kernel-name-exclude", "kns=splitKreduce"], ["--initcheck"], {}, MODELS),
-    # It reports all that cp.async hands over by an mbarrier, and crashes if told to skip cuBLASLt's kernels.
+    # It misses the writes of any kernel that it is told to skip, and those to cuBLASLt's split-K workspace.
+    "initcheck": Tool([], ["--initcheck"], {}, MODELS + SPLIT_K),
+    # It reports our Hopper kernel (see kArrivingLanes) and cuBLASLt's, and crashes if told to skip those.
     "racecheck": Tool(
-        ["--kernel-name", "regex=_ZN2te|nvjet"], [], {"TE_FP8_GEMM_ENGINE": "portable"}, MODELS
+        ["--kernel-name", "regex=_ZN2te|nvjet"],
+        [],
+        {"TE_FP8_GEMM_ENGINE": "portable"},
+        [*MODELS, "test_large_groups"],
     ),
 }
 
@@ -73,7 +78,7 @@ def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[st
         )
         command = [*checker, *tool.options, *command, *tool.pytest_options, "--expect-gpu"]
         command += ["-m", "cuda and not heavy", "-k", selection]
-        variables |= tool.variables | ({} if keeps_caching else CUDAS_ALLOCATOR)
+        variables = tool.variables | variables | ({} if keeps_caching else CUDAS_ALLOCATOR)
     return subprocess.run([*command, *arguments], cwd=ROOT, env=variables, check=False).returncode == 0
 
 

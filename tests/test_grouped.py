@@ -13,6 +13,7 @@ from common import (
     assert_product,
     assert_same_bits,
     captured,
+    forced_engine,
     layouts,
     leaf,
     no_host_sync,
@@ -149,7 +150,8 @@ def test_stores_from_inside_the_main_loop_change_no_bit(recipe, dtype):
     xq, dyq = (quantize_fused(each, cast, True, True, groups=groups) for each in (x, dy))
     weight = quantize(uneven((len(sizes), 1384, 384), "cuda"), RECIPES[recipe]._weight, True, False)
     for a, b in (xq.rows, weight.rows), (dyq.columns, xq.columns), (xq.columns, dyq.columns):
-        narrow, wide = (gemm(a, b, each, False, None, groups) for each in (dtype, torch.float32))
+        with forced_engine("sm90"):
+            narrow, wide = (gemm(a, b, each, False, None, groups) for each in (dtype, torch.float32))
         assert torch.equal(narrow, wide.to(dtype))
 
 
