@@ -154,6 +154,7 @@ def test_the_short_and_the_general_path_save_and_give_the_same(device, monkeypat
         assert_same_bits(*outcomes)
 
 
+@pytest.mark.filterwarnings("ignore:.*(prototype stage|beta state)")
 def test_a_remembered_plan_hides_no_bad_call():
     x, weight, bias = torch.ones(4, 6), torch.ones(5, 6), torch.ones(5)
     with torch.autocast("cpu", torch.bfloat16):
@@ -165,10 +166,27 @@ def test_a_remembered_plan_hides_no_bad_call():
         ((x, weight, bias.to_sparse()), TypeError, "bias is sparse"),
         ((x, weight, [1.0] * 5), TypeError, "bias is a list"),
         ((x.to_sparse(), weight, bias), TypeError, "x is sparse"),
+        ((torch.nested.nested_tensor([x, x]), weight, bias), TypeError, "x is sparse or nested"),
+        ((x, weight.to_sparse_csr(), bias), TypeError, "weight is sparse"),
         ((x, weight.to("meta"), bias), ValueError, "weight is on meta"),
     ]:
         with pytest.raises(error, match=words):
             te.linear(*operands)
+
+
+def test_a_function_transform_is_refused():
+    x, weight = leaf((4, 8), "cpu"), leaf((8, 8), "cpu")
+    for loss in (lambda a: te.linear(a, weight).sum(), lambda a: (a * te.linear(x, weight)).sum()):
+        with pytest.raises(RuntimeError, match="functorch transforms"):
+            torch.func.grad(loss)(x)
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_an_operand_that_outlived_a_transform_gets_its_gradient(which):
+    leaves, escaped = [leaf(shape, "cpu") for shape in ((4, 8), (8, 8), (8,))], []
+    torch.func.grad(lambda a: escaped.append(a) or a.sum())(leaves[which])
+    operands = [*leaves[:which], *escaped, *leaves[which + 1 :]]
+    assert_same_bits(*(torch.autograd.grad(te.linear(*each).sum(), leaves) for each in (operands, leaves)))
 
 
 @every_recipe

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from . import _settings
@@ -72,14 +73,18 @@ def _make_plan(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -
     )
 
 
-def _describe(t: Tensor) -> object:
-    """All that checks and plans read of a tensor. They refuse a sparse or nested one, which may lack it."""
-    return t.layout is torch.strided and not t.is_nested and (t.shape, t.stride(), t.dtype, t.device)
-
-
 def _find_plan(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> _Plan:
     """A call like one that passed the checks is not checked again."""
-    key = (recipe, _describe(x), _describe(weight), bias is None or _describe(bias), autocast_dtype(x))
+    try:
+        key = (  # All that checks and plans read.
+            recipe,
+            (x.shape, x.dtype, x.device, x.layout),
+            (weight.shape, weight.dtype, weight.device, weight.layout, weight.stride()),
+            bias is None or (bias.shape, bias.dtype, bias.device, bias.layout),
+            autocast_dtype(x),
+        )
+    except RuntimeError:  # Nested and sparse tensors may lack a shape or strides. The checks refuse them.
+        return _make_plan(x, weight, bias, recipe)
     plan = _plans.get(key)
     if plan is None:
         if len(_plans) >= _MOST_PLANS:
@@ -92,8 +97,8 @@ def _new(like: Tensor, layout: Layout) -> Tensor:
     return like.new_empty_strided(layout[0], layout[1], dtype=layout[2])
 
 
-def _as_matrix(t: Tensor, tokens: int | None) -> Tensor:
-    return t if tokens is None else t.reshape(tokens, t.shape[-1])
+def _as_matrix(t: Tensor, tokens: int) -> Tensor:
+    return t.reshape(tokens, t.shape[-1])
 
 
 class _EagerLinear(torch.autograd.Function):
@@ -118,28 +123,35 @@ class _EagerLinear(torch.autograd.Function):
         dx = None if weight is None else _new(dy, plan.dx)
         dw = None if x_t is None else _new(dy, plan.dw)
         db = None if bias_dtype is None else dy.new_empty(dy.shape[-1], dtype=bias_dtype)
-        dx_rows = None if dx is None else _as_matrix(dx, plan.tokens)
-        tensors = (
-            _as_matrix(dy, plan.tokens),
-            weight,
-            x_t,
-            x_t_scale,
-            weight_amax,
-            x_amax,
-            history,
-            dx_rows,
-            dw,
-            db,
-        )
+        dx_rows = dx
+        if plan.tokens is not None:
+            dy, dx_rows = _as_matrix(dy, plan.tokens), None if dx is None else _as_matrix(dx, plan.tokens)
+        tensors = (dy, weight, x_t, x_t_scale, weight_amax, x_amax, history, dx_rows, dw, db)
         _backward_native(*tensors, *plan.backward_options, _settings.fast_elsewhere, _settings.engine)
         return dx, dw, db, None, None
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan, *others: Tensor | None) -> Tensor:
-    y = _new(x, plan.y)
-    tensors = (_as_matrix(x, plan.tokens), weight, bias, _as_matrix(y, plan.tokens), *others)
+    y = y_rows = _new(x, plan.y)
+    if plan.tokens is not None:
+        x, y_rows = _as_matrix(x, plan.tokens), _as_matrix(y, plan.tokens)
+    tensors = (x, weight, bias, y_rows, *others)
     _forward_native(*tensors, *plan.forward_options, _settings.fast_forward, _settings.engine)
     return y
+
+
+# In some versions of torch, `Function.apply` is a slow Python wrapper around this, needed only by torch.func.
+_bare_apply = super(torch.autograd.Function, _EagerLinear).apply  # type: ignore[misc]
+
+
+def _involves_torch_func(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether a transform is running, or an operand has outlived one."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or is_functorch_wrapped_tensor(x)
+        or is_functorch_wrapped_tensor(weight)
+        or (bias is not None and is_functorch_wrapped_tensor(bias))
+    )
 
 
 def eager_linear(
@@ -150,5 +162,6 @@ def eager_linear(
     trains = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     # Under forward-mode AD the function raises, where a bare call would drop the tangent.
     if (trains and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
-        return _EagerLinear.apply(x, weight, bias, history, plan)
+        apply = _EagerLinear.apply if _involves_torch_func(x, weight, bias) else _bare_apply
+        return apply(x, weight, bias, history, plan)
     return _forward(x, weight, bias, plan, None, None, None, None, history)
