@@ -14,8 +14,8 @@ constexpr int kHalves = TE_TILE / kHalfRows;
 constexpr int kBoxBytes = TE_TILE * TE_SM90_BOX_BYTES;
 constexpr int kWorkSlots = 2;
 
-// One lane gives a slot back for its warp. racecheck appears not to follow that through __syncwarp, and reports
-// the other lanes' reads: set this to kWarp to run it, which slows the grouped weight gradient by 5%.
+// One lane gives a slot back for its warp. racecheck appears not to follow that through __syncwarp, and
+// reports the other lanes' reads: set this to kWarp to run it, which slows the grouped weight gradient by 5%.
 constexpr int kArrivingLanes = 1;
 
 // Slots that a producer fills and consumers empty, in order and without end.
