@@ -56,7 +56,7 @@ C_FLAGS := -std=c11 -D_POSIX_C_SOURCE=200809L -Icsrc
 SANITIZED := $(C_FLAGS) -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -ffp-contract=fast \
 	-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 CORE_SOURCES := $(wildcard csrc/core/*.c csrc/cpu/*.c)
-PROGRAM_SOURCES := $(wildcard tests/c/*.c examples/*.c)
+PROGRAM_SOURCES := $(wildcard tests/c/*.c tests/release/*/*.c examples/*.c)
 PROGRAMS := $(PROGRAM_SOURCES:%.c=build/sanitized/%)
 CORE_OBJECTS := $(CORE_SOURCES:%.c=build/sanitized/%.o)
 
@@ -74,10 +74,13 @@ test-python: $(VENV)/.has-tools build build-classic
 $(PROGRAMS): %: %.o $(CORE_OBJECTS)
 	@$(CC) $(SANITIZED) $^ -lm -o $@
 
+# A released example is compiled against the header of its release, and linked with today's core.
+build/sanitized/tests/release/%/quantize_and_multiply.o: HEADERS = -I$(<D)/include
+
 build/sanitized/%.o: %.c Makefile
 	@mkdir -p $(@D)
 	@echo $@
-	@$(CC) $(SANITIZED) -MMD -MP -c $< -o $@
+	@$(CC) $(HEADERS) $(SANITIZED) -MMD -MP -c $< -o $@
 
 -include $(CORE_OBJECTS:.o=.d) $(PROGRAMS:=.d)
 

@@ -1,0 +1,358 @@
+/* The C contract: FP8 quantization, matrix products and mixture-of-experts routing on borrowed memory.
+ *
+ * No function here allocates tensors, waits for a device, throws or exits. Each validates its arguments
+ * before it writes anything, and may be called from any thread. Outputs must not overlap inputs.
+ *
+ * Argument structs begin with their own size so that they can grow: set `size` to the struct's sizeof and
+ * zero what you do not use. Zero always means "absent" or "the default". They grow only at their end, so a
+ * struct without a size, which others embed, never changes. */
+#ifndef TE_H
+#define TE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---- */
+
+typedef enum { TE_OK = 0, TE_INVALID, TE_UNSUPPORTED, TE_NO_MEMORY, TE_DEVICE_ERROR } te_code;
+
+typedef struct {
+  te_code code;
+  const char *message; /* NULL on success; else valid until this thread's next failure. */
+} te_status;
+
+/* ---- Tensors and formats ---- */
+
+typedef enum {
+  TE_NONE = 0, /* The tensor is absent. */
+  TE_F32,
+  TE_BF16,
+  TE_F16,
+  TE_E4M3,
+  TE_E5M2,
+  TE_E8M0,
+  TE_U8, /* Also bool. */
+  TE_I32,
+  TE_I64,
+  TE_DTYPE_COUNT
+} te_dtype;
+
+/* A view of [batch, rows, columns]; a matrix has batch 1 and a vector one row. Strides count elements and
+ * are not negative. */
+typedef struct {
+  void *data;
+  te_dtype dtype;
+  int64_t shape[3];
+  int64_t stride[3];
+} te_tensor;
+
+/* A view of a dense row-major matrix. */
+te_tensor te_matrix(void *data, te_dtype dtype, int64_t rows, int64_t columns);
+
+typedef enum {
+  TE_SCALE_FP32 = 0, /* multiplier = FMAX / amax, at most 2^126; the scale is its reciprocal. */
+  TE_SCALE_POW2,     /* The largest power of two with amax * multiplier <= FMAX, at most 2^126. */
+  TE_SCALE_E8M0      /* As TE_SCALE_POW2, stored as one exponent byte. */
+} te_scale_kind;
+
+/* value[i, j] = data[i, j] * scale[i / block_rows, j / block_columns]; a block side of 0 is the whole axis.
+ * The element type is that of the data. A zero or empty block has scale 1, a non-finite one scale NaN. */
+typedef struct {
+  int64_t block_rows;
+  int64_t block_columns;
+  te_scale_kind scale;
+} te_format;
+
+/* Without a scale the data stands for itself. A scale with batch 1 serves every matrix. */
+typedef struct {
+  te_tensor data;
+  te_tensor scale;
+  te_format format;
+} te_quantized;
+
+/* ---- Where a call runs ---- */
+
+typedef struct te_backend te_backend;
+const te_backend *te_cpu_backend(void);
+const te_backend *te_cuda_backend(void); /* Defined only if the CUDA back end is linked in. */
+
+typedef void (*te_task)(int64_t begin, int64_t end, void *argument);
+
+typedef struct {
+  size_t size;
+  const te_backend *backend;
+  int device;   /* CUDA: made the calling thread's current device. */
+  void *stream; /* CUDA: a cudaStream_t. */
+  /* Returns memory on the back end's device, 64-byte aligned (256 on CUDA), or NULL. The caller may reclaim
+   * it once the call's work is complete. Never called from inside a task. */
+  void *(*scratch)(void *user, size_t bytes);
+  /* Runs `task` over disjoint ranges that cover [0, count), and waits. NULL runs everything serially. */
+  void (*parallel_for)(int64_t count, int64_t grain, te_task task, void *argument);
+  void *user;
+} te_context;
+
+/* ---- Groups: consecutive rows that belong to one expert ---- */
+
+enum { TE_TILE = 128 };
+
+/* Row counts, digested on the device by te_plan_groups. Each group is cut into tiles of TE_TILE rows. */
+typedef struct {
+  te_tensor plan; /* Dense int32 [count + 1 + te_group_tiles(count, rows), 4], 16-byte aligned. */
+  int64_t count;
+} te_groups;
+
+/* A bound on the tiles of `rows` rows in `count` groups that holds for any group sizes. */
+int64_t te_group_tiles(int64_t count, int64_t rows);
+
+/* `sizes` is int32 or int64 [groups->count]. A negative size counts as 0; groups are cut off at `rows`. */
+te_status te_plan_groups(const te_context *context, const te_tensor *sizes, int64_t rows,
+                         const te_groups *groups);
+
+/* ---- Quantizing ---- */
+
+typedef enum { TE_SILU = 0, TE_GELU_TANH } te_activation;
+
+/* Replaces the input g by a gated activation or its gradient, rounded to g's type and never stored.
+ *
+ * With `up` alone, the matrix is act(g) * up * row_weight. With `gradient` too, it is the gradient of that
+ * with respect to g and to up: two matrices (outputs of batch 2) or, if `joined`, one with the two side by
+ * side. All share g's type and shape, with batch 1. */
+typedef struct {
+  te_tensor up;
+  te_tensor gradient;
+  te_tensor row_weight;          /* Optional, float32 [rows]. */
+  te_tensor row_weight_gradient; /* Optional output, float32 [rows]. */
+  te_activation activation;
+  bool joined;
+} te_gate;
+
+/* Q(x) and Q(x^T) from one matrix x [B, R, C]. Either output may be absent, and so may either scale. Data
+ * rows have unit stride, and may be widened to the next multiple of 16, which is filled with zeros.
+ *
+ * With `groups`, B is 1, and no block spans two groups: a scale whose block covers the whole row axis of x
+ * has batch G. `data_t` is then [C, TE_TILE * tiles], each group starting on a tile with zeros between.
+ * Rows past the last group read as zeros.
+ *
+ * `column_sums`, `groups`, `gather` and `gate` need a tuned block: whole, one row, 1x128, 1x32 or (without
+ * groups) 128x128. */
+typedef struct {
+  size_t size;
+  te_tensor input;
+  te_format format;
+  te_tensor data, scale;
+  te_tensor data_t, scale_t;
+  te_tensor column_sums; /* Output [B or G, C]: the sums of x, unquantized. */
+  /* For one scale per matrix, without groups or a gate. Where amax_in[b, 0] is positive, it replaces the
+   * measured amax, which saves a pass; a non-finite x still gives scale NaN. `trust_amax` uses it whatever it
+   * is and measures nothing. amax_out[b] becomes {the amax used, the amax measured}. Both are float32. */
+  te_tensor amax_in, amax_out;
+  bool trust_amax;
+  te_groups groups;
+  te_tensor gather; /* int32 [R]: row r of x is input row gather[r], or zeros if there is no such row. */
+  te_gate gate;
+} te_quantize_args;
+
+te_status te_quantize(const te_context *context, const te_quantize_args *args);
+
+/* out = the values of `input`, in float32, bfloat16 or float16. */
+te_status te_dequantize(const te_context *context, const te_quantized *input, const te_tensor *out);
+
+/* Delayed scaling. `history` is dense float32 [2 + length], zero at first: the amax for the next te_quantize
+ * (its amax_in), a cursor, and a ring of past values. Adds the measured amax in `amax` (an amax_out) if it is
+ * finite. The next amax is the ring's largest or newest value times 2^margin. */
+typedef struct {
+  size_t size;
+  te_tensor history;
+  te_tensor amax;
+  int margin;
+  bool most_recent;
+} te_history_args;
+
+te_status te_record_amax(const te_context *context, const te_history_args *args);
+
+/* ---- Products ---- */
+
+typedef enum {
+  TE_DENSE = 0,    /* a [B, M, K], b [B, N, K], out [B, M, N]. */
+  TE_GROUPED_ROWS, /* a [M, K], b [G, N, K], out [M, N]; rows past the last group give zeros. */
+  TE_GROUPED_DEPTH /* a [M, P], b [N, P], out [G, M, N]: operands are grouped data_t of te_quantize. */
+} te_grouping;
+
+/* A CUDA product runs on the first engine that takes it, beginning at the one asked for. */
+typedef enum {
+  TE_ENGINE_AUTO = 0,
+  TE_ENGINE_CUBLASLT,    /* FP8 tensor cores through cuBLASLt. */
+  TE_ENGINE_SM90,        /* FP8 tensor cores through this library's Hopper kernel. */
+  TE_ENGINE_DEQUANTIZED, /* Dequantize, then cuBLASLt. */
+  TE_ENGINE_PORTABLE     /* Dequantize, then this library's kernel for any GPU. Takes everything. */
+} te_engine;
+
+typedef struct {
+  size_t size;
+  bool fast_accumulation; /* Allows the tensor core's short accumulator to run over all of K. */
+  bool accumulate;        /* Adds into `out`. */
+  te_engine engine;
+} te_gemm_config;
+
+/* out = a * b^T + bias. In grouped products a scale of batch G holds one set of scales per group. */
+typedef struct {
+  size_t size;
+  te_quantized a, b;
+  te_tensor bias; /* [N], or one row per matrix of b; may be rounded to bfloat16. */
+  te_tensor out;
+  te_grouping grouping;
+  te_groups groups;
+} te_gemm_args;
+
+/* `config` may be NULL. */
+te_status te_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
+
+/* Whether dense products of this format run on the device's FP8 units. */
+te_status te_is_native(const te_context *context, te_format format, bool *native);
+
+/* ---- A dense layer in two calls ---- */
+
+typedef struct {
+  te_dtype element;
+  te_format format;
+} te_cast;
+
+/* What forward keeps for backward. Each part is absent unless backward will need it. */
+typedef struct {
+  te_tensor x_t, x_t_scale; /* Q(x^T), for the weight's gradient: data_t and scale_t of te_quantize. */
+  te_tensor weight_amax;    /* An amax_out; with one scale for the weight, it saves backward a pass. */
+  te_tensor x_amax;         /* An amax_out. A history needs both. */
+} te_linear_saved;
+
+/* y [M, N] = Q(x [M, K]) Q(weight [N, K])^T + bias. */
+typedef struct {
+  size_t size;
+  te_cast input_cast, weight_cast;
+  te_tensor x, weight, bias, y;
+  te_linear_saved saved;
+  te_tensor history; /* Delayed scaling: three rows, each as in te_history_args, for x, weight and dy. */
+} te_linear_forward_args;
+
+te_status te_linear_forward(const te_context *context, const te_linear_forward_args *args,
+                            const te_gemm_config *config);
+
+/* dx = Q(dy) Q(weight^T)^T, dw = Q(dy^T) Q(x^T)^T, and db sums dy. Each is optional, and only dx needs the
+ * weight. The input's element type is that of saved.x_t. */
+typedef struct {
+  size_t size;
+  te_cast weight_cast, gradient_cast;
+  te_format input_format;
+  te_tensor dy, weight;
+  te_linear_saved saved;
+  te_tensor dx, dw, db;
+  te_tensor history; /* That of forward. The step's three amaxes are recorded in it, with these options: */
+  int margin;
+  bool most_recent;
+} te_linear_backward_args;
+
+te_status te_linear_backward(const te_context *context, const te_linear_backward_args *args,
+                             const te_gemm_config *config);
+
+/* ---- Routing ----
+ *
+ * T tokens, each with S slots: one per expert in a mask, top-K in a list of ids. Whatever values the tensors
+ * hold, no function in this section reads or writes out of bounds. */
+
+enum { TE_MAX_EXPERTS = 65536 }; /* Of a list of ids. */
+
+/* Gives each routed slot a row: by expert, then by token, then by slot. Any output may be absent. */
+typedef struct {
+  size_t size;
+  te_tensor routing; /* A mask [T, experts] (uint8, int32 or int64), non-zero where routed; or ids [T, K]. */
+  bool by_index;     /* `routing` holds ids (int32 or int64); those outside [0, experts) are dropped. */
+  int64_t experts;   /* Always given. */
+  int64_t capacity;  /* Rows from this one on are dropped; 0 is no limit. */
+  te_tensor map;     /* Output, opaque: dense int32 [T + 1, S, 2], 8-byte aligned. */
+  te_tensor counts;  /* Output, dense int32 [experts]: the routed slots, whatever the capacity. */
+  te_tensor row_token; /* Output, dense int32 [T * K]: each row's token, or -1. Needs `by_index` and `map`. */
+} te_route_args;
+
+te_status te_route(const te_context *context, const te_route_args *args);
+
+/* Where each token's rows lie in a tensor of M rows. A row past that tensor's end counts as dropped. */
+typedef struct {
+  te_tensor entries;     /* The `map` of te_route. */
+  te_tensor pad_offsets; /* Optional, for a mask: int64 [S], not decreasing, added to each expert's rows. */
+} te_row_map;
+
+typedef struct {
+  size_t size;
+  te_row_map map;
+  te_tensor input, out;
+  te_tensor weights; /* Optional, [T, S] of any floating type; te_unpermute only. */
+} te_move_args;
+
+/* Copies each token of `input` [T, H] to its rows of `out` [M, H], and zeroes the other rows. Takes FP8. */
+te_status te_permute(const te_context *context, const te_move_args *args);
+
+/* out [T, H] = the weighted sum of each token's rows of `input` [M, H], in float32 and in slot order. */
+te_status te_unpermute(const te_context *context, const te_move_args *args);
+
+/* From one value per slot [T, S] to one per row [M], and back; zero elsewhere. The types may differ. */
+te_status te_permute_probs(const te_context *context, const te_move_args *args);
+te_status te_unpermute_probs(const te_context *context, const te_move_args *args);
+
+/* The gradients of a weighted te_unpermute. Either output may be absent. */
+typedef struct {
+  size_t size;
+  te_row_map map;
+  te_tensor gradient;         /* [T, H]. */
+  te_tensor input;            /* [M, H]; needed only for weights_gradient. */
+  te_tensor weights;          /* [T, S]. */
+  te_tensor input_gradient;   /* Output [M, H]; zero in rows that no token owns. */
+  te_tensor weights_gradient; /* Output [T, S]; zero in slots without a row. */
+} te_unpermute_gradient_args;
+
+te_status te_unpermute_gradient(const te_context *context, const te_unpermute_gradient_args *args);
+
+/* Reorders `rows` rows in chunks: output chunk i is input chunk sorted_index[i]. A negative size counts as 0,
+ * chunks are cut off at `rows`, and an index that is out of range or seen before names an empty chunk. */
+typedef struct {
+  size_t size;
+  te_tensor split_sizes, sorted_index; /* int32 or int64 [chunks]. */
+  int64_t rows;
+  te_tensor source; /* Output, dense int32 [rows]: the input row of each output row, or -1. */
+  te_tensor target; /* Output, likewise: the output row of each input row. */
+} te_chunk_args;
+
+te_status te_order_chunks(const te_context *context, const te_chunk_args *args);
+
+/* Fails unless the sizes split `rows` and the indices are a permutation. Reads both on the host, so it needs
+ * the CPU back end. Either may be absent, and the outputs are ignored. */
+te_status te_check_chunks(const te_context *context, const te_chunk_args *args);
+
+/* out[r] = input[index[r]], or zeros if there is no such row. `index` is dense int32. Takes FP8. */
+te_status te_take_rows(const te_context *context, const te_tensor *input, const te_tensor *index,
+                       const te_tensor *out);
+
+/* ---- Which code ran ---- */
+
+typedef enum {
+  TE_PATH_GEMM_CPU = 0,
+  TE_PATH_GEMM_CUBLASLT,
+  TE_PATH_GEMM_SM90,
+  TE_PATH_GEMM_DEQUANTIZED,
+  TE_PATH_GEMM_PORTABLE,
+  TE_PATH_GEMM_FLOAT32,     /* A dequantized product needed float32 operands, so no tensor cores. */
+  TE_PATH_REALIGNED,        /* An operand was copied because its rows were not 16-byte aligned. */
+  TE_PATH_QUANTIZE_GENERAL, /* A CUDA quantize with a block that is not tuned. */
+  TE_PATH_COUNT
+} te_path;
+
+const char *te_path_name(te_path path);
+uint64_t te_path_count(te_path path); /* Calls in this process so far. */
+
+#ifdef __cplusplus
+}
+#endif
+#endif
