@@ -9,7 +9,7 @@ CLANG_TIDY ?= $(or $(shell command -v clang-tidy-14),clang-tidy)
 PY := $(VENV)/bin/python
 LIBRARY = transformer_engine_torch/_C$(shell $(PY) -c 'import sysconfig as s; print(s.get_config_var("EXT_SUFFIX"))')
 
-.PHONY: build build-classic demo bench check-wheel clean test test-boundary test-c test-python
+.PHONY: build build-classic demo bench bench-jobs check-wheel clean test test-quick test-boundary test-c test-python
 .PHONY: lint lint-python lint-format lint-tidy lint-cuda
 .DELETE_ON_ERROR:
 .NOTPARALLEL: # The builds share one ninja folder, and ninja is parallel itself.
@@ -44,6 +44,9 @@ demo: build
 bench: $(VENV)/.has-tools build
 	$(PY) -m benchmarks $(ARGS)
 
+bench-jobs: $(VENV)/.has-tools build
+	$(PY) -m benchmarks.jobs $(ARGS)
+
 check-wheel:
 	$(PYTHON) qa/check_wheel.py $(ARGS)
 
@@ -55,12 +58,16 @@ clean:
 C_FLAGS := -std=c11 -D_POSIX_C_SOURCE=200809L -Icsrc
 SANITIZED := $(C_FLAGS) -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -ffp-contract=fast \
 	-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-CORE_SOURCES := $(wildcard csrc/core/*.c csrc/cpu/*.c)
+CORE_SOURCES := $(wildcard csrc/core/*.c csrc/core/layers/*.c csrc/cpu/*.c)
 PROGRAM_SOURCES := $(wildcard tests/c/*.c tests/release/*/*.c examples/*.c)
 PROGRAMS := $(PROGRAM_SOURCES:%.c=build/sanitized/%)
 CORE_OBJECTS := $(CORE_SOURCES:%.c=build/sanitized/%.o)
 
 test: test-boundary test-c test-python
+
+# The inner loop: one ABI, and nothing large, compiled or multi-process.
+test-quick: $(VENV)/.has-tools build
+	$(PY) qa/run_tests.py --abi stable --quiet --numprocesses=auto --maxprocesses=8 -m 'not heavy' $(ARGS)
 
 test-boundary: build
 	PYTHON=$(PY) bash qa/L0_pytorch_lint/test.sh --binary $(LIBRARY)

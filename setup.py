@@ -90,6 +90,10 @@ def binding_includes() -> list[str]:
     return [f"-isystem{folder}" for folder in (*folders, sysconfig.get_path("include"))]
 
 
+def sources(pattern: str) -> list[Path]:
+    return sorted(CSRC.glob(pattern))
+
+
 class Build:
     """One configuration, as a ninja file. Objects that do not depend on the ABI are shared by both."""
 
@@ -110,14 +114,14 @@ class Build:
         variables = f"  compiler = {compiler}\n  flags = {shlex.join(flags)}\n".replace("$", "$$")
         self.text += f"build {target}: {rule} {escaped}\n{variables}"
 
-    def compile(self, pattern: str, folder: str, compiler: str, flags: list[str]) -> None:
-        for source in sorted(CSRC.glob(pattern)):
+    def compile(self, files: list[Path], folder: str, compiler: str, flags: list[str]) -> None:
+        for source in files:
             self.objects.append(f"{folder}/{source.relative_to(CSRC)}.o")
             self.add_step("compile", self.objects[-1], [str(source)], compiler, flags)
 
     def add_c(self, pattern: str, *flags: str) -> None:
         all_flags = ["-std=c11", "-ffp-contract=fast", *self.common, *flags]
-        self.compile(pattern, "c", os.environ.get("CC", "cc"), all_flags)
+        self.compile(sources(pattern), "c", os.environ.get("CC", "cc"), all_flags)
 
     def add_cuda(self, cuda: Path) -> None:
         nvcc = shlex.quote(str(cuda / "bin" / "nvcc"))
@@ -132,16 +136,17 @@ class Build:
         if "-Werror" in self.warnings:
             flags += ["-Werror=all-warnings", "-Xcompiler=" + ",".join(self.warnings)]
         targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self.archs]
-        self.compile("cuda/*.cu", "sm" + "-".join(self.archs), nvcc, flags + targets)
-        hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
-        self.compile("cuda/sm90/*.cu", "sm90a", nvcc, flags + hopper)
+        hopper_only = sources("cuda/gemm/sm90/*.cu")
+        others = [each for each in sources("cuda/**/*.cu") if each not in hopper_only]
+        self.compile(others, "sm" + "-".join(self.archs), nvcc, flags + targets)
+        self.compile(hopper_only, "sm90a", nvcc, [*flags, "-gencode=arch=compute_90a,code=sm_90a"])
 
     def add_bindings(self) -> None:
         flags = ["-std=c++20", *self.common, f"-DTE_WITH_STABLE_ABI={self.stable:d}"]
         flags += [f"-DTE_WITH_CUDA={self.cuda is not None:d}"]
         flags += [] if self.stable else ["-fopenmp"]  # The classic parallel_for is serial without it.
         flags += binding_includes()
-        self.compile("bindings/*.cpp", self.variant, os.environ.get("CXX", "c++"), flags)
+        self.compile(sources("bindings/*.cpp"), self.variant, os.environ.get("CXX", "c++"), flags)
 
     def add_link(self) -> str:
         flags = [f"-L{package_folder('torch') / 'lib'}", "-ltorch_cpu", "-Wl,--exclude-libs,ALL", "-s"]
@@ -161,7 +166,7 @@ class Build:
         else:
             print("te-torch-fp8: building CPU-only (no nvcc found, or TE_WITH_CUDA=0)", file=sys.stderr)
         self.add_bindings()
-        self.add_c("core/*.c")
+        self.add_c("core/**/*.c")
         self.add_c("cpu/*.c")
         target = self.add_link()
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from . import dense, grouped, models, report, routing
+from . import dense, grouped, host, models, report, routing
 
 WORKLOADS = {
     "cpu": dense.cpu,
-    "host": dense.host,
+    "host": host.chains,
+    "lone-layer": dense.lone_layer,
     "quantize": dense.quantize,
     "gemm": dense.gemm,
     "linear": dense.linear,
@@ -44,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    results = []
+    results, counts = [], host.counts("cuda" if torch.cuda.is_available() else "cpu")
     for name in arguments.only or WORKLOADS:
         torch.manual_seed(0)
         for result in WORKLOADS[name]():
@@ -54,8 +55,8 @@ def main() -> None:
             )
             results.append(result)
         torch.cuda.empty_cache()
-        arguments.json.write_text(json.dumps(report.summary(results), indent=1) + "\n")
-    print(report.table(report.summary(results)))
+        arguments.json.write_text(json.dumps(report.summary(results, counts), indent=1) + "\n")
+    print(report.table(report.summary(results, counts)))
 
 
 main()

@@ -84,7 +84,7 @@ def linear() -> Iterator[Result]:
         yield Result("Linear step, MXFP8", shape, mx, plain)
 
 
-def host() -> Iterator[Result]:
+def lone_layer() -> Iterator[Result]:
     plain, ours = _steps(64, 128, 128, [te.Float8CurrentScaling()], [])
     yield Result("Linear step, host cost", label(64, 128, 128), ours, plain)
 

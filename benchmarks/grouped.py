@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import transformer_engine_torch as te
-from transformer_engine_torch import _group_plan, _products, _quantize_ops
+from transformer_engine_torch._ops.gemm import gemm
 
 from .dense import TILES, VECTORS
 from .measure import Result, Work, label, race, random, step_of
@@ -30,13 +30,13 @@ def random_sizes(experts: int, rows: int, multiple: int) -> Tensor:
 
 
 def weight_gradient_kernel(dy: Tensor, x: Tensor, sizes: Tensor) -> Work:
-    """It has no public entry of its own, so this calls it as the layer's backward does."""
-    groups = _group_plan.plan_groups(sizes, x.shape[0])
-    cast = te.Float8BlockScaling._input
-    dy_t, x_t = (
-        _quantize_ops.quantize_fused(each, cast, False, True, groups=groups).columns for each in (dy, x)
+    """It has no public entry. Sizes are whole tiles, so an operand is a transpose, padded as the plan is."""
+    padded = (torch.cat([each, each.new_zeros(128 * (len(sizes) + 1), each.shape[1])]) for each in (dy, x))
+    dy_t, x_t = (te.quantize(each.T, VECTORS) for each in padded)
+    block = (1, 128, 1)  # With power-of-two scales.
+    return partial(
+        gemm, torch.bfloat16, False, None, sizes, dy_t.data, dy_t.scale, *block, x_t.data, x_t.scale, *block
     )
-    return partial(_products.weight_gradient, dy_t, x_t, torch.bfloat16, groups)
 
 
 def kernels() -> Iterator[Result]:

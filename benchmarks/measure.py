@@ -42,7 +42,7 @@ def _cpu_ms(work: Work, calls: int) -> float:
     return (time.perf_counter() - start) * 1000 / calls
 
 
-def race(*contenders: Work, on_gpu: bool = True) -> list[float]:
+def race(*contenders: Work, on_gpu: bool = True, rounds: int = ROUNDS) -> list[float]:
     """Median milliseconds a call.
 
     Large products are limited by power, so contenders take turns in bursts. A burst inherits its clock rate
@@ -54,7 +54,7 @@ def race(*contenders: Work, on_gpu: bool = True) -> list[float]:
         clock(work, 1)
         calls.append(max(1, round(BURST_MS / clock(work, 2))))
     times: list[list[float]] = [[] for _ in contenders]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for index in torch.randperm(len(contenders)).tolist():
             times[index].append(clock(contenders[index], calls[index]))
     return [statistics.median(each) for each in times]

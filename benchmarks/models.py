@@ -69,11 +69,12 @@ def llama_compiled() -> Iterator[Result]:
         return
     plain = llama_model()
     theirs = llama_step(peers.torchao_copy(plain, "tensorwise"), compiled=True)
-    yield Result(
-        "Llama step, compiled",
-        label(BATCH, LENGTH),
-        *race(llama_step(te.convert(plain), compiled=True), theirs),
-    )
+    eager = llama_step(te.convert(copy.deepcopy(plain)))
+    compiled_ms, eager_ms, their_ms = race(llama_step(te.convert(plain), compiled=True), eager, theirs)
+    shape = label(BATCH, LENGTH)
+    yield Result("Llama step, compiled", shape, compiled_ms, their_ms)
+    yield Result("Llama step (torchao)", shape, eager_ms, their_ms)
+    yield Result("Llama step, memory (torchao)", shape, peak_gib(eager), peak_gib(theirs))
 
 
 def moe_block(hidden: int, intermediate: int, experts: int, top_k: int) -> nn.Module:
@@ -87,8 +88,7 @@ def moe_block(hidden: int, intermediate: int, experts: int, top_k: int) -> nn.Mo
         num_experts_per_tok=top_k,
         experts_implementation="grouped_mm",
     )
-    with torch.device("cuda"):
-        block = Qwen3MoeSparseMoeBlock(config).to(torch.bfloat16)
+    block = Qwen3MoeSparseMoeBlock(config).to(torch.bfloat16)
     for parameter in block.parameters():
         nn.init.normal_(parameter, std=0.02)
     return block
@@ -101,7 +101,8 @@ def moe_step(block: Any, hidden: int) -> Work:
 
 def moe() -> Iterator[Result]:
     for shape in MOE_SHAPES if peers.available("transformers") else []:
-        plain = moe_block(*shape)
+        with torch.device("cuda"):
+            plain = moe_block(*shape)
         ours = moe_step(te.convert(copy.deepcopy(plain)), shape[0])
         yield Result(
             "MoE block step, memory", label(*shape), peak_gib(ours), peak_gib(moe_step(plain, shape[0]))

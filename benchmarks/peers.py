@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from importlib import util
 
 from torch import nn
@@ -14,9 +15,14 @@ def available(package: str) -> bool:
     return found
 
 
-def torchao_copy(model: nn.Module, recipe: str) -> nn.Module:
+def to_torchao(
+    model: nn.Module, recipe: str, accepts: Callable[[nn.Module, str], bool] | None = None
+) -> nn.Module:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    return convert_to_float8_training(
-        copy.deepcopy(model), config=Float8LinearConfig.from_recipe_name(recipe)
-    )
+    config = Float8LinearConfig.from_recipe_name(recipe)
+    return convert_to_float8_training(model, config=config, module_filter_fn=accepts)
+
+
+def torchao_copy(model: nn.Module, recipe: str) -> nn.Module:
+    return to_torchao(copy.deepcopy(model), recipe)

@@ -1,6 +1,7 @@
 """Results as a table and as JSON."""
 
 import statistics
+from collections.abc import Iterable, Sequence
 from importlib import metadata, util
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import transformer_engine_torch as te
 
 from .measure import Result
-from .targets import SHAPE_ALLOWANCE, TARGETS, Target
+from .targets import BUDGETS, SHAPE_ALLOWANCE, TARGETS, Target
 
 
 def _verdict(target: Target, mean: float, ratios: list[float]) -> str:
@@ -41,27 +42,37 @@ def _summarise(name: str, results: list[Result]) -> dict[str, Any]:
     }
 
 
-def summary(results: list[Result]) -> dict[str, Any]:
-    by_row = {name: [each for each in results if each.row == name] for name in TARGETS}
-    packages = [name for name in ("torch", "torchao", "transformers") if util.find_spec(name)]
+def setting() -> dict[str, Any]:
+    """What figures were measured on."""
+    packages = [
+        name for name in ("torch", "torchao", "transformers", "peft", "liger_kernel") if util.find_spec(name)
+    ]
     return {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "cpu_threads": torch.get_num_threads(),
         "versions": {name: metadata.version(name) for name in packages},
         "build": te.build_info(),
-        "rows": [_summarise(name, each) for name, each in by_row.items() if each],
     }
 
 
+def summary(results: list[Result], counts: dict[str, int]) -> dict[str, Any]:
+    by_row = {name: [each for each in results if each.row == name] for name in TARGETS}
+    rows = [_summarise(name, each) for name, each in by_row.items() if each]
+    return {**setting(), "rows": rows, "counts": counts}
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    shapes = ", ".join(f"{shape['ratio']:.2f}" for shape in row["shapes"])
+    targets = [f"{row[key]:.2f}" if row[key] else "" for key in ("required", "goal")]
+    return [row["row"], row["against"], f"{row['ratio']:.3f}", shapes, *targets, row["reached"]]
+
+
 def table(report: dict[str, Any]) -> str:
-    lines = ["| Ours | Against | Ratio | Each shape | Required | Goal | Reached |", "|---" * 7 + "|"]
-    for row in report["rows"]:
-        shapes = ", ".join(f"{shape['ratio']:.2f}" for shape in row["shapes"])
-        required, goal = (f"{row[key]:.2f}" if row[key] else "" for key in ("required", "goal"))
-        ratio = f"{row['ratio']:.3f}"
-        lines.append(
-            "| "
-            + " | ".join([row["row"], row["against"], ratio, shapes, required, goal, row["reached"]])
-            + " |"
-        )
-    return "\n".join(lines)
+    header = ["Ours", "Against", "Ratio", "Each shape", "Required", "Goal", "Reached"]
+    tables = [markdown(header, map(_cells, report["rows"]))] if report["rows"] else []
+    counts = [[name, str(count), str(BUDGETS.get(name, ""))] for name, count in report["counts"].items()]
+    return "\n\n".join(tables + ([markdown(["Count", "Now", "Budget"], counts)] if counts else []))

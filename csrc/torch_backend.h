@@ -1,13 +1,14 @@
 // The facade: the only file that includes or names torch. TE_WITH_STABLE_ABI picks the stable ABI (1, one
 // binary for every torch from 2.10 on) or the classic one (0).
 //
-// Bindings never see a torch tensor. An operator is a function
+// Bindings never see a torch tensor. An operator is one of
 //
-//     te_status op(const te_context *, Tensor..., int64_t..., bool...)
+//     te_status op(const te_context *, arguments...)   writes into its arguments, and returns nothing
+//     te_status op(const te_lender *, arguments...)    a layer: returns the tensors that it allocates
 //
-// registered with a schema in which every tensor is optional (`Tensor?`, or `Tensor(a!)?` if it is written)
-// and nothing is returned. The facade turns tensors into the core's views, checks that they share a device,
-// guards it, lends the context its stream, allocator and threads, and raises a failed status.
+// whose arguments are int64_t, bool, or of the four types below. In its schema every tensor is optional
+// (`Tensor?`, or `Tensor(a!)?` if it is written). The facade turns tensors into the core's views, checks that
+// they share a device, guards it, lends the call its stream, memory and threads, and raises a failed status.
 #pragma once
 
 #ifndef TE_WITH_STABLE_ABI
@@ -22,29 +23,44 @@
 #else
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 #endif
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
-#include "core/te.h"
+#include "core/lender.h"
 
 namespace te::backend {
 
 // An operator's tensor argument; absent (dtype TE_NONE) for None.
 using Tensor = const te_tensor &;
 
+// A tensor of bytes that a layer's forward gave. The call may free it, by emptying the tensor.
+using Buffer = const te_buffer &;
+
+using Integers = const std::vector<int64_t> &;
+
+// A layer's input or output gradient, of any number of axes. Results of TE_TOKEN_AXES get its leading ones.
+class Tokens;
+
 namespace detail {
 
 constexpr int kHost = -1;  // In place of a CUDA device index.
+constexpr int kMaxResults = 5;
+constexpr int64_t kSmallestFreed = 1 << 20;  // A smaller Buffer is not worth the host time of emptying it.
+
+using Sizes = std::vector<int64_t>;
 
 #if TE_WITH_STABLE_ABI
 
@@ -56,13 +72,22 @@ using Library = torch::stable::detail::StableLibrary;
 inline int cuda_index(const Native &tensor) { return tensor.get_device_index(); }
 inline void guard(std::optional<DeviceGuard> &slot, int device) { slot.emplace(device); }
 
-inline Native allocate(int device, int64_t bytes) {
-  const int64_t stride = 1;
-  const int32_t type = device == kHost ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+inline Native allocate(int device, ScalarType type, size_t axes, const int64_t *sizes,
+                       const int64_t *strides) {
+  const auto dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
+  const int32_t kind = device == kHost ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), type,
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(static_cast<int64_t>(axes), sizes, strides, dtype, kind,
                                                   device == kHost ? 0 : device, &handle));
   return Native(handle);
+}
+
+inline void copy(Native &target, const Native &source) { torch::stable::copy_(target, source); }
+
+inline void drop_storage(const Native &tensor) {
+  StableIValue stack = torch::stable::detail::from(tensor);
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::set_", "", &stack, TORCH_ABI_VERSION));
+  torch::stable::detail::to<Native>(stack);  // Owns the returned handle, and so frees it.
 }
 
 template <typename Body>
@@ -89,9 +114,14 @@ inline at::Device native_device(int device) {
 inline int cuda_index(const Native &tensor) { return tensor.get_device(); }
 inline void guard(std::optional<DeviceGuard> &slot, int device) { slot.emplace(native_device(device)); }
 
-inline Native allocate(int device, int64_t bytes) {
-  return at::empty({bytes}, at::TensorOptions(at::kByte).device(native_device(device)));
+inline Native allocate(int device, ScalarType type, size_t axes, const int64_t *sizes,
+                       const int64_t *strides) {
+  return at::empty_strided({sizes, axes}, {strides, axes},
+                           at::TensorOptions(type).device(native_device(device)));
 }
+
+inline void copy(Native &target, const Native &source) { target.copy_(source); }
+inline void drop_storage(const Native &tensor) { tensor.set_(); }
 
 template <typename Body>
 void parallel_for(int64_t count, int64_t grain, const Body &body) {
@@ -105,28 +135,57 @@ void parallel_for(int64_t count, int64_t grain, const Body &body) {
 #endif
 
 // E8M0 tensors cannot cross the 2.10 stable ABI, so they arrive as uint8.
-inline te_dtype dtype_of(const Native &tensor) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::Float:
-      return TE_F32;
-    case ScalarType::BFloat16:
-      return TE_BF16;
-    case ScalarType::Half:
-      return TE_F16;
-    case ScalarType::Float8_e4m3fn:
-      return TE_E4M3;
-    case ScalarType::Float8_e5m2:
-      return TE_E5M2;
-    case ScalarType::Byte:
-    case ScalarType::Bool:
-      return TE_U8;
-    case ScalarType::Int:
-      return TE_I32;
-    case ScalarType::Long:
-      return TE_I64;
-    default:
-      return TE_DTYPE_COUNT;  // The core refuses it, naming the argument.
+constexpr std::pair<ScalarType, te_dtype> kTypes[] = {
+    {ScalarType::BFloat16, TE_BF16},      {ScalarType::Byte, TE_U8}, {ScalarType::Float, TE_F32},
+    {ScalarType::Half, TE_F16},           {ScalarType::Int, TE_I32}, {ScalarType::Long, TE_I64},
+    {ScalarType::Float8_e4m3fn, TE_E4M3}, {ScalarType::Bool, TE_U8}, {ScalarType::Float8_e5m2, TE_E5M2}};
+
+inline te_dtype dtype_of(ScalarType type) {
+  for (const auto &[theirs, ours] : kTypes) {
+    if (theirs == type) return ours;
   }
+  return TE_DTYPE_COUNT;  // The core refuses it, naming the argument.
+}
+
+inline ScalarType scalar_type_of(te_dtype dtype) {
+  for (const auto &[theirs, ours] : kTypes) {
+    if (ours == dtype) return theirs;
+  }
+  throw std::invalid_argument("a result has a type that torch lacks");
+}
+
+inline te_tensor view_of(const Native &tensor) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  if (sizes.size() > 3) throw std::invalid_argument("a native operator takes tensors of at most three axes");
+  te_tensor view{tensor.data_ptr(), dtype_of(tensor.scalar_type()), {1, 1, 1}, {0, 0, 0}};
+  for (size_t axis = 0; axis < sizes.size(); axis++) {
+    view.shape[3 - sizes.size() + axis] = sizes[axis];
+    view.stride[3 - sizes.size() + axis] = strides[axis];
+  }
+  return view;
+}
+
+// [..., K] as one matrix, if one stride steps through all of its rows.
+inline std::optional<te_tensor> rows_of(const Native &tensor) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  if (sizes.empty()) throw std::invalid_argument("a layer's tokens must have at least one axis");
+  te_tensor view{
+      tensor.data_ptr(), dtype_of(tensor.scalar_type()), {1, 1, sizes.back()}, {0, 0, strides.back()}};
+  bool steps_evenly = true;
+  for (size_t axis = sizes.size() - 1; axis-- > 0; view.shape[1] *= sizes[axis]) {
+    if (view.shape[1] == 1) view.stride[1] = strides[axis];
+    steps_evenly &= sizes[axis] == 1 || strides[axis] == view.shape[1] * view.stride[1];
+  }
+  return steps_evenly || tensor.numel() == 0 ? std::optional(view) : std::nullopt;
+}
+
+inline Native allocate_contiguous(int device, ScalarType type, const Sizes &sizes) {
+  Sizes strides(sizes.size(), 1);
+  for (size_t axis = sizes.size(); axis-- > 1;)
+    strides[axis - 1] = strides[axis] * std::max<int64_t>(sizes[axis], 1);
+  return allocate(device, type, sizes.size(), sizes.data(), strides.data());
 }
 
 // Looked up at run time so that a binary with CUDA inside builds against, and loads under, a CPU-only torch.
@@ -142,76 +201,142 @@ inline void *current_cuda_stream(int device) {
   return stream;
 }
 
-// One operator call: its device, and the scratch that lives until it returns. Handing scratch back while
-// kernels still use it is safe because torch's allocator reuses a block only on the stream that took it.
+// One operator call: its device, its results, and the memory that it holds until it returns or gives that
+// back. Freeing memory while kernels still use it is safe because torch's allocator reuses a block only on
+// the stream that took it.
 class Call {
  public:
-  te_tensor convert(const std::optional<Native> &tensor) {
-    if (!tensor || !tensor->defined()) return te_tensor{};
-    adopt_device(*tensor);
-    const auto sizes = tensor->sizes();
-    const auto strides = tensor->strides();
-    if (sizes.size() > 3)
-      throw std::invalid_argument("a native operator takes tensors of at most three axes");
-    te_tensor view{tensor->data_ptr(), dtype_of(*tensor), {1, 1, 1}, {0, 0, 0}};
-    for (size_t axis = 0; axis < sizes.size(); axis++) {
-      view.shape[3 - sizes.size() + axis] = sizes[axis];
-      view.stride[3 - sizes.size() + axis] = strides[axis];
-    }
-    return view;
-  }
-  static int64_t convert(int64_t value) { return value; }
-  static bool convert(bool value) { return value; }
-
-  template <typename... Parameters, typename... Arguments>
-  void run(te_status (*op)(const te_context *, Parameters...), const Arguments &...arguments) {
-    const te_context context = enter();
-    const te_status status = op(&context, arguments...);
-    if (status.code == TE_INVALID) throw std::invalid_argument(status.message);
-    if (status.code != TE_OK) throw std::runtime_error(status.message);
-  }
-
- private:
-  static std::string name_of(int device) {
-    return device == kHost ? "cpu" : "cuda:" + std::to_string(device);
-  }
-
-  void adopt_device(const Native &tensor) {
-    const bool on_cuda = tensor.is_cuda();
-    if (!on_cuda && !tensor.is_cpu())
+  // Notes the device of a tensor argument, and says whether there is one.
+  bool admit(const std::optional<Native> &tensor) {
+    if (!tensor || !tensor->defined()) return false;
+    const bool on_cuda = tensor->is_cuda();
+    if (!on_cuda && !tensor->is_cpu())
       throw std::invalid_argument("tensors must be on the CPU or a CUDA device");
-    const int device = on_cuda ? cuda_index(tensor) : kHost;
+    const int device = on_cuda ? cuda_index(*tensor) : kHost;
     if (device_ && *device_ != device) {
       throw std::invalid_argument("tensors are on " + name_of(*device_) + " and " + name_of(device) +
                                   "; they must be on one device");
     }
     device_ = device;
+    return true;
+  }
+
+  void shape_tokens_like(const Native &tensor) {
+    const auto sizes = tensor.sizes();
+    token_sizes_.assign(sizes.begin(), sizes.end());
+  }
+
+  // Lets `reclaim` free the tensor's memory.
+  void hold(const Native &tensor, bool shared) { held_.push_back({tensor, tensor.data_ptr(), shared}); }
+
+  Native contiguous_copy(const Native &tensor) {
+    const auto sizes = tensor.sizes();
+    std::optional<Native> target;
+    if (!attempt([&] {
+          target = allocate_contiguous(device(), tensor.scalar_type(), {sizes.begin(), sizes.end()});
+        }))
+      raise({TE_NO_MEMORY, "out of memory. Tried to allocate a contiguous copy of an argument"});
+    copy(*target, tensor);
+    hold(*target, false);
+    return *target;
+  }
+
+  template <typename Host, typename... Parameters, typename... Arguments>
+  void run(te_status (*op)(const Host *, Parameters...), const Arguments &...arguments) {
+    const te_lender lender{enter(), allocate_result, reclaim};
+    if constexpr (std::is_same_v<Host, te_lender>) {
+      raise(op(&lender, arguments...));
+    } else {
+      raise(op(&lender.context, arguments...));
+    }
+  }
+
+  // One that was not allocated is undefined, which Python sees as None.
+  template <size_t... kIndices>
+  auto take_results(std::index_sequence<kIndices...> /*indices*/) {
+    return std::tuple{(results_[kIndices] ? std::move(*results_[kIndices]) : Native())...};
+  }
+
+ private:
+  struct Held {
+    Native tensor;
+    void *memory;
+    bool shared;  // With the caller, so that letting go of the tensor would free nothing.
+  };
+
+  static std::string name_of(int device) {
+    return device == kHost ? "cpu" : "cuda:" + std::to_string(device);
+  }
+
+  // An exception must not cross the C core, which reports TE_NO_MEMORY instead.
+  template <typename Action>
+  static bool attempt(const Action &action) noexcept {
+    try {
+      action();
+      return true;
+    } catch (const std::exception &) {
+      return false;
+    }
+  }
+
+  int device() const { return device_.value_or(kHost); }
+
+  // Trainers that look for a batch size know the words "CUDA out of memory."
+  void raise(te_status status) const {
+    if (status.code == TE_OK) return;
+    if (status.code == TE_INVALID) throw std::invalid_argument(status.message);
+    const bool on_cuda = status.code == TE_NO_MEMORY && device() != kHost;
+    throw std::runtime_error((on_cuda ? "CUDA " : "") + std::string(status.message));
   }
 
   te_context enter() {
-    const int device = device_.value_or(kHost);
-    te_context context{sizeof context, te_cpu_backend(), device, nullptr, lend_scratch, lend_threads, this};
-    if (device == kHost) return context;
+    te_context context{sizeof context, te_cpu_backend(), device(), nullptr, lend_scratch, lend_threads, this};
+    if (device() == kHost) return context;
 #if TE_WITH_CUDA
-    guard(guard_, device);
+    guard(guard_, device());
     context.backend = te_cuda_backend();
-    context.stream = current_cuda_stream(device);
+    context.stream = current_cuda_stream(device());
     return context;
 #else
     throw std::runtime_error(
-        "got a tensor on " + name_of(device) +
+        "got a tensor on " + name_of(device()) +
         ", but transformer_engine_torch was built CPU-only; reinstall it with nvcc on PATH");
 #endif
   }
 
   static void *lend_scratch(void *user, size_t bytes) noexcept {
     auto *call = static_cast<Call *>(user);
-    try {
-      return call->scratch_.emplace_back(allocate(call->device_.value_or(kHost), static_cast<int64_t>(bytes)))
-          .data_ptr();
-    } catch (const std::exception &) {
-      return nullptr;  // An exception must not cross the C core, which reports TE_NO_MEMORY instead.
-    }
+    const auto size = static_cast<int64_t>(bytes);
+    const int64_t stride = 1;
+    const bool lent =
+        attempt([&] { call->hold(allocate(call->device(), ScalarType::Byte, 1, &size, &stride), false); });
+    return lent ? call->held_.back().memory : nullptr;
+  }
+
+  Native new_result(int axes, const te_tensor &view) {
+    const ScalarType type = scalar_type_of(view.dtype);
+    if (axes != TE_TOKEN_AXES)
+      return allocate(device(), type, axes, view.shape + 3 - axes, view.stride + 3 - axes);
+    token_sizes_.at(token_sizes_.size() - 1) = view.shape[2];
+    return allocate_contiguous(device(), type, token_sizes_);
+  }
+
+  static bool allocate_result(void *user, int index, int axes, te_tensor *view) noexcept {
+    auto *call = static_cast<Call *>(user);
+    return attempt(
+        [&] { view->data = call->results_.at(index).emplace(call->new_result(axes, *view)).data_ptr(); });
+  }
+
+  // Should this fail, the memory is merely freed later.
+  static void reclaim(void *user, const void *memory) noexcept {
+    auto &held = static_cast<Call *>(user)->held_;
+    const auto found =
+        std::find_if(held.begin(), held.end(), [=](const Held &each) { return each.memory == memory; });
+    if (found == held.end()) return;
+    attempt([&] {
+      if (found->shared) drop_storage(found->tensor);
+      held.erase(found);
+    });
   }
 
   static void lend_threads(int64_t count, int64_t grain, te_task task, void *argument) {
@@ -220,21 +345,84 @@ class Call {
 
   std::optional<int> device_;
   std::optional<DeviceGuard> guard_;
-  std::vector<Native> scratch_;
+  std::vector<Held> held_;
+  Sizes token_sizes_;
+  std::array<std::optional<Native>, kMaxResults> results_;
 };
 
-template <typename Parameter>
-using NativeParameter =
-    std::conditional_t<std::is_same_v<Parameter, Tensor>, const std::optional<Native> &, Parameter>;
+}  // namespace detail
 
-template <auto op>
+class Tokens {
+ public:
+  Tokens(detail::Call &call, const detail::Native &tensor) : call_(call), tensor_(tensor) {}
+
+  te_tensor matrices() const { return detail::view_of(tensor_); }
+
+  // As one matrix, which takes a copy if the strides do not allow a view.
+  te_tensor rows() const {
+    const std::optional<te_tensor> view = detail::rows_of(tensor_);
+    return view ? *view : detail::rows_of(call_.contiguous_copy(tensor_)).value();
+  }
+
+ private:
+  detail::Call &call_;
+  const detail::Native &tensor_;
+};
+
+namespace detail {
+
+// What torch passes for a binding's parameter, and how that becomes one.
+template <typename Parameter>
+struct Argument {
+  using Passed = Parameter;
+  static Parameter convert(Call & /*call*/, Passed value) { return value; }
+};
+
+template <>
+struct Argument<Tensor> {
+  using Passed = const std::optional<Native> &;
+  static te_tensor convert(Call &call, Passed tensor) {
+    return call.admit(tensor) ? view_of(*tensor) : te_tensor{};
+  }
+};
+
+template <>
+struct Argument<Tokens> {
+  using Passed = const std::optional<Native> &;
+  static Tokens convert(Call &call, Passed tensor) {
+    if (!call.admit(tensor)) throw std::invalid_argument("a layer's tokens are None");
+    call.shape_tokens_like(*tensor);
+    return {call, *tensor};
+  }
+};
+
+// A buffer that was packed into another, as offloading does, may come back starting anywhere.
+template <>
+struct Argument<Buffer> {
+  using Passed = const std::optional<Native> &;
+  static te_buffer convert(Call &call, Passed tensor) {
+    if (!call.admit(tensor)) return {nullptr, -1};
+    if (tensor->scalar_type() != ScalarType::Byte)
+      throw std::invalid_argument("a saved buffer must be uint8");
+    const te_buffer buffer{tensor->data_ptr(), tensor->numel()};
+    if (reinterpret_cast<uintptr_t>(buffer.data) % 16 != 0 || !tensor->is_contiguous())
+      return {call.contiguous_copy(*tensor).data_ptr(), buffer.bytes};
+    if (buffer.bytes >= kSmallestFreed) call.hold(*tensor, true);
+    return buffer;
+  }
+};
+
+template <auto op, int kResults>
 struct Kernel;
 
-template <typename... Parameters, te_status (*op)(const te_context *, Parameters...)>
-struct Kernel<op> {
-  static void call(NativeParameter<Parameters>... arguments) {
+template <typename Host, typename... Parameters, te_status (*op)(const Host *, Parameters...), int kResults>
+struct Kernel<op, kResults> {
+  static_assert(kResults <= kMaxResults);
+
+  static auto call(typename Argument<Parameters>::Passed... arguments) {
     Call call;
-    call.run(op, call.convert(arguments)...);
+    call.run(op, Argument<Parameters>::convert(call, arguments)...);
+    if constexpr (kResults > 0) return call.take_results(std::make_index_sequence<kResults>());
   }
 };
 
@@ -245,13 +433,16 @@ class Registry {
  public:
   Registry(detail::Library &library, bool kernels) : library_(library), kernels_(kernels) {}
 
-  template <auto op>
+  template <auto op, int kResults = 0>
   void add(const std::string &name, const std::string &parameters) {
+    using Kernel = detail::Kernel<op, kResults>;
     if (kernels_) {
-      library_.impl(name.c_str(), TE_BACKEND_KERNEL(&detail::Kernel<op>::call));
-    } else {
-      library_.def((name + "(" + parameters + ") -> ()").c_str());
+      library_.impl(name.c_str(), TE_BACKEND_KERNEL(&Kernel::call));
+      return;
     }
+    std::string results;
+    for (int i = 0; i < kResults; i++) results += i ? ", Tensor" : "Tensor";
+    library_.def((name + "(" + parameters + ") -> (" + results + ")").c_str());
   }
 
  private:

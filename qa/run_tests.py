@@ -32,19 +32,18 @@ class Tool(NamedTuple):
 
 
 # Whole models run torch's own Hopper kernels, which initcheck and racecheck misread as they do ours.
-MODELS = ["test_convert", "test_huggingface"]
-# The tests in which cuBLASLt 13 splits K on an H200.
-SPLIT_K = ["test_long_positive_sums", "test_the_accumulation_setting", "2880-24-mxfp8"]
+MODELS = ["test_convert.py", "test_norms", "test_parents", "test_models", "test_finetune", "test_host_counts"]
+PORTABLE = {"TE_FP8_GEMM_ENGINE": "portable"}
 COMMON_OPTIONS = ["--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "device"]
 TOOLS = {
     "memcheck": Tool(["--kernel-name", "kns=_ZN2te"], [], {}, []),
-    # It misses the writes of any kernel that it is told to skip, and those to cuBLASLt's split-K workspace.
-    "initcheck": Tool([], ["--initcheck"], {}, MODELS + SPLIT_K),
+    # It misses the writes of any kernel that it is told to skip, and the TMA stores of the faster engines.
+    "initcheck": Tool([], ["--initcheck"], PORTABLE, MODELS),
     # It reports our Hopper kernel (see kArrivingLanes) and cuBLASLt's, and crashes if told to skip those.
     "racecheck": Tool(
         ["--kernel-name", "regex=_ZN2te|nvjet"],
         [],
-        {"TE_FP8_GEMM_ENGINE": "portable"},
+        PORTABLE,
         [*MODELS, "test_large_groups"],
     ),
 }
@@ -55,7 +54,8 @@ def pytest_command(python: str, abi: str, folder: Path) -> list[str]:
 
 
 def environment(*folders: Path) -> dict[str, str]:
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    """OpenMP's idle threads would spin, and so take the cores from pytest's other workers."""
+    return {"OMP_WAIT_POLICY": "passive"} | os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
 def find_sanitizer() -> str:

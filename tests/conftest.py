@@ -1,10 +1,14 @@
 import contextlib
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import transformer_engine_torch as te
-from transformer_engine_torch import _eager_linear, _gemm_ops
+
+# Last, so that `benchmarks` is found while the build under test stays ahead of the checkout's package.
+sys.path.append(str(Path(__file__).parents[1]))
 
 pytest.register_assert_rewrite("common")
 from common import ENGINES, forced_engine  # noqa: E402
@@ -48,34 +52,5 @@ def _fresh_state(request):
         del poison
 
 
-# Operators that end in a product: where each is bound, and which of its arguments the product writes.
-PRODUCTS = {
-    "gemm": (_gemm_ops, "_gemm_native", ["out"]),
-    "linear_forward": (_eager_linear, "_forward_native", ["y"]),
-    "linear_backward": (_eager_linear, "_backward_native", ["dx", "dw"]),
-}
-
-
-def _prefilling(operator, call, outputs):
-    names = [argument.name for argument in getattr(torch.ops._te_native, operator).default._schema.arguments]
-
-    def prefill_and_call(*arguments):
-        named = dict(zip(names, arguments, strict=True))
-        for name in [] if named.get("accumulate") else outputs:
-            if named[name] is not None:
-                named[name].data.fill_(torch.nan)
-        call(*arguments)
-
-    return prefill_and_call
-
-
-@pytest.fixture(autouse=True)
-def _written_outputs(request, monkeypatch):
-    """initcheck does not see TMA stores, so under it a product's output is first filled with NaN."""
-    if request.config.getoption("--initcheck"):
-        for operator, (module, binding, outputs) in PRODUCTS.items():
-            monkeypatch.setattr(module, binding, _prefilling(operator, getattr(module, binding), outputs))
-
-
 def pytest_addoption(parser):
-    parser.addoption("--initcheck", action="store_true", help="leave GPU memory unwritten, but for products")
+    parser.addoption("--initcheck", action="store_true", help="leave GPU memory unwritten")

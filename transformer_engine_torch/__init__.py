@@ -1,21 +1,21 @@
 """FP8 training for PyTorch in one line: `te.convert(model)`."""
 
 from . import recipe
-from ._class_swap import _new_converted
-from ._convert import convert, revert
-from ._einsum import einsum, scaled_dot_general
-from ._experts import _ExpertsConfig
-from ._formats import Format
-from ._gated_mlp import gated_mlp
-from ._gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
-from ._grouped import GroupedLinear, grouped_linear
-from ._linear import Linear, linear
-from ._moe_mlp import moe_mlp
-from ._native import build_info, path_counts
-from ._quantize import Quantized, quantize, quantize_pair
-from ._recipes import support
-from ._report import LayerReport, _ReportTable, report
-from ._routing import (
+from ._base.extension import build_info, path_counts
+from ._base.formats import Format
+from ._convert.class_swap import _new_converted
+from ._convert.convert import convert, revert
+from ._convert.huggingface.experts import _ExpertsConfig
+from ._convert.report import LayerReport, _ReportTable, report
+from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
+from ._functional.einsum import einsum, scaled_dot_general
+from ._functional.gated_mlp import gated_mlp
+from ._functional.gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
+from ._functional.linear import grouped_linear, linear
+from ._functional.moe_mlp import moe_mlp
+from ._functional.quantize import Quantized, quantize, quantize_pair
+from ._functional.recipes import support
+from ._functional.routing import (
     moe_permute,
     moe_permute_and_pad_with_probs,
     moe_permute_with_probs,
@@ -24,6 +24,8 @@ from ._routing import (
     moe_tokens_per_expert,
     moe_unpermute,
 )
+from ._layers.grouped import GroupedLinear
+from ._layers.linear import Linear
 from .recipe import (
     DelayedScaling,
     Float8BlockScaling,

@@ -1,12 +1,12 @@
-"""Recipes: the format of each operand of a layer. A recipe lives on a layer or is passed to a call."""
+"""Recipes: the formats of the two operands of each of a layer's three products."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
-from ._checks import check_count
-from ._formats import Cast, Format, cast_of
+from ._base.checks import check_count
+from ._base.formats import Cast, Format, cast_of
 
 __all__ = [
     "DelayedScaling",
@@ -17,21 +17,26 @@ __all__ = [
     "Recipe",
 ]
 
+_ROW, _VECTOR, _TILE = (Format(block=block, scale="pow2") for block in ((1, None), (1, 128), (128, 128)))
+_MX = Format(block=(1, 32), scale="e8m0")
+
 
 class Recipe:
     """The base of the five recipes, for annotations and `isinstance`."""
 
-    _input: ClassVar[Cast]
-    _weight: ClassVar[Cast]
-    _gradient: ClassVar[Cast]
+    _casts: ClassVar[tuple[Cast, ...]]  # Of x and w; of dy and w^T; of dy^T and x^T.
+
+
+def _by_role(input: Format, weight: Format, gradient: Format) -> tuple[Cast, ...]:
+    """The six casts of a recipe in which a tensor has one format, whichever product it is in."""
+    return tuple(map(cast_of, (input, weight, gradient, weight, gradient, input)))
 
 
 @dataclass(frozen=True)
 class Float8CurrentScaling(Recipe):
     """One scale per tensor, from its own largest magnitude. Gradients are E5M2."""
 
-    _input = _weight = cast_of(Format())
-    _gradient = cast_of(Format(torch.float8_e5m2))
+    _casts = _by_role(Format(), Format(), Format(torch.float8_e5m2))
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,7 @@ class DelayedScaling(Recipe):
     amax_history_len: int = 1024
     amax_compute_algo: str = "max"
 
-    _input = _weight = Float8CurrentScaling._input
-    _gradient = Float8CurrentScaling._gradient
+    _casts = Float8CurrentScaling._casts
 
     def __post_init__(self) -> None:
         for name, lowest, highest in (("margin", 0, 126), ("amax_history_len", 1, 2**24)):
@@ -61,19 +65,18 @@ class DelayedScaling(Recipe):
 class Float8RowScaling(Recipe):
     """A power-of-two scale for each row along the contracted axis."""
 
-    _input = _weight = _gradient = cast_of(Format(block=(1, None), scale="pow2"))
+    _casts = _by_role(_ROW, _ROW, _ROW)
 
 
 @dataclass(frozen=True)
 class Float8BlockScaling(Recipe):
     """Power-of-two scales for 1x128 blocks of activations and gradients, and 128x128 blocks of weights."""
 
-    _input = _gradient = cast_of(Format(block=(1, 128), scale="pow2"))
-    _weight = cast_of(Format(block=(128, 128), scale="pow2"))
+    _casts = _by_role(_VECTOR, _TILE, _VECTOR)
 
 
 @dataclass(frozen=True)
 class MXFP8BlockScaling(Recipe):
     """An E8M0 scale for each 1x32 block."""
 
-    _input = _weight = _gradient = cast_of(Format(block=(1, 32), scale="e8m0"))
+    _casts = _by_role(_MX, _MX, _MX)

@@ -17,15 +17,35 @@ typedef struct {
   int64_t owners; /* Sets of whole-matrix scales and column sums: the batch, or the groups. */
 } te_extent;
 
-typedef struct te_routing_ops te_routing_ops;
+/* One of several independent te_quantize calls, which a back end may serve with the same launches. */
+typedef struct {
+  te_quantize_args args;
+  te_extent extent;
+} te_quantize_job;
+
+/* `route` sees a capacity of 1 to INT32_MAX. The others are called only if there is something to write. */
+typedef struct {
+  te_status (*route)(const te_context *, const te_route_args *);
+  te_status (*permute)(const te_context *, const te_move_args *);
+  te_status (*unpermute)(const te_context *, const te_move_args *);
+  te_status (*permute_probs)(const te_context *, const te_move_args *);
+  te_status (*unpermute_probs)(const te_context *, const te_move_args *);
+  te_status (*unpermute_gradient)(const te_context *, const te_unpermute_gradient_args *, int64_t rows);
+  te_status (*order_chunks)(const te_context *, const te_chunk_args *);
+  te_status (*take_rows)(const te_context *, const te_tensor *input, const int32_t *index,
+                         const te_tensor *out);
+} te_routing_ops;
 
 struct te_backend {
+  bool on_host;
   te_status (*enter)(const te_context *); /* Optional; runs before each of the others. */
   te_status (*plan_groups)(const te_context *, const te_tensor *sizes, int64_t rows, const te_groups *);
-  te_status (*quantize)(const te_context *, const te_quantize_args *, te_extent);
+  te_status (*quantize)(const te_context *, const te_quantize_job *, int count);
   te_status (*dequantize)(const te_context *, const te_quantized *, const te_tensor *out);
   te_status (*record_amax)(const te_context *, const te_history_args *);
+  /* A grouped product leaves the rows past the last group alone, and `zero_tail` zeroes them. */
   te_status (*gemm)(const te_context *, const te_gemm_args *, const te_gemm_config *);
+  te_status (*zero_tail)(const te_context *, const te_groups *, const te_tensor *out);
   bool (*is_native)(const te_context *, te_format); /* Optional. */
   const te_routing_ops *routing;
 };
@@ -50,6 +70,14 @@ typedef enum {
 } te_block_class;
 
 te_block_class te_classify_block(te_format format);
+
+/* How one matrix's scales lie when this library lays them out: 128-deep ones as cuBLASLt reads them. */
+typedef struct {
+  bool column_major;
+  int pitch_multiple; /* Rows have room for a multiple of this many scales. */
+} te_scale_layout;
+
+te_scale_layout te_scale_layout_of(te_format format);
 
 TE_INLINE te_status te_ok(void) {
   const te_status status = {TE_OK, NULL};
@@ -76,22 +104,14 @@ TE_INLINE te_status te_status_of(te_code code, const char *message) {
     if (!(condition)) return TE_FAIL(TE_INVALID, __VA_ARGS__); \
   } while (0)
 
+te_status te_out_of_memory(double bytes, const char *purpose);
+
 /* Uninitialised scratch for `count` items. */
 te_status te_scratch(const te_context *context, int64_t count, size_t item_bytes, void **memory);
 
 /* A scratch tensor whose rows lie `pitch` elements apart. */
 te_status te_scratch_tensor(const te_context *context, te_dtype dtype, const int64_t shape[3], int64_t pitch,
                             te_tensor *tensor);
-
-/* Scratch from which a call's small requests are cut, since each allocation costs host time. */
-typedef struct {
-  te_context lender;
-  char *next;
-  size_t left;
-} te_pool;
-
-/* Makes `context` draw on `pool`, which must outlive its use. */
-te_status te_use_pool(te_context *context, te_pool *pool);
 
 /* Runs `task` over [0, count), on several threads if items of `cost` elements each make that worthwhile. */
 void te_parallel(const te_context *context, int64_t count, int64_t cost, te_task task, void *argument);

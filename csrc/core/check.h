@@ -45,8 +45,4 @@ te_status te_adopt(const char *name, void *ours, size_t our_size, const void *th
 /* Adopts the caller's context and lets its back end prepare the thread. */
 te_status te_enter(te_context *ours, const te_context *theirs);
 
-/* te_quantize and te_gemm for a caller in the core, which has entered the context. They change `args`. */
-te_status te_run_quantize(const te_context *context, te_quantize_args *args);
-te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config);
-
 #endif

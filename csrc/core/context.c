@@ -6,7 +6,7 @@
 
 #include "core/backend.h"
 
-enum { MESSAGE_BYTES = 512, ELEMENTS_PER_THREAD = 1 << 14, POOL_BYTES = 1 << 18, POOL_ALIGNMENT = 256 };
+enum { MESSAGE_BYTES = 512, ELEMENTS_PER_THREAD = 1 << 14 };
 
 const char *te_format_message(const char *format, ...) {
   static _Thread_local char message[MESSAGE_BYTES];
@@ -18,13 +18,15 @@ const char *te_format_message(const char *format, ...) {
   return memcpy(message, draft, sizeof message);
 }
 
+te_status te_out_of_memory(double bytes, const char *purpose) {
+  return TE_FAIL(TE_NO_MEMORY, "out of memory. Tried to allocate %.0f bytes for %s", bytes, purpose);
+}
+
 te_status te_scratch(const te_context *context, int64_t count, size_t item_bytes, void **memory) {
   TE_REQUIRE(context->scratch, "this call needs scratch memory, but context.scratch is NULL");
   const size_t items = (size_t)te_max(count, 1);
   *memory = items <= PTRDIFF_MAX / item_bytes ? context->scratch(context->user, items * item_bytes) : NULL;
-  if (*memory) return te_ok();
-  return TE_FAIL(TE_NO_MEMORY, "out of memory: tried to allocate %.0f bytes of scratch",
-                 (double)items * (double)item_bytes);
+  return *memory ? te_ok() : te_out_of_memory((double)items * (double)item_bytes, "scratch");
 }
 
 te_status te_scratch_tensor(const te_context *context, te_dtype dtype, const int64_t shape[3], int64_t pitch,
@@ -33,24 +35,6 @@ te_status te_scratch_tensor(const te_context *context, te_dtype dtype, const int
   TE_TRY(te_scratch(context, shape[0] * shape[1] * pitch, (size_t)te_traits(dtype)->bytes, &made.data));
   if (shape[0] == 1) made.stride[0] = 0;
   *tensor = made;
-  return te_ok();
-}
-
-static void *take_from_pool(void *user, size_t bytes) {
-  te_pool *pool = user;
-  if (bytes > pool->left) return pool->lender.scratch(pool->lender.user, bytes);
-  const size_t taken = (size_t)te_round_up((int64_t)bytes, POOL_ALIGNMENT);
-  pool->next += taken;
-  pool->left -= taken;
-  return pool->next - taken;
-}
-
-te_status te_use_pool(te_context *context, te_pool *pool) {
-  void *memory;
-  TE_TRY(te_scratch(context, POOL_BYTES, 1, &memory));
-  *pool = (te_pool){*context, memory, POOL_BYTES};
-  context->scratch = take_from_pool;
-  context->user = pool;
   return te_ok();
 }
 

@@ -1,7 +1,7 @@
 /* Validation and dispatch of te_gemm. */
 #include <inttypes.h>
 
-#include "core/check.h"
+#include "core/operations.h"
 
 static te_status check_groups(te_gemm_args *args) {
   TE_REQUIRE((unsigned)args->grouping <= TE_GROUPED_DEPTH, "unknown grouping %d", (int)args->grouping);
@@ -44,6 +44,10 @@ te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_ge
   return te_elements(&args->out) ? context->backend->gemm(context, args, config) : te_ok();
 }
 
+te_status te_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out) {
+  return te_elements(out) ? context->backend->zero_tail(context, groups, out) : te_ok();
+}
+
 te_status te_gemm(const te_context *caller, const te_gemm_args *given, const te_gemm_config *given_config) {
   te_context context;
   te_gemm_args args;
@@ -51,7 +55,9 @@ te_status te_gemm(const te_context *caller, const te_gemm_args *given, const te_
   TE_TRY(te_enter(&context, caller));
   TE_TRY(te_adopt("args", &args, sizeof args, given));
   TE_TRY(te_adopt_config(&config, given_config));
-  return te_run_gemm(&context, &args, &config);
+  TE_TRY(te_run_gemm(&context, &args, &config));
+  if (args.grouping != TE_GROUPED_ROWS || config.accumulate) return te_ok();
+  return te_zero_tail(&context, &args.groups, &args.out);
 }
 
 te_status te_is_native(const te_context *caller, te_format format, bool *native) {

@@ -1,8 +1,5 @@
 #include "core/check.h"
 
-/* Each group, and the tail, ends in at most one partial tile. */
-int64_t te_group_tiles(int64_t count, int64_t rows) { return rows / TE_TILE + count + 1; }
-
 te_status te_plan_groups(const te_context *caller, const te_tensor *sizes, int64_t rows,
                          const te_groups *groups) {
   te_context context;

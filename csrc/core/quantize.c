@@ -1,45 +1,46 @@
 /* Validation and dispatch of te_quantize, te_dequantize and te_record_amax. */
 #include <inttypes.h>
 
-#include "core/check.h"
+#include "core/operations.h"
 
-static te_status check_gate(te_quantize_args *args, te_extent *extent) {
+te_extent te_extent_of(const te_quantize_args *args) {
+  const int64_t *shape = args->input.shape;
+  te_extent extent = {shape[0], te_present(&args->gather) ? args->gather.shape[2] : shape[1], shape[2], 0};
+  if (te_present(&args->gate.gradient) && args->gate.joined) extent.columns *= 2;
+  if (te_present(&args->gate.gradient) && !args->gate.joined) extent.batch = 2;
+  extent.owners = te_present(&args->groups.plan) ? args->groups.count : extent.batch;
+  return extent;
+}
+
+static te_status check_gate(te_quantize_args *args) {
   te_gate *gate = &args->gate;
   const unsigned like_input = 1U << args->input.dtype;
-  const int64_t rows = extent->rows;
-  TE_REQUIRE(extent->batch == 1 && !te_present(&args->gather), "a gate needs one matrix and no gather");
+  const int64_t rows = args->input.shape[1];
+  const int64_t columns = args->input.shape[2];
+  TE_REQUIRE(args->input.shape[0] == 1 && !te_present(&args->gather),
+             "a gate needs one matrix and no gather");
   TE_REQUIRE((unsigned)gate->activation <= TE_GELU_TANH, "unknown activation %d", (int)gate->activation);
-  TE_TRY(te_check_tensor("gate.up", &gate->up, like_input, 1, rows, extent->columns));
-  TE_TRY(
-      te_check_tensor("gate.gradient", &gate->gradient, like_input | TE_OPTIONAL, 1, rows, extent->columns));
+  TE_TRY(te_check_tensor("gate.up", &gate->up, like_input, 1, rows, columns));
+  TE_TRY(te_check_tensor("gate.gradient", &gate->gradient, like_input | TE_OPTIONAL, 1, rows, columns));
   TE_TRY(te_check_tensor("gate.row_weight", &gate->row_weight, TE_ONLY_F32 | TE_OPTIONAL, 1, 1, rows));
   TE_TRY(te_check_output("gate.row_weight_gradient", &gate->row_weight_gradient, TE_ONLY_F32 | TE_OPTIONAL, 1,
                          1, rows));
-  if (!te_present(&gate->gradient)) {
-    TE_REQUIRE(!te_present(&gate->row_weight_gradient), "gate.row_weight_gradient needs gate.gradient");
-  } else if (gate->joined) {
-    extent->columns *= 2;
-  } else {
-    extent->batch = 2;
-  }
+  TE_REQUIRE(te_present(&gate->gradient) || !te_present(&gate->row_weight_gradient),
+             "gate.row_weight_gradient needs gate.gradient");
   return te_ok();
 }
 
 static te_status check_source(te_quantize_args *args, te_extent *extent) {
   TE_TRY(te_check_tensor("input", &args->input, TE_FLOATS, TE_ANY, TE_ANY, TE_ANY));
   TE_TRY(te_check_tensor("gather", &args->gather, TE_ONLY_I32 | TE_OPTIONAL, 1, 1, TE_ANY));
-  extent->batch = args->input.shape[0];
-  extent->rows = te_present(&args->gather) ? args->gather.shape[2] : args->input.shape[1];
-  extent->columns = args->input.shape[2];
   const te_gate *gate = &args->gate;
   if (te_present(&gate->up) || te_present(&gate->gradient) || te_present(&gate->row_weight) ||
       te_present(&gate->row_weight_gradient)) {
-    TE_TRY(check_gate(args, extent));
+    TE_TRY(check_gate(args));
   }
-  extent->owners = extent->batch;
+  *extent = te_extent_of(args);
   if (!te_present(&args->groups.plan)) return te_ok();
   TE_REQUIRE(extent->batch == 1, "groups need one matrix; there are %" PRId64, extent->batch);
-  extent->owners = args->groups.count;
   return te_check_groups(&args->groups, extent->rows);
 }
 
@@ -109,22 +110,29 @@ static void prefer_row_major(te_quantize_args *args, te_extent *extent) {
   extent->columns = args->input.shape[2];
 }
 
-te_status te_run_quantize(const te_context *context, te_quantize_args *args) {
-  te_extent extent;
-  TE_TRY(check_source(args, &extent));
-  TE_TRY(check_block(args));
-  TE_TRY(check_outputs(args, extent));
-  if (extent.batch == 0) return te_ok();
-  prefer_row_major(args, &extent);
-  return context->backend->quantize(context, args, extent);
+static te_status check_job(te_quantize_job *job) {
+  TE_TRY(check_source(&job->args, &job->extent));
+  TE_TRY(check_block(&job->args));
+  return check_outputs(&job->args, job->extent);
+}
+
+te_status te_run_quantize(const te_context *context, te_quantize_job *jobs, int count) {
+  int kept = 0;
+  for (int i = 0; i < count; i++) {
+    TE_TRY(check_job(&jobs[i]));
+    if (jobs[i].extent.batch == 0) continue;
+    prefer_row_major(&jobs[i].args, &jobs[i].extent);
+    jobs[kept++] = jobs[i];
+  }
+  return context->backend->quantize(context, jobs, kept);
 }
 
 te_status te_quantize(const te_context *caller, const te_quantize_args *given) {
   te_context context;
-  te_quantize_args args;
+  te_quantize_job job;
   TE_TRY(te_enter(&context, caller));
-  TE_TRY(te_adopt("args", &args, sizeof args, given));
-  return te_run_quantize(&context, &args);
+  TE_TRY(te_adopt("args", &job.args, sizeof job.args, given));
+  return te_run_quantize(&context, &job, 1);
 }
 
 te_status te_dequantize(const te_context *caller, const te_quantized *input, const te_tensor *out) {

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "core/check.h"
-#include "core/routing_ops.h"
+#include "core/routing_map.h"
 
 enum { MOVABLE = TE_FLOATS | TE_FP8, MASKS = TE_INDICES | 1 << TE_U8 };
 
@@ -204,7 +204,7 @@ te_status te_check_chunks(const te_context *caller, const te_chunk_args *given) 
   te_context context;
   te_chunk_args args;
   TE_TRY(begin_chunks(&context, caller, &args, given, TE_OPTIONAL));
-  TE_REQUIRE(context.backend == te_cpu_backend(), "chunks can be checked only on the host");
+  TE_REQUIRE(context.backend->on_host, "chunks can be checked only on the host");
   if (te_present(&args.split_sizes)) TE_TRY(check_split(&args.split_sizes, args.rows));
   return te_present(&args.sorted_index) ? check_permutation(&context, &args.sorted_index) : te_ok();
 }

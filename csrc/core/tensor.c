@@ -26,6 +26,9 @@ void *te_address(const te_tensor *t, int64_t batch, int64_t row, int64_t column)
   return (char *)t->data + te_offset(t, batch, row, column) * te_traits(t->dtype)->bytes;
 }
 
+/* Each group, and the tail, ends in at most one partial tile. */
+int64_t te_group_tiles(int64_t count, int64_t rows) { return rows / TE_TILE + count + 1; }
+
 te_block_class te_classify_block(te_format format) {
   const int64_t rows = format.block_rows;
   const int64_t columns = format.block_columns;
@@ -35,4 +38,9 @@ te_block_class te_classify_block(te_format format) {
   if (rows == 1 && columns == 32) return TE_BLOCK_1X32;
   if (rows == TE_TILE && columns == TE_TILE) return TE_BLOCK_128X128;
   return TE_BLOCK_GENERAL;
+}
+
+te_scale_layout te_scale_layout_of(te_format format) {
+  const te_block_class block = te_classify_block(format);
+  return (te_scale_layout){block == TE_BLOCK_1X128, block == TE_BLOCK_128X128 ? 4 : 1};
 }

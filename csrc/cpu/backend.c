@@ -1,11 +1,13 @@
 #include "cpu/cpu.h"
 
 const te_backend *te_cpu_backend(void) {
-  static const te_backend backend = {.plan_groups = te_cpu_plan_groups,
+  static const te_backend backend = {.on_host = true,
+                                     .plan_groups = te_cpu_plan_groups,
                                      .quantize = te_cpu_quantize,
                                      .dequantize = te_cpu_dequantize,
                                      .record_amax = te_cpu_record_amax,
                                      .gemm = te_cpu_gemm,
+                                     .zero_tail = te_cpu_zero_tail,
                                      .routing = &te_cpu_routing};
   return &backend;
 }

@@ -48,10 +48,11 @@ void te_cpu_interleave(const float *values, int64_t lanes, int64_t count, float 
 
 te_status te_cpu_plan_groups(const te_context *context, const te_tensor *sizes, int64_t rows,
                              const te_groups *groups);
-te_status te_cpu_quantize(const te_context *context, const te_quantize_args *args, te_extent extent);
+te_status te_cpu_quantize(const te_context *context, const te_quantize_job *jobs, int count);
 te_status te_cpu_dequantize(const te_context *context, const te_quantized *input, const te_tensor *out);
 te_status te_cpu_record_amax(const te_context *context, const te_history_args *args);
 te_status te_cpu_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
+te_status te_cpu_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out);
 
 extern const te_routing_ops te_cpu_routing;
 

@@ -123,16 +123,6 @@ static product part_of(product p, int64_t owner) {
   return p;
 }
 
-static void zero_tail(const te_gemm_args *args) {
-  static const float zeros[TILE_COLUMNS];
-  const int64_t *shape = args->out.shape;
-  for (int64_t row = te_group_records(&args->groups)[args->groups.count].first_row; row < shape[1]; row++) {
-    for (int64_t column = 0; column < shape[2]; column += TILE_COLUMNS) {
-      te_cpu_store(&args->out, 0, row, column, te_min(TILE_COLUMNS, shape[2] - column), zeros);
-    }
-  }
-}
-
 static operand whole_operand(const te_quantized *source, int panel_rows) {
   const int64_t *shape = source->data.shape;
   return (operand){.source = source, .rows = shape[1], .depth = shape[2], .panel_rows = panel_rows};
@@ -160,7 +150,6 @@ te_status te_cpu_gemm(const te_context *context, const te_gemm_args *args, const
     product part = part_of(whole, owner);
     multiply(context, &part);
   }
-  if (args->grouping == TE_GROUPED_ROWS && !config->accumulate) zero_tail(args);
   te_count_path(TE_PATH_GEMM_CPU);
   return te_ok();
 }

@@ -23,3 +23,15 @@ te_status te_cpu_plan_groups(const te_context *context, const te_tensor *sizes, 
   }
   return te_ok();
 }
+
+te_status te_cpu_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out) {
+  enum { SPAN = 128 };
+  static const float zeros[SPAN];
+  (void)context;
+  for (int64_t row = te_group_records(groups)[groups->count].first_row; row < out->shape[1]; row++) {
+    for (int64_t column = 0; column < out->shape[2]; column += SPAN) {
+      te_cpu_store(out, 0, row, column, te_min(SPAN, out->shape[2] - column), zeros);
+    }
+  }
+  return te_ok();
+}

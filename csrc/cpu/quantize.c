@@ -184,7 +184,7 @@ static int64_t cells_needed(te_extent extent, int64_t side) {
                 te_max(extent.columns, 1) * te_block_count(extent.rows, side));
 }
 
-te_status te_cpu_quantize(const te_context *context, const te_quantize_args *args, te_extent extent) {
+static te_status quantize(const te_context *context, const te_quantize_args *args, te_extent extent) {
   const bool grouped = te_present(&args->groups.plan);
   const int64_t elements = extent.rows * extent.columns;
   void *values;
@@ -212,5 +212,10 @@ te_status te_cpu_quantize(const te_context *context, const te_quantize_args *arg
       if (grouped) scale_padding(&p);
     }
   }
+  return te_ok();
+}
+
+te_status te_cpu_quantize(const te_context *context, const te_quantize_job *jobs, int count) {
+  for (int i = 0; i < count; i++) TE_TRY(quantize(context, &jobs[i].args, jobs[i].extent));
   return te_ok();
 }

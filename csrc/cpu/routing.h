@@ -2,7 +2,7 @@
 #ifndef TE_CPU_ROUTING_H
 #define TE_CPU_ROUTING_H
 
-#include "core/routing_ops.h"
+#include "core/routing_map.h"
 #include "cpu/cpu.h"
 
 te_status te_cpu_route(const te_context *context, const te_route_args *args);

@@ -1,5 +1,7 @@
-#include "cuda/kernels.h"
-#include "cuda/routing.h"
+#include "cuda/common/kernels.h"
+#include "cuda/gemm/gemm.h"
+#include "cuda/quantize/quantize.h"
+#include "cuda/routing/routing.h"
 
 const te_backend *te_cuda_backend(void) {
   static const te_backend backend = {.enter = te_cuda_enter,
@@ -8,6 +10,7 @@ const te_backend *te_cuda_backend(void) {
                                      .dequantize = te_cuda_convert,
                                      .record_amax = te_cuda_record_amax,
                                      .gemm = te_cuda_gemm,
+                                     .zero_tail = te_cuda_zero_tail,
                                      .is_native = te_cuda_is_native,
                                      .routing = &te_cuda_routing};
   return &backend;

@@ -1,28 +1,7 @@
 /* The two-call dense layer, on small integers that E4M3 holds exactly under power-of-two scales. */
-#include "harness.h"
+#include "products.h"
 
 enum { TOKENS = 37, PADDED_TOKENS = 48, WIDTH = 150, FEATURES = 131 };
-
-static float at(te_tensor t, int64_t row, int64_t column) {
-  return ((const float *)t.data)[row * t.stride[1] + column * t.stride[2]];
-}
-
-static te_tensor integers(int64_t rows, int64_t columns) {
-  const te_tensor t = new_tensor(TE_F32, 1, rows, columns);
-  for (int64_t i = 0; i < rows * columns; i++) ((float *)t.data)[i] = (float)(random_below(15) - 7);
-  return t;
-}
-
-/* out == a * b^T */
-static void check_product(te_tensor out, te_tensor a, te_tensor b) {
-  for (int64_t i = 0; i < out.shape[1]; i++) {
-    for (int64_t j = 0; j < out.shape[2]; j++) {
-      float sum = 0;
-      for (int64_t k = 0; k < a.shape[2]; k++) sum += at(a, i, k) * at(b, j, k);
-      CHECK(at(out, i, j) == sum);
-    }
-  }
-}
 
 static void test_layer(te_format tokens, te_format weights, bool column_major) {
   const te_context context = cpu_context();
@@ -65,7 +44,36 @@ static void test_layer(te_format tokens, te_format weights, bool column_major) {
   release();
 }
 
+/* Padding the 24 tokens to 32 would add a fourth block. */
+static void test_blocks_that_padding_would_outgrow(void) {
+  const te_context context = cpu_context();
+  const te_cast cast = {TE_E4M3, {1, 8, TE_SCALE_POW2}};
+  te_linear_saved saved = {.x_t = new_tensor(TE_E4M3, 1, 16, 32), .x_t_scale = new_tensor(TE_F32, 1, 16, 3)};
+  const te_linear_forward_args forward = {
+      sizeof forward, cast, cast, integers(24, 16), integers(8, 16), .y = new_tensor(TE_F32, 1, 24, 8),
+      .saved = saved};
+  CHECK_OK(te_linear_forward(&context, &forward, NULL));
+  te_linear_backward_args backward = {sizeof backward,
+                                      cast,
+                                      cast,
+                                      cast.format,
+                                      integers(24, 8),
+                                      forward.weight,
+                                      saved,
+                                      new_tensor(TE_F32, 1, 24, 16),
+                                      new_tensor(TE_F32, 1, 8, 16)};
+  backward.saved.x_t_scale = new_tensor(TE_F32, 1, 16, 4);
+  CHECK(te_linear_backward(&context, &backward, NULL).code == TE_INVALID);
+  CHECK(*(const uint8_t *)backward.dx.data == POISON);
+  backward.saved = saved;
+  CHECK_OK(te_linear_backward(&context, &backward, NULL));
+  check_product(backward.dx, backward.dy, transposed(forward.weight));
+  check_product(backward.dw, transposed(backward.dy), transposed(forward.x));
+  release();
+}
+
 int main(void) {
+  test_blocks_that_padding_would_outgrow();
   const te_format whole = {0, 0, TE_SCALE_POW2};
   test_layer(whole, whole, false);
   test_layer((te_format){1, 128, TE_SCALE_POW2}, (te_format){128, 128, TE_SCALE_POW2}, true);

@@ -1,5 +1,5 @@
 /* Routing through the C contract on exactly sized heap buffers, and the grids of the CUDA row kernels. */
-#include "cuda/routing_grid.h"
+#include "cuda/routing/grid.h"
 #include "harness.h"
 
 /* Of a four-byte type. */

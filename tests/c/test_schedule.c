@@ -1,5 +1,5 @@
 /* The tile order of the CUDA product kernels, walked on the host. */
-#include "cuda/schedule.h"
+#include "cuda/common/schedule.h"
 #include "harness.h"
 
 enum { MAX_GROUPS = 9, DEPTH = 300 };

@@ -1,0 +1,1 @@
+"""Whole training jobs, beside the peers: `python -m benchmarks.jobs`."""

@@ -1,0 +1,60 @@
+"""The ways of training a job's model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+import transformer_engine_torch as te
+
+from .. import peers
+from .definitions import Job, build_model, with_adapters
+
+
+@dataclass(frozen=True)
+class Contender:
+    change: Callable[[Any], object] | None = None
+    compiled: bool = False
+    package: str = "torch"
+    takes_vision: bool = True
+
+
+def _torchao(model: Any) -> None:
+    peers.to_torchao(model, "tensorwise", lambda _, name: name not in ("lm_head", "classifier"))
+
+
+def _liger(model: Any) -> None:
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    _apply_liger_kernel_to_instance(model)
+
+
+CONTENDERS = {
+    "bfloat16": Contender(),
+    "compiled": Contender(compiled=True),
+    "torchao": Contender(_torchao, compiled=True, package="torchao"),
+    "liger": Contender(_liger, package="liger_kernel", takes_vision=False),
+    "ours": Contender(te.convert),
+    "ours-compiled": Contender(te.convert, compiled=True),
+}
+BEST_PEER_AMONG = ("compiled", "torchao")
+
+
+def _compile(model: Any) -> None:
+    """Each block, and the loss."""
+    blocks = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
+    for block in blocks:
+        block.compile(dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, dynamic=False)
+
+
+def prepared_model(job: Job, contender: Contender, device: str, layers: int | None = None) -> Any:
+    model = build_model(job, device, layers)
+    if contender.change:
+        contender.change(model)
+    adapted = with_adapters(job, model)
+    if contender.compiled:
+        _compile(model)
+    return adapted

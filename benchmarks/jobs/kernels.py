@@ -1,0 +1,46 @@
+"""Where a step's time on the GPU goes, by kind of kernel."""
+
+import re
+from collections import Counter
+
+import torch
+
+from ..measure import Work
+
+# The first pattern that a kernel's name matches gives its kind. In cuBLASLt's names, q and r are FP8 types.
+KINDS = {
+    "FP8 products": r"fp8_gemm|nvjet_(sm\d+_)?[qr][qr]|gemm_e[45]m[23]",
+    "quantize and routing": r"\bte::",
+    "attention": r"sdpa|flash|fmha|cudnn::fusion",
+    "16-bit products": r"nvjet|gemm|cutlass|splitkreduce|cudnn",
+    "softmax": r"softmax|nll_loss|cross_entropy",
+    "optimizer": r"multi_tensor_apply",
+    "the rest": r"",
+}
+
+
+def kind_of(kernel: str) -> str:
+    return next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel, re.IGNORECASE))
+
+
+def kernel_times(step: Work) -> dict[str, float]:
+    """Milliseconds by kernel name, the longest first.
+
+    A chained kernel starts while the one before it still runs, so each counts from when that one ends.
+    """
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    events = [
+        each for each in profile.events() if each.device_type.name == "CUDA" and not each.is_user_annotation
+    ]
+    times: Counter[str] = Counter()
+    busy_until = 0
+    for event in sorted(events, key=lambda each: each.time_range.end):
+        times[event.name] += event.time_range.end - max(event.time_range.start, busy_until)
+        busy_until = event.time_range.end
+    return {name: microseconds / 1000 for name, microseconds in times.most_common()}
+
+
+def by_kind(times: dict[str, float]) -> dict[str, float]:
+    return {kind: sum(ms for name, ms in times.items() if kind_of(name) == kind) for kind in KINDS}

@@ -1,0 +1,76 @@
+"""One job under one contender, in a process of its own. Its last line of output is its figures as JSON.
+
+It imports, and then waits for its input to close, so that it can be started while another still runs.
+"""
+
+import argparse
+import importlib
+import json
+import statistics
+import sys
+import time
+from typing import Any
+
+import torch
+
+from ..measure import Work
+from .contenders import CONTENDERS, prepared_model
+from .definitions import JOBS, make_batch
+from .kernels import kernel_times
+
+WARM_UP_STEPS, TIMED_PAIRS = 2, 5
+
+
+def training_step(model: Any, batch: dict[str, Any], device: str) -> Work:
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
+
+    def step() -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16):
+            loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _seconds(step: Work, steps: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / steps
+
+
+def measure(step: Work) -> dict[str, Any]:
+    _seconds(step, 1 + WARM_UP_STEPS)
+    torch.cuda.reset_peak_memory_stats()
+    ms = 1000 * statistics.median(_seconds(step, 2) for _ in range(TIMED_PAIRS))
+    gib, loss = torch.cuda.max_memory_allocated() / 2**30, torch.as_tensor(step())
+    if not loss.isfinite():
+        raise SystemExit(f"the loss is {loss.item()}")
+    return {"ms": ms, "gib": gib, "loss": loss.item(), "kernels": kernel_times(step)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("contender", choices=CONTENDERS)
+    parser.add_argument("--warm", action="store_true", help="only fill the compiler's caches, on one layer")
+    arguments = parser.parse_args()
+    job, contender = JOBS[arguments.job], CONTENDERS[arguments.contender]
+    family = f"transformers.models.{job.family}.modeling_{job.family}"
+    for module in (family, contender.package, *["peft"] * job.lora):
+        importlib.import_module(module)
+    sys.stdin.read()
+    torch.manual_seed(0)
+    model = prepared_model(job, contender, "cuda", 1 if arguments.warm else None)
+    step = training_step(model, make_batch(job, "cuda"), "cuda")
+    print(json.dumps({"seconds": _seconds(step, 1)} if arguments.warm else measure(step)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+// Operators for whole layers. All end in the same arguments: the options, the accumulation and the engine.
+#include "bindings/options.h"
+#include "torch_backend.h"
+
+namespace te::bindings {
+namespace {
+
+using backend::Buffer;
+using backend::Integers;
+using backend::Tensor;
+using backend::Tokens;
+
+constexpr te_buffer kAbsent{nullptr, -1};
+
+te_layer configured(Integers options, bool fast_accumulation, int64_t engine, bool spends_saved = false) {
+  te_layer layer = layer_of(options);
+  layer.config = {sizeof layer.config, fast_accumulation, false, static_cast<te_engine>(engine)};
+  layer.spends_saved = spends_saved;
+  return layer;
+}
+
+te_quantized plain(Tensor weight) { return {weight, {}, {}}; }
+
+te_tensor tokens_of(const te_layer &layer, Tokens tokens) {
+  return layer.kind == TE_BATCHED_LINEAR ? tokens.matrices() : tokens.rows();
+}
+
+te_status linear_forward(const te_lender *lender, Tokens x, Tensor weight, Tensor bias, Tensor group_sizes,
+                         Tensor history, Buffer sibling_rows, int64_t sharing, Integers options, bool fast,
+                         int64_t engine) {
+  te_layer layer = configured(options, fast, engine);
+  layer.sharing = static_cast<te_sharing>(sharing);
+  return te_forward_linear(lender, &layer,
+                           {tokens_of(layer, x), plain(weight), bias, group_sizes, history, sibling_rows});
+}
+
+te_status linear_backward(const te_lender *lender, Tokens dy, Tensor weight, Buffer records, Buffer input,
+                          Tensor history, Tensor main_grad, int64_t matrices, int64_t width, Integers options,
+                          bool fast, int64_t engine) {
+  const te_layer layer = configured(options, fast, engine);
+  return te_backward_linear(lender, &layer,
+                            {tokens_of(layer, dy),
+                             plain(weight),
+                             matrices,
+                             width,
+                             {records, input, kAbsent, kAbsent},
+                             history,
+                             main_grad});
+}
+
+te_status mlp_forward(const te_lender *lender, Tokens x, Tensor gate, Tensor up, Tensor down,
+                      Integers options, bool fast, int64_t engine) {
+  const te_layer layer = configured(options, fast, engine);
+  return te_forward_mlp(lender, &layer, x.rows(), {plain(gate), plain(up), plain(down)});
+}
+
+te_status mlp_backward(const te_lender *lender, Tokens dy, Tensor gate, Tensor up, Tensor down,
+                       Buffer records, Buffer input, Buffer inner, Buffer hidden, bool spends_saved,
+                       Integers options, bool fast, int64_t engine) {
+  const te_layer layer = configured(options, fast, engine, spends_saved);
+  const te_buffer saved[] = {records, input, inner, hidden};
+  return te_backward_mlp(lender, &layer, dy.rows(), {plain(gate), plain(up), plain(down)}, saved);
+}
+
+te_status experts_forward(const te_lender *lender, Tokens x, Tensor top_k_weights, Tensor gate_up,
+                          Tensor down, Tensor top_k_index, Integers options, bool fast, int64_t engine) {
+  const te_layer layer = configured(options, fast, engine);
+  const te_experts experts{x.rows(), plain(gate_up), plain(down), top_k_index.shape[2]};
+  return te_forward_experts(lender, &layer, experts, top_k_index, top_k_weights);
+}
+
+te_status experts_backward(const te_lender *lender, Tokens dy, Tensor x, Tensor gate_up, Tensor down,
+                           int64_t top_k, Buffer records, Buffer input, Buffer inner, Buffer hidden,
+                           bool spends_saved, Integers options, bool fast, int64_t engine) {
+  const te_layer layer = configured(options, fast, engine, spends_saved);
+  const te_buffer saved[] = {records, input, inner, hidden};
+  return te_backward_experts(lender, &layer, {x, plain(gate_up), plain(down), top_k}, dy.rows(), saved);
+}
+
+}  // namespace
+
+TE_OPERATORS(registry) {
+  const std::string common = "int[] options, bool fast_accumulation, int engine";
+  const std::string saved =
+      "Tensor? records, Tensor? input, Tensor(a!)? inner, Tensor(b!)? hidden, bool spends_saved, " + common;
+  registry.add<linear_forward, 4>("linear_forward",
+                                  "Tensor? x, Tensor? weight, Tensor? bias, Tensor? group_sizes, "
+                                  "Tensor? history, Tensor? sibling_rows, int sharing, " +
+                                      common);
+  registry.add<linear_backward, 3>(
+      "linear_backward",
+      "Tensor? dy, Tensor? weight, Tensor? records, Tensor? input, "
+      "Tensor(a!)? history, Tensor(b!)? main_grad, SymInt matrices, SymInt width, " +
+          common);
+  registry.add<mlp_forward, 5>("mlp_forward", "Tensor? x, Tensor? gate, Tensor? up, Tensor? down, " + common);
+  registry.add<mlp_backward, 4>("mlp_backward",
+                                "Tensor? dy, Tensor? gate, Tensor? up, Tensor? down, " + saved);
+  registry.add<experts_forward, 5>(
+      "experts_forward",
+      "Tensor? x, Tensor? top_k_weights, Tensor? gate_up, Tensor? down, Tensor? top_k_index, " + common);
+  registry.add<experts_backward, 4>(
+      "experts_backward", "Tensor? dy, Tensor? x, Tensor? gate_up, Tensor? down, SymInt top_k, " + saved);
+}
+
+}  // namespace te::bindings

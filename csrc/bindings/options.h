@@ -1,0 +1,41 @@
+// Formats and layers as they cross the dispatcher: as integers, since the stable ABI leaks strings.
+#pragma once
+
+#include <vector>
+
+#include "core/layers/layers.h"
+
+namespace te::bindings {
+
+inline te_format format_of(int64_t block_rows, int64_t block_columns, int64_t scale_kind) {
+  return {block_rows, block_columns, static_cast<te_scale_kind>(scale_kind)};
+}
+
+// E8M0 scales travel as uint8.
+inline te_tensor scale_of(te_tensor scale) {
+  if (scale.dtype == TE_U8) scale.dtype = TE_E8M0;
+  return scale;
+}
+
+// The fields of `Options` in _ops/layers.py, and then the recipe's six casts.
+inline te_layer layer_of(const std::vector<int64_t> &options) {
+  size_t read = 0;
+  const auto next = [&] { return options.at(read++); };
+  te_layer layer{};
+  layer.kind = static_cast<te_layer_kind>(next());
+  layer.dtype = static_cast<te_dtype>(next());
+  for (te_dtype &gradient : layer.gradients) gradient = static_cast<te_dtype>(next());
+  layer.activation = static_cast<te_activation>(next());
+  layer.column_major = next() != 0;
+  layer.delayed = next() != 0;
+  layer.margin = static_cast<int>(next());
+  layer.most_recent = next() != 0;
+  for (te_casts *casts :
+       {&layer.recipe.forward, &layer.recipe.input_gradient, &layer.recipe.weight_gradient}) {
+    for (te_cast *cast : {&casts->a, &casts->b})
+      *cast = {static_cast<te_dtype>(next()), {next(), next(), static_cast<te_scale_kind>(next())}};
+  }
+  return layer;
+}
+
+}  // namespace te::bindings

@@ -1,0 +1,128 @@
+/* The layers, each one call forward and one backward. Private to this repository, unlike te.h.
+ *
+ * Forward's results are the output and then the buffers to save, in the order of te_saved_part. Backward's
+ * are the gradients, in the order of the layer's operands. A result that is not needed is not allocated. */
+#ifndef TE_CORE_LAYERS_LAYERS_H
+#define TE_CORE_LAYERS_LAYERS_H
+
+#include "core/lender.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The operands of a product a * b^T. */
+typedef struct {
+  te_cast a, b;
+} te_casts;
+
+typedef struct {
+  te_casts forward;         /* x and w */
+  te_casts input_gradient;  /* dy and w^T */
+  te_casts weight_gradient; /* dy^T and x^T */
+} te_recipe;
+
+typedef enum { TE_LINEAR = 0, TE_BATCHED_LINEAR, TE_GROUPED_LINEAR, TE_GATED_MLP, TE_EXPERTS } te_layer_kind;
+
+/* Linear layers that are called on one input can quantize and save it once. */
+typedef enum {
+  TE_SHARES_NOTHING = 0,
+  TE_GIVES_INPUT, /* Forward also returns TE_SAVED_ROWS. */
+  TE_TAKES_INPUT  /* Forward reads a sibling's TE_SAVED_ROWS, and backward that sibling's TE_SAVED_INPUT. */
+} te_sharing;
+
+enum { TE_MAX_OPERANDS = 4 };
+
+/* All that a call is, but for its tensors. Backward gets the same, apart from the last three fields. */
+typedef struct {
+  te_layer_kind kind;
+  te_recipe recipe;
+  te_dtype dtype;                      /* Of the output, and of what lies between a layer's products. */
+  te_dtype gradients[TE_MAX_OPERANDS]; /* Of each operand; TE_NONE if it is not wanted. */
+  te_activation activation;
+  bool column_major; /* Of a linear layer's weight gradient. */
+  bool delayed;      /* A history is given, with the next two options of te_history_args. */
+  int margin;
+  bool most_recent;
+  te_gemm_config config;
+  te_sharing sharing;
+  bool spends_saved; /* Backward will not run again, so it gives saved buffers to the lender's `reclaim`. */
+} te_layer;
+
+/* ---- What forward saves ---- */
+
+typedef enum {
+  TE_SAVED_RECORDS = 0, /* What is small: amaxes, the group plan and the routing. */
+  TE_SAVED_INPUT,       /* Q(x^T). */
+  TE_SAVED_INNER,       /* The gate and up outputs. */
+  TE_SAVED_HIDDEN,      /* Q(hidden^T), where hidden is the activation. */
+  TE_SAVED_PARTS,
+  TE_SAVED_ROWS = TE_SAVED_INNER /* Of a linear layer: Q(x), for its siblings. */
+} te_saved_part;
+
+typedef struct {
+  int64_t matrices; /* The batch, the groups or the experts; else 1. */
+  int64_t tokens, width;
+  int64_t inner, top_k; /* Of the MLPs. */
+} te_layer_sizes;
+
+/* Buffers have room for a whole number of steps of this many tokens. */
+int64_t te_token_step(te_layer_kind kind);
+
+/* The size of each buffer that forward returns, or -1. Apart from TE_SAVED_ROWS, it is affine in each of the
+ * matrices, the width and the number of steps, so that a compiler can extend it to symbolic sizes. */
+te_status te_saved_bytes(const te_layer *layer, te_layer_sizes sizes, int64_t bytes[TE_SAVED_PARTS]);
+
+/* ---- The layers ----
+ *
+ * A weight that has a scale is FP8 already, and is used as it is. */
+
+/* x [M, K] by weight [N, K]; batched, [B, M, K] by [B, N, K]; grouped, [M, K] by [G, N, K]. The operands are
+ * x, the weight and the bias. */
+typedef struct {
+  te_tensor x;
+  te_quantized weight;
+  te_tensor bias, group_sizes;
+  te_tensor history; /* As in te_linear_forward_args. */
+  te_buffer sibling_rows;
+} te_linear_inputs;
+
+typedef struct {
+  te_tensor dy;
+  te_quantized weight; /* Needed only for the gradient of x, which is why its sizes come apart. */
+  int64_t matrices, width;
+  te_buffer saved[TE_SAVED_PARTS];
+  te_tensor history;
+  te_tensor main_grad; /* Optional: the weight's gradient is added to this, and is no result. */
+} te_linear_gradient_inputs;
+
+te_status te_forward_linear(const te_lender *lender, const te_layer *layer, te_linear_inputs inputs);
+te_status te_backward_linear(const te_lender *lender, const te_layer *layer,
+                             te_linear_gradient_inputs inputs);
+
+/* down(act(gate(x)) * up(x)). The operands are x and then the three weights. */
+typedef struct {
+  te_quantized gate, up, down;
+} te_mlp_weights;
+
+te_status te_forward_mlp(const te_lender *lender, const te_layer *layer, te_tensor x, te_mlp_weights weights);
+te_status te_backward_mlp(const te_lender *lender, const te_layer *layer, te_tensor dy,
+                          te_mlp_weights weights, const te_buffer saved[TE_SAVED_PARTS]);
+
+/* The weighted sum of each token's experts, each a gated MLP. The operands are x [T, H], the router's weights
+ * [T, K] and then the two weights. Backward needs x only for the gradient of `gate_up`. */
+typedef struct {
+  te_tensor x;
+  te_quantized gate_up, down; /* [E, 2I, H] and [E, H, I]. */
+  int64_t top_k;
+} te_experts;
+
+te_status te_forward_experts(const te_lender *lender, const te_layer *layer, te_experts experts,
+                             te_tensor top_k_index, te_tensor top_k_weights);
+te_status te_backward_experts(const te_lender *lender, const te_layer *layer, te_experts experts,
+                              te_tensor dy, const te_buffer saved[TE_SAVED_PARTS]);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,190 @@
+/* One function lays a layer out, and runs twice: without memory to learn the sizes, and then with it.
+ *
+ * Sizes must stay affine (see te_saved_bytes), and aligning a piece is not. So in each buffer, whatever is
+ * not a multiple of 16 bytes for every size comes last. */
+#include "core/layers/saved.h"
+
+#include <inttypes.h>
+
+enum { ALIGNMENT = 16 };
+
+typedef struct {
+  char *base;
+  int64_t bytes;
+  bool used, kept;
+} shelf;
+
+static void *carve(shelf *s, int64_t bytes) {
+  const int64_t offset = te_round_up(s->bytes, ALIGNMENT);
+  s->bytes = offset + bytes;
+  s->used = true;
+  return s->base ? s->base + offset : NULL;
+}
+
+static te_tensor carve_tensor(shelf *s, te_dtype dtype, int64_t matrices, int64_t rows, int64_t columns) {
+  te_tensor t = te_dense_view(dtype, matrices, rows, columns);
+  t.data = carve(s, te_view_bytes(&t));
+  return t;
+}
+
+static te_operand keep_operand(shelf *s, te_operand operand) {
+  s->kept = true;
+  te_place_operand(&operand, carve(s, te_operand_room(&operand)));
+  return operand;
+}
+
+static te_groups carve_groups(shelf *s, int64_t count, int64_t rows) {
+  return (te_groups){carve_tensor(s, TE_I32, 1, count + 1 + te_group_tiles(count, rows), 4), count};
+}
+
+static te_operand keep_input(shelf *s, const te_layer *layer, te_extent x, const te_groups *groups) {
+  return keep_operand(s, te_plan_columns_of(layer->recipe.weight_gradient.b, x, groups));
+}
+
+static te_tensor carve_amaxes(shelf *s, const te_layer *layer, int64_t weights, int64_t matrices) {
+  const bool per_tensor = te_classify_block(layer->recipe.forward.b.format) == TE_BLOCK_MATRIX &&
+                          te_classify_block(layer->recipe.input_gradient.b.format) == TE_BLOCK_MATRIX;
+  return per_tensor && s->kept ? carve_tensor(s, TE_F32, weights, matrices, 2) : (te_tensor){0};
+}
+
+static void lay_out_linear(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
+  const bool grouped = layer->kind == TE_GROUPED_LINEAR;
+  const te_extent x = {grouped ? 1 : n.matrices, n.tokens, n.width, n.matrices};
+  shelf *records = &shelves[TE_SAVED_RECORDS];
+  if (grouped) saved->groups = carve_groups(records, n.matrices, n.tokens);
+  if (layer->delayed && records->kept) saved->x_amax = carve_tensor(records, TE_F32, 1, 1, 2);
+  if (layer->delayed || te_wants(layer, TE_X))
+    saved->weight_amaxes = carve_amaxes(records, layer, 1, n.matrices);
+  if (te_wants(layer, TE_LINEAR_WEIGHT) && layer->sharing != TE_TAKES_INPUT)
+    saved->x_t = keep_input(&shelves[TE_SAVED_INPUT], layer, x, &saved->groups);
+  if (layer->sharing)
+    saved->rows = keep_operand(&shelves[TE_SAVED_ROWS], te_plan_rows_of(layer->recipe.forward.a, x));
+}
+
+static void lay_out_mlp(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
+  saved->weight_amaxes = carve_amaxes(&shelves[TE_SAVED_RECORDS], layer, 3, 1);
+  if (te_wants(layer, TE_MLP_GATE) || te_wants(layer, TE_MLP_UP))
+    saved->x_t =
+        keep_input(&shelves[TE_SAVED_INPUT], layer, (te_extent){1, n.tokens, n.width, 1}, &saved->groups);
+  shelves[TE_SAVED_INNER].kept = te_wants_inner(layer);
+  saved->gate = carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, n.tokens, n.inner);
+  saved->up = carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, n.tokens, n.inner);
+  if (!te_wants(layer, TE_DOWN)) return;
+  saved->hidden_t =
+      keep_input(&shelves[TE_SAVED_HIDDEN], layer, (te_extent){1, n.tokens, n.inner, 1}, &saved->groups);
+}
+
+/* Experts save x itself, not its top_k gathered copies. The gate and up outputs lie side by side. */
+static void lay_out_experts(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
+  const int64_t rows = te_times(n.tokens, n.top_k);
+  shelf *records = &shelves[TE_SAVED_RECORDS];
+  saved->groups = carve_groups(records, n.matrices, rows);
+  saved->row_token = carve_tensor(records, TE_I32, 1, 1, rows);
+  saved->row_weight = carve_tensor(records, TE_F32, 1, 1, rows);
+  saved->weight_amaxes = carve_amaxes(records, layer, 2, n.matrices);
+  saved->map = carve_tensor(records, TE_I32, n.tokens + 1, n.top_k, 2);
+  shelves[TE_SAVED_INNER].kept = te_wants_inner(layer);
+  saved->gate = carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, rows, 2 * n.inner);
+  saved->gate.shape[2] = n.inner;
+  saved->up = saved->gate;
+  if (rows > 0) saved->up.data = te_address(&saved->gate, 0, 0, n.inner);
+  if (!te_wants(layer, TE_DOWN)) return;
+  saved->hidden_t =
+      keep_input(&shelves[TE_SAVED_HIDDEN], layer, (te_extent){1, rows, n.inner, n.matrices}, &saved->groups);
+}
+
+/* Finds all that `saved` holds in its `buffers`, which may be NULL. */
+static void lay_out(const te_layer *layer, te_layer_sizes n, te_saved *saved, shelf *shelves) {
+  for (int part = 0; part < TE_SAVED_PARTS; part++) shelves[part] = (shelf){.base = saved->buffers[part]};
+  shelves[TE_SAVED_RECORDS].kept = te_wants_inner(layer) || te_wants(layer, TE_DOWN);
+  if (layer->kind == TE_EXPERTS) {
+    lay_out_experts(layer, n, shelves, saved);
+  } else if (layer->kind == TE_GATED_MLP) {
+    lay_out_mlp(layer, n, shelves, saved);
+  } else {
+    lay_out_linear(layer, n, shelves, saved);
+  }
+  for (int part = 0; part < TE_SAVED_PARTS; part++) {
+    shelves[part].kept &= shelves[part].used;
+    saved->kept[part] = shelves[part].kept;
+  }
+}
+
+/* A group plan grows by whole tiles. */
+int64_t te_token_step(te_layer_kind kind) {
+  return kind == TE_GROUPED_LINEAR || kind == TE_EXPERTS ? TE_TILE : TE_DEPTH_STEP;
+}
+
+static void measure(const te_layer *layer, te_layer_sizes n, shelf *shelves) {
+  te_saved unplaced = {0};
+  n.tokens = te_round_up(n.tokens, te_token_step(layer->kind));
+  lay_out(layer, n, &unplaced, shelves);
+}
+
+static te_status check_sizes(te_layer_sizes n) {
+  const int64_t sizes[] = {n.matrices, n.tokens, n.width, n.inner, n.top_k};
+  for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+    TE_REQUIRE(sizes[i] >= 0 && sizes[i] < INT64_C(1) << 48,
+               "a layer has a size of %" PRId64 "; it must be 0 to 2^48 - 1", sizes[i]);
+  }
+  return te_ok();
+}
+
+te_status te_saved_bytes(const te_layer *layer, te_layer_sizes sizes, int64_t bytes[TE_SAVED_PARTS]) {
+  shelf shelves[TE_SAVED_PARTS];
+  TE_TRY(te_check_layer(layer));
+  TE_TRY(check_sizes(sizes));
+  measure(layer, sizes, shelves);
+  for (int part = 0; part < TE_SAVED_PARTS; part++)
+    bytes[part] = shelves[part].kept ? shelves[part].bytes : -1;
+  if (layer->sharing == TE_TAKES_INPUT) bytes[TE_SAVED_ROWS] = -1;
+  return te_ok();
+}
+
+static te_status open_buffer(te_buffer buffer, int64_t bytes, void **memory) {
+  TE_REQUIRE(buffer.bytes == bytes && (uintptr_t)buffer.data % ALIGNMENT == 0,
+             "a saved buffer has %" PRId64 " bytes; it must be the %" PRId64
+             " aligned ones that forward gave",
+             buffer.bytes, bytes);
+  *memory = buffer.data;
+  return te_ok();
+}
+
+static te_status new_buffer(te_run *run, int part, shelf needed, void **memory) {
+  if (!needed.kept) return needed.used ? te_take(run, needed.bytes, memory) : te_ok();
+  te_tensor buffer = te_dense_view(TE_U8, 1, 1, needed.bytes);
+  TE_TRY(te_new_result(run, 1 + part, 1, &buffer));
+  *memory = buffer.data;
+  return te_ok();
+}
+
+te_status te_new_saved(te_run *run, te_layer_sizes sizes, te_buffer sibling_rows, te_saved *saved) {
+  shelf shelves[TE_SAVED_PARTS];
+  TE_TRY(check_sizes(sizes));
+  measure(run->layer, sizes, shelves);
+  *saved = (te_saved){0};
+  for (int part = 0; part < TE_SAVED_PARTS; part++) {
+    const bool taken = part == TE_SAVED_ROWS && run->layer->sharing == TE_TAKES_INPUT;
+    TE_TRY(taken ? open_buffer(sibling_rows, shelves[part].bytes, &saved->buffers[part])
+                 : new_buffer(run, part, shelves[part], &saved->buffers[part]));
+  }
+  lay_out(run->layer, sizes, saved, shelves);
+  return te_ok();
+}
+
+te_status te_open_saved(te_run *run, te_layer_sizes sizes, const te_buffer buffers[TE_SAVED_PARTS],
+                        te_saved *saved) {
+  shelf shelves[TE_SAVED_PARTS];
+  TE_TRY(check_sizes(sizes));
+  measure(run->layer, sizes, shelves);
+  *saved = (te_saved){0};
+  for (int part = 0; part < TE_SAVED_PARTS; part++) {
+    if (shelves[part].kept) TE_TRY(open_buffer(buffers[part], shelves[part].bytes, &saved->buffers[part]));
+  }
+  lay_out(run->layer, sizes, saved, shelves);
+  return te_ok();
+}
+
+void te_release_saved(te_run *run, const te_saved *saved, te_saved_part part) {
+  if (!saved->kept[part] || run->layer->spends_saved) te_give_back(run, saved->buffers[part]);
+}

@@ -1,0 +1,20 @@
+/* te_quantize and te_gemm for a caller in the core, which has entered the context. They change their
+ * arguments. */
+#ifndef TE_CORE_OPERATIONS_H
+#define TE_CORE_OPERATIONS_H
+
+#include "core/check.h"
+
+/* The matrices that `args` describes, whatever its outputs. */
+te_extent te_extent_of(const te_quantize_args *args);
+
+/* Each job needs only its `args`. None may read what another writes. */
+te_status te_run_quantize(const te_context *context, te_quantize_job *jobs, int count);
+
+/* With grouped rows, those of `out` past the last group are left alone. */
+te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config);
+
+/* Zeroes those rows of a checked output. */
+te_status te_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out);
+
+#endif

@@ -1,0 +1,31 @@
+/* The small kernels that quantize and the products share: copies, group plans and zeros. */
+#ifndef TE_CUDA_COMMON_KERNELS_H
+#define TE_CUDA_COMMON_KERNELS_H
+
+#include "cuda/common/device.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* te_dequantize, and more: unscaled data may be copied to its own type, FP8 too, and `out` may be wider than
+ * the input, which pads it with zeros. */
+te_status te_cuda_convert(const te_context *context, const te_quantized *input, const te_tensor *out);
+
+te_status te_cuda_zeroed_words(const te_context *context, int64_t count, uint32_t **words);
+
+/* Converts into new scratch whose rows are padded with zeros to `pitch` elements; the shape stays. */
+te_status te_cuda_convert_to_scratch(const te_context *context, const te_quantized *input, te_dtype dtype,
+                                     int64_t pitch, te_tensor *out);
+
+/* Replaces `t` by a copy unless its rows are whole multiples of `bytes`, each starting on such a multiple. */
+te_status te_cuda_realign(const te_context *context, te_tensor *t, int bytes);
+
+te_status te_cuda_plan_groups(const te_context *context, const te_tensor *sizes, int64_t rows,
+                              const te_groups *groups);
+te_status te_cuda_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

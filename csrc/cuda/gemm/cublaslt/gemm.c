@@ -1,0 +1,103 @@
+/* Which products cuBLASLt takes, and their translation into its terms. */
+#include "cuda/gemm/cublaslt/engine.h"
+#include "cuda/gemm/cublaslt/plan.h"
+
+/* Values of cublasLtMatmulMatrixScale_t, which headers before CUDA 12.9 lack. */
+enum { NO_MODE = -1, SCALAR = 0, OUTER_VECTOR = 3, VECTOR_128 = 4, BLOCK_128X128 = 5 };
+enum { FIRST_VERSION_WITH_VECTOR_SCALES = 120900 };
+
+/* cuBLASLt takes no strides for scales, so each mode is one exact layout. */
+static int scale_mode(const te_quantized *q) {
+  const te_tensor *scale = &q->scale;
+  const te_block_class block = te_classify_block(q->format);
+  if (block == TE_BLOCK_MATRIX) return SCALAR;
+  if ((uintptr_t)scale->data % 16 != 0) return NO_MODE;
+  if (block == TE_BLOCK_ROW && scale->stride[1] == 1) return OUTER_VECTOR;
+  if (block == TE_BLOCK_1X128 && scale->stride[1] == 1 && scale->stride[2] == scale->shape[1] &&
+      scale->shape[1] % 4 == 0) {
+    return VECTOR_128;
+  }
+  if (block == TE_BLOCK_128X128 && scale->stride[2] == 1 &&
+      scale->stride[1] == te_round_up(scale->shape[2], 4)) {
+    return BLOCK_128X128;
+  }
+  return NO_MODE;
+}
+
+bool te_cublaslt_takes_fp8(const te_context *context, const te_gemm_args *args) {
+  const int capability = te_cuda_device(context).capability;
+  if (capability < 89 || args->grouping != TE_DENSE || args->out.shape[0] != 1 ||
+      !te_output_is_aligned(&args->out)) {
+    return false;
+  }
+  const int a = scale_mode(&args->a);
+  const int b = scale_mode(&args->b);
+  if (a == SCALAR && b == SCALAR) return true;
+  const te_cublaslt *lt = te_cublaslt_library();
+  if (capability != 90 || !lt || lt->version < FIRST_VERSION_WITH_VECTOR_SCALES) return false;
+  return (a == OUTER_VECTOR && b == OUTER_VECTOR) || (a == VECTOR_128 && b >= VECTOR_128) ||
+         (b == VECTOR_128 && a >= VECTOR_128);
+}
+
+static int64_t cuda_type(te_dtype dtype) {
+  static const cudaDataType types[] = {[TE_F32] = CUDA_R_32F,
+                                       [TE_BF16] = CUDA_R_16BF,
+                                       [TE_F16] = CUDA_R_16F,
+                                       [TE_E4M3] = CUDA_R_8F_E4M3,
+                                       [TE_E5M2] = CUDA_R_8F_E5M2};
+  return types[dtype];
+}
+
+/* Operand rows are zero up to a multiple of 16 bytes, and FP8 products need them so. */
+static te_lt_matrix matrix_of(const te_tensor *t) {
+  const int64_t columns = te_round_up(t->shape[2], 16 / te_traits(t->dtype)->bytes);
+  return (te_lt_matrix){cuda_type(t->dtype), t->shape[1], columns, te_pitch(t), t->stride[0]};
+}
+
+/* The bias has the output's type, except that FP8 products with float32 output want bfloat16. */
+static te_status prepare_bias(const te_context *context, const te_gemm_args *args, te_tensor *bias) {
+  *bias = args->bias;
+  if (!te_present(bias)) return te_ok();
+  const te_dtype dtype = te_present(&args->a.scale) && args->out.dtype == TE_F32 ? TE_BF16 : args->out.dtype;
+  if (bias->dtype == dtype && te_rows_aligned(bias, 16)) return te_ok();
+  const te_quantized plain = {.data = args->bias};
+  return te_cuda_convert_to_scratch(context, &plain, dtype, bias->shape[2], bias);
+}
+
+/* Even a single scale must be 16-byte aligned. One that is not, such as a batch's second, is copied. */
+static te_status prepare_scale(const te_context *context, const te_tensor *given, te_tensor *scale) {
+  *scale = *given;
+  if ((uintptr_t)given->data % 16 == 0) return te_ok();
+  const te_quantized plain = {.data = *given};
+  return te_cuda_convert_to_scratch(context, &plain, TE_F32, 1, scale);
+}
+
+te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
+                           const te_gemm_config *config) {
+  const bool scaled = te_present(&args->a.scale);
+  const te_dtype out = args->out.dtype;
+  if (args->bias.shape[1] > 1 || (!scaled && out != TE_F32 && out != args->a.data.dtype)) {
+    return te_status_of(TE_UNSUPPORTED, "cuBLASLt lacks this bias or output type");
+  }
+  te_tensor bias;
+  te_tensor a_scale;
+  te_tensor b_scale;
+  TE_TRY(prepare_bias(context, args, &bias));
+  TE_TRY(prepare_scale(context, &args->a.scale, &a_scale));
+  TE_TRY(prepare_scale(context, &args->b.scale, &b_scale));
+  const int a_mode = scale_mode(&args->a);
+  const te_lt_problem problem = {
+      .a = matrix_of(&args->a.data),
+      .b = matrix_of(&args->b.data),
+      .out = matrix_of(&args->out),
+      .device = context->device,
+      .batch = args->out.shape[0],
+      .a_scale_mode = a_mode,
+      .b_scale_mode = scale_mode(&args->b),
+      .bias_type = te_present(&bias) ? cuda_type(bias.dtype) : -1,
+      .fast_accumulation = scaled && config->fast_accumulation && a_mode < VECTOR_128,
+      .accumulate = config->accumulate};
+  const te_lt_pointers pointers = {args->a.data.data, args->b.data.data, a_scale.data,
+                                   b_scale.data,      bias.data,         args->out.data};
+  return te_cublaslt_run(context, &problem, &pointers);
+}

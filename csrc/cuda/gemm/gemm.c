@@ -1,0 +1,104 @@
+/* Choosing the engine for a product. */
+#include "cuda/gemm/gemm.h"
+
+#include "cuda/gemm/cublaslt/engine.h"
+#include "cuda/gemm/portable/engine.h"
+#include "cuda/gemm/sm90/engine.h"
+
+enum { SMALL_DEPTH = 1024 };
+
+static bool is_scaled_fp8(const te_quantized *q) {
+  return (q->data.dtype == TE_E4M3 || q->data.dtype == TE_E5M2) && q->scale.dtype == TE_F32;
+}
+
+static bool suits_fp8_units(const te_gemm_args *args) {
+  return is_scaled_fp8(&args->a) && is_scaled_fp8(&args->b) && args->a.data.shape[2] > 0 &&
+         (args->a.data.dtype == TE_E4M3 || args->b.data.dtype == TE_E4M3);
+}
+
+/* The rounds in which the device gets through the output, in tiles of TE_TILE rows and this many columns. */
+static int64_t count_waves(const te_context *context, const te_tensor *out, int64_t columns) {
+  const int64_t tiles = te_ceil_div(out->shape[1], TE_TILE) * te_ceil_div(out->shape[2], columns);
+  return te_ceil_div(tiles, te_cuda_device(context).multiprocessors);
+}
+
+/* A small product is over in about the time that the host needs for a cuBLASLt call. A large one is some 6%
+ * faster in our kernel if b's scales vary along K, unless cuBLASLt's narrower tiles leave less of the device
+ * idle, or b has a scale for each row and the stores cannot overlap. */
+static bool sm90_is_faster(const te_context *context, const te_gemm_args *args) {
+  const te_format b = args->b.format;
+  const int64_t waves = count_waves(context, &args->out, TE_SM90_TILE_COLUMNS);
+  if (waves == 1 && args->a.data.shape[2] <= SMALL_DEPTH) return true;
+  return b.block_columns == TE_TILE && (b.block_rows == TE_TILE || args->out.dtype != TE_F32) &&
+         100 * waves * TE_SM90_TILE_COLUMNS <= 106 * count_waves(context, &args->out, TE_TILE) * TE_TILE;
+}
+
+/* Our kernel is slow to add into the output. */
+static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
+                                  const te_gemm_config *config) {
+  const bool ours = !config->accumulate && te_sm90_takes(context, args) && sm90_is_faster(context, args);
+  return ours ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
+}
+
+static te_status counted(te_path path, te_status status) {
+  if (status.code == TE_OK) te_count_path(path);
+  return status;
+}
+
+static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args, const te_gemm_config *config,
+                                  te_engine first) {
+  const bool cublaslt = first <= TE_ENGINE_CUBLASLT && te_cublaslt_takes_fp8(context, args);
+  const bool sm90 = first <= TE_ENGINE_SM90 && te_sm90_takes(context, args);
+  te_status status = te_status_of(TE_UNSUPPORTED, "no FP8 engine takes this product");
+  if (!cublaslt && !sm90) return status;
+  TE_TRY(te_cuda_realign(context, &args->a.data, 16));
+  TE_TRY(te_cuda_realign(context, &args->b.data, 16));
+  if (cublaslt) status = counted(TE_PATH_GEMM_CUBLASLT, te_cublaslt_gemm(context, args, config));
+  if (sm90 && status.code == TE_UNSUPPORTED)
+    status = counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, config));
+  return status;
+}
+
+static te_status run_dequantized(const te_context *context, te_gemm_args *args, const te_gemm_config *config,
+                                 te_engine first) {
+  TE_TRY(te_cuda_dequantize_operands(context, args));
+  if (args->a.data.dtype == TE_F32) te_count_path(TE_PATH_GEMM_FLOAT32);
+  if (first <= TE_ENGINE_DEQUANTIZED && args->grouping == TE_DENSE && args->a.data.shape[2] > 0 &&
+      !te_present(&args->a.scale) && !te_present(&args->b.scale) && te_output_is_aligned(&args->out)) {
+    const te_status status = counted(TE_PATH_GEMM_DEQUANTIZED, te_cublaslt_gemm(context, args, config));
+    if (status.code != TE_UNSUPPORTED) return status;
+  }
+  return counted(TE_PATH_GEMM_PORTABLE, te_portable_gemm(context, args, config));
+}
+
+/* Kernels keep tile coordinates in 32 bits, with room to round them up. */
+static te_status check_limits(const te_gemm_args *args) {
+  const int64_t *out = args->out.shape;
+  const int64_t longest = te_max(te_max(out[1], out[2]), args->a.data.shape[2]);
+  const int64_t row_tiles =
+      args->grouping == TE_GROUPED_ROWS ? te_planned_tiles(&args->groups) : te_ceil_div(out[1], TE_TILE);
+  if (longest <= INT32_MAX - 4 * TE_TILE && out[0] * row_tiles * te_ceil_div(out[2], TE_TILE) <= INT32_MAX) {
+    return te_ok();
+  }
+  return TE_FAIL(TE_UNSUPPORTED,
+                 "on CUDA each axis of a product, and its number of tiles, must be below 2^31");
+}
+
+te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given, const te_gemm_config *config) {
+  TE_TRY(check_limits(given));
+  te_gemm_args args = *given;
+  if (args.grouping != TE_DENSE && args.groups.count == 0) return te_ok();
+  if (suits_fp8_units(&args)) {
+    const te_engine first = config->engine ? config->engine : preferred_engine(context, &args, config);
+    const te_status status = run_on_fp8_units(context, &args, config, first);
+    if (status.code != TE_UNSUPPORTED) return status;
+  }
+  return run_dequantized(context, &args, config, config->engine);
+}
+
+bool te_cuda_is_native(const te_context *context, te_format format) {
+  const int capability = te_cuda_device(context).capability;
+  const te_block_class block = te_classify_block(format);
+  if (format.scale == TE_SCALE_E8M0 || block == TE_BLOCK_GENERAL || block == TE_BLOCK_1X32) return false;
+  return block == TE_BLOCK_MATRIX ? capability >= 89 : capability == 90;
+}

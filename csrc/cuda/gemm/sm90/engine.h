@@ -1,0 +1,22 @@
+/* The Hopper engine. */
+#ifndef TE_CUDA_GEMM_SM90_ENGINE_H
+#define TE_CUDA_GEMM_SM90_ENGINE_H
+
+#include "cuda/common/kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { TE_SM90_TILE_COLUMNS = 256 };
+
+/* Whether it knows these scales, whatever the operands' alignment. */
+bool te_sm90_takes(const te_context *context, const te_gemm_args *args);
+
+/* Scaled FP8 operands that it takes. */
+te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,81 @@
+/* Host side of the Hopper product: what it takes, its tensor maps and its schedule. */
+#include <pthread.h>
+
+#include "cuda/gemm/sm90/launch.h"
+
+enum { WHOLE_AXIS_SHIFT = 31 };
+
+static bool takes_scales(const te_quantized *q) {
+  const te_format format = q->format;
+  return (format.block_rows & (format.block_rows - 1)) == 0 &&
+         (format.block_columns == 0 || format.block_columns == TE_TILE) &&
+         q->scale.shape[1] * q->scale.stride[1] <= UINT32_MAX;
+}
+
+bool te_sm90_takes(const te_context *context, const te_gemm_args *args) {
+  return te_cuda_device(context).capability == 90 && takes_scales(&args->a) && takes_scales(&args->b);
+}
+
+static te_sm90_scales scales_of(const te_quantized *q) {
+  const int64_t rows = q->format.block_rows;
+  return (te_sm90_scales){q->scale.data, q->scale.stride[0], q->scale.stride[2], (uint32_t)q->scale.stride[1],
+                          rows ? (uint32_t)__builtin_ctzll((uint64_t)rows) : WHOLE_AXIS_SHIFT};
+}
+
+static te_sm90_scaling scaling_of(const te_gemm_args *args, const te_gemm_config *config) {
+  const bool constant = args->a.format.block_columns == 0 && args->b.format.block_columns == 0;
+  if (constant && config->fast_accumulation) return TE_SM90_FAST;
+  if (args->b.format.block_rows % TE_TILE == 0) return TE_SM90_TILES;
+  return constant ? TE_SM90_PROMOTED : TE_SM90_COLUMNS;
+}
+
+/* From the runtime rather than the linker, so that the binary loads without a driver. */
+static __typeof__(cuTensorMapEncodeTiled) *encode_tiled;
+
+static void find_encoder(void) {
+  (void)cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode_tiled, 12000,
+                                         cudaEnableDefault, NULL);
+}
+
+static te_status map_tensor(const te_tensor *t, unsigned box_rows, CUtensorMap *map) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, find_encoder);
+  if (!encode_tiled) return TE_FAIL(TE_DEVICE_ERROR, "the CUDA driver lacks cuTensorMapEncodeTiled");
+  static const CUtensorMapDataType types[] = {[1] = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                                              [2] = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                              [4] = CU_TENSOR_MAP_DATA_TYPE_UINT32};
+  const int bytes = te_traits(t->dtype)->bytes;
+  const int64_t matrix_stride = t->shape[0] > 1 ? t->stride[0] : te_pitch(t) * t->shape[1];
+  const cuuint64_t shape[] = {(cuuint64_t)t->shape[2], (cuuint64_t)t->shape[1], (cuuint64_t)t->shape[0]};
+  const cuuint64_t strides[] = {(cuuint64_t)(te_pitch(t) * bytes), (cuuint64_t)(matrix_stride * bytes)};
+  const cuuint32_t box[] = {(cuuint32_t)(TE_SM90_BOX_BYTES / bytes), box_rows, 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  const CUresult result = encode_tiled(map, types[bytes], 3, t->data, shape, strides, box, steps,
+                                       CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result == CUDA_SUCCESS) return te_ok();
+  return TE_FAIL(TE_DEVICE_ERROR, "cuTensorMapEncodeTiled failed with error %d", (int)result);
+}
+
+te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config) {
+  te_sm90_params params = {.schedule = te_schedule_of(args, TE_SM90_TILE_COLUMNS),
+                           .a_scales = scales_of(&args->a),
+                           .b_scales = scales_of(&args->b),
+                           .bias = args->bias,
+                           .out = args->out,
+                           .has_out_map = !config->accumulate && te_output_is_aligned(&args->out),
+                           .accumulate = config->accumulate};
+  params.overlaps_stores = params.has_out_map && args->out.dtype != TE_F32 && !te_present(&args->bias);
+  TE_TRY(map_tensor(&args->a.data, TE_TILE, &params.a_map));
+  TE_TRY(map_tensor(&args->b.data, TE_TILE, &params.b_map));
+  if (params.has_out_map) TE_TRY(map_tensor(&args->out, TE_SM90_STORE_ROWS, &params.out_map));
+  if (te_present(&args->bias) && args->bias.dtype != TE_F32) {
+    const te_quantized plain = {.data = args->bias};
+    TE_TRY(te_cuda_convert_to_scratch(context, &plain, TE_F32, args->bias.shape[2], &params.bias));
+    if (params.bias.shape[1] == 1) params.bias.stride[1] = 0;
+  }
+  const int64_t tiles = te_count_work(&params.schedule, te_row_tile_bound(&params.schedule));
+  if (args->grouping != TE_DENSE && tiles > te_cuda_device(context).multiprocessors)
+    TE_TRY(te_cuda_zeroed_words(context, 1, &params.claimed));
+  return te_sm90_launch(context, &params, scaling_of(args, config), args->a.data.dtype, args->b.data.dtype);
+}

@@ -1,0 +1,58 @@
+/* What the host decides about one quantize job, and the kernels that carry it out. */
+#ifndef TE_CUDA_QUANTIZE_PLAN_H
+#define TE_CUDA_QUANTIZE_PLAN_H
+
+#include "cuda/common/kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  TE_FLAT_CELLS = 128, /* Four to each lane of a warp. */
+  TE_MAX_JOINED = 3    /* Plans in one launch, whose parameters must fit in 4 KiB. */
+};
+
+typedef struct {
+  te_quantize_args args; /* Inputs realigned: rows can be read eight elements at a time, to their end. */
+  te_extent extent;
+  te_block_class block; /* A block that happens to fit in one tile is classed as that tile's. */
+  uint32_t tiles;       /* matrices * row_tiles * column_tiles, of the input. */
+  uint32_t row_tiles, column_tiles;
+  uint32_t band;
+  bool measured;     /* A measuring pass came first; the cast walks backwards, into what L2 still holds. */
+  bool flat;         /* That pass was te_cuda_measure_flat: the amax is the largest of TE_FLAT_CELLS cells. */
+  bool observes;     /* The cast measures too, so its scales are written after it. */
+  bool wide_rows;    /* data can be written 8 bytes at a time. */
+  bool wide_columns; /* data_t can be written 16 bytes at a time. */
+  uint32_t *cells;   /* Amaxes of blocks larger than a tile: [owners], or [batch, rows]. */
+  uint32_t *cells_t; /* Per-row blocks of the transpose: [owners, columns]. */
+  float *column_partials; /* [batch * row_tiles, columns]. */
+  float *row_partials;    /* [column_tiles, rows]. */
+} te_tile_plan;
+
+te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *plan);
+te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan);
+
+/* Each is at most one launch. Several plans have inputs of one type, and no gate. The first measures the flat
+ * ones alone. */
+te_status te_cuda_measure_flat(const te_context *context, const te_tile_plan *plans, int count);
+te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count);
+
+/* out[owner] = the sum, in a fixed order, of that owner's rows of `partials`: `rows_each` consecutive ones,
+ * or its tiles in `groups` if that has a plan. */
+te_status te_cuda_sum_partials(const te_context *context, const float *partials, int64_t rows_each,
+                               const te_groups *groups, const te_tensor *out);
+
+/* Writes a joined gate gradient to dense `out`, zero past the last group, and the row weight's gradient. */
+te_status te_cuda_store_gate_gradient(const te_context *context, const te_quantize_args *args,
+                                      const te_tensor *out);
+
+/* One orientation, for any block and any strides. `cells` holds a zero for each block. */
+te_status te_cuda_quantize_general(const te_context *context, const te_tensor *input, const te_quantized *out,
+                                   uint32_t *cells);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,183 @@
+/* Host side of te_quantize: which passes a block shape needs, their scratch, and which jobs share them. */
+#include "cuda/quantize/quantize.h"
+
+#include "cuda/quantize/plan.h"
+
+/* Column tiles in a band. A gather reads each token once per expert, so its band is narrow enough for L2 to
+ * keep that stripe of every token. */
+enum { BAND = 256, GATHER_BAND = 4, CHUNK = 8 };
+
+/* Jobs up to this size share their launches. A larger one is better alone: its cast then finds in L2 what its
+ * measuring pass read last. */
+enum { JOINED_BYTES = 16 << 20 };
+
+static te_status quantize_general(const te_context *context, te_tensor input, te_quantized out) {
+  if (!te_present(&out.data)) return te_ok();
+  uint32_t *cells;
+  TE_TRY(te_cuda_zeroed_words(context,
+                              input.shape[0] * te_block_count(input.shape[1], out.format.block_rows) *
+                                  te_block_count(input.shape[2], out.format.block_columns),
+                              &cells));
+  return te_cuda_quantize_general(context, &input, &out, cells);
+}
+
+static te_status realign_inputs(const te_context *context, te_quantize_args *args) {
+  const int bytes = CHUNK * te_traits(args->input.dtype)->bytes;
+  TE_TRY(te_cuda_realign(context, &args->input, bytes));
+  TE_TRY(te_cuda_realign(context, &args->gate.up, bytes));
+  return te_cuda_realign(context, &args->gate.gradient, bytes);
+}
+
+/* Joined gradients that do not meet on a tile boundary would share blocks across tiles. They are stored, and
+ * then quantized as a plain input. */
+static te_status store_straddling_gate(const te_context *context, te_tile_plan *plan) {
+  te_quantize_args *args = &plan->args;
+  const int64_t width = args->input.shape[2];
+  if (!te_present(&args->gate.gradient) || !args->gate.joined || (width > 0 && width % TE_TILE == 0))
+    return te_ok();
+  const int64_t shape[] = {1, plan->extent.rows, plan->extent.columns};
+  te_tensor stored;
+  te_count_path(TE_PATH_REALIGNED);
+  TE_TRY(te_scratch_tensor(context, args->input.dtype, shape, shape[2], &stored));
+  TE_TRY(te_cuda_store_gate_gradient(context, args, &stored));
+  args->input = stored;
+  args->gate = (te_gate){0};
+  return te_ok();
+}
+
+static te_block_class effective_block(const te_tile_plan *plan) {
+  const te_block_class block = te_classify_block(plan->args.format);
+  const bool one_tile =
+      plan->extent.rows <= TE_TILE && plan->extent.columns <= TE_TILE && !te_present(&plan->args.groups.plan);
+  if (one_tile && block == TE_BLOCK_MATRIX) return TE_BLOCK_128X128;
+  return one_tile && block == TE_BLOCK_ROW ? TE_BLOCK_1X128 : block;
+}
+
+/* An empty matrix still gets a tile, which writes its scales and sums. */
+static te_status lay_out_tiles(te_tile_plan *plan) {
+  const te_quantize_args *args = &plan->args;
+  const int64_t row_tiles = te_present(&args->groups.plan)
+                                ? te_planned_tiles(&args->groups)
+                                : te_max(te_ceil_div(plan->extent.rows, TE_TILE), 1);
+  const int64_t column_tiles = te_max(te_ceil_div(args->input.shape[2], TE_TILE), 1);
+  const int64_t tiles = args->input.shape[0] * row_tiles * column_tiles;
+  if (tiles > INT32_MAX) return TE_FAIL(TE_UNSUPPORTED, "too many tiles to quantize in one call");
+  plan->tiles = (uint32_t)tiles;
+  plan->row_tiles = (uint32_t)row_tiles;
+  plan->column_tiles = (uint32_t)column_tiles;
+  plan->band = te_present(&args->gather) ? GATHER_BAND : BAND;
+  plan->wide_rows = te_rows_aligned(&args->data, 8) && args->data.shape[2] % 8 == 0;
+  plan->wide_columns = te_rows_aligned(&args->data_t, 16) && args->data_t.shape[2] % 16 == 0;
+  return te_ok();
+}
+
+static bool is_flat(const te_quantize_args *args) {
+  const te_tensor *input = &args->input;
+  return input->shape[0] == 1 && te_elements(input) > 0 &&
+         (input->shape[1] == 1 || input->stride[1] == input->shape[2]) && !te_present(&args->groups.plan) &&
+         !te_present(&args->gather) && !te_present(&args->gate.up);
+}
+
+static te_status lend_flat_cells(const te_context *context, te_tile_plan *plan) {
+  void *cells;
+  TE_TRY(te_scratch(context, TE_FLAT_CELLS, sizeof *plan->cells, &cells));
+  plan->cells = cells;
+  plan->measured = plan->flat = true;
+  return te_ok();
+}
+
+/* Leaves a flat plan's pass to be launched with those of others. */
+static te_status measure(const te_context *context, te_tile_plan *plan) {
+  const te_quantize_args *args = &plan->args;
+  const te_extent extent = plan->extent;
+  if (plan->block == TE_BLOCK_MATRIX && !args->trust_amax) {
+    plan->observes = te_present(&args->amax_in);
+    if (is_flat(args)) return lend_flat_cells(context, plan);
+    TE_TRY(te_cuda_zeroed_words(context, extent.owners, &plan->cells));
+  } else if (plan->block == TE_BLOCK_ROW) {
+    TE_TRY(te_cuda_zeroed_words(context, extent.batch * extent.rows + extent.owners * extent.columns,
+                                &plan->cells));
+    plan->cells_t = plan->cells + extent.batch * extent.rows;
+  } else {
+    return te_ok();
+  }
+  plan->measured = true;
+  return te_cuda_measure_tiles(context, plan);
+}
+
+static te_status partials_for(const te_context *context, const te_tensor *sums, int64_t rows,
+                              float **partials) {
+  void *memory = NULL;
+  if (te_elements(sums) > 0) TE_TRY(te_scratch(context, rows * sums->shape[2], sizeof **partials, &memory));
+  *partials = memory;
+  return te_ok();
+}
+
+static te_status lend_partials(const te_context *context, te_tile_plan *plan) {
+  TE_TRY(partials_for(context, &plan->args.column_sums, plan->extent.batch * plan->row_tiles,
+                      &plan->column_partials));
+  return partials_for(context, &plan->args.gate.row_weight_gradient, plan->column_tiles, &plan->row_partials);
+}
+
+static te_status finish(const te_context *context, const te_tile_plan *plan) {
+  const te_quantize_args *args = &plan->args;
+  const te_groups ungrouped = {0};
+  if (plan->observes) TE_TRY(te_cuda_write_scales(context, plan));
+  if (plan->column_partials) {
+    TE_TRY(te_cuda_sum_partials(context, plan->column_partials, plan->row_tiles, &args->groups,
+                                &args->column_sums));
+  }
+  if (!plan->row_partials) return te_ok();
+  return te_cuda_sum_partials(context, plan->row_partials, plan->column_tiles, &ungrouped,
+                              &args->gate.row_weight_gradient);
+}
+
+/* Nothing may come between the last measuring pass and the cast, which reads its input before its turn. */
+static te_status run_plans(const te_context *context, te_tile_plan *plans, int count) {
+  for (int i = 0; i < count; i++) TE_TRY(measure(context, &plans[i]));
+  TE_TRY(te_cuda_measure_flat(context, plans, count));
+  for (int i = 0; i < count; i++) TE_TRY(lend_partials(context, &plans[i]));
+  TE_TRY(te_cuda_cast_tiles(context, plans, count));
+  for (int i = 0; i < count; i++) TE_TRY(finish(context, &plans[i]));
+  return te_ok();
+}
+
+static te_status run_general(const te_context *context, const te_quantize_args *args) {
+  te_count_path(TE_PATH_QUANTIZE_GENERAL);
+  TE_TRY(quantize_general(context, args->input, (te_quantized){args->data, args->scale, args->format}));
+  return quantize_general(context, te_transposed(args->input),
+                          (te_quantized){args->data_t, args->scale_t, args->format});
+}
+
+static te_status prepare(const te_context *context, te_tile_plan *plan) {
+  TE_TRY(store_straddling_gate(context, plan));
+  TE_TRY(lay_out_tiles(plan));
+  return realign_inputs(context, &plan->args);
+}
+
+static bool can_join(const te_tile_plan *plan) {
+  const int64_t bytes = (int64_t)plan->tiles * TE_TILE * TE_TILE * te_traits(plan->args.input.dtype)->bytes;
+  return bytes <= JOINED_BYTES && !te_present(&plan->args.gate.up);
+}
+
+te_status te_cuda_quantize(const te_context *context, const te_quantize_job *jobs, int count) {
+  te_tile_plan joined[TE_MAX_JOINED];
+  int waiting = 0;
+  for (int i = 0; i < count; i++) {
+    te_tile_plan plan = {.args = jobs[i].args, .extent = jobs[i].extent};
+    plan.block = effective_block(&plan);
+    if (plan.block == TE_BLOCK_GENERAL) {
+      TE_TRY(run_general(context, &plan.args));
+      continue;
+    }
+    TE_TRY(prepare(context, &plan));
+    const bool fits =
+        waiting == 0 || (waiting < TE_MAX_JOINED && joined[0].args.input.dtype == plan.args.input.dtype);
+    if (fits && can_join(&plan)) {
+      joined[waiting++] = plan;
+    } else {
+      TE_TRY(run_plans(context, &plan, 1));
+    }
+  }
+  return waiting ? run_plans(context, joined, waiting) : te_ok();
+}

@@ -1,0 +1,334 @@
+// Quantizing in 128x128 tiles held in registers, so that one read gives both orientations and the column
+// sums.
+//
+// A block that fits in a tile is measured and cast in one pass. A larger one (a row, a matrix, a group) needs
+// a measuring pass first, which gathers amaxes with integer atomics: exact, and so repeatable.
+#include <algorithm>
+#include <type_traits>
+
+#include "cuda/common/chain.cuh"
+#include "cuda/quantize/fp8_cast.cuh"
+#include "cuda/quantize/scales.cuh"
+
+namespace te {
+namespace {
+
+struct alignas(16) Shared {
+  uint2 transposed[TE_TILE][kPatchesAcross];
+  Multipliers multipliers;
+  float sums[kTileWarps][TE_TILE];
+  Amaxes amaxes;
+};
+
+// The usual plan, with what would steer the cast at run time hidden behind constants. Its kernel is
+// less than half as long, and some 6% faster.
+template <te_block_class kBlock>
+struct UsualPlan : te_tile_plan {
+  static constexpr te_block_class block = kBlock;
+  static constexpr bool wide_rows = true, wide_columns = true;
+  static constexpr float *column_partials = nullptr;
+};
+
+template <typename T, Source kSource>
+constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4              ? (kSource == Source::kPlain ? 2 : 1)
+                                         : kSource == Source::kPlain ? 4
+                                         : kSource == Source::kGate  ? 3
+                                                                     : 2;
+
+template <typename T>
+__device__ __forceinline__ void measure_tile(const te_tile_plan &plan, const Tile &tile,
+                                             const Patch<T> &patch, Amaxes &amaxes) {
+  if (plan.block == TE_BLOCK_MATRIX) {
+    share_tile_amax(patch, amaxes);
+    __syncthreads();
+    if (threadIdx.x == 0) atomicMax(plan.cells + tile.owner, tile_amax(amaxes));
+  } else {
+    share_line_amaxes(plan, patch, amaxes);
+    __syncthreads();
+    uint32_t *cell = line_cell(plan, tile);
+    if (cell && line_is_wanted(plan)) atomicMax(cell, line_amax(amaxes));
+  }
+}
+
+template <typename T, Source kSource>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
+    measure_tiles(const __grid_constant__ te_tile_plan plan) {
+  __shared__ Amaxes amaxes;
+  await_turn_and_admit_next();
+  for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
+    const Tile first = locate_tile(plan, index);
+    if (!first.live || te_offered_amax(&plan.args, first.matrix)) continue;
+    with_patches<kSource, T>(
+        plan, first, [&](const Tile &tile, Patch<T> &patch) { measure_tile(plan, tile, patch, amaxes); });
+    __syncthreads();
+  }
+}
+
+// For rows that are not aligned; `room` is what is left of the row.
+__device__ __noinline__ void store_bytes(uint8_t *target, uint2 bytes, int64_t room) {
+  const uint64_t packed = bytes.x | uint64_t{bytes.y} << 32;
+#pragma unroll 1
+  for (int i = 0; i < te_min(room, sizeof bytes); i++) target[i] = packed >> 8 * i;
+}
+
+__device__ __forceinline__ Chunk<float> load_multipliers(const float *first) {
+  const uint4 *vectors = reinterpret_cast<const uint4 *>(first);
+  const uint4 loaded[] = {vectors[0], vectors[1]};
+  Chunk<float> multipliers;
+  memcpy(multipliers.words, loaded, sizeof loaded);
+  return multipliers;
+}
+
+// Unpacked elements take twice the registers. This keeps the compiler from holding on to them between uses.
+template <typename T>
+__device__ __forceinline__ void keep_packed(Patch<T> &patch) {
+#pragma unroll
+  for (Chunk<T> &chunk : patch) {
+#pragma unroll
+    for (uint32_t &word : chunk.words) asm volatile("" : "+r"(word));
+  }
+}
+
+template <__nv_fp8_interpretation_t kType, typename T, typename Plan>
+__device__ __forceinline__ void write_rows(const Plan &plan, const Tile &tile, const Patch<T> &patch,
+                                           const Shared &shared) {
+  const te_tensor &data = plan.args.data;
+  const int64_t column = tile.first_column + patch_column();
+  const int rows = column < data.shape[2] ? tile.rows - patch_row() : 0;
+  const Chunk<float> multipliers = load_multipliers(&shared.multipliers[0][patch_column() / 32][patch_row()]);
+  uint8_t *target = static_cast<uint8_t *>(data.data) +
+                    te_offset(&data, tile.matrix, tile.first_row + patch_row(), 0) + column;
+#pragma unroll
+  for (int i = 0; i < kChunk; i++, target += data.stride[1]) {
+    float values[kChunk];
+#pragma unroll
+    for (int j = 0; j < kChunk; j++) values[j] = patch[i][j] * multipliers[i];
+    const uint2 codes = cast_eight<kType>(values);
+    if (i < rows && plan.wide_rows) *reinterpret_cast<uint2 *>(target) = codes;
+    if (i < rows && !plan.wide_rows) store_bytes(target, codes, data.shape[2] - column);
+  }
+}
+
+// Each staged row's 8-byte slots are permuted by its patch, so that neither side meets a bank conflict.
+template <__nv_fp8_interpretation_t kType, typename T>
+__device__ __forceinline__ void stage_columns(const Patch<T> &patch, Shared &shared) {
+  const Chunk<float> multipliers = load_multipliers(&shared.multipliers[1][patch_row() / 32][patch_column()]);
+#pragma unroll
+  for (int j = 0; j < kChunk; j++) {
+    float values[kChunk];
+#pragma unroll
+    for (int i = 0; i < kChunk; i++) values[i] = patch[i][j] * multipliers[j];
+    shared.transposed[patch_column() + j][(patch_row() ^ patch_column()) / kChunk] =
+        cast_eight<kType>(values);
+  }
+}
+
+template <typename Plan>
+__device__ __forceinline__ void write_columns(const Plan &plan, const Tile &tile, const Shared &shared) {
+  constexpr int kVectorsAcross = TE_TILE / 16;
+  const te_tensor &data = plan.args.data_t;
+  const int vector = threadIdx.x % kVectorsAcross;
+  const int64_t column = int64_t{tile.row_tile} * TE_TILE + 16 * vector;
+  const int rows = column < data.shape[2] ? te_min(data.shape[1] - tile.first_column, TE_TILE) : 0;
+#pragma unroll
+  for (int step = 0; step < TE_TILE; step += kTileThreads / kVectorsAcross) {
+    const int row = step + threadIdx.x / kVectorsAcross;
+    const int key = row / kChunk;
+    uint4 codes = reinterpret_cast<const uint4 *>(shared.transposed[row])[vector ^ key / 2];
+    if (key % 2) codes = {codes.z, codes.w, codes.x, codes.y};
+    uint8_t *target = static_cast<uint8_t *>(data.data) +
+                      te_offset(&data, tile.matrix, tile.first_column + row, 0) + column;
+    if (row < rows && plan.wide_columns) *reinterpret_cast<uint4 *>(target) = codes;
+    if (row < rows && !plan.wide_columns) {
+      store_bytes(target, {codes.x, codes.y}, data.shape[2] - column);
+      store_bytes(target + 8, {codes.z, codes.w}, data.shape[2] - column - 8);
+    }
+  }
+}
+
+template <__nv_fp8_interpretation_t kType, typename T, typename Plan>
+__device__ __forceinline__ void cast_patch(const Plan &plan, const Tile &tile, Patch<T> &patch,
+                                           Shared &shared) {
+  keep_packed(patch);
+  if (te_present(&plan.args.data)) write_rows<kType>(plan, tile, patch, shared);
+  keep_packed(patch);
+  if (te_present(&plan.args.data_t)) stage_columns<kType>(patch, shared);
+}
+
+template <typename T>
+__device__ __forceinline__ void share_column_sums(const Patch<T> &patch, Shared &shared) {
+#pragma unroll
+  for (int j = 0; j < kChunk; j++) {
+    float sum = 0.0F;
+#pragma unroll
+    for (int i = 0; i < kChunk; i++) sum += patch[i][j];
+    sum += __shfl_xor_sync(kAllLanes, sum, kPatchesAcross);
+    if (threadIdx.x % kWarp < kPatchesAcross) shared.sums[threadIdx.x / kWarp][patch_column() + j] = sum;
+  }
+}
+
+__device__ __forceinline__ void write_column_sums(const te_tile_plan &plan, const Tile &tile,
+                                                  const Shared &shared) {
+  const int64_t column = tile.first_column + threadIdx.x;
+  if (threadIdx.x >= TE_TILE || column >= plan.extent.columns) return;
+  float sum = 0.0F;
+#pragma unroll
+  for (int warp = 0; warp < kTileWarps; warp++) sum += shared.sums[warp][threadIdx.x];
+  plan.column_partials[(int64_t{tile.matrix} * plan.row_tiles + tile.row_tile) * plan.extent.columns +
+                       column] = sum;
+}
+
+template <typename T, typename Plan>
+__device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Patch<T> &patch,
+                                          Shared &shared) {
+  if (plan.measured) await_turn();
+  if (plan.block == TE_BLOCK_1X128 || plan.block == TE_BLOCK_1X32) {
+    share_line_amaxes(plan, patch, shared.amaxes);
+    __syncthreads();
+  } else if (plan.block == TE_BLOCK_128X128) {
+    share_tile_amax(patch, shared.amaxes);
+    __syncthreads();
+  }
+  choose_multipliers(plan, tile, shared.amaxes, shared.multipliers);
+  if (plan.observes) share_tile_amax(patch, shared.amaxes);
+  if (plan.column_partials) share_column_sums(patch, shared);
+  __syncthreads();
+  if (element_type(plan.args) == TE_E4M3) {
+    cast_patch<__NV_E4M3>(plan, tile, patch, shared);
+  } else {
+    cast_patch<__NV_E5M2>(plan, tile, patch, shared);
+  }
+  if (te_present(&plan.args.data_t)) {
+    __syncthreads();
+    write_columns(plan, tile, shared);
+  }
+  if (plan.column_partials) write_column_sums(plan, tile, shared);
+  if (plan.observes && threadIdx.x == 0)
+    atomicMax(plan.cells + (plan.flat ? blockIdx.x % TE_FLAT_CELLS : tile.owner), tile_amax(shared.amaxes));
+}
+
+// After a measuring pass only the amaxes are new, so a block reads its tile before it awaits its turn.
+template <typename T, Source kSource, typename Plan>
+__device__ __forceinline__ void cast_block(const Plan &plan, uint32_t block) {
+  __shared__ Shared shared;
+  if (!plan.measured) await_turn();
+  const Tile first = locate_tile(plan, plan.measured ? plan.tiles - 1 - block : block);
+  with_patches<kSource, T>(plan, first,
+                           [&](const Tile &tile, Patch<T> &patch) { cast_tile(plan, tile, patch, shared); });
+  if (!plan.observes) store_outer_scales(plan, block, plan.tiles);
+}
+
+template <typename T, Source kSource, typename Plan>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
+    cast_tiles(const __grid_constant__ Plan plan) {
+  cast_block<T, kSource>(plan, blockIdx.x);
+}
+
+// Blocks are dealt out to the plans in order.
+template <typename Plan>
+struct Joined {
+  Plan plans[TE_MAX_JOINED];
+};
+
+template <typename T, typename Plan>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, Source::kPlain>)
+    cast_joined_tiles(const __grid_constant__ Joined<Plan> joined) {
+  uint32_t block = blockIdx.x;
+  int which = 0;
+  while (block >= joined.plans[which].tiles) block -= joined.plans[which++].tiles;
+  cast_block<T, Source::kPlain>(joined.plans[which], block);
+}
+
+__global__ void write_scales(const __grid_constant__ te_tile_plan plan) {
+  await_turn();
+  store_outer_scales(plan, 0, 1);
+}
+
+// Calls `body` with a value of the input's type, and the plan's source as a constant.
+template <typename Body>
+te_status with_source(const te_tile_plan &plan, const Body &body) {
+  const te_gate &gate = plan.args.gate;
+  return with_float_type(plan.args.input.dtype, [&](auto type) {
+    if (te_present(&gate.gradient))
+      return body(type, std::integral_constant<Source, Source::kGateGradient>{});
+    if (te_present(&gate.up)) return body(type, std::integral_constant<Source, Source::kGate>{});
+    return body(type, std::integral_constant<Source, Source::kPlain>{});
+  });
+}
+
+template <typename T, Source kSource, typename Plan>
+te_status launch_cast(const te_context *context, const Plan &plan) {
+  return launch_chained(context, "cast_tiles", cast_tiles<T, kSource, Plan>, {plan.tiles, kTileThreads},
+                        plan);
+}
+
+// The block of a plan that a UsualPlan can stand for; else the general one.
+te_block_class usual_block(const te_tile_plan &plan) {
+  return plan.wide_rows && plan.wide_columns && !plan.column_partials ? plan.block : TE_BLOCK_GENERAL;
+}
+
+// Each usual plan is one more kernel to compile, so only bfloat16 has them, and gates only the default
+// blocks.
+template <typename T, Source kSource>
+te_status cast(const te_context *context, const te_tile_plan &plan) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    const te_block_class block = usual_block(plan);
+    if (block == TE_BLOCK_MATRIX) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_MATRIX>{plan});
+    if (block == TE_BLOCK_1X128) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_1X128>{plan});
+    if constexpr (kSource == Source::kPlain) {
+      if (block == TE_BLOCK_ROW) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_ROW>{plan});
+      if (block == TE_BLOCK_1X32) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_1X32>{plan});
+      if (block == TE_BLOCK_128X128)
+        return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_128X128>{plan});
+    }
+  }
+  return launch_cast<T, kSource>(context, plan);
+}
+
+template <typename T, typename Plan>
+te_status launch_joined(const te_context *context, const te_tile_plan *plans, int count) {
+  static_assert(sizeof(Joined<Plan>) <= 4096);
+  Joined<Plan> joined{};
+  unsigned blocks = 0;
+  for (int i = 0; i < count; i++) {
+    joined.plans[i] = Plan{plans[i]};
+    blocks += plans[i].tiles;
+  }
+  return launch_chained(context, "cast_joined_tiles", cast_joined_tiles<T, Plan>, {blocks, kTileThreads},
+                        joined);
+}
+
+template <typename T>
+te_status cast_joined(const te_context *context, const te_tile_plan *plans, int count) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    const auto is_per_tensor = [](const te_tile_plan &plan) { return usual_block(plan) == TE_BLOCK_MATRIX; };
+    if (std::all_of(plans, plans + count, is_per_tensor))
+      return launch_joined<T, UsualPlan<TE_BLOCK_MATRIX>>(context, plans, count);
+  }
+  return launch_joined<T, te_tile_plan>(context, plans, count);
+}
+
+}  // namespace
+}  // namespace te
+
+te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *plan) {
+  // With an amax on offer the pass usually has nothing to do, which few blocks find out sooner than many.
+  const unsigned blocks =
+      plan->observes ? te_min(plan->tiles, 4 * te_cuda_device(context).multiprocessors) : plan->tiles;
+  return te::with_source(*plan, [&](auto type, auto source) {
+    return te::launch_chained(context, "measure_tiles",
+                              te::measure_tiles<decltype(type), decltype(source)::value>,
+                              {blocks, te::kTileThreads}, *plan);
+  });
+}
+
+te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count) {
+  return te::with_source(*plans, [&](auto type, auto source) {
+    if (count > 1) return te::cast_joined<decltype(type)>(context, plans, count);
+    return te::cast<decltype(type), decltype(source)::value>(context, *plans);
+  });
+}
+
+te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan) {
+  return te::launch_chained(context, "write_scales", te::write_scales, {1, te::kTileThreads}, *plan);
+}

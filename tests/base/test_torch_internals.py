@@ -1,0 +1,139 @@
+"""Each private API of torch that the package relies on. A failure here names what a new torch has changed."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import transformer_engine_torch as te
+from transformer_engine_torch._base import torch_internals as internals
+
+PACKAGE = Path(te.__file__).parent
+HOOKS = ["forward", "forward_pre", "full_backward", "full_backward_pre"]
+
+
+class Doubling(torch.autograd.Function):
+    taken = None
+
+    @staticmethod
+    def forward(ctx, x):
+        if ctx is not None:
+            ctx.save_for_backward(x)
+        return x.detach() * 2
+
+    @staticmethod
+    def backward(ctx, dy):
+        Doubling.taken = internals.take_saved(ctx)
+        return dy * 2
+
+
+def test_a_missing_api_is_named():
+    with pytest.raises(ImportError, match=r"uses torch\._C\._autograd\.gone, which torch 2\.\S+ lacks"):
+        internals._find("torch._C", "_autograd.gone")
+
+
+def test_fake_tensors_are_recognised():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(1)
+    assert type(fake) is internals.FakeTensor
+    assert (internals.is_fake(fake), internals.is_fake(torch.ones(1))) == (True, False)
+
+
+def test_dispatch_modes_are_counted():
+    with TorchDispatchMode():
+        assert internals.is_traced()
+    assert not internals.is_traced()
+
+
+def test_a_function_applies_without_its_wrapper():
+    x = torch.ones(1, requires_grad=True)
+    assert torch.autograd.grad(internals.apply_eagerly(Doubling, True, x), x) == (2,)
+    assert internals.apply_eagerly(Doubling, False, x).grad_fn is None
+
+
+def test_transforms_are_noticed():
+    x = torch.ones(1)
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.vmap(lambda _: internals.apply_eagerly(Doubling, False, x))(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        internals.apply_eagerly(Doubling, False, forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_backward_knows_whether_it_is_the_last(retains):
+    x = torch.ones(1, requires_grad=True)
+    torch.autograd.grad(Doubling.apply(x), x, retain_graph=retains)
+    assert Doubling.taken == ([x], not retains)
+
+
+def test_versions_rise():
+    x = torch.ones(1)
+    assert internals.version_of(x) < internals.version_of(x.add_(1))
+
+
+def test_a_dtensor_holds_its_shard():
+    from torch.distributed.tensor import DTensor
+
+    assert internals.local_shard(DTensor) is DTensor._local_tensor  # The slot.
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_every_kind_of_hook_is_seen(kind):
+    module = nn.Identity()
+    for register in (
+        getattr(module, f"register_{kind}_hook"),
+        getattr(torch_module, f"register_module_{kind}_hook"),
+    ):
+        assert not internals.is_hooked(module)
+        with register(lambda *arguments: None):
+            assert internals.is_hooked(module)
+
+
+def test_a_load_is_noticed():
+    class Counting(internals.NotifiedOfLoads):
+        loads = 0
+
+        def _after_load(self):
+            self.loads += 1
+
+    model = nn.Sequential(Counting())
+    model.load_state_dict({})
+    assert model[0].loads == 1
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def private_uses(tree, own_names):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in own_names:
+            yield node.attr
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            paths = [f"{getattr(node, 'module', '') or ''}.{alias.name}".strip(".") for alias in node.names]
+            yield from (each for each in paths if each.startswith("torch.") and "._" in each)
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Store):
+            yield node.id if isinstance(node, ast.Name) else node.attr
+
+
+def test_no_other_module_uses_a_private_api():
+    trees = {
+        path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")
+    }
+    own_names = {name for tree in trees.values() for name in defined_names(tree)}
+    own_names |= {"_te", "_te_native"}  # The operators' namespaces.
+    own_names |= {"_replace", "_apply_gate", "_apply_post_expert_norm"}  # Of NamedTuple and transformers.
+    uses = {path: set(private_uses(tree, own_names)) for path, tree in trees.items()}
+    assert uses.pop("_base/torch_internals.py")
+    assert {path: names for path, names in uses.items() if names} == {}

@@ -1,0 +1,20 @@
+"""The budgets of Python calls, which follow host time without a clock."""
+
+import pytest
+import torch
+
+from benchmarks import counts, host
+from benchmarks.targets import BUDGETS
+
+pytest.importorskip("transformers", minversion="5")
+
+
+@pytest.mark.parametrize("name", ["LlamaMLP", "MoE block", "LlamaModel"])
+def test_a_step_keeps_to_its_python_calls(device, name):
+    ours = host.training_step(host.plain_and_converted(name, 1, device)[1], device)
+    assert 0 < counts.python_calls(ours) <= BUDGETS[f"Python calls, {name}"]
+
+
+def test_nodes_are_counted_once_and_leaves_not_at_all():
+    doubled = torch.ones(1, requires_grad=True) * 2
+    assert counts.autograd_nodes(doubled.sin() + doubled) == 3

@@ -1,0 +1,65 @@
+"""The whole-job benchmark's parts, on tiny models. Nothing here is timed."""
+
+import dataclasses
+
+import pytest
+
+import transformer_engine_torch as te
+from benchmarks.jobs import contenders, definitions, kernels, tables, worker
+
+pytest.importorskip("transformers", minversion="5")
+pytest.importorskip("peft")
+
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 32,
+    "vocab_size": 96,
+    "image_size": 32,
+}
+
+
+@pytest.mark.parametrize("name", definitions.JOBS)
+def test_each_job_trains_converted(name):
+    job = definitions.JOBS[name]
+    config = {key: TINY.get(key, value) for key, value in job.config.items()}
+    job = dataclasses.replace(job, config=config, rows=2, length=8)
+    ours = contenders.Contender(lambda model: te.convert(model, min_features=16))
+    model = contenders.prepared_model(job, ours, "cpu", layers=1)
+    before = [each.detach().clone() for each in model.parameters()]
+    assert worker.training_step(model, definitions.make_batch(job, "cpu"), "cpu")().isfinite()
+    changed = {
+        name for (name, now), old in zip(model.named_parameters(), before, strict=True) if (now != old).any()
+    }
+    assert changed
+    assert all("lora" in name for name in changed) == job.lora
+    assert any(layer.converted for layer in te.report(model))
+
+
+def test_the_best_peer_is_the_faster_one_and_brings_its_own_memory():
+    def run(ms, gib):
+        return {"ms": ms, "gib": gib, "kernels": {"te::sm90::fp8_gemm": ms / 2}}
+
+    figures = {
+        "a": {"compiled": run(80, 10), "torchao": run(100, 5), "ours": run(40, 20)},
+        "b": {"compiled": run(90, 10), "torchao": run(80, 40), "ours": run(10, 5)},
+        "lacks a peer": {"compiled": run(1, 1), "ours": run(1, 1)},
+    }
+    assert tables.against_best_peer(figures, "ours") == {"a": (2, 2), "b": (8, 0.125)}
+    assert "| these 2 | 4.00 | 0.50 |" in tables.tables(figures)
+    assert "| a | 20 | 0 | 0 | 0 | 0 | 0 | 0 | 20 | 40 |" in tables.tables(figures)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [
+        ("void te::sm90::(anonymous namespace)::fp8_gemm<te::sm90::Shared<2>>", "FP8 products"),
+        ("nvjet_sm90_qrtst_128x128_128x6_2x1_v_bz_TNT", "FP8 products"),
+        ("nvjet_sm90_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "16-bit products"),
+        ("void te::(anonymous namespace)::cast_tiles<__nv_bfloat16>", "quantize and routing"),
+        ("void cutlass::device_kernel<cute::tuple<>>", "16-bit products"),
+        ("void at::native::vectorized_elementwise_kernel<4>", "the rest"),
+    ],
+)
+def test_kernels_find_their_kind(kernel, kind):
+    assert kernels.kind_of(kernel) == kind

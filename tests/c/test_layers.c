@@ -1,0 +1,234 @@
+/* The layers of layers.h, under a lender that frees what it is given back, and so shows any later use. */
+#include <math.h>
+
+#include "core/layers/layers.h"
+#include "products.h"
+
+enum { RESULTS = 1 + TE_SAVED_PARTS };
+
+typedef struct {
+  void *memory;
+  size_t bytes;
+} loan;
+
+static loan loans[256];
+static size_t lent_bytes, peak_bytes;
+static te_tensor results[RESULTS];
+static int failing_loan = -1; /* Counts down to the request that is refused. */
+
+static void *lend(void *user, size_t bytes) {
+  (void)user;
+  if (failing_loan-- == 0) return NULL;
+  loan *free_slot = loans;
+  while (free_slot->memory) CHECK(++free_slot < loans + LENGTH(loans));
+  CHECK(posix_memalign(&free_slot->memory, 64, bytes ? bytes : 1) == 0);
+  free_slot->bytes = bytes;
+  lent_bytes += bytes;
+  if (lent_bytes > peak_bytes) peak_bytes = lent_bytes;
+  return memset(free_slot->memory, POISON, bytes);
+}
+
+static void reclaim(void *user, const void *memory) {
+  (void)user;
+  loan *found = loans;
+  while (found->memory != memory) CHECK(++found < loans + LENGTH(loans));
+  lent_bytes -= found->bytes;
+  free(found->memory);
+  found->memory = NULL;
+}
+
+static bool allocate_result(void *user, int index, int axes, te_tensor *view) {
+  (void)axes;
+  const int64_t elements = view->shape[0] * view->shape[1] * view->shape[2];
+  view->data = lend(user, (size_t)elements * (view->dtype == TE_U8 ? 1 : sizeof(float)));
+  results[index] = *view;
+  return view->data != NULL;
+}
+
+static te_lender lender(bool reclaims) {
+  memset(results, 0, sizeof results);
+  te_lender made = {cpu_context(), allocate_result, reclaims ? reclaim : NULL};
+  made.context.scratch = lend;
+  return made;
+}
+
+static void end_test(void) {
+  for (int i = 0; i < LENGTH(loans); i++) {
+    if (loans[i].memory) reclaim(NULL, loans[i].memory);
+  }
+  release();
+}
+
+static void take_saved(te_buffer saved[TE_SAVED_PARTS]) {
+  for (int part = 0; part < TE_SAVED_PARTS; part++) {
+    const te_tensor *buffer = &results[1 + part];
+    saved[part] = (te_buffer){buffer->data, buffer->dtype == TE_NONE ? -1 : buffer->shape[2]};
+  }
+}
+
+static te_layer layer_of(te_layer_kind kind, te_recipe recipe) {
+  return (te_layer){
+      kind,
+      recipe,
+      TE_F32,
+      {TE_F32, TE_F32, kind == TE_LINEAR ? TE_NONE : TE_F32, kind == TE_LINEAR ? TE_NONE : TE_F32}};
+}
+
+static te_cast pow2(te_dtype element, int64_t rows, int64_t columns) {
+  return (te_cast){element, {rows, columns, TE_SCALE_POW2}};
+}
+
+static te_recipe per_tensor(void) {
+  const te_casts casts = {pow2(TE_E4M3, 0, 0), pow2(TE_E4M3, 0, 0)};
+  return (te_recipe){casts, casts, casts};
+}
+
+static te_quantized plain(te_tensor values) { return (te_quantized){.data = values}; }
+
+/* ---- The linear layer ---- */
+
+enum { TOKENS = 137, WIDTH = 150, FEATURES = 131 };
+
+static void check_linear(te_recipe recipe, te_quantized weight, te_tensor values) {
+  const te_layer layer = layer_of(TE_LINEAR, recipe);
+  const te_tensor x = integers(TOKENS, WIDTH);
+  te_linear_gradient_inputs back = {integers(TOKENS, FEATURES), weight, 1, WIDTH};
+  te_lender host = lender(true);
+  int64_t bytes[TE_SAVED_PARTS];
+  CHECK_OK(te_forward_linear(&host, &layer, (te_linear_inputs){x, weight}));
+  check_product(results[0], x, values);
+  take_saved(back.saved);
+  CHECK_OK(te_saved_bytes(&layer, (te_layer_sizes){1, TOKENS, WIDTH}, bytes));
+  for (int part = 0; part < TE_SAVED_PARTS; part++) CHECK(bytes[part] == back.saved[part].bytes);
+  host = lender(true);
+  CHECK_OK(te_backward_linear(&host, &layer, back));
+  check_product(results[0], back.dy, transposed(values));
+  check_product(results[1], transposed(back.dy), transposed(x));
+  end_test();
+}
+
+static void test_six_different_formats(void) {
+  const te_recipe recipe = {{pow2(TE_E4M3, 1, 128), pow2(TE_E5M2, 0, 0)},
+                            {pow2(TE_E5M2, 1, 0), pow2(TE_E4M3, 128, 128)},
+                            {{TE_E4M3, {1, 32, TE_SCALE_E8M0}}, pow2(TE_E4M3, 3, 5)}};
+  const te_tensor weight = integers(FEATURES, WIDTH);
+  check_linear(recipe, plain(weight), weight);
+}
+
+static void test_a_weight_that_is_fp8_already(void) {
+  const te_context context = cpu_context();
+  const te_quantize_args args = {sizeof args,
+                                 integers(FEATURES, WIDTH),
+                                 {128, 64, TE_SCALE_POW2},
+                                 new_tensor(TE_E4M3, 1, FEATURES, WIDTH),
+                                 new_tensor(TE_F32, 1, 2, 3)};
+  CHECK_OK(te_quantize(&context, &args));
+  check_linear(per_tensor(), (te_quantized){args.data, args.scale, args.format}, args.input);
+}
+
+static void test_bad_layers_allocate_no_result(void) {
+  const te_lender host = lender(true);
+  const te_linear_inputs good = {integers(4, 6), plain(integers(5, 6))};
+  te_layer layers[6];
+  for (int i = 0; i < LENGTH(layers); i++) layers[i] = layer_of(TE_LINEAR, per_tensor());
+  layers[0].kind = TE_EXPERTS;
+  layers[1].recipe.weight_gradient.b.element = TE_BF16;
+  layers[2].recipe.input_gradient.a.format.block_rows = -1;
+  layers[3].dtype = TE_I32;
+  layers[4].delayed = true;
+  layers[5].kind = TE_GROUPED_LINEAR;
+  for (int i = 0; i < LENGTH(layers); i++)
+    CHECK(te_forward_linear(&host, &layers[i], good).code == TE_INVALID);
+  for (int i = 0; i < RESULTS; i++) CHECK(results[i].dtype == TE_NONE);
+  end_test();
+}
+
+/* ---- The MLPs ---- */
+
+enum { ROWS = 512, NARROW = 16, INNER = 256, EXPERTS = 2, TOP_K = 2 };
+
+typedef struct {
+  te_tensor x, dy, index, probs;
+  te_mlp_weights weights;
+  te_experts experts;
+} mlp_case;
+
+static te_quantized stacked(int64_t rows, int64_t columns) {
+  te_tensor t = integers(EXPERTS * rows, columns);
+  return plain((te_tensor){t.data, TE_F32, {EXPERTS, rows, columns}, {rows * columns, columns, 1}});
+}
+
+/* Some ids name no expert, so that rows lie past the last group. */
+static mlp_case new_mlp_case(void) {
+  mlp_case c = {
+      integers(ROWS, NARROW),
+      integers(ROWS, NARROW),
+      new_tensor(TE_I32, 1, ROWS, TOP_K),
+      integers(ROWS, TOP_K),
+      {plain(integers(INNER, NARROW)), plain(integers(INNER, NARROW)), plain(integers(NARROW, INNER))}};
+  for (int i = 0; i < ROWS * TOP_K; i++) ((int32_t *)c.index.data)[i] = random_below(EXPERTS + 1);
+  c.experts = (te_experts){c.x, stacked(2 * INNER, NARROW), stacked(NARROW, INNER), TOP_K};
+  return c;
+}
+
+/* Leaves the gradients in `results`, and backward's peak in `peak_bytes`. */
+static te_status mlp_step(te_layer_kind kind, const mlp_case *c, bool reclaims, bool spends) {
+  te_layer layer = layer_of(kind, per_tensor());
+  te_lender host = lender(reclaims);
+  te_buffer saved[TE_SAVED_PARTS];
+  const te_status status = kind == TE_EXPERTS
+                               ? te_forward_experts(&host, &layer, c->experts, c->index, c->probs)
+                               : te_forward_mlp(&host, &layer, c->x, c->weights);
+  if (status.code != TE_OK) return status;
+  take_saved(saved);
+  host = lender(reclaims);
+  layer.spends_saved = spends;
+  const size_t before = peak_bytes = lent_bytes;
+  const te_status last = kind == TE_EXPERTS ? te_backward_experts(&host, &layer, c->experts, c->dy, saved)
+                                            : te_backward_mlp(&host, &layer, c->dy, c->weights, saved);
+  peak_bytes -= before;
+  return last;
+}
+
+static void test_giving_back_lowers_the_peak_and_changes_nothing(te_layer_kind kind) {
+  const mlp_case c = new_mlp_case();
+  te_tensor expected[TE_MAX_OPERANDS];
+  CHECK_OK(mlp_step(kind, &c, false, false));
+  memcpy(expected, results, sizeof expected);
+  for (int spends = 0; spends < 2; spends++) {
+    const size_t higher_peak = peak_bytes;
+    CHECK_OK(mlp_step(kind, &c, true, spends));
+    CHECK(peak_bytes < higher_peak);
+    for (int i = 0; i < TE_MAX_OPERANDS; i++) {
+      const int64_t elements = expected[i].shape[0] * expected[i].shape[1] * expected[i].shape[2];
+      CHECK(elements > 0 && memcmp(results[i].data, expected[i].data, (size_t)elements * sizeof(float)) == 0);
+      for (int64_t j = 0; j < elements; j++)
+        CHECK(fabsf(((const float *)results[i].data)[j]) < 1e20F); /* No poison. */
+    }
+  }
+  end_test();
+}
+
+static void test_any_allocation_may_fail(te_layer_kind kind) {
+  te_code code = TE_NO_MEMORY;
+  int failures = 0;
+  for (; code == TE_NO_MEMORY; failures++) {
+    const mlp_case c = new_mlp_case();
+    failing_loan = failures;
+    code = mlp_step(kind, &c, true, true).code;
+    end_test();
+  }
+  CHECK(code == TE_OK && failures > 10 && failing_loan >= 0);
+  failing_loan = -1;
+}
+
+int main(void) {
+  test_six_different_formats();
+  test_a_weight_that_is_fp8_already();
+  test_bad_layers_allocate_no_result();
+  for (int kind = TE_GATED_MLP; kind <= TE_EXPERTS; kind++) {
+    test_giving_back_lowers_the_peak_and_changes_nothing((te_layer_kind)kind);
+    test_any_allocation_may_fail((te_layer_kind)kind);
+  }
+  return 0;
+}

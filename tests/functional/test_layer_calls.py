@@ -1,0 +1,149 @@
+"""What holds for every layer, because each is one native call each way."""
+
+import contextlib
+
+import pytest
+import torch
+from common import RECIPES, STATELESS, assert_same_bits, leaf, skip_if_pinned_away_from, step, uneven
+from layer_kinds import KINDS, function_of, operands_of, run
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import transformer_engine_torch as te
+from transformer_engine_torch._functional import layer_call
+
+every_kind = pytest.mark.parametrize("kind", KINDS)
+OPERATORS = {"gated_mlp": "mlp", "moe_mlp": "experts"}
+
+
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+def case_of(kind, device, recipe=None, tokens=40):
+    function, (leaves, others) = function_of(kind, recipe), operands_of(kind, tokens, device)
+    return function, leaves, others, torch.randn_like(function(*leaves, *others))
+
+
+@every_kind
+@pytest.mark.parametrize("way", ["eager", "traced", pytest.param("compiled", marks=pytest.mark.heavy)])
+def test_a_step_is_two_native_calls(kind, way):
+    function, *arguments = case_of(kind, "cpu")
+    if way == "compiled":
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+        run(function, *arguments)
+    with Watching() if way == "traced" else contextlib.nullcontext(), torch.profiler.profile() as profile:
+        run(function, *arguments)
+    layer = "_te_native::" + OPERATORS.get(kind, "linear")
+    names = [event.name for event in profile.events() if event.name.startswith("_te_native")]
+    assert names == [f"{layer}_forward", f"{layer}_backward"]
+
+
+@every_kind
+@pytest.mark.parametrize("recipe", STATELESS)
+def test_a_checkpoint_may_run_forward_traced_and_recompute_eagerly(device, kind, recipe):
+    function, leaves, others, dy = case_of(kind, device, RECIPES[recipe])
+    with Watching():
+        y = checkpoint(function, *leaves, *others, use_reentrant=False)
+    assert_same_bits(step(lambda: y, leaves, dy), run(function, leaves, others, dy))
+
+
+@every_kind
+def test_a_repeated_call_is_not_checked_again(kind, monkeypatch):
+    function, *arguments = case_of(kind, "cpu")
+    monkeypatch.setattr(layer_call, "_new_call", None)
+    run(function, *arguments)
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", torch.float16),
+        pytest.raises(TypeError, match="not callable"),
+    ):
+        run(function, *arguments)
+
+
+@every_kind
+@pytest.mark.parametrize("offset", [1, 8])
+def test_saved_buffers_may_come_back_anywhere(device, kind, offset):
+    def packed(tensor):
+        if tensor.dtype != torch.uint8:
+            return tensor
+        return tensor.new_empty(tensor.numel() + offset)[offset:].copy_(tensor)
+
+    case = case_of(kind, device)
+    expected = run(*case)
+    with torch.autograd.graph.saved_tensors_hooks(packed, lambda tensor: tensor):
+        assert_same_bits(run(*case), expected)
+
+
+@every_kind
+def test_a_saved_buffer_that_was_cut_is_refused(kind):
+    case = case_of(kind, "cpu")
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t[:-1] if t.dtype == torch.uint8 else t, lambda t: t
+    )
+    with hooks, pytest.raises((ValueError, RuntimeError), match="a saved buffer has"):
+        run(*case)
+
+
+@pytest.mark.parametrize("kind", ["linear", "gated_mlp"])
+def test_leading_axes_may_have_any_strides(device, kind):
+    function, (_, *weights), _, dy = case_of(kind, device)
+    x, dy = (uneven((3, 1, 4, 5, size), device, torch.bfloat16) for size in (136, dy.shape[-1]))
+    expected = run(function, [x.requires_grad_(), *weights], [], dy)
+    for arranged in (
+        lambda t: t.transpose(0, 3).contiguous().transpose(0, 3),
+        lambda t: torch.cat([t, t], 3)[:, :, :, :5],
+        lambda t: torch.cat([t, t], 4)[..., : t.shape[4]],
+    ):
+        view = arranged(x.detach()).requires_grad_()
+        assert_same_bits(run(function, [view, *weights], [], arranged(dy)), expected)
+
+
+@pytest.mark.parametrize("kind", ["linear", "gated_mlp"])
+def test_the_output_may_be_changed_in_place(device, kind):
+    function, leaves, _, dy = case_of(kind, device)
+    expected = step(lambda: function(*leaves).relu(), leaves, dy)
+    assert_same_bits(step(lambda: function(*leaves).relu_(), leaves, dy), expected)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_jit_trace_takes_other_token_counts(device, mode):
+    layer, x = te.Linear(32, 8, device=device), uneven((2, 4, 32), device)
+    with mode():
+        traced = torch.jit.trace(layer, uneven((2, 10, 32), device), check_trace=False)
+        assert_same_bits(traced(x), layer(x))
+
+
+@pytest.mark.parametrize("kind", ["linear", "gated_mlp"])
+def test_vmap_is_refused_even_where_no_gradient_shows(kind):
+    function, (x, *weights), _, _ = case_of(kind, "cpu")
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.vmap(lambda row: function(row, *[each.detach() for each in weights]))(x)
+
+
+def test_running_out_of_memory_raises_torchs_error(device):
+    one, weight = torch.ones(1, 1, device=device), leaf((1 << 12, 1 << 10), device)
+    words = r"CUDA out of memory\." if device == "cuda" else r"out of memory\."
+    with pytest.raises(torch.OutOfMemoryError, match=words):
+        te.linear(one.expand(1 << 40, 1 << 10), weight)
+    with pytest.raises((ValueError, RuntimeError), match="a layer has a size of"):
+        te.linear(one.expand(1 << 52, 1 << 10), weight)
+
+
+@pytest.mark.cuda
+@pytest.mark.heavy
+@pytest.mark.parametrize(("kind", "launches"), [("linear", 7), ("gated_mlp", 20)])
+def test_small_operands_share_their_launches(kind, launches):
+    function, (x, *weights), _, dy = case_of(kind, "cuda", tokens=200)
+    leaves = [x, weights[0]] if kind == "linear" else [x, *weights]
+    arguments = (function, leaves, [None] if kind == "linear" else [], dy)
+    skip_if_pinned_away_from("auto")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run(*arguments)
+        torch.cuda.synchronize()
+    kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert 0 < len(kernels) <= launches, kernels

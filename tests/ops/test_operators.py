@@ -1,0 +1,93 @@
+"""The operators against what torch asks of them, and their fake kernels against the real ones."""
+
+import copy
+import random
+
+import pytest
+import torch
+from common import RECIPES, STATELESS, bits, leaf
+from layer_kinds import KINDS, function_of, operands_of
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import transformer_engine_torch as te
+from transformer_engine_torch._ops import registry
+
+LAYER_OPERATORS = {
+    f"{layer}_{way}" for layer in ("linear", "mlp", "experts") for way in ("forward", "backward")
+}
+
+
+class Recorder(TorchDispatchMode):
+    """Collects one call of each of this library's operators for each choice of optional arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace in ("_te", "_te_native"):
+            copies = copy.deepcopy([each.detach() if torch.is_tensor(each) else each for each in args])
+            self.calls.setdefault((op, *[each is None for each in args]), (op, copies))
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("traced", [True, False], ids=["functional", "native"])
+def test_every_operator_passes_opcheck(device, traced, monkeypatch):
+    """On the arguments that the layers really pass. Routing has its own such test."""
+    monkeypatch.setattr(registry, "is_traced", lambda: traced)
+    with Recorder() as recorder:
+        for kind, recipe in zip(KINDS, ["current", "block", "row", "mxfp8", "block"], strict=True):
+            leaves, others = operands_of(kind, 40, device)
+            function_of(kind, RECIPES[recipe])(*leaves, *others).sum().backward()
+        ones = te.quantize(torch.ones(4, 4, device=device))
+        te.gemm(ones, ones.dequantize())
+        layer = te.Linear(8, 8, device=device, recipe=te.DelayedScaling(), fuse_wgrad_accumulation=True)
+        layer.weight.main_grad = torch.zeros_like(layer.weight)
+        layer(leaf((4, 8), device)).sum().backward()
+    monkeypatch.undo()
+    # opcheck looks for mutation with allclose, which FP8 tensors lack.
+    monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
+    names = {op._opname for op, _ in recorder.calls.values()} - {"send_sizes"}
+    assert names == {"quantize", "dequantize", "gemm", *LAYER_OPERATORS}
+    for op, arguments in recorder.calls.values():
+        # Saved buffers have unwritten gaps, so two runs differ. test_compile.py compares what they mean.
+        compares = () if op._opname.endswith("forward") else ("test_aot_dispatch_dynamic",)
+        torch.library.opcheck(op, tuple(arguments), test_utils=("test_schema", "test_faketensor", *compares))
+
+
+def layout(tensor):
+    """With each symbolic size at the value that it stands for. A stride counts only on an axis that steps."""
+    if tensor is None:
+        return None
+    sizes = [int(size) for size in tensor.shape]
+    return (
+        tensor.dtype,
+        sizes,
+        [int(step) for step, size in zip(tensor.stride(), sizes, strict=True) if size > 1],
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(4))
+def test_symbolic_sizes_are_the_real_ones(kind, seed):
+    """The core's saved sizes must be affine for this to hold."""
+    rng = random.Random(seed)
+    for recipe in STATELESS:
+        sizes = {"width": rng.randint(2, 300), "inner": rng.randint(2, 150), "matrices": rng.randint(2, 5)}
+        leaves, others = operands_of(kind, rng.randint(7, 400), "cpu", **sizes)
+        for each in rng.sample(leaves, rng.randrange(len(leaves))):
+            each.requires_grad_(False)
+        with Recorder() as recorder:
+            function_of(kind, RECIPES[recipe])(*leaves, *others).sum().backward()
+        calls = [call for call in recorder.calls.values() if call[0]._opname in LAYER_OPERATORS]
+        assert len(calls) == 2
+        for op, arguments in calls:
+            mode = FakeTensorMode(shape_env=ShapeEnv())
+            fakes = [mode.from_tensor(each) if torch.is_tensor(each) else each for each in arguments]
+            assert isinstance(fakes[0].shape[0], torch.SymInt)
+            with mode:
+                promised = op(*fakes)
+            assert list(map(layout, promised)) == list(map(layout, op(*arguments)))

@@ -1,0 +1,122 @@
+"""What a user meets first: importing, and building, on a machine that may lack something."""
+
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+
+import transformer_engine_torch as te
+from transformer_engine_torch._base.extension import extension
+
+PACKAGE = Path(te.__file__).parent
+SETUP = Path(__file__).parents[2] / "setup.py"
+IMPORT = "import transformer_engine_torch as te"
+
+
+def run_python(code, folder, **variables):
+    """The package in `folder` is the one that `code` imports."""
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.fixture
+def record(tmp_path):
+    """The build record in a copy of the package."""
+    return shutil.copytree(PACKAGE, tmp_path / PACKAGE.name) / "_C.json"
+
+
+def test_imports_and_runs_on_the_cpu_without_starting_cuda():
+    code = f"""
+import torch
+def cuda_libraries():
+    return {{line.split()[-1] for line in open("/proc/self/maps") if "/libcu" in line}}
+before = cuda_libraries()
+{IMPORT}
+te.linear(torch.ones(2, 3), torch.ones(4, 3))
+assert not torch.cuda.is_initialized()
+assert cuda_libraries() == before, cuda_libraries() - before
+"""
+    result = run_python(code, PACKAGE.parent, CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_torch_that_is_too_old_is_named():
+    result = run_python(f"import torch; torch.__version__ = '2.9.1+cu128'; {IMPORT}", PACKAGE.parent)
+    assert "ImportError: transformer_engine_torch needs torch 2.10 or later; found 2.9.1" in result.stderr
+
+
+@pytest.mark.parametrize("stable", [False, True], ids=["classic", "stable"])
+def test_only_a_classic_build_is_tied_to_its_torch(record, tmp_path, stable):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"stable": stable, "torch": "2.99.0"}))
+    result = run_python(IMPORT, tmp_path)
+    assert (result.returncode == 0) == stable, result.stderr
+    assert stable or f"was made for torch 2.99.0, but torch {torch.__version__} is running" in result.stderr
+
+
+def test_an_unbuilt_checkout_says_how_to_build(record, tmp_path):
+    record.unlink()
+    assert "is not built; run `make build`" in run_python(IMPORT, tmp_path).stderr
+
+
+def test_a_cpu_only_build_says_so(monkeypatch):
+    monkeypatch.setattr(extension, "with_cuda", False)
+    assert te.build_info()["cuda"] is False
+    with pytest.raises(ValueError, match="built CPU-only"):
+        te.support(None, "cuda")
+
+
+@pytest.mark.skipif(
+    te.build_info()["cuda"] or not torch.cuda.is_available(), reason="needs a GPU and a CPU-only build"
+)
+def test_a_cpu_only_build_refuses_a_cuda_tensor():
+    with pytest.raises(RuntimeError, match=r"cuda:0.*built CPU-only"):
+        te.quantize(torch.ones(2, 2, device="cuda"))
+
+
+@pytest.fixture
+def setup(monkeypatch, tmp_path):
+    """The names in setup.py, on a machine without nvcc."""
+    pytest.importorskip("setuptools")
+    for name in ("TE_WITH_CUDA", "TE_WITH_STABLE_ABI", "TE_CUDA_ARCHS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("TE_BUILD_DIR", str(tmp_path))
+    return runpy.run_path(str(SETUP))
+
+
+def test_without_nvcc_the_build_is_cpu_only_and_says_so(setup, monkeypatch, capsys, tmp_path):
+    pytest.importorskip("pybind11")
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: subprocess.CompletedProcess(command, 0))
+    setup["Build"]().run()
+    assert "building CPU-only" in capsys.readouterr().err
+    assert "-DTE_WITH_CUDA=0" in (tmp_path / "build.ninja").read_text()
+
+
+def test_the_build_names_a_torch_that_is_too_old(setup, monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda name: "2.9.1")
+    with pytest.raises(SystemExit, match=r"torch 2\.10 or later is needed; found 2\.9\.1"):
+        setup["Build"]()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"), [("TE_WITH_CUDA", "1", "no nvcc"), ("TE_WITH_STABLE_ABI", "yes", "0 or 1")]
+)
+def test_a_setting_that_cannot_be_met_stops_the_build(setup, monkeypatch, name, value, words):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit, match=f"{name}.*{words}"):
+        setup["Build"]()
+
+
+def test_architectures_take_the_usual_spellings(setup, monkeypatch):
+    monkeypatch.setenv("TE_CUDA_ARCHS", "8.0, sm_90;90a")
+    assert setup["cuda_archs"]() == ["80", "90a"]
+    monkeypatch.setenv("TE_CUDA_ARCHS", "75")
+    with pytest.raises(SystemExit, match="from 80 on"):
+        setup["cuda_archs"]()

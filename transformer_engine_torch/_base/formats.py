@@ -1,0 +1,48 @@
+"""Formats, as users write them and as the operators take them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .checks import FP8, check_count, check_dtype
+
+SCALE_KINDS = ("fp32", "pow2", "e8m0")  # In the order of te_scale_kind.
+E8M0 = SCALE_KINDS.index("e8m0")
+
+
+@dataclass(frozen=True)
+class Format:
+    """An FP8 element type, the block that shares a scale (`None` is a whole axis), and the kind of scale."""
+
+    dtype: torch.dtype = torch.float8_e4m3fn
+    block: tuple[int | None, int | None] = (None, None)
+    scale: str = "fp32"
+
+    def __post_init__(self) -> None:
+        check_dtype("dtype", self.dtype, FP8)
+        if not isinstance(self.block, (tuple, list)):
+            raise TypeError(f"block is {self.block!r}; it must be a pair of integers or None")
+        if len(self.block) != 2:
+            raise ValueError(f"block is {self.block!r}; it must have two sides")
+        sides = [None if side is None else check_count("a side of block", side, 1) for side in self.block]
+        object.__setattr__(self, "block", tuple(sides))
+        if self.scale not in SCALE_KINDS:
+            raise ValueError(f"scale is {self.scale!r}; it must be one of {SCALE_KINDS}")
+
+
+class Cast(NamedTuple):
+    """A format in the core's terms: 0 is a whole axis, and `kind` indexes SCALE_KINDS."""
+
+    dtype: torch.dtype
+    rows: int
+    columns: int
+    kind: int
+
+
+def cast_of(format: Format) -> Cast:
+    return Cast(format.dtype, format.block[0] or 0, format.block[1] or 0, SCALE_KINDS.index(format.scale))
+
+
+def block_count(extent: int, side: int) -> int:
+    return (extent + side - 1) // side if side else 1

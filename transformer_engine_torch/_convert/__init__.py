@@ -1,0 +1,1 @@
+"""Converting a model in place, undoing that, and reporting on it."""

@@ -1,0 +1,122 @@
+"""Changing a live module's class, which keeps its parameters, its hooks and every reference to it.
+
+FSDP2 and parametrizations do the same, and expect their class to stay outermost. So the class that is
+replaced is the one inside theirs.
+"""
+
+import abc
+import copyreg
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Generic
+
+from torch import nn
+
+from .._distributed.fsdp import is_fully_sharded
+from .huggingface.conventions import WRAPPED_FORWARD, forward_slot
+
+Subclass = tuple[tuple[type, ...], dict[str, Any]]  # Its bases and its attributes.
+BUILDERS: dict[str, Callable[[Any], Subclass]] = {}  # By kind, from the table of rules.
+
+_CLASS_HOOKS = ("__init_subclass__", "__reduce__", "__reduce_ex__")
+
+
+def _is_wrapper(cls: type) -> bool:
+    if len(cls.__bases__) == 2:
+        return is_fully_sharded(cls.__bases__[0]) and not issubclass(cls.__bases__[0], nn.Module)
+    return cls.__module__ == "torch.nn.utils.parametrize" and cls.__name__.startswith("Parametrized")
+
+
+def own_class(module: nn.Module) -> Any:
+    """The module's class, inside those of FSDP2 and parametrizations."""
+    cls: type = type(module)
+    while _is_wrapper(cls):
+        cls = cls.__bases__[-1]
+    return cls
+
+
+def original_class(module: nn.Module) -> Any:
+    """As `own_class`, and inside one made by `derived_class`."""
+    cls = own_class(module)
+    return vars(cls).get("_te_original", cls)
+
+
+def kind_of(cls: type) -> str | None:
+    """The kind that `derived_class` made the class for, if it did."""
+    return vars(cls).get("_te_kind")
+
+
+def original_forward(module: nn.Module) -> object:
+    """The `forward` of `original_class`; None for a scripted module, whose class has none to give."""
+    return getattr(original_class(module), "forward", None)
+
+
+def _subclasses(cls: type) -> list[type]:
+    """A class holds these weakly, so looking among them is a cache that keeps nothing alive."""
+    return type.__subclasses__(cls)
+
+
+def _rebased(cls: type, inner: type) -> type:
+    if not _is_wrapper(cls):
+        return inner
+    bases = (*cls.__bases__[:-1], _rebased(cls.__bases__[-1], inner))
+    shared = len(bases) > 1  # A parametrized class holds one module's properties.
+    twins = [each for each in _subclasses(bases[-1]) if shared and each.__bases__ == bases]
+    return twins[0] if twins else type(cls.__name__, bases, dict(vars(cls)))
+
+
+def is_class_forward(module: nn.Module, method: object) -> bool:
+    return (
+        isinstance(method, MethodType)
+        and method.__self__ is module
+        and method.__func__ is type(module).forward
+    )
+
+
+def follows_class(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's `forward`, and will do so after `set_class`."""
+    state, slot = vars(module), forward_slot(module)
+    return slot not in state or is_class_forward(module, state[slot])
+
+
+def set_class(module: nn.Module, cls: type) -> None:
+    if own_class(module) is cls:
+        return
+    bound = [
+        slot for slot in ("forward", WRAPPED_FORWARD) if is_class_forward(module, vars(module).get(slot))
+    ]
+    module.__class__ = _rebased(type(module), cls)
+    for slot in bound:
+        vars(module)[slot] = MethodType(type(module).forward, module)
+
+
+def can_derive(cls: type) -> bool:
+    """False if making a subclass would run the class's own code, or if it pickles in its own way."""
+    bases = [base for base in cls.__mro__ if base not in (object, Generic)]
+    hooked = any(name in vars(base) for base in bases for name in _CLASS_HOOKS)
+    return type(cls) in (type, abc.ABCMeta) and not hooked
+
+
+def derived_class(kind: str, original: type) -> type:
+    """The one subclass of a kind. It has the original's name, by which other tools recognise modules."""
+    for each in _subclasses(original):
+        if kind_of(each) == kind:
+            return each
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        reduced: Any = object.__reduce_ex__(self, max(protocol, 2))
+        if type(self) is derived and reduced[0] is copyreg.__newobj__:  # type: ignore[attr-defined]
+            return _new_converted, (kind, original), *reduced[2:]
+        return reduced
+
+    bases, attributes = BUILDERS[kind](original)
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    marks = {"_te_kind": kind, "_te_original": original, "__reduce_ex__": reduce}
+    derived = type(original.__name__, bases, {**attributes, **names, **marks})
+    return derived
+
+
+def _new_converted(kind: str, original: type) -> nn.Module:
+    """Stored models call this as an attribute of the package. Its name and arguments never change."""
+    cls: Any = derived_class(kind, original)
+    return cls.__new__(cls)

@@ -1,0 +1,87 @@
+"""Converting a dense layer and back, by changing its class: `nn.Linear` and its subclasses."""
+
+from abc import abstractmethod
+from typing import Any
+
+from torch import nn
+
+from .._functional.recipes import DENSE_DEFAULT
+from .._layers.linear import Linear
+from ..recipe import Recipe
+from .class_swap import (
+    Subclass,
+    can_derive,
+    derived_class,
+    follows_class,
+    original_class,
+    own_class,
+    set_class,
+)
+from .rule import LayerRule
+
+# Present on each layer that `convert` changed: the recipe that it was built with, or None if it had none.
+_OWN_RECIPE = "_te_own_recipe"
+
+
+class DenseRule(LayerRule):
+    default_recipe = DENSE_DEFAULT
+    weight_names = ("weight", "bias")
+
+    @abstractmethod
+    def base(self) -> Any:
+        """The class whose `forward` the rule replaces, as `isinstance` takes it."""
+
+    def matches(self, module: nn.Module) -> bool:
+        return isinstance(module, self.base())
+
+    def obstacle(self, layer: Any) -> str:
+        cls = own_class(layer)
+        if cls.forward is not self.base().forward:
+            return f"{cls.__name__} has its own forward"
+        if not follows_class(layer):
+            return "its forward was replaced"
+        return "" if can_derive(cls) else f"{cls.__name__} cannot be subclassed safely"
+
+    def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
+        state, cls = vars(layer), own_class(layer)
+        if self.is_applied(layer):
+            state.setdefault(_OWN_RECIPE, layer.recipe)
+        else:
+            set_class(layer, Linear if cls is nn.Linear else derived_class(self.kind, cls))
+            state[_OWN_RECIPE] = None
+        state["recipe"] = recipe
+        state.pop("_amax_history", None)
+
+    def undo(self, layer: Any) -> bool:
+        """A wrapper that holds on to the layer's FP8 `forward` keeps it converted."""
+        state = vars(layer)
+        if _OWN_RECIPE not in state:
+            return True
+        if state[_OWN_RECIPE] is not None:
+            state["recipe"] = state[_OWN_RECIPE]
+        elif follows_class(layer):
+            set_class(layer, nn.Linear if own_class(layer) is Linear else original_class(layer))
+            state.pop("recipe", None)
+            state.pop("fuse_wgrad_accumulation", None)
+        else:
+            return False
+        del state[_OWN_RECIPE]
+        state.pop("_amax_history", None)
+        return True
+
+
+class LinearRule(DenseRule):
+    kind = "linear"
+    holds_history = True
+
+    def base(self) -> Any:
+        return nn.Linear
+
+    def subclass(self, original: Any) -> Subclass:
+        return (original, Linear), {}  # The subclass's own methods come first.
+
+    def is_applied(self, module: Any) -> bool:
+        return isinstance(module, Linear)
+
+    def smaller_side(self, layer: Any) -> int:
+        return min(layer.in_features, layer.out_features)

@@ -1,0 +1,179 @@
+"""Hugging Face mixture-of-experts modules, run through transformers' `ExpertsInterface`.
+
+Such a module looks up its implementation in `self.config`, which the whole model, and maybe others, share. A
+converted one gets a view of that config which names ours.
+"""
+
+import contextlib
+import importlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor
+from ..._distributed.tensor_parallel import is_distributed
+from ..._functional.linear import grouped_linear
+from ..._functional.moe_mlp import moe_mlp
+from ..._functional.recipes import GROUPED_DEFAULT
+from ..._functional.routing import moe_unpermute
+from ..._functional.routing_autograd import permute_rows
+from ..._ops.routing import route_top_k
+from ...recipe import Recipe
+from ..activations import activation_name, activation_obstacle
+from ..class_swap import follows_class, is_class_forward
+from ..rule import LayerRule, fusion_note
+
+_MOE = "transformers.integrations.moe"
+_IMPLEMENTATION = "_transformer_engine_torch"
+_DEFAULT_GATE = "_default_apply_gate"
+_LAYOUT = ("config", "has_gate", "has_bias", "is_transposed")
+
+
+class _ExpertsConfig:
+    """Reads and writes go to the real config, except that the experts implementation always reads as ours.
+
+    Stored models call this as an attribute of the package. Its name and arguments never change.
+    """
+
+    _experts_implementation = _IMPLEMENTATION
+    _te_config: Any
+    _te_fuse: bool
+
+    def __init__(self, config: Any, fuse: bool) -> None:
+        vars(self).update(_te_config=config, _te_fuse=fuse)
+        importlib.import_module(_MOE).ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _experts_forward)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_te_")):
+            raise AttributeError(name)
+        return getattr(self._te_config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._te_config, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._te_config, self._te_fuse)
+
+
+def _captured(function: Any) -> list[Any]:
+    values = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # An empty cell.
+            values.append(cell.cell_contents)
+    return values
+
+
+class ExpertsRule(LayerRule):
+    default_recipe = GROUPED_DEFAULT
+    weight_names = tuple(
+        name + end for name in ("gate_up_proj", "up_proj", "down_proj") for end in ("", "_bias")
+    )
+
+    def matches(self, module: nn.Module) -> bool:
+        """Includes those that cannot be converted, so that `report` can say why."""
+        if _MOE in sys.modules and all(name in vars(module) for name in _LAYOUT):
+            return True
+        cls = type(module)
+        named = cls.__module__.startswith("transformers") and cls.__name__.endswith("Experts")
+        return named and any(weight.dim() == 3 for weight in module.parameters(recurse=False))
+
+    def obstacle(self, module: Any) -> str:
+        """Why the module would not call an implementation that we register."""
+        interface = getattr(sys.modules.get(_MOE), "ALL_EXPERTS_FUNCTIONS", module)
+        dispatches = any(value is interface for value in _captured(type(module).forward))
+        if not dispatches or not all(name in vars(module) for name in _LAYOUT):
+            return "its forward does not go through transformers' ExpertsInterface"
+        wraps = any(is_class_forward(module, value) for value in _captured(vars(module).get("forward")))
+        return "" if follows_class(module) or wraps else "its forward was replaced"
+
+    def is_applied(self, module: Any) -> bool:
+        return isinstance(vars(module).get("config"), _ExpertsConfig)
+
+    def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
+        config = layer.config._te_config if self.is_applied(layer) else layer.config
+        vars(layer).update(config=_ExpertsConfig(config, fuse), recipe=recipe)
+
+    def undo(self, module: Any) -> bool:
+        state = vars(module)
+        state["config"] = state["config"]._te_config
+        del state["recipe"]
+        return True
+
+    def notes(self, module: Any, gathered: bool) -> dict[int, str]:
+        return (
+            {id(module): fusion_note("moe_mlp", _fusion_obstacle(module))} if self.is_applied(module) else {}
+        )
+
+
+def _fusion_obstacle(module: Any) -> str:
+    """Why converted experts cannot run as `moe_mlp` now, or ""."""
+    if not module.config._te_fuse:
+        return "fuse=False"
+    if not module.has_gate:
+        return "the experts have no gate"
+    if module.has_bias:
+        return "the experts have biases"
+    if module.is_transposed or not getattr(module, "is_concatenated", True):
+        return "the weights are transposed or interleaved"
+    if getattr(module, "has_post_expert_norm", False):
+        return "a norm follows each expert"
+    default_gate = getattr(sys.modules[_MOE], _DEFAULT_GATE, None)
+    if type(module)._apply_gate is not default_gate or "_apply_gate" in module.__dict__:
+        return "the experts have their own _apply_gate"
+    return activation_obstacle(module.act_fn)
+
+
+def _project(module: Any, name: str, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    bias = getattr(module, name + "_bias") if module.has_bias else None
+    weight = weight.mT if module.is_transposed else weight
+    return grouped_linear(_matched(rows, weight), weight, counts, bias, recipe=module.recipe)
+
+
+def _matched(x: Tensor, weight: Tensor) -> Tensor:
+    """transformers' own implementations accept an input of another dtype than the weights'."""
+    return x if torch.is_autocast_enabled(x.device.type) else x.to(weight.dtype)
+
+
+def _row_experts(counts: Tensor, rows: int) -> Tensor:
+    """Each row's expert; unused rows get the last."""
+    positions = torch.arange(rows, device=counts.device)
+    return torch.searchsorted(counts.cumsum(0), positions, right=True).clamp(max=counts.shape[0] - 1)
+
+
+def _check_routing(x: Tensor, index: Tensor) -> None:
+    check_tensor("hidden_states", x, FLOATS, axes=2)
+    check_tensor("top_k_index", index, INDICES, axes=2)
+    check_shape("top_k_index", index, (x.shape[0], index.shape[1]))
+    check_same_device("hidden_states", x, top_k_index=index)
+
+
+def _run_unfused(module: Any, x: Tensor, index: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    _check_routing(x, index)
+    row_id_map, counts, _ = route_top_k(index, up.shape[0])
+    rows = permute_rows(x, row_id_map, index.numel())
+    if module.has_gate:
+        rows = module._apply_gate(_project(module, "gate_up_proj", rows, up, counts))
+    else:
+        rows = module.act_fn(_project(module, "up_proj", rows, up, counts))
+    rows = _project(module, "down_proj", rows, down, counts)
+    if getattr(module, "has_post_expert_norm", False):
+        rows = module._apply_post_expert_norm(rows, _row_experts(counts, rows.shape[0]))
+    return moe_unpermute(rows, row_id_map, probs, map_type="index")
+
+
+def _experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+    if is_distributed(up) or is_distributed(down):
+        raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
+    if _fusion_obstacle(module):
+        y = _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down)
+    else:
+        activation = activation_name(module.act_fn)
+        assert activation is not None
+        x = _matched(hidden_states, up)
+        y = moe_mlp(x, top_k_index, top_k_weights, up, down, activation=activation, recipe=module.recipe)
+    return y.to(hidden_states.dtype)

@@ -1,0 +1,17 @@
+"""The table of rules. A new kind of layer or fusion is one entry here."""
+
+from . import class_swap
+from .dense import LinearRule
+from .huggingface.conv1d import Conv1DRule
+from .huggingface.experts import ExpertsRule
+from .norms import NormRule
+from .parents import ParentRule
+from .rule import FusionRule, LayerRule, Rule
+
+NORMS = NormRule()
+
+LAYER_RULES: tuple[LayerRule, ...] = (LinearRule(), Conv1DRule(), ExpertsRule())
+FUSION_RULES: tuple[FusionRule, ...] = (ParentRule(), NORMS)
+RULES: tuple[Rule, ...] = LAYER_RULES + FUSION_RULES
+
+class_swap.BUILDERS.update({rule.kind: rule.subclass for rule in RULES if rule.kind})

@@ -1,0 +1,1 @@
+"""What knows of DTensor and FSDP2."""

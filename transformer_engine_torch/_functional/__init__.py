@@ -1,0 +1,1 @@
+"""The public functions, and the autograd functions under them."""

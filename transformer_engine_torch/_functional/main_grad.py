@@ -1,0 +1,56 @@
+"""Accumulating weight gradients straight into `weight.main_grad`, by Megatron's convention.
+
+A trainer that hooks the weight's gradient gives it the attribute `grad_added_to_main_grad`. That is then set,
+and a placeholder gradient makes the hook fire; it is zero if the weight has `zero_out_wgrad`. Otherwise
+`.grad` stays None.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor
+
+
+class _Placeholder(torch.autograd.Function):
+    """Passes the weight on, and hands it a gradient that its trainer will discard."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.set_materialize_grads(False)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor:
+        weight = ctx.weight
+        if not torch.compiler.is_compiling():
+            weight.grad_added_to_main_grad = True
+        return (
+            torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+        )
+
+
+def refuse(weight: Tensor) -> None:
+    """For a weight that is not a plain tensor."""
+    if hasattr(weight, "main_grad"):
+        raise ValueError(
+            f"weight is a {type(weight).__name__} with a main_grad; fuse_wgrad_accumulation needs a plain "
+            "weight"
+        )
+
+
+def prepare(weight: Any) -> tuple[Tensor, Tensor | None]:
+    """For a call that gives `weight` a gradient: the weight to multiply by, and its buffer if it has one."""
+    main_grad = getattr(weight, "main_grad", None)
+    if main_grad is None:
+        return weight, None
+    check_tensor("weight.main_grad", main_grad, FLOATS)
+    check_shape("weight.main_grad", main_grad, weight.shape)
+    check_same_device("weight", weight, main_grad=main_grad)
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return weight, main_grad
+    if torch.compiler.is_compiling():  # A compiled backward cannot set attributes.
+        weight.grad_added_to_main_grad = True
+    return _Placeholder.apply(weight), main_grad

@@ -1,0 +1,77 @@
+"""A mixture-of-experts MLP with static shapes and no host synchronisation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor, shape_text
+from .._base.layer_checks import check_input_width, output_dtype
+from .._base.torch_internals import take_saved
+from .._ops import layers as ops
+from ..recipe import Recipe
+from .layer_call import Call, activation_code, checked_call, gradient_types, refuse_double_backward, run_layer
+from .recipes import GROUPED_DEFAULT, resolve_stateless
+
+
+class _MoeMlp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, x: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor, index: Tensor
+    ) -> Tensor:
+        y, *buffers = ops.experts_forward(x, probs, gate_up, down, index, call.options)
+        if True in call.wanted:
+            ctx.save_for_backward(x if call.wanted[2] else None, gate_up, down, *buffers)
+            ctx.top_k, ctx.options = index.shape[1], call.options
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        saved, spends = take_saved(ctx)
+        return None, *ops.experts_backward(dy, *saved[:3], ctx.top_k, *saved[3:], spends, ctx.options), None
+
+
+def _check(
+    activation: str, x: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, index: Tensor
+) -> ops.Options:
+    code = activation_code(activation)
+    check_tensor("x", x, FLOATS, axes=2)
+    check_tensor("top_k_index", index, INDICES, axes=2)
+    check_tensor("top_k_weights", probs, FLOATS, axes=2)
+    check_tensor("gate_up_weight", gate_up_weight, FLOATS, axes=3)
+    check_tensor("down_weight", down_weight, FLOATS, axes=3)
+    check_shape("top_k_index", index, (x.shape[0], index.shape[1]))
+    check_shape("top_k_weights", probs, index.shape)
+    check_input_width(x, "gate_up_weight", gate_up_weight)
+    experts, both, width = gate_up_weight.shape
+    if both % 2:
+        raise ValueError(
+            f"gate_up_weight has shape {shape_text(gate_up_weight.shape)}; axis 1 must be even, gate then up"
+        )
+    check_shape("down_weight", down_weight, (experts, width, both // 2))
+    check_same_device(
+        "x", x, top_k_index=index, top_k_weights=probs, gate_up_weight=gate_up_weight, down_weight=down_weight
+    )
+    dtype = output_dtype(x, gate_up_weight=gate_up_weight, down_weight=down_weight)
+    return ops.Options(ops.EXPERTS, dtype, gradient_types(x, probs, gate_up_weight, down_weight), code)
+
+
+def moe_mlp(
+    x: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    activation: str = "silu",
+    recipe: Recipe | None = None,
+) -> Tensor:
+    """The weighted sum of each token's experts, each a gated MLP. The default recipe is block scaling.
+
+    `x` is [T, H]; `top_k_index` and `top_k_weights` [T, K]; `gate_up_weight` [E, 2I, H], gate first;
+    `down_weight` [E, H, I]. An id outside [0, E) adds nothing and gets zero gradient.
+    """
+    recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.moe_mlp")
+    tensors = x, top_k_weights, gate_up_weight, down_weight, top_k_index
+    return run_layer(_MoeMlp, checked_call(_check, recipe, activation, *tensors), *tensors)

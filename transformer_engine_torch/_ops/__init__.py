@@ -1,0 +1,1 @@
+"""Raw operators: each calls one native operator, and neither checks nor differentiates."""
