@@ -67,11 +67,8 @@ static void take_saved(te_buffer saved[TE_SAVED_PARTS]) {
 }
 
 static te_layer layer_of(te_layer_kind kind, te_recipe recipe) {
-  return (te_layer){
-      kind,
-      recipe,
-      TE_F32,
-      {TE_F32, TE_F32, kind == TE_LINEAR ? TE_NONE : TE_F32, kind == TE_LINEAR ? TE_NONE : TE_F32}};
+  const te_dtype of_mlps = kind == TE_LINEAR ? TE_NONE : TE_F32;
+  return (te_layer){recipe, .kind = kind, .dtype = TE_F32, .gradients = {TE_F32, TE_F32, of_mlps, of_mlps}};
 }
 
 static te_cast pow2(te_dtype element, int64_t rows, int64_t columns) {

@@ -3,8 +3,19 @@
 import contextlib
 
 import pytest
+import reference
 import torch
-from common import RECIPES, STATELESS, assert_same_bits, leaf, skip_if_pinned_away_from, step, uneven
+from common import (
+    FLOATS,
+    RECIPES,
+    STATELESS,
+    assert_same_bits,
+    forced_engine,
+    leaf,
+    skip_if_pinned_away_from,
+    step,
+    uneven,
+)
 from layer_kinds import KINDS, function_of, operands_of, run
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -136,7 +147,7 @@ def test_running_out_of_memory_raises_torchs_error(device):
 
 @pytest.mark.cuda
 @pytest.mark.heavy
-@pytest.mark.parametrize(("kind", "launches"), [("linear", 7), ("gated_mlp", 20)])
+@pytest.mark.parametrize(("kind", "launches"), [("linear", 5), ("gated_mlp", 20)])
 def test_small_operands_share_their_launches(kind, launches):
     function, (x, *weights), _, dy = case_of(kind, "cuda", tokens=200)
     leaves = [x, weights[0]] if kind == "linear" else [x, *weights]
@@ -147,3 +158,27 @@ def test_small_operands_share_their_launches(kind, launches):
         torch.cuda.synchronize()
     kernels = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
     assert 0 < len(kernels) <= launches, kernels
+
+
+# Tokens and features of a layer 512 wide. An operand measures itself, shares a measuring pass, or is alone.
+SIZE_CLASSES = [(16, 100), (100, 1000), (1000, 100), (1000, 700), (20000, 100), (100, 20000)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("recipe", ["current", "row", "block"])
+@pytest.mark.parametrize(("tokens", "features"), SIZE_CLASSES)
+def test_shared_launches_give_the_bytes_of_separate_ones(recipe, tokens, features):
+    x_format, w_format, dy_format = (te.Format(*each) for each in reference.ROLES[recipe])
+    for x_type, w_type in [(each, each) for each in FLOATS] + [(torch.bfloat16, torch.float32)]:
+        wide, weight = uneven((tokens, 528), "cuda", x_type), leaf((features, 512), "cuda", w_type)
+        dy = uneven((tokens, features), "cuda", torch.bfloat16)
+        for x in wide[:, :512].requires_grad_(), wide[:, :512].clone().requires_grad_():
+            with forced_engine("portable"):
+                with torch.autocast("cuda", torch.bfloat16):
+                    y = te.linear(x, weight, recipe=RECIPES[recipe])
+                results = step(lambda y=y: y, [x, weight], dy)
+                pairs = map(te.quantize_pair, (x, weight, dy), (x_format, w_format, dy_format))
+                (xq, x_t), (wq, w_t), (dyq, dy_t) = pairs
+                products = (xq, wq, torch.bfloat16), (dyq, w_t, x_type), (dy_t, x_t, w_type)
+                expected = [te.gemm(a, b, config=te.GemmConfig(dtype)) for a, b, dtype in products]
+            assert_same_bits(results, expected)

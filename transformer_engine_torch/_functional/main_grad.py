@@ -17,19 +17,19 @@ class _Placeholder(torch.autograd.Function):
     """Passes the weight on, and hands it a gradient that its trainer will discard."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        ctx.weight = weight
+    def forward(ctx: Any, weight: Tensor, zeroes: bool) -> Tensor:
+        """Under torch 2.10, a compiled backward does not see the weight's attributes; hence `zeroes`."""
+        ctx.weight, ctx.zeroes = weight, zeroes
         ctx.set_materialize_grads(False)
         return weight.view_as(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor, None]:
         weight = ctx.weight
         if not torch.compiler.is_compiling():
             weight.grad_added_to_main_grad = True
-        return (
-            torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
-        )
+        zeroes = ctx.zeroes or getattr(weight, "zero_out_wgrad", False)
+        return torch.zeros_like(weight) if zeroes else torch.empty_like(weight), None
 
 
 def refuse(weight: Tensor) -> None:
@@ -53,4 +53,4 @@ def prepare(weight: Any) -> tuple[Tensor, Tensor | None]:
         return weight, main_grad
     if torch.compiler.is_compiling():  # A compiled backward cannot set attributes.
         weight.grad_added_to_main_grad = True
-    return _Placeholder.apply(weight), main_grad
+    return _Placeholder.apply(weight, getattr(weight, "zero_out_wgrad", False)), main_grad

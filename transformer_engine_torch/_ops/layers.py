@@ -78,9 +78,10 @@ def _fake_forward(
     kind, dtype, *_ = _decode(codes)
     tokens = x.shape[1] if kind == BATCHED_LINEAR else math.prod(x.shape[:-1])
     steps = block_count(tokens, extension.token_step(kind))
-    sizes_at = functools.partial(extension.saved_bytes, codes, sharing, int(inner), int(top_k))
-    present = [size >= 0 for size in sizes_at(0, 0, 0)]
-    sizes = zip(_extended(sizes_at, matrices, steps, x.shape[-1]), present, strict=True)
+    sizes_at = functools.partial(extension.saved_bytes, codes, sharing)
+    counts = matrices, steps, x.shape[-1], inner, top_k
+    present = [size >= 0 for size in sizes_at(*[0] * len(counts))]
+    sizes = zip(_extended(sizes_at, *counts), present, strict=True)
     buffers = [x.new_empty(size, dtype=torch.uint8) if is_present else None for size, is_present in sizes]
     return x.new_empty((*x.shape[:-1], features), dtype=dtype), *buffers
 

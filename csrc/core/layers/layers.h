@@ -33,19 +33,20 @@ typedef enum {
 
 enum { TE_MAX_OPERANDS = 4 };
 
-/* All that a call is, but for its tensors. Backward gets the same, apart from the last three fields. */
+/* All that a call is, but for its tensors. Backward gets the same as forward, but has its own `config` and no
+ * `sharing`. */
 typedef struct {
-  te_layer_kind kind;
   te_recipe recipe;
+  te_gemm_config config;
+  te_layer_kind kind;
   te_dtype dtype;                      /* Of the output, and of what lies between a layer's products. */
   te_dtype gradients[TE_MAX_OPERANDS]; /* Of each operand; TE_NONE if it is not wanted. */
   te_activation activation;
-  bool column_major; /* Of a linear layer's weight gradient. */
-  bool delayed;      /* A history is given, with the next two options of te_history_args. */
-  int margin;
-  bool most_recent;
-  te_gemm_config config;
   te_sharing sharing;
+  int margin; /* This and `most_recent` are those of te_history_args. */
+  bool most_recent;
+  bool delayed;      /* A history is given. */
+  bool column_major; /* Of a linear layer's weight gradient. */
   bool spends_saved; /* Backward will not run again, so it gives saved buffers to the lender's `reclaim`. */
 } te_layer;
 
@@ -69,8 +70,8 @@ typedef struct {
 /* Buffers have room for a whole number of steps of this many tokens. */
 int64_t te_token_step(te_layer_kind kind);
 
-/* The size of each buffer that forward returns, or -1. Apart from TE_SAVED_ROWS, it is affine in each of the
- * matrices, the width and the number of steps, so that a compiler can extend it to symbolic sizes. */
+/* The size of each buffer that forward returns, or -1. Apart from TE_SAVED_ROWS, it is affine in each size,
+ * with the tokens counted in steps, so that a compiler can extend it to symbolic sizes. */
 te_status te_saved_bytes(const te_layer *layer, te_layer_sizes sizes, int64_t bytes[TE_SAVED_PARTS]);
 
 /* ---- The layers ----

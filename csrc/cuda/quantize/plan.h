@@ -20,13 +20,13 @@ typedef struct {
   uint32_t tiles;       /* matrices * row_tiles * column_tiles, of the input. */
   uint32_t row_tiles, column_tiles;
   uint32_t band;
-  bool measured;     /* A measuring pass came first; the cast walks backwards, into what L2 still holds. */
-  bool flat;         /* That pass was te_cuda_measure_flat: the amax is the largest of TE_FLAT_CELLS cells. */
-  bool observes;     /* The cast measures too, so its scales are written after it. */
-  bool wide_rows;    /* data can be written 8 bytes at a time. */
-  bool wide_columns; /* data_t can be written 16 bytes at a time. */
-  uint32_t *cells;   /* Amaxes of blocks larger than a tile: [owners], or [batch, rows]. */
-  uint32_t *cells_t; /* Per-row blocks of the transpose: [owners, columns]. */
+  bool measured; /* A measuring pass came first; the cast walks backwards, into what L2 still holds. */
+  bool flat;     /* The amax is the largest of TE_FLAT_CELLS cells. Unless `measured`, the cast fills them. */
+  bool observes; /* The cast measures too, so its scales are written after it. */
+  bool wide_rows;         /* data can be written 8 bytes at a time. */
+  bool wide_columns;      /* data_t can be written 16 bytes at a time. */
+  uint32_t *cells;        /* Amaxes of blocks larger than a tile: [owners], or [batch, rows]. */
+  uint32_t *cells_t;      /* Per-row blocks of the transpose: [owners, columns]. */
   float *column_partials; /* [batch * row_tiles, columns]. */
   float *row_partials;    /* [column_tiles, rows]. */
 } te_tile_plan;
@@ -34,8 +34,8 @@ typedef struct {
 te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *plan);
 te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan);
 
-/* Each is at most one launch. Several plans have inputs of one type, and no gate. The first measures the flat
- * ones alone. */
+/* Each is at most one launch. Several plans have inputs of one type, and no gate. The first takes only those
+ * that are flat and `measured`. */
 te_status te_cuda_measure_flat(const te_context *context, const te_tile_plan *plans, int count);
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count);
 

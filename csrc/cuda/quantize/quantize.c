@@ -11,6 +11,10 @@ enum { BAND = 256, GATHER_BAND = 4, CHUNK = 8 };
  * measuring pass read last. */
 enum { JOINED_BYTES = 16 << 20 };
 
+/* Up to this size, each block of a cast reads the whole matrix for its amax in less time than a launch takes.
+ */
+enum { SELF_MEASURED_BYTES = 128 << 10 };
+
 static te_status quantize_general(const te_context *context, te_tensor input, te_quantized out) {
   if (!te_present(&out.data)) return te_ok();
   uint32_t *cells;
@@ -82,11 +86,14 @@ static te_status lend_flat_cells(const te_context *context, te_tile_plan *plan) 
   void *cells;
   TE_TRY(te_scratch(context, TE_FLAT_CELLS, sizeof *plan->cells, &cells));
   plan->cells = cells;
-  plan->measured = plan->flat = true;
+  const te_tensor *input = &plan->args.input;
+  plan->flat = true;
+  plan->measured =
+      plan->observes || te_elements(input) * te_traits(input->dtype)->bytes > SELF_MEASURED_BYTES;
   return te_ok();
 }
 
-/* Leaves a flat plan's pass to be launched with those of others. */
+/* Leaves a flat plan's pass, if it needs one, to be launched with those of others. */
 static te_status measure(const te_context *context, te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
   const te_extent extent = plan->extent;

@@ -1,12 +1,13 @@
 // Quantizing in 128x128 tiles held in registers, so that one read gives both orientations and the column
 // sums.
 //
-// A block that fits in a tile is measured and cast in one pass. A larger one (a row, a matrix, a group) needs
-// a measuring pass first, which gathers amaxes with integer atomics: exact, and so repeatable.
+// A block that fits in a tile is measured and cast in one pass. A larger one (a row, a matrix, a group)
+// usually needs a measuring pass first, which gathers amaxes with integer atomics: exact, and so repeatable.
 #include <algorithm>
 #include <type_traits>
 
 #include "cuda/common/chain.cuh"
+#include "cuda/quantize/amax.cuh"
 #include "cuda/quantize/fp8_cast.cuh"
 #include "cuda/quantize/scales.cuh"
 
@@ -224,19 +225,28 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSou
   cast_block<T, kSource>(plan, blockIdx.x);
 }
 
+__host__ __device__ bool measures_itself(const te_tile_plan &plan) { return plan.flat && !plan.measured; }
+
 // Blocks are dealt out to the plans in order.
 template <typename Plan>
 struct Joined {
   Plan plans[TE_MAX_JOINED];
 };
 
+// Where a plan measures itself, all of its blocks write the same amax to the same cells.
 template <typename T, typename Plan>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, Source::kPlain>)
     cast_joined_tiles(const __grid_constant__ Joined<Plan> joined) {
   uint32_t block = blockIdx.x;
   int which = 0;
   while (block >= joined.plans[which].tiles) block -= joined.plans[which++].tiles;
-  cast_block<T, Source::kPlain>(joined.plans[which], block);
+  const Plan &plan = joined.plans[which];
+  if (measures_itself(plan)) {
+    await_turn();
+    measure_array<T, kTileThreads>(array_of(plan, sizeof(T), 1), 0);
+    __syncthreads();
+  }
+  cast_block<T, Source::kPlain>(plan, block);
 }
 
 __global__ void write_scales(const __grid_constant__ te_tile_plan plan) {
@@ -324,7 +334,8 @@ te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *p
 
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count) {
   return te::with_source(*plans, [&](auto type, auto source) {
-    if (count > 1) return te::cast_joined<decltype(type)>(context, plans, count);
+    if (count > 1 || te::measures_itself(*plans))
+      return te::cast_joined<decltype(type)>(context, plans, count);
     return te::cast<decltype(type), decltype(source)::value>(context, *plans);
   });
 }
