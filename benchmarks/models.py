@@ -69,11 +69,10 @@ def llama_compiled() -> Iterator[Result]:
         return
     plain = llama_model()
     theirs = llama_step(peers.torchao_copy(plain, "tensorwise"), compiled=True)
-    eager = llama_step(te.convert(copy.deepcopy(plain)))
-    compiled_ms, eager_ms, their_ms = race(llama_step(te.convert(plain), compiled=True), eager, theirs)
-    shape = label(BATCH, LENGTH)
-    yield Result("Llama step, compiled", shape, compiled_ms, their_ms)
-    yield Result("Llama step (torchao)", shape, eager_ms, their_ms)
+    compiled, shape = llama_step(te.convert(copy.deepcopy(plain)), compiled=True), label(BATCH, LENGTH)
+    yield Result("Llama step, compiled", shape, *race(compiled, theirs))
+    eager = llama_step(te.convert(plain))
+    yield Result("Llama step (torchao)", shape, *race(eager, theirs))
     yield Result("Llama step, memory (torchao)", shape, peak_gib(eager), peak_gib(theirs))
 
 

@@ -91,7 +91,14 @@ def test_under(python: Path, wheel: Path, sources: Path, arguments: list[str]) -
     install(python, f"{wheel}[test]")
     pytest = pytest_command(str(python), "stable", Path(ask(python, SITE_PACKAGES)))
     variables = environment(sources, sources / "qa")
-    call(*pytest, "tests/test_install.py", "-k", "without_starting_cuda", folder=sources, variables=variables)
+    call(
+        *pytest,
+        "tests/project/test_install.py",
+        "-k",
+        "without_starting_cuda",
+        folder=sources,
+        variables=variables,
+    )
     call(*pytest, *arguments, folder=sources, variables=variables)
     call(python, "examples/demo.py", "--steps=10", folder=sources, variables=variables)
     return ask(python, "from importlib import metadata; print(metadata.version('torch'))")

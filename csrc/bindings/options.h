@@ -17,6 +17,12 @@ inline te_tensor scale_of(te_tensor scale) {
   return scale;
 }
 
+// From the lowest bit: 4 for the element, 4 for the kind of scale, 28 for the block's rows, and its columns.
+inline te_cast cast_of(int64_t packed) {
+  return {static_cast<te_dtype>(packed & 0xf),
+          format_of(packed >> 8 & 0xfffffff, packed >> 36, packed >> 4 & 0xf)};
+}
+
 // The fields of `Options` in _ops/layers.py, and then the recipe's six casts.
 inline te_layer layer_of(const std::vector<int64_t> &options) {
   size_t read = 0;
@@ -25,6 +31,7 @@ inline te_layer layer_of(const std::vector<int64_t> &options) {
   layer.kind = static_cast<te_layer_kind>(next());
   layer.dtype = static_cast<te_dtype>(next());
   for (te_dtype &gradient : layer.gradients) gradient = static_cast<te_dtype>(next());
+  layer.measures_again = next() != 0;
   layer.activation = static_cast<te_activation>(next());
   layer.column_major = next() != 0;
   layer.delayed = next() != 0;
@@ -32,8 +39,7 @@ inline te_layer layer_of(const std::vector<int64_t> &options) {
   layer.most_recent = next() != 0;
   for (te_casts *casts :
        {&layer.recipe.forward, &layer.recipe.input_gradient, &layer.recipe.weight_gradient}) {
-    for (te_cast *cast : {&casts->a, &casts->b})
-      *cast = {static_cast<te_dtype>(next()), {next(), next(), static_cast<te_scale_kind>(next())}};
+    *casts = {cast_of(next()), cast_of(next())};
   }
   return layer;
 }

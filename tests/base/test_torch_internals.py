@@ -98,7 +98,7 @@ def test_a_load_is_noticed():
     class Counting(internals.NotifiedOfLoads):
         loads = 0
 
-        def _after_load(self):
+        def _te_after_load(self):
             self.loads += 1
 
     model = nn.Sequential(Counting())

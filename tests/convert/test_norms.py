@@ -64,6 +64,13 @@ class InPlace(Norm):
         return wide.type_as(x) * self.weight
 
 
+class Logging(Norm):
+    def forward(self, x):
+        self.log(x)
+        wide = x.float()
+        return (wide * (wide.pow(2).mean(-1, keepdim=True) + self.eps).rsqrt()).type_as(x) * self.weight
+
+
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """Fuses on the CPU too, and lists the calls of torch's kernel."""
@@ -92,7 +99,7 @@ def test_a_fused_norm_is_within_one_rounding_of_float64(device, kernel_calls, cl
         assert relative_error(result, wanted) < max(torch.finfo(dtype).eps / 2, 1e-6)
 
 
-@pytest.mark.parametrize("cls", [OtherAxis, EpsilonOutside, OnePlusWeight, NeverRounded, InPlace])
+@pytest.mark.parametrize("cls", [OtherAxis, EpsilonOutside, OnePlusWeight, NeverRounded, InPlace, Logging])
 def test_any_other_formula_is_left_alone(cls):
     model = converted(cls())
     assert type(model[0]) is cls

@@ -61,6 +61,20 @@ class ChangedTwice(Mlp):
         return self.down_proj(hidden * up)
 
 
+class ChangedThroughAnAlias(Mlp):
+    def forward(self, x):
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        hidden = functional.silu(gate, inplace=True)
+        gate *= up
+        return self.down_proj(hidden * up)
+
+
+class Casting(Mlp):
+    def forward(self, x):
+        self.up_proj.to(x.dtype)
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
 class UnusedCall(Mlp):
     def forward(self, x):
         self.act_fn(x)
@@ -152,7 +166,8 @@ def test_gated_mlps_fuse_and_match_their_layers(device, make):
 @pytest.mark.parametrize(
     "make",
     [
-        *(ChangedTwice, UnusedCall, Scaled, Residual, Branching, Remembering, Logging, ExactGelu),
+        *(ChangedTwice, ChangedThroughAnAlias, Casting, UnusedCall),
+        *(Scaled, Residual, Branching, Remembering, Logging, ExactGelu),
         lambda: Mlp(nn.GELU()),
         lambda: Mlp(nn.ReLU()),
         lambda: Mlp(bias=True),

@@ -98,6 +98,24 @@ def test_a_saved_buffer_that_was_cut_is_refused(kind):
         run(*case)
 
 
+@every_kind
+def test_torch_may_guard_saved_tensors_against_mutation(kind):
+    case = case_of(kind, "cpu")
+    expected = run(*case)
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        assert_same_bits(run(*case), expected)
+
+
+@every_kind
+def test_a_saved_amax_gives_the_bits_of_a_fresh_one(device, kind, monkeypatch):
+    case, outcomes = case_of(kind, device, RECIPES["current"]), []
+    for most in 0, 1 << 30:
+        monkeypatch.setattr(layer_call, "_calls", {})
+        monkeypatch.setattr(layer_call, "_SMALL_WEIGHT", most)
+        outcomes.append(run(*case))
+    assert_same_bits(*outcomes)
+
+
 @pytest.mark.parametrize("kind", ["linear", "gated_mlp"])
 def test_leading_axes_may_have_any_strides(device, kind):
     function, (_, *weights), _, dy = case_of(kind, device)

@@ -50,7 +50,9 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     monkeypatch.undo()
     # opcheck looks for mutation with allclose, which FP8 tensors lack.
     monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
-    names = {op._opname for op, _ in recorder.calls.values()} - {"send_sizes"}
+    names = {op._opname.removesuffix("_recording_adding") for op, _ in recorder.calls.values()} - {
+        "send_sizes"
+    }
     assert names == {"quantize", "dequantize", "gemm", *LAYER_OPERATORS}
     for op, arguments in recorder.calls.values():
         # Saved buffers have unwritten gaps, so two runs differ. test_compile.py compares what they mean.
@@ -76,7 +78,7 @@ def test_symbolic_sizes_are_the_real_ones(kind, seed):
     """The core's saved sizes must be affine for this to hold."""
     rng = random.Random(seed)
     for recipe in STATELESS:
-        sizes = {"width": rng.randint(2, 300), "inner": rng.randint(2, 150), "matrices": rng.randint(2, 5)}
+        sizes = {"width": rng.randint(2, 400), "inner": rng.randint(2, 400), "matrices": rng.randint(2, 5)}
         leaves, others = operands_of(kind, rng.randint(7, 400), "cpu", **sizes)
         for each in rng.sample(leaves, rng.randrange(len(leaves))):
             each.requires_grad_(False)

@@ -92,14 +92,14 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 class NotifiedOfLoads(nn.Module):
-    """A module whose `_after_load` runs when a `state_dict` was loaded into it.
+    """A module whose `_te_after_load` runs when a `state_dict` was loaded into it.
 
     Unlike a registered hook, this reaches a module that got its class without being built.
     """
 
-    def _after_load(self) -> None:
+    def _te_after_load(self) -> None:
         raise NotImplementedError
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._after_load()
+        self._te_after_load()

@@ -40,7 +40,7 @@ def _projection(terms: Any) -> str | None:
 def gated_form(forward: object) -> GatedForward | None:
     """The roles of a module's attributes, if this `forward` is exactly that of a gated MLP."""
     match trace(forward):
-        case (("call", ("product", factors), ("attribute", down)), 4):
+        case (("call", ("product", factors), ("attribute", down)), steps) if len(steps) == 5:
             for activated, linear in itertools.permutations(factors, 2):
                 gate, up = _projection(activated[0] == "call" and activated[1]), _projection(linear)
                 match activated:

@@ -27,7 +27,7 @@ def _standard_form(epsilon: str, rounds_last: bool, norm: Any, x: Any) -> Any:
 
 
 _FORMS = [
-    (evaluate(functools.partial(_standard_form, epsilon, rounds_last)), epsilon)
+    (evaluate(functools.partial(_standard_form, epsilon, rounds_last)).terms, epsilon)
     for epsilon in ("variance_epsilon", "eps")
     for rounds_last in (False, True)
 ]
@@ -36,7 +36,9 @@ _FORMS = [
 def _epsilon_name(forward: object) -> str | None:
     """The attribute that holds the epsilon, if this `forward` is exactly that of an RMS norm."""
     traced = trace(forward)
-    return next((epsilon for form, epsilon in _FORMS if form == traced), None)
+    if traced is None or "call" in traced.steps:
+        return None
+    return next((epsilon for terms, epsilon in _FORMS if terms == traced.terms), None)
 
 
 def _suits_kernel(x: object, weight: object, epsilon: object) -> bool:

@@ -43,31 +43,27 @@ def weakly_cached(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
 class Formula:
     """A traced value, as nested tuples. Whatever it does not define raises, which ends the proof."""
 
-    __slots__ = ("_calls", "terms")
+    __slots__ = ("_steps", "terms")
 
-    def __init__(self, calls: list[object], *terms: object) -> None:
-        self._calls = calls
+    def __init__(self, steps: list[str], *terms: object) -> None:
+        self._steps = steps
         self.terms: tuple[Any, ...] = tuple(
             each.terms if isinstance(each, Formula) else each for each in terms
         )
 
-    def _then(self, operation: str, *others: object) -> "Formula":
-        return Formula(self._calls, operation, self, *others)
-
-    def _through(self, callee: object) -> "Formula":
-        """Calls an attribute, or an activation by its name. Either may have effects, so it is counted."""
-        self._calls.append(callee)
-        return self._then("call", callee)
+    def _step(self, operation: str, *operands: object) -> "Formula":
+        self._steps.append(operation)
+        return Formula(self._steps, operation, *operands)
 
     def __call__(self, x: "Formula", /) -> "Formula":
-        return x._through(self)
+        return x._step("call", x, self)
 
     @property
     def dtype(self) -> "Formula":
-        return self._then("dtype")
+        return self._step("dtype", self)
 
     def to(self, dtype: object) -> "Formula":
-        return self._then("to", dtype)
+        return self._step("to", self, dtype)
 
     def float(self) -> "Formula":
         return self.to(torch.float32)
@@ -76,19 +72,19 @@ class Formula:
         return self.to(other.dtype)
 
     def pow(self, exponent: object) -> "Formula":
-        return self._then("pow", exponent)
+        return self._step("pow", self, exponent)
 
     def mean(self, dim: object, keepdim: object = False) -> "Formula":
-        return self._then("mean", dim, keepdim)
+        return self._step("mean", self, dim, keepdim)
 
     def rsqrt(self) -> "Formula":
-        return self._then("rsqrt")
+        return self._step("rsqrt", self)
 
     def __add__(self, other: "Formula") -> "Formula":
-        return Formula(self._calls, "sum", frozenset((self.terms, other.terms)))
+        return self._step("sum", frozenset((self.terms, other.terms)))
 
     def __mul__(self, other: "Formula") -> "Formula":
-        return Formula(self._calls, "product", frozenset((self.terms, other.terms)))
+        return self._step("product", frozenset((self.terms, other.terms)))
 
     mul = __mul__
 
@@ -106,15 +102,15 @@ class Formula:
         if function in (torch.mul, torch.rsqrt) and not kwargs:
             return getattr(cls, function.__name__)(*args)
         if function is functional.silu:
-            return args[0]._through("silu")
+            return args[0]._step("call", *args, "silu")
         if function is functional.gelu and kwargs == {"approximate": "tanh"}:
-            return args[0]._through("gelu_tanh")
+            return args[0]._step("call", *args, "gelu_tanh")
         raise TypeError
 
 
 class Trace(NamedTuple):
     terms: tuple[Any, ...]  # Of the result.
-    calls: int  # Of attributes and activations, whether the result depends on them or not.
+    steps: tuple[str, ...]  # Every operation. One that the result does not depend on may have effects.
 
 
 INPUT = ("input",)
@@ -122,15 +118,15 @@ INPUT = ("input",)
 
 def evaluate(forward: Callable[[Any, Any], Any]) -> Trace:
     """Runs `forward` on a formula, and on a stand-in for the module whose attributes cannot be set."""
-    calls: list[object] = []
+    steps: list[str] = []
 
     class Module:
         __slots__ = ()
 
         def __getattr__(self, name: str) -> Formula:
-            return Formula(calls, "attribute", name)
+            return Formula(steps, "attribute", name)
 
-    return Trace(forward(Module(), Formula(calls, *INPUT)).terms, len(calls))
+    return Trace(forward(Module(), Formula(steps, *INPUT)).terms, tuple(steps))
 
 
 def _is_straight_line(function: FunctionType) -> bool:

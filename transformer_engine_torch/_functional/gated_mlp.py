@@ -10,7 +10,15 @@ from .._base.layer_checks import check_input_width, output_dtype
 from .._base.torch_internals import take_saved
 from .._ops import layers as ops
 from ..recipe import Recipe
-from .layer_call import Call, activation_code, checked_call, gradient_types, refuse_double_backward, run_layer
+from .layer_call import (
+    Call,
+    activation_code,
+    checked_call,
+    gradient_types,
+    is_small,
+    refuse_double_backward,
+    run_layer,
+)
 from .recipes import DENSE_DEFAULT, resolve_stateless
 
 
@@ -39,8 +47,8 @@ def _check(activation: str, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -
     check_shape("up_weight", up, gate.shape)
     check_shape("down_weight", down, (down.shape[0], gate.shape[0]))
     check_same_device("x", x, **weights)
-    code = activation_code(activation)
-    return ops.Options(ops.GATED_MLP, output_dtype(x, **weights), gradient_types(x, gate, up, down), code)
+    code, dtype = activation_code(activation), output_dtype(x, **weights)
+    return ops.Options(ops.GATED_MLP, dtype, gradient_types(x, gate, up, down), is_small(gate), code)
 
 
 def gated_mlp(

@@ -13,6 +13,7 @@ from .._ops.layers import ACTIVATIONS, Options, encode
 from ..recipe import Recipe
 
 _MOST_CALLS = 4096
+_SMALL_WEIGHT = 1 << 16
 
 
 class Call(NamedTuple):
@@ -29,6 +30,11 @@ def gradient_types(*operands: Tensor | None) -> list[torch.dtype | None]:
     return [each.dtype if enabled and each is not None and each.requires_grad else None for each in operands]
 
 
+def is_small(weight: Tensor) -> bool:
+    """Whether measuring it again in backward costs less than saving its amax."""
+    return weight.numel() <= _SMALL_WEIGHT
+
+
 def activation_code(activation: str) -> int:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; it must be one of {ACTIVATIONS}")
@@ -36,6 +42,10 @@ def activation_code(activation: str) -> int:
 
 
 def _new_call(options: Options, recipe: Recipe) -> Call:
+    """Only a weight with one scale has an amax, so only then must a compiler know whether it is small."""
+    weight = recipe._casts[1]
+    measures_again = not weight.rows and not weight.columns and bool(options.measures_again)
+    options = options._replace(measures_again=measures_again)
     return Call(encode(options, recipe._casts), tuple([each is not None for each in options.gradients]))
 
 

@@ -13,7 +13,7 @@ from .._ops import layers as ops
 from .._ops.group_sizes import GroupSizes, sizes_beside
 from ..recipe import Recipe
 from . import main_grad, shared_input
-from .layer_call import Call, checked_call, gradient_types, refuse_double_backward, run_layer
+from .layer_call import Call, checked_call, gradient_types, is_small, refuse_double_backward, run_layer
 from .recipes import DENSE_DEFAULT, GROUPED_DEFAULT, resolve_stateless
 
 # How the layers above teach this one a tensor subclass: a test for it, and what then runs the layer. That
@@ -53,20 +53,22 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        return None, *ops.linear_backward(dy, *ctx.saved_tensors, *ctx.others), None, None, None, None
+        others = ctx.others
+        backward = ops.LINEAR_BACKWARDS[others[0] is not None, others[1] is not None]
+        return None, *backward(dy, *ctx.saved_tensors, *others), None, None, None, None
 
 
 def _options(kind: int, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> ops.Options:
     """A column-major weight gets its gradient in the same layout, or autograd would copy it."""
     column_major = bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
-    return ops.Options(kind, dtype, gradient_types(x, weight, bias), 0, column_major)
+    return ops.Options(kind, dtype, gradient_types(x, weight, bias), is_small(weight), 0, column_major)
 
 
 def _check_plain(
     recording: tuple[int, bool] | None, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> ops.Options:
     options = _options(ops.LINEAR, check_layer(x, weight, bias, 2), x, weight, bias)
-    return options if recording is None else ops.Options(*options[:5], True, *recording)
+    return options if recording is None else ops.Options(*options[:6], True, *recording)
 
 
 def run_linear(

@@ -10,7 +10,15 @@ from .._base.layer_checks import check_input_width, output_dtype
 from .._base.torch_internals import take_saved
 from .._ops import layers as ops
 from ..recipe import Recipe
-from .layer_call import Call, activation_code, checked_call, gradient_types, refuse_double_backward, run_layer
+from .layer_call import (
+    Call,
+    activation_code,
+    checked_call,
+    gradient_types,
+    is_small,
+    refuse_double_backward,
+    run_layer,
+)
 from .recipes import GROUPED_DEFAULT, resolve_stateless
 
 
@@ -54,7 +62,8 @@ def _check(
         "x", x, top_k_index=index, top_k_weights=probs, gate_up_weight=gate_up_weight, down_weight=down_weight
     )
     dtype = output_dtype(x, gate_up_weight=gate_up_weight, down_weight=down_weight)
-    return ops.Options(ops.EXPERTS, dtype, gradient_types(x, probs, gate_up_weight, down_weight), code)
+    gradients = gradient_types(x, probs, gate_up_weight, down_weight)
+    return ops.Options(ops.EXPERTS, dtype, gradients, is_small(down_weight), code)
 
 
 def moe_mlp(

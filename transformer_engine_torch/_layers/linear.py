@@ -67,7 +67,7 @@ class Linear(nn.Linear, NotifiedOfLoads):
             self._amax_history = history
         return run_linear(x, weight, self.bias, recipe, history, self.fuse_wgrad_accumulation)
 
-    def _after_load(self) -> None:
+    def _te_after_load(self) -> None:
         """The history describes the old weights. It is cleared in place: a CUDA graph may point at it."""
         if self._amax_history is not None and not self._amax_history.is_inference():
             self._amax_history.zero_()

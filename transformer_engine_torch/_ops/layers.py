@@ -38,6 +38,7 @@ class Options(NamedTuple):
     kind: int
     dtype: torch.dtype
     gradients: Sequence[torch.dtype | None]  # Of each operand, if it is wanted.
+    measures_again: bool
     activation: int = 0
     column_major: bool = False
     delayed: bool = False
@@ -46,15 +47,17 @@ class Options(NamedTuple):
 
 
 def encode(options: Options, casts: Sequence[Cast]) -> tuple[int, ...]:
-    """As csrc/bindings/options.h reads them."""
+    """As csrc/bindings/options.h reads them. Each integer costs host time, so a cast is packed into one."""
     dtypes = [_DTYPES.index(each) for each in (options.dtype, *options.gradients, None)[:5]]
-    formats = [code for cast in casts for code in (_DTYPES.index(cast.dtype), *cast[1:])]
+    formats = [
+        _DTYPES.index(dtype) | kind << 4 | rows << 8 | columns << 36 for dtype, rows, columns, kind in casts
+    ]
     return (options.kind, *dtypes, *[int(each) for each in options[3:]], *formats)
 
 
 def _decode(codes: Sequence[int]) -> Options:
     dtypes: list[Any] = [_DTYPES[code] for code in codes[1:6]]
-    return Options(codes[0], dtypes[0], dtypes[1:], codes[6], bool(codes[7]))
+    return Options(codes[0], dtypes[0], dtypes[1:], bool(codes[6]), codes[7], bool(codes[8]))
 
 
 def _extended(sizes_at: Callable[..., list[int]], *counts: Any) -> list[Any]:
@@ -128,10 +131,10 @@ def _fake_experts_backward(
 
 
 def _layer_op(
-    name: str, parameters: str, results: int, fake: Callable[..., Results]
+    name: str, native: Callable[..., Results], parameters: str, results: int
 ) -> Callable[..., Results]:
     """Its last argument is the encoded options. The settings are read when it runs."""
-    native, is_forward = native_op(name, fake), name.endswith("forward")
+    is_forward = name.endswith("forward")
 
     def call(*arguments: Any) -> Results:
         fast = settings.fast_forward if is_forward else settings.fast_elsewhere
@@ -141,33 +144,44 @@ def _layer_op(
     return traceable(f"({parameters}, int[] options) -> ({', '.join(['Tensor'] * results)})")(call)
 
 
-# Traced code never spends what was saved, so only a history and a main_grad are written to.
-_SAVED = "Tensor? records, Tensor? input, Tensor? inner, Tensor? hidden, bool spends_saved"
-_MLP = "Tensor gate, Tensor up, Tensor down"
-_EXPERTS = "Tensor gate_up, Tensor down"
-
 linear_forward = _layer_op(
     "linear_forward",
+    native_op("linear_forward", _fake_linear_forward),
     "Tensor x, Tensor weight, Tensor? bias, Tensor? group_sizes, Tensor? history, Tensor? sibling_rows, "
     "int sharing",
     4,
-    _fake_linear_forward,
 )
-linear_backward = _layer_op(
-    "linear_backward",
-    "Tensor dy, Tensor? weight, Tensor? records, Tensor? input, Tensor(a!)? history, Tensor(b!)? main_grad, "
-    "SymInt matrices, SymInt width",
-    3,
-    _fake_linear_backward,
-)
-mlp_forward = _layer_op("mlp_forward", f"Tensor x, {_MLP}", 5, _fake_mlp_forward)
-mlp_backward = _layer_op("mlp_backward", f"Tensor dy, {_MLP}, {_SAVED}", 4, _fake_mlp_backward)
-experts_forward = _layer_op(
-    "experts_forward",
-    f"Tensor x, Tensor top_k_weights, {_EXPERTS}, Tensor top_k_index",
-    5,
-    _fake_experts_forward,
-)
-experts_backward = _layer_op(
-    "experts_backward", f"Tensor dy, Tensor? x, {_EXPERTS}, SymInt top_k, {_SAVED}", 4, _fake_experts_backward
+
+# By whether it writes to a history and to a main_grad. Parts of torch fail on None for a written one.
+_linear_backward = native_op("linear_backward", _fake_linear_backward)
+LINEAR_BACKWARDS = {
+    (records, adds): _layer_op(
+        "linear_backward" + "_recording" * records + "_adding" * adds,
+        _linear_backward,
+        "Tensor dy, Tensor? weight, Tensor? records, Tensor? input, "
+        f"Tensor{'(a!)' if records else '?'} history, Tensor{'(b!)' if adds else '?'} main_grad, "
+        "SymInt matrices, SymInt width",
+        3,
+    )
+    for records in (False, True)
+    for adds in (False, True)
+}
+
+# Traced code never spends what was saved, so these are functional.
+_SAVED = "Tensor? records, Tensor? input, Tensor? inner, Tensor? hidden, bool spends_saved"
+_MLP, _EXPERTS = "Tensor gate, Tensor up, Tensor down", "Tensor gate_up, Tensor down"
+
+mlp_forward, mlp_backward, experts_forward, experts_backward = (
+    _layer_op(name, native_op(name, fake), parameters, results)
+    for name, fake, parameters, results in (
+        ("mlp_forward", _fake_mlp_forward, f"Tensor x, {_MLP}", 5),
+        ("mlp_backward", _fake_mlp_backward, f"Tensor dy, {_MLP}, {_SAVED}", 4),
+        ("experts_forward", _fake_experts_forward, f"Tensor x, Tensor probs, {_EXPERTS}, Tensor index", 5),
+        (
+            "experts_backward",
+            _fake_experts_backward,
+            f"Tensor dy, Tensor? x, {_EXPERTS}, SymInt top_k, {_SAVED}",
+            4,
+        ),
+    )
 )

@@ -45,9 +45,11 @@ typedef struct {
   te_sharing sharing;
   int margin; /* This and `most_recent` are those of te_history_args. */
   bool most_recent;
-  bool delayed;      /* A history is given. */
-  bool column_major; /* Of a linear layer's weight gradient. */
-  bool spends_saved; /* Backward will not run again, so it gives saved buffers to the lender's `reclaim`. */
+  bool delayed;        /* A history is given. */
+  bool measures_again; /* Backward measures the weights afresh, so their amaxes are saved only for a history.
+                        */
+  bool column_major;   /* Of a linear layer's weight gradient. */
+  bool spends_saved;   /* Backward will not run again, so it gives saved buffers to the lender's `reclaim`. */
 } te_layer;
 
 /* ---- What forward saves ---- */

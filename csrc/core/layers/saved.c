@@ -44,7 +44,8 @@ static te_operand keep_input(shelf *s, const te_layer *layer, te_extent x, const
 static te_tensor carve_amaxes(shelf *s, const te_layer *layer, int64_t weights, int64_t matrices) {
   const bool per_tensor = te_classify_block(layer->recipe.forward.b.format) == TE_BLOCK_MATRIX &&
                           te_classify_block(layer->recipe.input_gradient.b.format) == TE_BLOCK_MATRIX;
-  return per_tensor && s->kept ? carve_tensor(s, TE_F32, weights, matrices, 2) : (te_tensor){0};
+  const bool needed = per_tensor && s->kept && (layer->delayed || !layer->measures_again);
+  return needed ? carve_tensor(s, TE_F32, weights, matrices, 2) : (te_tensor){0};
 }
 
 static void lay_out_linear(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
