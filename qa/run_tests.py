@@ -33,12 +33,14 @@ class Tool(NamedTuple):
 
 # Whole models run torch's own Hopper kernels, which initcheck and racecheck misread as they do ours.
 MODELS = ["test_convert.py", "test_norms", "test_parents", "test_models", "test_finetune", "test_host_counts"]
+# These tests copy saved buffers whole, and so the gaps in them that nothing writes or reads.
+COPY_GAPS = ["a_saving_hook_holds", "may_come_back_anywhere"]
 PORTABLE = {"TE_FP8_GEMM_ENGINE": "portable"}
 COMMON_OPTIONS = ["--error-exitcode", "1", "--report-api-errors", "no", "--show-backtrace", "device"]
 TOOLS = {
     "memcheck": Tool(["--kernel-name", "kns=_ZN2te"], [], {}, []),
     # It misses the writes of any kernel that it is told to skip, and the TMA stores of the faster engines.
-    "initcheck": Tool([], ["--initcheck"], PORTABLE, MODELS),
+    "initcheck": Tool([], ["--initcheck"], PORTABLE, MODELS + COPY_GAPS),
     # It reports our Hopper kernel (see kArrivingLanes) and cuBLASLt's, and crashes if told to skip those.
     "racecheck": Tool(
         ["--kernel-name", "regex=_ZN2te|nvjet"],
