@@ -5,7 +5,7 @@
 #ifndef TE_CORE_BACKEND_H
 #define TE_CORE_BACKEND_H
 
-#include "core/view.h"
+#include "core/rotary.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -17,11 +17,47 @@ typedef struct {
   int64_t owners; /* Sets of whole-matrix scales and column sums: the batch, or the groups. */
 } te_extent;
 
-/* One of several independent te_quantize calls, which a back end may serve with the same launches. */
+enum { TE_MAX_PARTS = 3 };
+
+/* Matrices that count as one, each under the last or side by side. A part without data is zeros. */
+typedef struct {
+  int count;
+  bool side_by_side;
+  te_tensor each[TE_MAX_PARTS];
+} te_parts;
+
+/* One of several independent te_quantize calls, which a back end may serve with the same launches. It can do
+ * more than te.h offers:
+ *
+ * - Read one of these sources, which exclude each other, a gather and a gate: `parts`, or the input after a
+ *   `norm`, rounded to its type.
+ * - With `ungated`, take `args.gate` without `up`: an activation, or its one gradient.
+ * - Store the matrix unscaled, in outputs of a floating type. `data` is then row-major and `data_t`
+ *   column-major, and each line of either starts on a multiple of 8 elements and has room up to the next. */
 typedef struct {
   te_quantize_args args;
+  te_parts parts; /* `args.input` then has their joint shape and type, and no data. */
+  te_norm norm;
+  te_tensor moments; /* The norm's, which the job works out unless it `has_moments`. */
+  bool has_moments, ungated;
   te_extent extent;
 } te_quantize_job;
+
+TE_INLINE bool te_activates(const te_quantize_job *job) { return job->ungated || te_present(&job->args.gate.up); }
+
+TE_INLINE bool te_is_fp8(te_dtype dtype) { return dtype == TE_E4M3 || dtype == TE_E5M2; }
+
+/* The type of a job's outputs. */
+TE_INLINE te_dtype te_element_type(const te_quantize_args *args) {
+  return te_present(&args->data) ? args->data.dtype : args->data_t.dtype;
+}
+
+/* Whether a job does more than cast a plain input to FP8. */
+TE_INLINE bool te_is_fused(const te_quantize_job *job) {
+  const te_quantize_args *args = &job->args;
+  return te_present(&args->column_sums) || te_present(&args->groups.plan) || te_present(&args->gather) ||
+         te_activates(job) || job->parts.count || job->norm.kind || !te_is_fp8(te_element_type(args));
+}
 
 /* `route` sees a capacity of 1 to INT32_MAX. The others are called only if there is something to write. */
 typedef struct {
@@ -47,6 +83,11 @@ struct te_backend {
   te_status (*gemm)(const te_context *, const te_gemm_args *, const te_gemm_config *);
   te_status (*zero_tail)(const te_context *, const te_groups *, const te_tensor *out);
   bool (*is_native)(const te_context *, te_format); /* Optional. */
+  te_status (*normalize)(const te_context *, const te_norm_args *);
+  te_status (*normalize_gradient)(const te_context *, const te_norm_gradient_args *); /* Also with no rows. */
+  /* `rotate` sees a norm only on heads that the optional `fuses_head_norm` has accepted. */
+  te_status (*rotate)(const te_context *, const te_rotary_args *);
+  bool (*fuses_head_norm)(const te_rotary_args *, const te_heads *);
   const te_routing_ops *routing;
 };
 

@@ -1,4 +1,4 @@
-/* The scalar rules that every back end shares: scales from an amax, and the gated activations. */
+/* The scalar rules that every back end shares: scales from an amax, norms and activations. */
 #ifndef TE_CORE_NUMERICS_H
 #define TE_CORE_NUMERICS_H
 
@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "core/view.h"
+#include "core/norm.h"
 
 TE_INLINE uint32_t te_bits(float value) {
   uint32_t bits;
@@ -91,28 +91,92 @@ enum { TE_HISTORY_NEXT = 0, TE_HISTORY_CURSOR = 1, TE_HISTORY_RING = 2 };
 
 TE_INLINE float te_with_margin(float amax, int margin) { return fminf(ldexpf(amax, margin), FLT_MAX); }
 
-/* Both activations are g * sigmoid(linear * g + cubic * g^3). The sigmoid is taken in base 2, so the factors
- * include -log2(e). */
+TE_INLINE float te_normalized(float x, te_moments moments, float gain, float shift) {
+  return (x - moments.mean) * moments.inverse_deviation * gain + shift;
+}
+
+/* Each activation is g * factor(g), with a factor of one of these families. */
+typedef enum {
+  TE_SIGMOID, /* sigmoid(linear * g + cubic * g^3), taken in base 2: the coefficients include -log2(e). */
+  TE_NORMAL,  /* The normal distribution. */
+  TE_RAMP     /* 0 up to g = 0, and then constant + linear * g. */
+} te_curve_family;
+
 typedef struct {
-  float linear, cubic;
+  te_curve_family family;
+  float constant, linear, cubic;
 } te_gate_curve;
 
 TE_INLINE te_gate_curve te_curve_of(te_activation activation) {
-  const te_gate_curve silu = {-1.4426950409F, 0.0F};
-  const te_gate_curve gelu_tanh = {-2.3022081981F, -2.3022081981F * 0.044715F};
-  return activation == TE_SILU ? silu : gelu_tanh;
+  te_gate_curve curve = {TE_SIGMOID, 0.0F, -1.4426950409F, 0.0F};
+  if (activation == TE_GELU_TANH) {
+    curve.linear = -2.3022081981F;
+    curve.cubic = -2.3022081981F * 0.044715F;
+  } else if (activation == TE_QUICK_GELU) {
+    curve.linear *= 1.702F;
+  } else if (activation == TE_GELU) {
+    curve.family = TE_NORMAL;
+  } else if (activation != TE_SILU) {
+    curve.family = TE_RAMP;
+    curve.constant = activation == TE_RELU ? 1.0F : 0.0F;
+    curve.linear = 1.0F - curve.constant;
+  }
+  return curve;
 }
 
-TE_INLINE float te_gate_sigmoid(te_gate_curve curve, float g) {
-  float value = g * (curve.linear + curve.cubic * g * g);
+/* On the device both flush subnormals, which halves their instructions. */
+TE_INLINE float te_exp2(float value) {
 #ifdef __CUDA_ARCH__
-  /* Flushing subnormals halves the instructions, and is harmless next to the 1. */
-  asm("ex2.approx.ftz.f32 %0, %0;\nadd.f32 %0, %0, 0f3F800000;\nrcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-#else
-  value = 1.0F / (1.0F + exp2f(value));
-#endif
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
+#else
+  return exp2f(value);
+#endif
 }
+
+TE_INLINE float te_reciprocal(float value) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1.0F / value;
+#endif
+}
+
+typedef struct {
+  float factor;
+  float slope; /* Of the whole activation. */
+} te_curve_point;
+
+TE_INLINE te_curve_point te_sigmoid_point(te_gate_curve curve, float g) {
+  const float to_base_e = -0.6931471806F;
+  const float sigmoid = te_reciprocal(1.0F + te_exp2(g * (curve.linear + curve.cubic * g * g)));
+  const float activated = g * sigmoid;
+  const float inner_slope = to_base_e * curve.linear + 3.0F * to_base_e * curve.cubic * g * g;
+  const te_curve_point point = {sigmoid, sigmoid + (activated - activated * sigmoid) * inner_slope};
+  return point;
+}
+
+/* Abramowitz and Stegun's formula 26.2.17, which is within 7.5e-8 and shares its exponential with the slope. */
+TE_INLINE te_curve_point te_normal_point(float g) {
+  const float density = 0.3989422804F * te_exp2(-0.7213475204F * g * g);
+  const float t = te_reciprocal(1.0F + 0.2316419F * fabsf(g));
+  const float series =
+      t * (0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
+  const float below = g < 0 ? density * series : 1.0F - density * series;
+  const te_curve_point point = {below, below + g * density};
+  return point;
+}
+
+TE_INLINE te_curve_point te_curve_at(te_gate_curve curve, float g) {
+  if (curve.family == TE_SIGMOID) return te_sigmoid_point(curve, g);
+  if (curve.family == TE_NORMAL) return te_normal_point(g);
+  const te_curve_point ramp = {g <= 0 ? 0.0F : curve.constant + curve.linear * g,
+                               g <= 0 ? 0.0F : curve.constant + 2.0F * curve.linear * g};
+  return ramp;
+}
+
+TE_INLINE float te_activate(te_gate_curve curve, float g) { return g * te_curve_at(curve, g).factor; }
 
 typedef struct {
   float g, up, weight;
@@ -121,12 +185,9 @@ typedef struct {
 /* Of act(g) * up * weight, given the gradient of that product. */
 TE_INLINE te_gate_gradients te_differentiate_gate(te_gate_curve curve, float g, float up, float weight,
                                                   float gradient) {
-  const float to_base_e = -0.6931471806F;
-  const float sigmoid = te_gate_sigmoid(curve, g);
-  const float activated = g * sigmoid;
-  const float inner_slope = to_base_e * curve.linear + 3.0F * to_base_e * curve.cubic * g * g;
-  const float slope = sigmoid + (activated - activated * sigmoid) * inner_slope;
-  const te_gate_gradients gradients = {gradient * weight * up * slope, gradient * weight * activated,
+  const te_curve_point point = te_curve_at(curve, g);
+  const float activated = g * point.factor;
+  const te_gate_gradients gradients = {gradient * weight * up * point.slope, gradient * weight * activated,
                                        gradient * up * activated};
   return gradients;
 }

@@ -5,10 +5,13 @@
 
 #include "core/check.h"
 
-/* The matrices that `args` describes, whatever its outputs. */
-te_extent te_extent_of(const te_quantize_args *args);
+/* A job that reads `parts`, which must fit together. A single part with data is a plain input. */
+te_quantize_job te_job_of_parts(te_parts parts);
 
-/* Each job needs only its `args`. None may read what another writes. */
+/* The matrices that a job reads, whatever its outputs. */
+te_extent te_extent_of(const te_quantize_job *job);
+
+/* Fills in each job's `extent`. None may read what another writes. */
 te_status te_run_quantize(const te_context *context, te_quantize_job *jobs, int count);
 
 /* With grouped rows, those of `out` past the last group are left alone. */

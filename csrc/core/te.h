@@ -115,7 +115,8 @@ te_status te_plan_groups(const te_context *context, const te_tensor *sizes, int6
 
 /* ---- Quantizing ---- */
 
-typedef enum { TE_SILU = 0, TE_GELU_TANH } te_activation;
+/* TE_QUICK_GELU is g * sigmoid(1.702 g), and TE_RELU2 the square of TE_RELU. */
+typedef enum { TE_SILU = 0, TE_GELU_TANH, TE_GELU, TE_QUICK_GELU, TE_RELU, TE_RELU2 } te_activation;
 
 /* Replaces the input g by a gated activation or its gradient, rounded to g's type and never stored.
  *
@@ -138,8 +139,7 @@ typedef struct {
  * has batch G. `data_t` is then [C, TE_TILE * tiles], each group starting on a tile with zeros between.
  * Rows past the last group read as zeros.
  *
- * `column_sums`, `groups`, `gather` and `gate` need a tuned block: whole, one row, 1x128, 1x32 or (without
- * groups) 128x128. */
+ * With `groups`, the block must be whole, one row, 1x128 or 1x32. */
 typedef struct {
   size_t size;
   te_tensor input;
@@ -147,7 +147,7 @@ typedef struct {
   te_tensor data, scale;
   te_tensor data_t, scale_t;
   te_tensor column_sums; /* Output [B or G, C]: the sums of x, unquantized. */
-  /* For one scale per matrix, without groups or a gate. Where amax_in[b, 0] is positive, it replaces the
+  /* For one scale per matrix, without groups or a gate's two gradients apart. Where amax_in[b, 0] is positive, it replaces the
    * measured amax, which saves a pass; a non-finite x still gives scale NaN. `trust_amax` uses it whatever it
    * is and measures nothing. amax_out[b] becomes {the amax used, the amax measured}. Both are float32. */
   te_tensor amax_in, amax_out;
@@ -199,7 +199,7 @@ typedef struct {
   te_engine engine;
 } te_gemm_config;
 
-/* out = a * b^T + bias. In grouped products a scale of batch G holds one set of scales per group. */
+/* out = a * b^T + bias + residual. In grouped products a scale of batch G holds one set of scales per group. */
 typedef struct {
   size_t size;
   te_quantized a, b;
@@ -207,6 +207,7 @@ typedef struct {
   te_tensor out;
   te_grouping grouping;
   te_groups groups;
+  te_tensor residual; /* Optional, in the shape of `out`. Only for a dense product that does not accumulate. */
 } te_gemm_args;
 
 /* `config` may be NULL. */
@@ -346,6 +347,7 @@ typedef enum {
   TE_PATH_GEMM_FLOAT32,     /* A dequantized product needed float32 operands, so no tensor cores. */
   TE_PATH_REALIGNED,        /* An operand was copied because its rows were not 16-byte aligned. */
   TE_PATH_QUANTIZE_GENERAL, /* A CUDA quantize with a block that is not tuned. */
+  TE_PATH_ELEMENTWISE, /* A CUDA norm or rotary embedding moved single elements, for lack of alignment. */
   TE_PATH_COUNT
 } te_path;
 

@@ -30,8 +30,12 @@ void te_cpu_load_scaled(const te_quantized *q, int64_t batch, int64_t owner, int
                         int64_t count, float *values);
 
 /* Writes the matrices that te_quantize works on to dense `values`, and the gate's row weight gradient. */
-void te_cpu_read_source(const te_context *context, const te_quantize_args *args, te_extent extent,
-                        float *values);
+void te_cpu_read_source(const te_context *context, const te_quantize_job *job, float *values);
+
+te_moments te_cpu_moments(const te_norm *norm, const te_tensor *x, int64_t row);
+
+/* Normalises, in place, some columns of a row that has these moments. */
+void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, int64_t columns, float *values);
 
 /* A register tile: c[rows, columns] += a * b, with a packed as [depth][rows] and b as [depth][columns]. */
 typedef struct {
@@ -53,6 +57,9 @@ te_status te_cpu_dequantize(const te_context *context, const te_quantized *input
 te_status te_cpu_record_amax(const te_context *context, const te_history_args *args);
 te_status te_cpu_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
 te_status te_cpu_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out);
+te_status te_cpu_normalize(const te_context *context, const te_norm_args *args);
+te_status te_cpu_normalize_gradient(const te_context *context, const te_norm_gradient_args *args);
+te_status te_cpu_rotate(const te_context *context, const te_rotary_args *args);
 
 extern const te_routing_ops te_cpu_routing;
 

@@ -86,8 +86,22 @@ static void cast_rows(int64_t begin, int64_t end, void *argument) {
   }
 }
 
+static void store_rows(int64_t begin, int64_t end, void *argument) {
+  const piece *p = argument;
+  const float zero = 0.0F;
+  for (int64_t row = begin; row < end; row++) {
+    te_cpu_store(&p->data, 0, row, 0, p->columns, p->values + row * p->columns);
+    for (int64_t column = p->columns; column < p->data.shape[2]; column++)
+      te_cpu_store(&p->data, 0, row, column, 1, &zero);
+  }
+}
+
 static void quantize_piece(const te_context *context, const te_quantize_args *args, int64_t matrix,
                            piece *p) {
+  if (!te_is_fp8(p->data.dtype)) {
+    te_parallel(context, p->rows, p->columns, store_rows, p);
+    return;
+  }
   te_parallel(context, p->rows, p->columns, measure_rows, p);
   scale_blocks(p, args, matrix);
   if (p->data.shape[2] > 0) te_parallel(context, p->rows, p->columns, cast_rows, p);
@@ -184,7 +198,9 @@ static int64_t cells_needed(te_extent extent, int64_t side) {
                 te_max(extent.columns, 1) * te_block_count(extent.rows, side));
 }
 
-static te_status quantize(const te_context *context, const te_quantize_args *args, te_extent extent) {
+static te_status quantize(const te_context *context, const te_quantize_job *job) {
+  const te_quantize_args *args = &job->args;
+  const te_extent extent = job->extent;
   const bool grouped = te_present(&args->groups.plan);
   const int64_t elements = extent.rows * extent.columns;
   void *values;
@@ -193,7 +209,7 @@ static te_status quantize(const te_context *context, const te_quantize_args *arg
   TE_TRY(te_scratch(context, extent.batch * elements, sizeof(float), &values));
   TE_TRY(te_scratch(context, te_present(&args->data_t) ? elements : 0, sizeof(float), &transposed));
   TE_TRY(te_scratch(context, cells_needed(extent, args->format.block_columns), sizeof(uint32_t), &cells));
-  te_cpu_read_source(context, args, extent, values);
+  te_cpu_read_source(context, job, values);
   for (int64_t index = 0; index < extent.owners + grouped; index++) {
     const segment s = segment_at(args, extent, index);
     const float *from = (float *)values + s.matrix * elements + s.first_row * extent.columns;
@@ -216,6 +232,6 @@ static te_status quantize(const te_context *context, const te_quantize_args *arg
 }
 
 te_status te_cpu_quantize(const te_context *context, const te_quantize_job *jobs, int count) {
-  for (int i = 0; i < count; i++) TE_TRY(quantize(context, &jobs[i].args, jobs[i].extent));
+  for (int i = 0; i < count; i++) TE_TRY(quantize(context, &jobs[i]));
   return te_ok();
 }

@@ -1,0 +1,57 @@
+/* Norms over the rows of a matrix. Private to this repository, unlike te.h. All arithmetic is in float32, and
+ * each tensor may have any floating type. */
+#ifndef TE_CORE_NORM_H
+#define TE_CORE_NORM_H
+
+#include "core/view.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum { TE_NO_NORM = 0, TE_RMS_NORM, TE_LAYER_NORM } te_norm_kind;
+
+/* y = (x - mean) * inverse_deviation * (gain + gain_offset) + shift. The mean of an RMS norm is 0. */
+typedef struct {
+  te_norm_kind kind;
+  float epsilon, gain_offset;
+  te_tensor gain, shift; /* Optional, [columns]. Without a gain the factor is 1. */
+} te_norm;
+
+/* What a row's normalising comes down to. Tensors of these are dense float32 [rows, 2], 8-byte aligned. */
+typedef struct {
+  float mean, inverse_deviation;
+} te_moments;
+
+/* out = norm(x) + residual, on [rows, columns]. The residual and both outputs are optional. */
+typedef struct {
+  te_norm norm;
+  te_tensor x, residual;
+  te_tensor out, moments;
+} te_norm_args;
+
+te_status te_normalize(const te_context *context, te_norm_args args);
+
+/* Optional outputs, [columns], summed over the rows in a fixed order. */
+typedef struct {
+  te_tensor gain, shift;
+} te_norm_gradients;
+
+/* dx is optional, and includes `carried`: what x gets along a path that goes round the norm. */
+typedef struct {
+  te_norm norm;
+  te_tensor x, moments, dy, carried;
+  te_tensor dx;
+  te_norm_gradients gradients;
+} te_norm_gradient_args;
+
+te_status te_normalize_gradient(const te_context *context, te_norm_gradient_args args);
+
+te_status te_check_norm(te_norm *norm, int64_t columns);
+te_status te_check_moments(te_tensor *moments, unsigned dtypes, int64_t rows);
+te_status te_check_norm_gradients(te_norm_gradients *gradients, int64_t columns);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

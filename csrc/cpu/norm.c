@@ -1,0 +1,157 @@
+/* Norms, a row at a time and in spans that fit the stack. Sums are taken in double. */
+#include "core/numerics.h"
+#include "cpu/cpu.h"
+
+enum { SPAN = 512 };
+
+static void load_gains(const te_norm *norm, int64_t column, int64_t count, float *gains) {
+  const bool given = te_present(&norm->gain);
+  if (given) te_cpu_load(&norm->gain, 0, 0, column, count, gains);
+  for (int64_t i = 0; i < count; i++) gains[i] = given ? gains[i] + norm->gain_offset : 1.0F;
+}
+
+/* The mean of (x - centre), or of its square. */
+static double mean_about(const te_tensor *x, int64_t row, float centre, bool squared) {
+  double sum = 0;
+  for (int64_t column = 0; column < x->shape[2]; column += SPAN) {
+    const int64_t count = te_min(SPAN, x->shape[2] - column);
+    float values[SPAN];
+    te_cpu_load(x, 0, row, column, count, values);
+    for (int64_t i = 0; i < count; i++) {
+      const float value = values[i] - centre;
+      sum += squared ? value * value : value;
+    }
+  }
+  return sum / (double)te_max(x->shape[2], 1);
+}
+
+te_moments te_cpu_moments(const te_norm *norm, const te_tensor *x, int64_t row) {
+  const float mean = norm->kind == TE_LAYER_NORM ? (float)mean_about(x, row, 0.0F, false) : 0.0F;
+  return (te_moments){mean, 1.0F / sqrtf((float)mean_about(x, row, mean, true) + norm->epsilon)};
+}
+
+void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, int64_t columns, float *values) {
+  for (int64_t done = 0; done < columns; done += SPAN) {
+    const int64_t count = te_min(SPAN, columns - done);
+    float gains[SPAN];
+    float shifts[SPAN] = {0};
+    load_gains(norm, first + done, count, gains);
+    if (te_present(&norm->shift)) te_cpu_load(&norm->shift, 0, 0, first + done, count, shifts);
+    for (int64_t i = 0; i < count; i++)
+      values[done + i] = te_normalized(values[done + i], moments, gains[i], shifts[i]);
+  }
+}
+
+static void store_sum(const te_tensor *out, const te_tensor *addend, int64_t row, int64_t column, int64_t count,
+                      float *values) {
+  if (te_present(addend)) {
+    float others[SPAN];
+    te_cpu_load(addend, 0, row, column, count, others);
+    for (int64_t i = 0; i < count; i++) values[i] += others[i];
+  }
+  te_cpu_store(out, 0, row, column, count, values);
+}
+
+static void normalize_rows(int64_t begin, int64_t end, void *argument) {
+  const te_norm_args *args = argument;
+  const int64_t columns = te_present(&args->out) ? args->x.shape[2] : 0;
+  for (int64_t row = begin; row < end; row++) {
+    const te_moments moments = te_cpu_moments(&args->norm, &args->x, row);
+    if (te_present(&args->moments)) ((te_moments *)args->moments.data)[row] = moments;
+    for (int64_t column = 0; column < columns; column += SPAN) {
+      const int64_t count = te_min(SPAN, columns - column);
+      float values[SPAN];
+      te_cpu_load(&args->x, 0, row, column, count, values);
+      te_cpu_apply_norm(&args->norm, moments, column, count, values);
+      store_sum(&args->out, &args->residual, row, column, count, values);
+    }
+  }
+}
+
+te_status te_cpu_normalize(const te_context *context, const te_norm_args *args) {
+  te_norm_args job = *args;
+  te_parallel(context, args->x.shape[1], 4 * args->x.shape[2], normalize_rows, &job);
+  return te_ok();
+}
+
+/* ---- Backward ---- */
+
+typedef struct {
+  int64_t count;
+  float unit[SPAN]; /* x, normalised. */
+  float dy[SPAN];
+} span;
+
+static void load_span(const te_norm_gradient_args *args, int64_t row, int64_t column, int64_t end, span *s) {
+  const te_moments moments = ((const te_moments *)args->moments.data)[row];
+  s->count = te_min(SPAN, end - column);
+  te_cpu_load(&args->x, 0, row, column, s->count, s->unit);
+  te_cpu_load(&args->dy, 0, row, column, s->count, s->dy);
+  for (int64_t i = 0; i < s->count; i++) s->unit[i] = te_normalized(s->unit[i], moments, 1.0F, 0.0F);
+}
+
+static void load_gained_span(const te_norm_gradient_args *args, int64_t row, int64_t column, span *s) {
+  float gains[SPAN];
+  load_span(args, row, column, args->x.shape[2], s);
+  load_gains(&args->norm, column, s->count, gains);
+  for (int64_t i = 0; i < s->count; i++) s->dy[i] *= gains[i];
+}
+
+static void differentiate_row(const te_norm_gradient_args *args, int64_t row) {
+  const int64_t columns = args->x.shape[2];
+  const float inverse_deviation = ((const te_moments *)args->moments.data)[row].inverse_deviation;
+  double sum = 0;
+  double projection = 0;
+  span s;
+  for (int64_t column = 0; column < columns; column += SPAN) {
+    load_gained_span(args, row, column, &s);
+    for (int64_t i = 0; i < s.count; i++) {
+      sum += s.dy[i];
+      projection += s.dy[i] * s.unit[i];
+    }
+  }
+  const float mean = args->norm.kind == TE_LAYER_NORM ? (float)(sum / (double)columns) : 0.0F;
+  const float slope = (float)(projection / (double)columns);
+  for (int64_t column = 0; column < columns; column += SPAN) {
+    load_gained_span(args, row, column, &s);
+    for (int64_t i = 0; i < s.count; i++) s.dy[i] = (s.dy[i] - mean - s.unit[i] * slope) * inverse_deviation;
+    store_sum(&args->dx, &args->carried, row, column, s.count, s.dy);
+  }
+}
+
+static void differentiate_rows(int64_t begin, int64_t end, void *argument) {
+  for (int64_t row = begin; row < end; row++) differentiate_row(argument, row);
+}
+
+static void store_rounded(const te_tensor *out, int64_t column, int64_t count, const double *sums) {
+  float values[SPAN];
+  for (int64_t i = 0; i < count; i++) values[i] = (float)sums[i];
+  if (te_present(out)) te_cpu_store(out, 0, 0, column, count, values);
+}
+
+static void sum_columns(int64_t begin, int64_t end, void *argument) {
+  const te_norm_gradient_args *args = argument;
+  for (int64_t column = begin; column < end; column += SPAN) {
+    double of_gain[SPAN] = {0};
+    double of_shift[SPAN] = {0};
+    span s;
+    for (int64_t row = 0; row < args->x.shape[1]; row++) {
+      load_span(args, row, column, end, &s);
+      for (int64_t i = 0; i < s.count; i++) {
+        of_gain[i] += s.dy[i] * s.unit[i];
+        of_shift[i] += s.dy[i];
+      }
+    }
+    store_rounded(&args->gradients.gain, column, te_min(SPAN, end - column), of_gain);
+    store_rounded(&args->gradients.shift, column, te_min(SPAN, end - column), of_shift);
+  }
+}
+
+te_status te_cpu_normalize_gradient(const te_context *context, const te_norm_gradient_args *args) {
+  const int64_t *shape = args->x.shape;
+  te_norm_gradient_args job = *args;
+  if (te_present(&args->gradients.gain) || te_present(&args->gradients.shift))
+    te_parallel(context, shape[2], 2 * shape[1], sum_columns, &job);
+  if (te_present(&args->dx)) te_parallel(context, shape[1], 4 * shape[2], differentiate_rows, &job);
+  return te_ok();
+}
