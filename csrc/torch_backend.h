@@ -6,7 +6,8 @@
 //     te_status op(const te_context *, arguments...)   writes into its arguments, and returns nothing
 //     te_status op(const te_lender *, arguments...)    a layer: returns the tensors that it allocates
 //
-// whose arguments are int64_t, bool, or of the four types below. In its schema every tensor is optional
+// whose arguments are int64_t, bool, double, or of the four types below. In its schema every tensor is
+// optional
 // (`Tensor?`, or `Tensor(a!)?` if it is written). The facade turns tensors into the core's views, checks that
 // they share a device, guards it, lends the call its stream, memory and threads, and raises a failed status.
 #pragma once
@@ -51,13 +52,14 @@ using Buffer = const te_buffer &;
 
 using Integers = const std::vector<int64_t> &;
 
-// A layer's input or output gradient, of any number of axes. Results of TE_TOKEN_AXES get its leading ones.
+// A row for each token, such as a layer's input, in any number of axes; absent for None. Results of
+// TE_TOKEN_AXES get its leading ones.
 class Tokens;
 
 namespace detail {
 
 constexpr int kHost = -1;  // In place of a CUDA device index.
-constexpr int kMaxResults = 5;
+constexpr int kMaxResults = 9;
 constexpr int64_t kSmallestFreed = 1 << 20;  // A smaller Buffer is not worth the host time of emptying it.
 
 using Sizes = std::vector<int64_t>;
@@ -166,17 +168,20 @@ inline te_tensor view_of(const Native &tensor) {
   return view;
 }
 
-// [..., K] as one matrix, if one stride steps through all of its rows.
-inline std::optional<te_tensor> rows_of(const Native &tensor) {
+// A view of the last `kept` axes, and ahead of them one for all others, if one stride steps through those.
+inline std::optional<te_tensor> flattened(const Native &tensor, size_t kept) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
-  if (sizes.empty()) throw std::invalid_argument("a layer's tokens must have at least one axis");
-  te_tensor view{
-      tensor.data_ptr(), dtype_of(tensor.scalar_type()), {1, 1, sizes.back()}, {0, 0, strides.back()}};
+  if (sizes.size() < kept) throw std::invalid_argument("a tensor of tokens has too few axes");
+  te_tensor view{tensor.data_ptr(), dtype_of(tensor.scalar_type()), {1, 1, 1}, {0, 0, 0}};
+  std::copy(sizes.end() - kept, sizes.end(), view.shape + 3 - kept);
+  std::copy(strides.end() - kept, strides.end(), view.stride + 3 - kept);
+  int64_t &count = view.shape[2 - kept];
+  int64_t &step = view.stride[2 - kept];
   bool steps_evenly = true;
-  for (size_t axis = sizes.size() - 1; axis-- > 0; view.shape[1] *= sizes[axis]) {
-    if (view.shape[1] == 1) view.stride[1] = strides[axis];
-    steps_evenly &= sizes[axis] == 1 || strides[axis] == view.shape[1] * view.stride[1];
+  for (size_t axis = sizes.size() - kept; axis-- > 0; count *= sizes[axis]) {
+    if (count == 1) step = strides[axis];
+    steps_evenly &= sizes[axis] == 1 || strides[axis] == count * step;
   }
   return steps_evenly || tensor.numel() == 0 ? std::optional(view) : std::nullopt;
 }
@@ -354,19 +359,26 @@ class Call {
 
 class Tokens {
  public:
-  Tokens(detail::Call &call, const detail::Native &tensor) : call_(call), tensor_(tensor) {}
+  Tokens(detail::Call &call, const detail::Native *tensor) : call_(call), tensor_(tensor) {}
 
-  te_tensor matrices() const { return detail::view_of(tensor_); }
+  te_tensor matrices() const { return tensor_ ? detail::view_of(*tensor_) : te_tensor{}; }
 
-  // As one matrix, which takes a copy if the strides do not allow a view.
-  te_tensor rows() const {
-    const std::optional<te_tensor> view = detail::rows_of(tensor_);
-    return view ? *view : detail::rows_of(call_.contiguous_copy(tensor_)).value();
-  }
+  // [..., K] as one matrix.
+  te_tensor rows() const { return flattened(1); }
+
+  // [..., heads, channels] as a matrix for each token.
+  te_tensor heads() const { return flattened(2); }
 
  private:
+  // It takes a copy if the strides do not allow a view.
+  te_tensor flattened(size_t kept) const {
+    if (!tensor_) return {};
+    const std::optional<te_tensor> view = detail::flattened(*tensor_, kept);
+    return view ? *view : detail::flattened(call_.contiguous_copy(*tensor_), kept).value();
+  }
+
   detail::Call &call_;
-  const detail::Native &tensor_;
+  const detail::Native *tensor_;
 };
 
 namespace detail {
@@ -390,9 +402,9 @@ template <>
 struct Argument<Tokens> {
   using Passed = const std::optional<Native> &;
   static Tokens convert(Call &call, Passed tensor) {
-    if (!call.admit(tensor)) throw std::invalid_argument("a layer's tokens are None");
+    if (!call.admit(tensor)) return {call, nullptr};
     call.shape_tokens_like(*tensor);
-    return {call, *tensor};
+    return {call, &*tensor};
   }
 };
 

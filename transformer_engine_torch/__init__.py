@@ -9,7 +9,9 @@ from ._convert.huggingface.experts import _ExpertsConfig
 from ._convert.report import LayerReport, _ReportTable, report
 from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
 from ._functional.einsum import einsum, scaled_dot_general
-from ._functional.gated_mlp import gated_mlp
+from ._functional.fused import gated_mlp, mlp, multi_linear
+from ._functional.norm import NormSpec
+from ._functional.rotary import rotary
 from ._functional.gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
 from ._functional.linear import grouped_linear, linear
 from ._functional.moe_mlp import moe_mlp
@@ -31,6 +33,7 @@ from .recipe import (
     Float8BlockScaling,
     Float8CurrentScaling,
     Float8RowScaling,
+    FormatRecipe,
     MXFP8BlockScaling,
 )
 
@@ -40,11 +43,13 @@ __all__ = [
     "Float8CurrentScaling",
     "Float8RowScaling",
     "Format",
+    "FormatRecipe",
     "GemmConfig",
     "GroupedLinear",
     "LayerReport",
     "Linear",
     "MXFP8BlockScaling",
+    "NormSpec",
     "Quantized",
     "build_info",
     "convert",
@@ -54,6 +59,7 @@ __all__ = [
     "grouped_gemm",
     "grouped_linear",
     "linear",
+    "mlp",
     "moe_mlp",
     "moe_permute",
     "moe_permute_and_pad_with_probs",
@@ -62,12 +68,14 @@ __all__ = [
     "moe_sort_chunks_by_index_with_probs",
     "moe_tokens_per_expert",
     "moe_unpermute",
+    "multi_linear",
     "path_counts",
     "quantize",
     "quantize_pair",
     "recipe",
     "report",
     "revert",
+    "rotary",
     "scaled_dot_general",
     "scaled_matmul",
     "support",

@@ -1,18 +1,19 @@
 """Recipes: the formats of the two operands of each of a layer's three products."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from ._base.checks import check_count
-from ._base.formats import Cast, Format, cast_of
+from ._base.formats import HIGH_PRECISION, Cast, Format, cast_of
 
 __all__ = [
     "DelayedScaling",
     "Float8BlockScaling",
     "Float8CurrentScaling",
     "Float8RowScaling",
+    "FormatRecipe",
     "MXFP8BlockScaling",
     "Recipe",
 ]
@@ -22,7 +23,7 @@ _MX = Format(block=(1, 32), scale="e8m0")
 
 
 class Recipe:
-    """The base of the five recipes, for annotations and `isinstance`."""
+    """The base of the recipes, for annotations and `isinstance`."""
 
     _casts: ClassVar[tuple[Cast, ...]]  # Of x and w; of dy and w^T; of dy^T and x^T.
 
@@ -80,3 +81,39 @@ class MXFP8BlockScaling(Recipe):
     """An E8M0 scale for each 1x32 block."""
 
     _casts = _by_role(_MX, _MX, _MX)
+
+
+_PRODUCTS = ("forward", "input_gradient", "weight_gradient")
+_LONGEST_SIDE = 2**27 - 1  # A cast crosses into the core as one integer.
+
+
+def _checked_pair(name: str, pair: Any) -> tuple[Format, Format]:
+    if not isinstance(pair, (tuple, list)) or not all(isinstance(each, Format) for each in pair):
+        raise TypeError(f"{name} is {pair!r}; it must be None or a pair of te.Format")
+    if len(pair) != 2:
+        raise ValueError(f"{name} has {len(pair)} formats; it must have two, one for each operand")
+    for side in (*pair[0].block, *pair[1].block):
+        check_count(f"a side of a block in {name}", side or 1, 1, _LONGEST_SIDE)
+    return pair[0], pair[1]
+
+
+@dataclass(frozen=True)
+class FormatRecipe(Recipe):
+    """Any formats for `(x, w)`, `(dy, w^T)` and `(dy^T, x^T)`. None keeps that product in high precision."""
+
+    forward: tuple[Format, Format] | None
+    input_gradient: tuple[Format, Format] | None
+    weight_gradient: tuple[Format, Format] | None
+
+    def __post_init__(self) -> None:
+        casts: list[Cast] = []
+        for name in _PRODUCTS:
+            pair = getattr(self, name)
+            if pair is not None:
+                object.__setattr__(self, name, _checked_pair(name, pair))
+            casts += [HIGH_PRECISION] * 2 if pair is None else [cast_of(each) for each in pair]
+        object.__setattr__(self, "_casts", tuple(casts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Stores no cast, whose class is private."""
+        return type(self), tuple(getattr(self, name) for name in _PRODUCTS)

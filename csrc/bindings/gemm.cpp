@@ -13,7 +13,7 @@ te_status plan_in_scratch(const te_context *context, Tensor sizes, te_gemm_args 
   const int64_t count = sizes.shape[2];
   const int64_t *a = args->a.data.shape;
   const int64_t rows = args->grouping == TE_GROUPED_ROWS ? a[1] : a[2] - TE_TILE * te_group_tiles(count, 0);
-  const int64_t shape[] = {1, count + 1 + te_group_tiles(count, rows), 4};
+  const int64_t shape[] = {1, te_plan_length(count, rows), 4};
   args->groups.count = count;
   TE_TRY(te_scratch_tensor(context, TE_I32, shape, shape[2], &args->groups.plan));
   return te_plan_groups(context, &sizes, rows, &args->groups);
@@ -29,6 +29,7 @@ te_status gemm(const te_context *context, Tensor out, Tensor a, Tensor a_scale, 
                     bias,
                     out,
                     static_cast<te_grouping>(grouping),
+                    {},
                     {}};
   const te_gemm_config config{sizeof config, fast_accumulation, accumulate, static_cast<te_engine>(engine)};
   if (grouping != TE_DENSE) TE_TRY(plan_in_scratch(context, group_sizes, &args));

@@ -26,12 +26,9 @@ te_tensor tokens_of(const te_layer &layer, Tokens tokens) {
 }
 
 te_status linear_forward(const te_lender *lender, Tokens x, Tensor weight, Tensor bias, Tensor group_sizes,
-                         Tensor history, Buffer sibling_rows, int64_t sharing, Integers options, bool fast,
-                         int64_t engine) {
-  te_layer layer = configured(options, fast, engine);
-  layer.sharing = static_cast<te_sharing>(sharing);
-  return te_forward_linear(lender, &layer,
-                           {tokens_of(layer, x), plain(weight), bias, group_sizes, history, sibling_rows});
+                         Tensor history, Integers options, bool fast, int64_t engine) {
+  const te_layer layer = configured(options, fast, engine);
+  return te_forward_linear(lender, &layer, {tokens_of(layer, x), plain(weight), bias, group_sizes, history});
 }
 
 te_status linear_backward(const te_lender *lender, Tokens dy, Tensor weight, Buffer records, Buffer input,
@@ -48,18 +45,40 @@ te_status linear_backward(const te_lender *lender, Tokens dy, Tensor weight, Buf
                              main_grad});
 }
 
-te_status mlp_forward(const te_lender *lender, Tokens x, Tensor gate, Tensor up, Tensor down,
-                      Integers options, bool fast, int64_t engine) {
+te_status sublayer_forward(const te_lender *lender, Tokens x, Tensor gain, Tensor shift, Tensor down,
+                           Tensor down_bias, Tensor bias0, Tensor bias1, Tensor bias2, Tensor weight0,
+                           Tensor weight1, Tensor weight2, Tokens residual, Tensor history,
+                           Tensor down_history, double epsilon, double gain_offset, Integers options,
+                           bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine);
-  return te_forward_mlp(lender, &layer, x.rows(), {plain(gate), plain(up), plain(down)});
+  const te_sublayer sublayer{x.rows(),
+                             norm_of(layer.norm, gain, shift, epsilon, gain_offset),
+                             {weight0, weight1, weight2},
+                             {bias0, bias1, bias2},
+                             down,
+                             down_bias,
+                             history,
+                             down_history};
+  return te_forward_sublayer(lender, &layer, sublayer, residual.rows());
 }
 
-te_status mlp_backward(const te_lender *lender, Tokens dy, Tensor gate, Tensor up, Tensor down,
-                       Buffer records, Buffer input, Buffer inner, Buffer hidden, bool spends_saved,
-                       Integers options, bool fast, int64_t engine) {
+te_status sublayer_backward(const te_lender *lender, Tokens dy0, Tokens dy1, Tokens dy2, Tokens carried,
+                            Tokens x, Tensor gain, Tensor shift, Tensor down, Tensor weight0, Tensor weight1,
+                            Tensor weight2, Buffer records, Buffer input, Buffer inner, Buffer hidden,
+                            bool spends_saved, Tensor history, Tensor down_history, double epsilon,
+                            double gain_offset, Integers options, bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine, spends_saved);
-  const te_buffer saved[] = {records, input, inner, hidden};
-  return te_backward_mlp(lender, &layer, dy.rows(), {plain(gate), plain(up), plain(down)}, saved);
+  const te_sublayer sublayer{x.rows(),
+                             norm_of(layer.norm, gain, shift, epsilon, gain_offset),
+                             {weight0, weight1, weight2},
+                             {},
+                             down,
+                             {},
+                             history,
+                             down_history};
+  return te_backward_sublayer(
+      lender, &layer, sublayer,
+      {{dy0.rows(), dy1.rows(), dy2.rows()}, carried.rows(), {records, input, inner, hidden}});
 }
 
 te_status experts_forward(const te_lender *lender, Tokens x, Tensor top_k_weights, Tensor gate_up,
@@ -82,24 +101,35 @@ te_status experts_backward(const te_lender *lender, Tokens dy, Tensor x, Tensor 
 TE_OPERATORS(registry) {
   const std::string common = "int[] options, bool fast_accumulation, int engine";
   const std::string saved =
-      "Tensor? records, Tensor? input, Tensor(a!)? inner, Tensor(b!)? hidden, bool spends_saved, " + common;
-  registry.add<linear_forward, 4>("linear_forward",
+      "Tensor? records, Tensor? input, Tensor(a!)? inner, Tensor(b!)? hidden, bool spends_saved, ";
+  registry.add<linear_forward, 3>("linear_forward",
                                   "Tensor? x, Tensor? weight, Tensor? bias, Tensor? group_sizes, "
-                                  "Tensor? history, Tensor? sibling_rows, int sharing, " +
+                                  "Tensor? history, " +
                                       common);
   registry.add<linear_backward, 3>(
       "linear_backward",
       "Tensor? dy, Tensor? weight, Tensor? records, Tensor? input, "
       "Tensor(a!)? history, Tensor(b!)? main_grad, SymInt matrices, SymInt width, " +
           common);
-  registry.add<mlp_forward, 5>("mlp_forward", "Tensor? x, Tensor? gate, Tensor? up, Tensor? down, " + common);
-  registry.add<mlp_backward, 4>("mlp_backward",
-                                "Tensor? dy, Tensor? gate, Tensor? up, Tensor? down, " + saved);
+  const std::string weights = "Tensor? weight0, Tensor? weight1, Tensor? weight2, ";
+  const std::string norm = "float epsilon, float gain_offset, ";
+  registry.add<sublayer_forward, 5>(
+      "sublayer_forward",
+      "Tensor? x, Tensor? gain, Tensor? shift, Tensor? down, Tensor? down_bias, Tensor? bias0, Tensor? "
+      "bias1, "
+      "Tensor? bias2, " +
+          weights + "Tensor? residual, Tensor? history, Tensor? down_history, " + norm + common);
+  registry.add<sublayer_backward, TE_MAX_OPERANDS>(
+      "sublayer_backward",
+      "Tensor? dy0, Tensor? dy1, Tensor? dy2, Tensor? carried, Tensor? x, Tensor? gain, Tensor? shift, "
+      "Tensor? down, " +
+          weights + saved + "Tensor(c!)? history, Tensor(d!)? down_history, " + norm + common);
   registry.add<experts_forward, 5>(
       "experts_forward",
       "Tensor? x, Tensor? top_k_weights, Tensor? gate_up, Tensor? down, Tensor? top_k_index, " + common);
   registry.add<experts_backward, 4>(
-      "experts_backward", "Tensor? dy, Tensor? x, Tensor? gate_up, Tensor? down, SymInt top_k, " + saved);
+      "experts_backward",
+      "Tensor? dy, Tensor? x, Tensor? gate_up, Tensor? down, SymInt top_k, " + saved + common);
 }
 
 }  // namespace te::bindings

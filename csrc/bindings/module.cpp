@@ -26,11 +26,9 @@ std::pair<bool, int> scale_layout(int64_t block_rows, int64_t block_columns) {
 
 int64_t token_step(int kind) { return te_token_step(static_cast<te_layer_kind>(kind)); }
 
-std::array<int64_t, TE_SAVED_PARTS> saved_bytes(const std::vector<int64_t> &options, int sharing,
-                                                int64_t matrices, int64_t steps, int64_t width, int64_t inner,
-                                                int64_t top_k) {
-  te_layer layer = te::bindings::layer_of(options);
-  layer.sharing = static_cast<te_sharing>(sharing);
+std::array<int64_t, TE_SAVED_PARTS> saved_bytes(const std::vector<int64_t> &options, int64_t matrices,
+                                                int64_t steps, int64_t width, int64_t inner, int64_t top_k) {
+  const te_layer layer = te::bindings::layer_of(options);
   std::array<int64_t, TE_SAVED_PARTS> bytes{};
   const te_layer_sizes sizes{matrices, steps * te_token_step(layer.kind), width, inner, top_k};
   const te_status status = te_saved_bytes(&layer, sizes, bytes.data());

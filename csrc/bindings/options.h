@@ -1,4 +1,4 @@
-// Formats and layers as they cross the dispatcher: as integers, since the stable ABI leaks strings.
+// Formats, norms and layers as they cross the dispatcher: as integers, since the stable ABI leaks strings.
 #pragma once
 
 #include <vector>
@@ -17,6 +17,11 @@ inline te_tensor scale_of(te_tensor scale) {
   return scale;
 }
 
+inline te_norm norm_of(int64_t kind, te_tensor gain, te_tensor shift, double epsilon, double gain_offset) {
+  return {static_cast<te_norm_kind>(kind), static_cast<float>(epsilon), static_cast<float>(gain_offset), gain,
+          shift};
+}
+
 // From the lowest bit: 4 for the element, 4 for the kind of scale, 28 for the block's rows, and its columns.
 inline te_cast cast_of(int64_t packed) {
   return {static_cast<te_dtype>(packed & 0xf),
@@ -30,10 +35,17 @@ inline te_layer layer_of(const std::vector<int64_t> &options) {
   te_layer layer{};
   layer.kind = static_cast<te_layer_kind>(next());
   layer.dtype = static_cast<te_dtype>(next());
-  for (te_dtype &gradient : layer.gradients) gradient = static_cast<te_dtype>(next());
+  int64_t gradients = next();  // Four bits each.
+  for (te_dtype &gradient : layer.gradients) {
+    gradient = static_cast<te_dtype>(gradients & 0xf);
+    gradients >>= 4;
+  }
+  layer.sum_dtype = static_cast<te_dtype>(next());
   layer.measures_again = next() != 0;
   layer.activation = static_cast<te_activation>(next());
+  layer.norm = static_cast<te_norm_kind>(next());
   layer.column_major = next() != 0;
+  layer.down_column_major = next() != 0;
   layer.delayed = next() != 0;
   layer.margin = static_cast<int>(next());
   layer.most_recent = next() != 0;

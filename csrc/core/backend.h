@@ -43,7 +43,9 @@ typedef struct {
   te_extent extent;
 } te_quantize_job;
 
-TE_INLINE bool te_activates(const te_quantize_job *job) { return job->ungated || te_present(&job->args.gate.up); }
+TE_INLINE bool te_activates(const te_quantize_job *job) {
+  return job->ungated || te_present(&job->args.gate.up);
+}
 
 TE_INLINE bool te_is_fp8(te_dtype dtype) { return dtype == TE_E4M3 || dtype == TE_E5M2; }
 
@@ -52,11 +54,16 @@ TE_INLINE te_dtype te_element_type(const te_quantize_args *args) {
   return te_present(&args->data) ? args->data.dtype : args->data_t.dtype;
 }
 
+/* Whether the matrix is anything but `args.input` as it stands. */
+TE_INLINE bool te_has_source(const te_quantize_job *job) {
+  return te_present(&job->args.gather) || te_activates(job) || job->parts.count || job->norm.kind;
+}
+
 /* Whether a job does more than cast a plain input to FP8. */
 TE_INLINE bool te_is_fused(const te_quantize_job *job) {
   const te_quantize_args *args = &job->args;
-  return te_present(&args->column_sums) || te_present(&args->groups.plan) || te_present(&args->gather) ||
-         te_activates(job) || job->parts.count || job->norm.kind || !te_is_fp8(te_element_type(args));
+  return te_present(&args->column_sums) || te_present(&args->groups.plan) || te_has_source(job) ||
+         !te_is_fp8(te_element_type(args));
 }
 
 /* `route` sees a capacity of 1 to INT32_MAX. The others are called only if there is something to write. */
@@ -97,6 +104,11 @@ typedef struct {
 } te_dtype_traits;
 
 const te_dtype_traits *te_traits(te_dtype dtype);
+
+/* The records in a plan of `count` groups, for `rows` rows. */
+static inline int64_t te_plan_length(int64_t count, int64_t rows) {
+  return count + 1 + te_group_tiles(count, rows);
+}
 
 /* The address of one element. */
 void *te_address(const te_tensor *t, int64_t batch, int64_t row, int64_t column);

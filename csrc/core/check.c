@@ -86,7 +86,7 @@ te_status te_check_groups(te_groups *groups, int64_t rows) {
   TE_REQUIRE(count >= 0 && count <= INT32_MAX / TE_TILE && rows <= INT32_MAX - TE_TILE * (count + 1),
              "%" PRId64 " groups of %" PRId64 " rows in all: padded, they must stay below 2^31 rows", count,
              rows);
-  const int64_t records = rows == TE_ANY ? TE_ANY : count + 1 + te_group_tiles(count, rows);
+  const int64_t records = rows == TE_ANY ? TE_ANY : te_plan_length(count, rows);
   TE_TRY(te_check_tensor("the group plan", &groups->plan, TE_ONLY_I32, 1, records, 4));
   TE_REQUIRE(te_planned_tiles(groups) > 0 && (uintptr_t)groups->plan.data % 16 == 0,
              "the group plan is too short or not 16-byte aligned");
@@ -118,11 +118,15 @@ te_status te_adopt(const char *name, void *ours, size_t our_size, const void *th
   return te_ok();
 }
 
+te_status te_check_engine(te_engine engine) {
+  TE_REQUIRE((unsigned)engine <= TE_ENGINE_PORTABLE, "unknown engine %d", (int)engine);
+  return te_ok();
+}
+
 te_status te_adopt_config(te_gemm_config *ours, const te_gemm_config *theirs) {
   *ours = (te_gemm_config){.size = sizeof *ours};
   if (theirs) TE_TRY(te_adopt("config", ours, sizeof *ours, theirs));
-  TE_REQUIRE((unsigned)ours->engine <= TE_ENGINE_PORTABLE, "unknown engine %d", (int)ours->engine);
-  return te_ok();
+  return te_check_engine(ours->engine);
 }
 
 te_status te_enter(te_context *ours, const te_context *theirs) {

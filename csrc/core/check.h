@@ -26,6 +26,7 @@ te_status te_check_output(const char *name, te_tensor *t, unsigned dtypes, int64
 
 te_status te_check_dense(const char *name, const te_tensor *t);
 te_status te_check_format(te_format format);
+te_status te_check_engine(te_engine engine);
 
 /* Checks an operand whose scale has batch 1 or `owners`. */
 te_status te_check_quantized(const char *name, te_quantized *q, int64_t owners);

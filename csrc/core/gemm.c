@@ -35,14 +35,16 @@ static te_status check_operands(te_gemm_args *args) {
              "per-group scales of b must not vary along K");
   TE_TRY(te_check_tensor("bias", &args->bias, TE_FLOATS | TE_OPTIONAL, 1,
                          args->bias.shape[1] == 1 ? 1 : b_batch, n));
-  TE_TRY(te_check_tensor("residual", &args->residual, TE_OPTIONAL | (dense ? TE_FLOATS : 0), out_batch, a[1], n));
+  TE_TRY(te_check_tensor("residual", &args->residual, TE_OPTIONAL | (dense ? TE_FLOATS : 0), out_batch, a[1],
+                         n));
   return te_check_output("out", &args->out, TE_FLOATS, out_batch, a[1], n);
 }
 
 te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
   TE_TRY(check_groups(args));
   TE_TRY(check_operands(args));
-  TE_REQUIRE(!config->accumulate || !te_present(&args->residual), "a product that accumulates has no residual");
+  TE_REQUIRE(!config->accumulate || !te_present(&args->residual),
+             "a product that accumulates has no residual");
   return te_elements(&args->out) ? context->backend->gemm(context, args, config) : te_ok();
 }
 

@@ -157,7 +157,8 @@ TE_INLINE te_curve_point te_sigmoid_point(te_gate_curve curve, float g) {
   return point;
 }
 
-/* Abramowitz and Stegun's formula 26.2.17, which is within 7.5e-8 and shares its exponential with the slope. */
+/* Abramowitz and Stegun's formula 26.2.17, which is within 7.5e-8 and shares its exponential with the slope.
+ */
 TE_INLINE te_curve_point te_normal_point(float g) {
   const float density = 0.3989422804F * te_exp2(-0.7213475204F * g * g);
   const float t = te_reciprocal(1.0F + 0.2316419F * fabsf(g));

@@ -90,7 +90,8 @@ static te_status check_block(const te_quantize_job *job) {
 }
 
 /* Checks one orientation, whose matrices are `rows` by `columns`. */
-static te_status check_orientation(te_quantize_args *args, bool transposed, te_extent extent, unsigned dtypes) {
+static te_status check_orientation(te_quantize_args *args, bool transposed, te_extent extent,
+                                   unsigned dtypes) {
   te_tensor *data = transposed ? &args->data_t : &args->data;
   te_tensor *scale = transposed ? &args->scale_t : &args->scale;
   const char *name = transposed ? "data_t" : "data";

@@ -45,7 +45,8 @@ static te_status dense_copy(const te_context *context, const te_tensor *heads, t
   return te_elements(heads) ? context->backend->dequantize(context, &plain, copy) : te_ok();
 }
 
-static te_status rotate_alone(const te_context *context, te_rotary_args args, te_tensor input, te_tensor out) {
+static te_status rotate_alone(const te_context *context, te_rotary_args args, te_tensor input,
+                              te_tensor out) {
   args.parts[0] = (te_heads){.input = input, .out = out};
   args.parts[1] = (te_heads){0};
   return te_elements(&input) ? context->backend->rotate(context, &args) : te_ok();
@@ -93,7 +94,8 @@ te_status te_rotate(const te_context *caller, te_rotary_args args) {
   for (int i = 0; i < TE_ROTATED; i++) {
     te_heads *part = &args.parts[i];
     const bool apart = te_present(&part->input) && runs_apart(&context, &args, part);
-    if (apart) TE_TRY(args.backward ? backward_apart(&context, &args, part) : forward_apart(&context, &args, part));
+    if (apart)
+      TE_TRY(args.backward ? backward_apart(&context, &args, part) : forward_apart(&context, &args, part));
     if (apart || !te_present(&part->input) || te_elements(&part->input) == 0) *part = (te_heads){0};
     any |= te_present(&part->input);
   }

@@ -1,5 +1,5 @@
-/* Rotary embedding of queries and keys, each after an optional norm over its heads. Private to this repository,
- * unlike te.h. All arithmetic is in float32, and each tensor may have any floating type. */
+/* Rotary embedding of queries and keys, each after an optional norm over its heads. Private to this
+ * repository, unlike te.h. All arithmetic is in float32, and each tensor may have any floating type. */
 #ifndef TE_CORE_ROTARY_H
 #define TE_CORE_ROTARY_H
 
@@ -19,8 +19,8 @@ typedef struct {
 
 enum { TE_ROTATED = 2 };
 
-/* The first R channels become x * cos + rotate(x) * sin, where rotate takes a pair (a, b) to (-b, a). Pairs are
- * (i, i + R / 2), or (2i, 2i + 1) if `interleaved`. */
+/* The first R channels become x * cos + rotate(x) * sin, where rotate takes a pair (a, b) to (-b, a). Pairs
+ * are (i, i + R / 2), or (2i, 2i + 1) if `interleaved`. */
 typedef struct {
   te_heads parts[TE_ROTATED];
   te_tensor cos, sin; /* [sequences, positions, R]; tokens go through these rows, as often as it takes. */
@@ -28,12 +28,6 @@ typedef struct {
 } te_rotary_args;
 
 te_status te_rotate(const te_context *context, te_rotary_args args);
-
-/* Where a token's row begins in `cos` or `sin`. */
-TE_INLINE int64_t te_table_offset(const te_tensor *table, int64_t token) {
-  const int64_t positions = table->shape[1];
-  return te_offset(table, table->shape[0] > 1 ? token / positions % table->shape[0] : 0, token % positions, 0);
-}
 
 #ifdef __cplusplus
 }

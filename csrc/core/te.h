@@ -147,9 +147,10 @@ typedef struct {
   te_tensor data, scale;
   te_tensor data_t, scale_t;
   te_tensor column_sums; /* Output [B or G, C]: the sums of x, unquantized. */
-  /* For one scale per matrix, without groups or a gate's two gradients apart. Where amax_in[b, 0] is positive, it replaces the
-   * measured amax, which saves a pass; a non-finite x still gives scale NaN. `trust_amax` uses it whatever it
-   * is and measures nothing. amax_out[b] becomes {the amax used, the amax measured}. Both are float32. */
+  /* For one scale per matrix, without groups or a gate's two gradients apart. Where amax_in[b, 0] is
+   * positive, it replaces the measured amax, which saves a pass; a non-finite x still gives scale NaN.
+   * `trust_amax` uses it whatever it is and measures nothing. amax_out[b] becomes {the amax used, the amax
+   * measured}. Both are float32. */
   te_tensor amax_in, amax_out;
   bool trust_amax;
   te_groups groups;
@@ -199,7 +200,8 @@ typedef struct {
   te_engine engine;
 } te_gemm_config;
 
-/* out = a * b^T + bias + residual. In grouped products a scale of batch G holds one set of scales per group. */
+/* out = a * b^T + bias + residual. In grouped products a scale of batch G holds one set of scales per group.
+ */
 typedef struct {
   size_t size;
   te_quantized a, b;
@@ -207,7 +209,8 @@ typedef struct {
   te_tensor out;
   te_grouping grouping;
   te_groups groups;
-  te_tensor residual; /* Optional, in the shape of `out`. Only for a dense product that does not accumulate. */
+  te_tensor
+      residual; /* Optional, in the shape of `out`. Only for a dense product that does not accumulate. */
 } te_gemm_args;
 
 /* `config` may be NULL. */
@@ -227,7 +230,7 @@ typedef struct {
 typedef struct {
   te_tensor x_t, x_t_scale; /* Q(x^T), for the weight's gradient: data_t and scale_t of te_quantize. */
   te_tensor weight_amax;    /* An amax_out; with one scale for the weight, it saves backward a pass. */
-  te_tensor x_amax;         /* An amax_out. A history needs both. */
+  te_tensor x_amax;         /* An amax_out, which a history needs. */
 } te_linear_saved;
 
 /* y [M, N] = Q(x [M, K]) Q(weight [N, K])^T + bias. */
@@ -236,7 +239,10 @@ typedef struct {
   te_cast input_cast, weight_cast;
   te_tensor x, weight, bias, y;
   te_linear_saved saved;
-  te_tensor history; /* Delayed scaling: three rows, each as in te_history_args, for x, weight and dy. */
+  /* Delayed scaling: three rows, each as in te_history_args. The first is for x and the last for dy. The
+   * weight is always measured, since it can change without a backward pass, so the middle one is left alone.
+   */
+  te_tensor history;
 } te_linear_forward_args;
 
 te_status te_linear_forward(const te_context *context, const te_linear_forward_args *args,
@@ -251,7 +257,7 @@ typedef struct {
   te_tensor dy, weight;
   te_linear_saved saved;
   te_tensor dx, dw, db;
-  te_tensor history; /* That of forward. The step's three amaxes are recorded in it, with these options: */
+  te_tensor history; /* That of forward. The step's amaxes are recorded in it, with these options: */
   int margin;
   bool most_recent;
 } te_linear_backward_args;

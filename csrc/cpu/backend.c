@@ -9,8 +9,8 @@ const te_backend *te_cpu_backend(void) {
                                      .gemm = te_cpu_gemm,
                                      .zero_tail = te_cpu_zero_tail,
                                      .normalize = te_cpu_normalize,
-.normalize_gradient = te_cpu_normalize_gradient,
-.rotate = te_cpu_rotate,
-.routing = &te_cpu_routing};
+                                     .normalize_gradient = te_cpu_normalize_gradient,
+                                     .rotate = te_cpu_rotate,
+                                     .routing = &te_cpu_routing};
   return &backend;
 }

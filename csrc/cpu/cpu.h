@@ -35,7 +35,8 @@ void te_cpu_read_source(const te_context *context, const te_quantize_job *job, f
 te_moments te_cpu_moments(const te_norm *norm, const te_tensor *x, int64_t row);
 
 /* Normalises, in place, some columns of a row that has these moments. */
-void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, int64_t columns, float *values);
+void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, int64_t columns,
+                       float *values);
 
 /* A register tile: c[rows, columns] += a * b, with a packed as [depth][rows] and b as [depth][columns]. */
 typedef struct {

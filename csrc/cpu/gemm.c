@@ -78,7 +78,8 @@ static void multiply_tile(const product *p, int64_t top, int64_t rows, int64_t l
   for (int64_t i = 0; i < rows; i++) {
     const int64_t row = p->a.first_row + top + i;
     if (te_present(&p->args->bias)) add_row(&p->args->bias, 0, p->b.batch, left, columns, tile[i]);
-    if (te_present(&p->args->residual)) add_row(&p->args->residual, p->out_batch, row, left, columns, tile[i]);
+    if (te_present(&p->args->residual))
+      add_row(&p->args->residual, p->out_batch, row, left, columns, tile[i]);
     if (p->accumulate) add_row(&p->args->out, p->out_batch, row, left, columns, tile[i]);
     te_cpu_store(&p->args->out, p->out_batch, row, left, columns, tile[i]);
   }

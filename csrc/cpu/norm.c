@@ -30,7 +30,8 @@ te_moments te_cpu_moments(const te_norm *norm, const te_tensor *x, int64_t row) 
   return (te_moments){mean, 1.0F / sqrtf((float)mean_about(x, row, mean, true) + norm->epsilon)};
 }
 
-void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, int64_t columns, float *values) {
+void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, int64_t columns,
+                       float *values) {
   for (int64_t done = 0; done < columns; done += SPAN) {
     const int64_t count = te_min(SPAN, columns - done);
     float gains[SPAN];
@@ -42,8 +43,8 @@ void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, i
   }
 }
 
-static void store_sum(const te_tensor *out, const te_tensor *addend, int64_t row, int64_t column, int64_t count,
-                      float *values) {
+static void store_sum(const te_tensor *out, const te_tensor *addend, int64_t row, int64_t column,
+                      int64_t count, float *values) {
   if (te_present(addend)) {
     float others[SPAN];
     te_cpu_load(addend, 0, row, column, count, others);

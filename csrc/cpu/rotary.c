@@ -8,6 +8,12 @@ typedef struct {
   const te_heads *part;
 } rotary_job;
 
+/* Where a token's row begins in `cos` or `sin`. */
+static int64_t table_offset(const te_tensor *table, int64_t token) {
+  const int64_t positions = table->shape[1];
+  return te_offset(table, token / positions % table->shape[0], token % positions, 0);
+}
+
 /* The first or the second channel of each pair in one row of `t`. */
 static te_tensor side_of(const te_rotary_args *args, te_tensor t, int64_t offset, int second) {
   offset += second * (args->interleaved ? 1 : args->cos.shape[2] / 2) * t.stride[2];
@@ -32,8 +38,8 @@ static void rotate_pairs(const rotary_job *job, int64_t token, int64_t head, int
   float cosines[2][SPAN];
   float sines[2][SPAN];
   load_pairs(args, &part->input, te_offset(&part->input, token, head, 0), first, count, x);
-  load_pairs(args, &args->cos, te_table_offset(&args->cos, token), first, count, cosines);
-  load_pairs(args, &args->sin, te_table_offset(&args->sin, token), first, count, sines);
+  load_pairs(args, &args->cos, table_offset(&args->cos, token), first, count, cosines);
+  load_pairs(args, &args->sin, table_offset(&args->sin, token), first, count, sines);
   for (int own = 0; own < 2; own++) {
     const int signed_by = args->backward ? 1 - own : own;
     const float sign = signed_by ? 1.0F : -1.0F;

@@ -1,5 +1,6 @@
 #include "cuda/common/kernels.h"
 #include "cuda/gemm/gemm.h"
+#include "cuda/norm/norm.h"
 #include "cuda/quantize/quantize.h"
 #include "cuda/routing/routing.h"
 
@@ -12,6 +13,10 @@ const te_backend *te_cuda_backend(void) {
                                      .gemm = te_cuda_gemm,
                                      .zero_tail = te_cuda_zero_tail,
                                      .is_native = te_cuda_is_native,
+                                     .normalize = te_cuda_normalize,
+                                     .normalize_gradient = te_cuda_normalize_gradient,
+                                     .rotate = te_cuda_rotate,
+                                     .fuses_head_norm = te_cuda_fuses_head_norm,
                                      .routing = &te_cuda_routing};
   return &backend;
 }

@@ -4,7 +4,7 @@
 #include "core/layers/layers.h"
 #include "products.h"
 
-enum { RESULTS = 1 + TE_SAVED_PARTS };
+enum { RESULTS = TE_MAX_OPERANDS };
 
 typedef struct {
   void *memory;
@@ -67,8 +67,11 @@ static void take_saved(te_buffer saved[TE_SAVED_PARTS]) {
 }
 
 static te_layer layer_of(te_layer_kind kind, te_recipe recipe) {
-  const te_dtype of_mlps = kind == TE_LINEAR ? TE_NONE : TE_F32;
-  return (te_layer){recipe, .kind = kind, .dtype = TE_F32, .gradients = {TE_F32, TE_F32, of_mlps, of_mlps}};
+  te_layer layer = {recipe, .kind = kind, .dtype = TE_F32,
+                    .norm = kind >= TE_PROJECTIONS ? TE_LAYER_NORM : TE_NO_NORM};
+  const int operands = kind == TE_LINEAR ? 2 : kind == TE_EXPERTS ? 4 : TE_WEIGHTS + 2;
+  for (int i = 0; i < operands; i++) layer.gradients[i] = TE_F32;
+  return layer;
 }
 
 static te_cast pow2(te_dtype element, int64_t rows, int64_t columns) {
@@ -140,13 +143,47 @@ static void test_bad_layers_allocate_no_result(void) {
   end_test();
 }
 
+/* ---- Projections ---- */
+
+static te_tensor rows_of(te_tensor t, int64_t first, int64_t count) {
+  t.data = te_address(&t, 0, first, 0);
+  t.shape[1] = count;
+  return t;
+}
+
+static void test_projections_with_a_frozen_weight(te_cast cast) {
+  enum { FROZEN = 30, SECOND = 41 };
+  const te_casts casts = {cast, cast};
+  const te_layer layer = {{casts, casts, casts},
+                          .kind = TE_PROJECTIONS,
+                          .dtype = TE_F32,
+                          .gradients = {[TE_X] = TE_F32, [TE_WEIGHTS + 1] = TE_F32, TE_F32}};
+  const te_tensor weight = integers(FEATURES, WIDTH);
+  const te_tensor dy_t = integers(FEATURES, TOKENS);
+  const te_sublayer sublayer = {.x = integers(TOKENS, WIDTH),
+                                .weights = {rows_of(weight, 0, FROZEN), rows_of(weight, FROZEN, SECOND),
+                                            rows_of(weight, FROZEN + SECOND, FEATURES - FROZEN - SECOND)}};
+  te_sublayer_gradient_inputs back = {
+      {transposed(rows_of(dy_t, 0, 9)), transposed(rows_of(dy_t, 9, FEATURES - 9))}};
+  te_lender host = lender(true);
+  CHECK_OK(te_forward_sublayer(&host, &layer, sublayer, (te_tensor){0}));
+  check_product(results[0], sublayer.x, weight);
+  take_saved(back.saved);
+  host = lender(true);
+  CHECK_OK(te_backward_sublayer(&host, &layer, sublayer, back));
+  check_product(results[TE_X], transposed(dy_t), transposed(weight));
+  check_product(results[TE_WEIGHTS + 1], rows_of(dy_t, FROZEN, FEATURES - FROZEN), transposed(sublayer.x));
+  CHECK(results[TE_WEIGHTS].dtype == TE_NONE && results[TE_WEIGHTS + 2].dtype == TE_NONE);
+  end_test();
+}
+
 /* ---- The MLPs ---- */
 
 enum { ROWS = 512, NARROW = 16, INNER = 256, EXPERTS = 2, TOP_K = 2 };
 
 typedef struct {
   te_tensor x, dy, index, probs;
-  te_mlp_weights weights;
+  te_sublayer sublayer;
   te_experts experts;
 } mlp_case;
 
@@ -157,12 +194,15 @@ static te_quantized stacked(int64_t rows, int64_t columns) {
 
 /* Some ids name no expert, so that rows lie past the last group. */
 static mlp_case new_mlp_case(void) {
-  mlp_case c = {
-      integers(ROWS, NARROW),
-      integers(ROWS, NARROW),
-      new_tensor(TE_I32, 1, ROWS, TOP_K),
-      integers(ROWS, TOP_K),
-      {plain(integers(INNER, NARROW)), plain(integers(INNER, NARROW)), plain(integers(NARROW, INNER))}};
+  mlp_case c = {integers(ROWS, NARROW), integers(ROWS, NARROW), new_tensor(TE_I32, 1, ROWS, TOP_K),
+                integers(ROWS, TOP_K)};
+  c.sublayer =
+      (te_sublayer){.x = c.x,
+                    .norm = {.epsilon = 1, .gain = integers(1, NARROW), .shift = integers(1, NARROW)},
+                    .weights = {integers(INNER, NARROW), integers(INNER, NARROW)},
+                    .biases = {{0}, integers(1, INNER)},
+                    .down = integers(NARROW, INNER),
+                    .down_bias = integers(1, NARROW)};
   for (int i = 0; i < ROWS * TOP_K; i++) ((int32_t *)c.index.data)[i] = random_below(EXPERTS + 1);
   c.experts = (te_experts){c.x, stacked(2 * INNER, NARROW), stacked(NARROW, INNER), TOP_K};
   return c;
@@ -172,17 +212,18 @@ static mlp_case new_mlp_case(void) {
 static te_status mlp_step(te_layer_kind kind, const mlp_case *c, bool reclaims, bool spends) {
   te_layer layer = layer_of(kind, per_tensor());
   te_lender host = lender(reclaims);
-  te_buffer saved[TE_SAVED_PARTS];
+  te_sublayer_gradient_inputs back = {{c->dy}, c->x};
   const te_status status = kind == TE_EXPERTS
                                ? te_forward_experts(&host, &layer, c->experts, c->index, c->probs)
-                               : te_forward_mlp(&host, &layer, c->x, c->weights);
+                               : te_forward_sublayer(&host, &layer, c->sublayer, (te_tensor){0});
   if (status.code != TE_OK) return status;
-  take_saved(saved);
+  take_saved(back.saved);
   host = lender(reclaims);
   layer.spends_saved = spends;
   const size_t before = peak_bytes = lent_bytes;
-  const te_status last = kind == TE_EXPERTS ? te_backward_experts(&host, &layer, c->experts, c->dy, saved)
-                                            : te_backward_mlp(&host, &layer, c->dy, c->weights, saved);
+  const te_status last = kind == TE_EXPERTS
+                             ? te_backward_experts(&host, &layer, c->experts, c->dy, back.saved)
+                             : te_backward_sublayer(&host, &layer, c->sublayer, back);
   peak_bytes -= before;
   return last;
 }
@@ -196,7 +237,7 @@ static void test_giving_back_lowers_the_peak_and_changes_nothing(te_layer_kind k
     const size_t higher_peak = peak_bytes;
     CHECK_OK(mlp_step(kind, &c, true, spends));
     CHECK(peak_bytes < higher_peak);
-    for (int i = 0; i < TE_MAX_OPERANDS; i++) {
+    for (int i = 0; i <= (kind == TE_EXPERTS ? TE_DOWN : TE_WEIGHTS); i++) {
       const int64_t elements = expected[i].shape[0] * expected[i].shape[1] * expected[i].shape[2];
       CHECK(elements > 0 && memcmp(results[i].data, expected[i].data, (size_t)elements * sizeof(float)) == 0);
       for (int64_t j = 0; j < elements; j++)
@@ -223,9 +264,13 @@ int main(void) {
   test_six_different_formats();
   test_a_weight_that_is_fp8_already();
   test_bad_layers_allocate_no_result();
-  for (int kind = TE_GATED_MLP; kind <= TE_EXPERTS; kind++) {
-    test_giving_back_lowers_the_peak_and_changes_nothing((te_layer_kind)kind);
-    test_any_allocation_may_fail((te_layer_kind)kind);
+  test_projections_with_a_frozen_weight(per_tensor().forward.a);
+  test_projections_with_a_frozen_weight(pow2(TE_E4M3, 7, 5));
+  test_projections_with_a_frozen_weight((te_cast){TE_F32});
+  const te_layer_kind kinds[] = {TE_GATED_MLP, TE_EXPERTS};
+  for (int i = 0; i < LENGTH(kinds); i++) {
+    test_giving_back_lowers_the_peak_and_changes_nothing(kinds[i]);
+    test_any_allocation_may_fail(kinds[i]);
   }
   return 0;
 }

@@ -25,7 +25,7 @@ def _fresh_compiler():
     [
         ("linear", "row"),
         ("linear", "block"),
-        *zip(KINDS, ["mxfp8", "block", "row", "current", "block"], strict=True),
+        *zip(KINDS, ["mxfp8", "block", "row", "current", "block", "current", "block"], strict=True),
     ],
 )
 def test_one_graph_gives_eagers_bytes_for_changing_token_counts(device, kind, recipe):

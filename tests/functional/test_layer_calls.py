@@ -24,7 +24,7 @@ import transformer_engine_torch as te
 from transformer_engine_torch._functional import layer_call
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
-OPERATORS = {"gated_mlp": "mlp", "moe_mlp": "experts"}
+OPERATORS = {"moe_mlp": "experts", **dict.fromkeys(["gated_mlp", "mlp", "multi_linear"], "sublayer")}
 
 
 class Watching(TorchDispatchMode):
@@ -64,7 +64,7 @@ def test_a_checkpoint_may_run_forward_traced_and_recompute_eagerly(device, kind,
 @every_kind
 def test_a_repeated_call_is_not_checked_again(kind, monkeypatch):
     function, *arguments = case_of(kind, "cpu")
-    monkeypatch.setattr(layer_call, "_new_call", None)
+    monkeypatch.setattr(layer_call, "encode", None)
     run(function, *arguments)
     with (
         torch.no_grad(),

@@ -21,14 +21,14 @@ from common import (
     step,
     uneven,
 )
-from torch.nn import functional
+from reference import ACTIVATIONS
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
 from transformer_engine_torch._ops import layers
 
 every_recipe = pytest.mark.parametrize("recipe", STATELESS)
-ACTIVATIONS = {"silu": functional.silu, "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh")}
+
 
 
 def weight(shape, device, dtype):
@@ -47,7 +47,7 @@ def dense_operands(leading, width, inner, device, dtype=torch.bfloat16):
 
 
 def unfused_dense(x, gate_weight, up_weight, down_weight, activation, recipe):
-    gate, up = (te.linear(x, each, recipe=recipe).float() for each in (gate_weight, up_weight))
+    gate, up = te.linear(x, torch.cat([gate_weight, up_weight]), recipe=recipe).float().chunk(2, -1)
     return te.linear((ACTIVATIONS[activation](gate) * up).to(x.dtype), down_weight, recipe=recipe)
 
 
@@ -197,15 +197,15 @@ def test_backward_frees_the_gate_outputs_unless_the_graph_is_retained(device, ki
     forward, operands, dy = large_mlp(kind, device)
     y, alive = forward(), []
     large = [weakref.ref(each.untyped_storage()) for each in y.grad_fn.saved_tensors[-2:]]
-    name = "mlp_backward" if kind == "dense" else "experts_backward"
-    operator = getattr(layers, name)
+    operator = layers.SUBLAYER_BACKWARDS[0] if kind == "dense" else layers.experts_backward
 
     def watched(*arguments):
         gradients = operator(*arguments)
         alive.append([each() is not None for each in large])
         return gradients
 
-    monkeypatch.setattr(layers, name, watched)
+    monkeypatch.setattr(layers, "SUBLAYER_BACKWARDS", [watched])
+    monkeypatch.setattr(layers, "experts_backward", watched)
     retained = torch.autograd.grad(y, operands, dy, retain_graph=True)
     assert_same_bits(torch.autograd.grad(y, operands, dy), retained)
     assert alive == [[True, True], [False, False]]
@@ -285,7 +285,7 @@ UP, DOWN = torch.ones(3, 16, 6), torch.ones(3, 6, 8)
         (lambda: te.gated_mlp(X, W, W, W), ValueError, r"down_weight has shape \[8, 6\]"),
         (lambda: te.gated_mlp(X, W, W[:4], W.T), ValueError, "up_weight"),
         (lambda: te.gated_mlp(X.T, W, W, W.T), ValueError, "gate_weight"),
-        (lambda: te.gated_mlp(X, W, W, W.T, activation="relu"), ValueError, "activation is 'relu'"),
+        (lambda: te.gated_mlp(X, W, W, W.T, activation="tanh"), ValueError, "activation is 'tanh'"),
         (lambda: te.gated_mlp(X, W, W, W.T, recipe=te.DelayedScaling()), ValueError, "DelayedScaling"),
         (lambda: te.moe_mlp(X, INDEX.float(), PROBS, UP, DOWN), TypeError, "top_k_index is torch.float32"),
         (lambda: te.moe_mlp(X, INDEX[:3], PROBS, UP, DOWN), ValueError, r"top_k_index has shape \[3, 2\]"),

@@ -25,11 +25,20 @@ def test_scales_come_from_the_history(device, size, algorithm, margin):
         layer.weight.data.copy_(uneven((size, size), device) * scale)
         x, dy = uneven((size, size), device) * scale, uneven((size, size), device) / scale
         window = torch.stack(past[-3:] if algorithm == "max" else past[-1:]) if past else None
-        amaxes = [None] * 3 if window is None else window.amax(0) * 2**margin
-        expected = reference.linear(x, layer.weight, None, dy, "delayed", amaxes)
+        amaxes = [None] * 2 if window is None else window.amax(0) * 2**margin
+        expected = reference.linear(x, layer.weight, None, dy, "delayed", (amaxes[0], None, amaxes[1]))
         for result, wanted in zip(train(layer, x, dy), expected[:3], strict=True):
             assert_product(result, wanted)
-        past.append(torch.stack([each.detach().abs().max() for each in (x, layer.weight, dy)]))
+        past.append(torch.stack([each.detach().abs().max() for each in (x, dy)]))
+
+
+@SIZES
+def test_a_weight_that_grows_without_a_backward_is_not_clipped(device, size):
+    layer = te.Linear(size, size, device=device, recipe=te.DelayedScaling())
+    x = uneven((size, size), device)
+    train(layer, x, x)
+    layer.weight.data.mul_(30)
+    assert_same_bits(layer(x), te.linear(x, layer.weight, layer.bias))
 
 
 @SIZES

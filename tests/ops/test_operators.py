@@ -12,10 +12,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_engine_torch as te
+from transformer_engine_torch._functional.norm import check_spec, normalize
 from transformer_engine_torch._ops import registry
 
 LAYER_OPERATORS = {
-    f"{layer}_{way}" for layer in ("linear", "mlp", "experts") for way in ("forward", "backward")
+    f"{layer}_{way}" for layer in ("linear", "sublayer", "experts") for way in ("forward", "backward")
 }
 
 
@@ -39,9 +40,13 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     """On the arguments that the layers really pass. Routing has its own such test."""
     monkeypatch.setattr(registry, "is_traced", lambda: traced)
     with Recorder() as recorder:
-        for kind, recipe in zip(KINDS, ["current", "block", "row", "mxfp8", "block"], strict=True):
+        for kind, recipe in zip(KINDS, ["current", "block", "row", "mxfp8", "block", "current", "row"], strict=True):
             leaves, others = operands_of(kind, 40, device)
             function_of(kind, RECIPES[recipe])(*leaves, *others).sum().backward()
+        heads, table = leaf((2, 5, 3, 8), device), torch.rand(5, 8, device=device)
+        norm = te.NormSpec(leaf((8,), device))
+        sum(te.rotary(heads, heads * 2, table, table, q_norm=norm)).sum().backward()
+        normalize(heads, check_spec("norm", norm), heads.dtype).sum().backward()
         ones = te.quantize(torch.ones(4, 4, device=device))
         te.gemm(ones, ones.dequantize())
         layer = te.Linear(8, 8, device=device, recipe=te.DelayedScaling(), fuse_wgrad_accumulation=True)
@@ -53,7 +58,7 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     names = {op._opname.removesuffix("_recording_adding") for op, _ in recorder.calls.values()} - {
         "send_sizes"
     }
-    assert names == {"quantize", "dequantize", "gemm", *LAYER_OPERATORS}
+    assert names == {"quantize", "dequantize", "gemm", "normalize", "normalize_gradient", "rotate", *LAYER_OPERATORS, *["rotate_gradient"] * traced}
     for op, arguments in recorder.calls.values():
         # Saved buffers have unwritten gaps, so two runs differ. test_compile.py compares what they mean.
         compares = () if op._opname.endswith("forward") else ("test_aot_dispatch_dynamic",)

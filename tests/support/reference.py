@@ -90,3 +90,55 @@ def grouped_linear(x, weight, bias, dy, sizes, recipe):
         y[rows], dx[rows], dw[group], db[group] = linear(x[rows], weight[group], own_bias, dy[rows], recipe)
         start += size
     return y, dx, dw, db
+
+
+ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh"),
+    "quick_gelu": lambda g: g * torch.sigmoid(1.702 * g),
+    "relu": functional.relu,
+    "relu2": lambda g: functional.relu(g).square(),
+}
+
+
+def norm(x, spec):
+    """In x's own precision. `spec` has the fields of a NormSpec, or is None."""
+    if spec is None:
+        return x
+    centred = x - x.mean(-1, keepdim=True) if spec.kind == "layer" else x
+    y = centred / (centred.square().mean(-1, keepdim=True) + spec.eps).sqrt()
+    y = y if spec.weight is None else y * (spec.weight.to(x.dtype) + spec.weight_offset)
+    return y if spec.bias is None else y + spec.bias.to(x.dtype)
+
+
+def rotary(x, cos, sin, interleaved):
+    turning, passing = x.split([cos.shape[-1], x.shape[-1] - cos.shape[-1]], -1)
+    if interleaved:
+        rotated = torch.stack([-turning[..., 1::2], turning[..., ::2]], -1).flatten(-2)
+    else:
+        rotated = torch.cat([-turning[..., cos.shape[-1] // 2 :], turning[..., : cos.shape[-1] // 2]], -1)
+    return torch.cat([turning * cos[..., None, :] + rotated * sin[..., None, :], passing], -1)
+
+
+def pairs_of(recipe):
+    fx, fw, fdy = ROLES[recipe]
+    return (fx, fw), (fdy, fw), (fdy, fx)
+
+
+def _product(a, b, pair):
+    return a @ b.T if pair is None else rounded(a, pair[0]) @ rounded(b, pair[1]).T
+
+
+class Product(torch.autograd.Function):
+    """x w^T for float64 matrices, with a pair of formats, or None, for each of the three products."""
+
+    @staticmethod
+    def forward(ctx, x, weight, pairs):
+        ctx.operands = x, weight, pairs
+        return _product(x, weight, pairs[0])
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, weight, pairs = ctx.operands
+        return _product(dy, weight.T, pairs[1]), _product(dy.T, x.T, pairs[2]), None

@@ -34,10 +34,13 @@ class Format:
 class Cast(NamedTuple):
     """A format in the core's terms: 0 is a whole axis, and `kind` indexes SCALE_KINDS."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype | None  # None is high precision.
     rows: int
     columns: int
     kind: int
+
+
+HIGH_PRECISION = Cast(None, 0, 0, 0)
 
 
 def cast_of(format: Format) -> Cast:

@@ -66,11 +66,6 @@ def take_saved(ctx: Any) -> tuple[list[Any], bool]:
     return saved, True
 
 
-def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place that autograd knows of."""
-    return tensor._version
-
-
 def local_shard(dtensor: Any) -> Tensor:
     """The very tensor that it holds, of whatever class."""
     return dtensor._local_tensor

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._base.torch_internals import is_hooked
 from .._distributed.tensor_parallel import is_distributed
-from .._functional.gated_mlp import gated_mlp
+from .._functional.fused import gated_mlp
 from .._layers.linear import Linear
 from ..recipe import DelayedScaling
 from .activations import activation_name, activation_obstacle

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._functional import shared_input
 from .._layers.linear import Linear
 from .class_swap import Subclass, can_derive, follows_class, original_class
 from .gated_mlps import gated_form, mlp_form, mlp_obstacle, run_fused
@@ -57,14 +56,7 @@ class ParentRule(FusionRule):
                 x = args[0] if args else kwargs.get(keyword or "")
                 if isinstance(x, Tensor) and not mlp_obstacle(self, form):
                     return run_fused(self, form, x)
-            if torch.compiler.is_compiling():
-                return original.forward(self, *args, **kwargs)
-            current = shared_input.current
-            outer, current.slot = current.slot, shared_input.Slot()
-            try:
-                return original.forward(self, *args, **kwargs)
-            finally:
-                current.slot = outer
+            return original.forward(self, *args, **kwargs)
 
         # torch.compile counts recompilations per code object, so each class gets its own.
         function: Any = forward

@@ -7,18 +7,23 @@ import torch
 from torch import Tensor
 
 from .._base.checks import PLAIN
+from .._base.formats import Cast
 from .._base.layer_checks import autocast_dtype
 from .._base.torch_internals import apply_eagerly
 from .._ops.layers import ACTIVATIONS, Options, encode
-from ..recipe import Recipe
+from .recipes import grouping_obstacle
 
 _MOST_CALLS = 4096
 _SMALL_WEIGHT = 1 << 16
+
+Casts = tuple[Cast, ...]
+Recording = tuple[int, bool] | None  # Under delayed scaling: the margin, and whether the newest amax counts.
 
 
 class Call(NamedTuple):
     options: tuple[int, ...]
     wanted: tuple[bool, ...]  # Whether each operand gets a gradient.
+    plan: Any = None  # What else the function's check has worked out.
 
 
 _calls: dict[Hashable, Call] = {}
@@ -30,9 +35,22 @@ def gradient_types(*operands: Tensor | None) -> list[torch.dtype | None]:
     return [each.dtype if enabled and each is not None and each.requires_grad else None for each in operands]
 
 
-def is_small(weight: Tensor) -> bool:
-    """Whether measuring it again in backward costs less than saving its amax."""
-    return weight.numel() <= _SMALL_WEIGHT
+def measures_again(weight: Tensor, casts: Casts) -> bool:
+    """Whether that costs less in backward than saving its amax.
+
+    Only a weight with one scale has an amax, so only then must a compiler know whether it is small.
+    """
+    return not casts[1].rows and not casts[1].columns and bool(weight.numel() <= _SMALL_WEIGHT)
+
+
+def is_column_major(weight: Tensor) -> bool:
+    """Such a weight gets its gradient in the same layout, or autograd would copy it."""
+    return bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
+
+
+def check_grouping(casts: Casts) -> None:
+    if obstacle := grouping_obstacle(casts):
+        raise ValueError(obstacle)
 
 
 def activation_code(activation: str) -> int:
@@ -41,20 +59,18 @@ def activation_code(activation: str) -> int:
     return ACTIVATIONS.index(activation)
 
 
-def _new_call(options: Options, recipe: Recipe) -> Call:
-    """Only a weight with one scale has an amax, so only then must a compiler know whether it is small."""
-    weight = recipe._casts[1]
-    measures_again = not weight.rows and not weight.columns and bool(options.measures_again)
-    options = options._replace(measures_again=measures_again)
-    return Call(encode(options, recipe._casts), tuple([each is not None for each in options.gradients]))
+def new_call(options: Options, casts: Casts, recording: Recording = None, plan: Any = None) -> Call:
+    if recording is not None:
+        options = options._replace(delayed=True, margin=recording[0], most_recent=recording[1])
+    return Call(encode(options, casts), tuple([each is not None for each in options.gradients]), plan)
 
 
-def checked_call(check: Callable[..., Options], recipe: Recipe, setting: Any, *tensors: Any) -> Call:
+def checked_call(check: Callable[..., Call], setting: Any, *tensors: Any) -> Call:
     """Runs `check(setting, *tensors)` unless a like call has passed it. It may read only what `key` holds."""
     if torch.compiler.is_dynamo_compiling():
-        return _new_call(check(setting, *tensors), recipe)
+        return check(setting, *tensors)
     try:
-        key = [check, recipe._casts, setting, torch.is_grad_enabled(), autocast_dtype(tensors[0])]
+        key = [check, setting, torch.is_grad_enabled(), autocast_dtype(tensors[0])]
         for t in tensors:
             if t is not None and type(t) not in PLAIN:
                 raise TypeError  # Its sizes may be symbolic, and a key would keep its class alive.
@@ -64,7 +80,7 @@ def checked_call(check: Callable[..., Options], recipe: Recipe, setting: Any, *t
         remembers = not torch.jit.is_tracing()  # There, sizes are tensors.
     except (AttributeError, RuntimeError, TypeError):  # What has no key, the check may still refuse.
         remembers = False
-    call = _new_call(check(setting, *tensors), recipe)
+    call = check(setting, *tensors)
     if remembers:
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
@@ -82,7 +98,7 @@ def _distinct(arguments: tuple[Any, ...]) -> list[Any]:
     ]
 
 
-def run_layer(function: Any, call: Call, *arguments: Any) -> Tensor:
+def run_layer(function: Any, call: Call, *arguments: Any) -> Any:
     """`function.apply(call, *arguments)`. Its `forward` must leave `ctx` alone if no gradient is wanted."""
     if torch.compiler.is_compiling():
         return function.apply(call, *_distinct(arguments))

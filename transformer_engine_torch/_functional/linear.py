@@ -8,13 +8,14 @@ from torch import Tensor
 
 from .._base.checks import FLOATS, PLAIN, check_tensor
 from .._base.layer_checks import check_layer
-from .._base.torch_internals import is_traced
 from .._ops import layers as ops
 from .._ops.group_sizes import GroupSizes, sizes_beside
 from ..recipe import Recipe
-from . import main_grad, shared_input
-from .layer_call import Call, checked_call, gradient_types, is_small, refuse_double_backward, run_layer
+from . import main_grad
+from .layer_call import Call, Casts, Recording, check_grouping, checked_call, gradient_types, is_column_major, measures_again, new_call, refuse_double_backward, run_layer
+from .norm import NormSpec, check_spec
 from .recipes import DENSE_DEFAULT, GROUPED_DEFAULT, resolve_stateless
+from .sublayer import run_sublayer
 
 # How the layers above teach this one a tensor subclass: a test for it, and what then runs the layer. That
 # gets x, the weight, the bias, and this layer as a function of three plain tensors.
@@ -34,17 +35,11 @@ class _Linear(torch.autograd.Function):
         group_sizes: Tensor | None,
         history: Tensor | None,
         accumulator: Tensor | None,
-        slot: shared_input.Slot | None,
     ) -> Tensor:
-        sharing = (None, ops.SHARES_NOTHING) if slot is None else slot.sharing()
-        y, records, x_t, rows = ops.linear_forward(
-            x, weight, bias, group_sizes, history, *sharing, call.options
-        )
-        if slot is not None:
-            x_t = slot.exchange(rows, x_t)
+        y, records, x_t = ops.linear_forward(x, weight, bias, group_sizes, history, call.options)
         if True in call.wanted:
             ctx.save_for_backward(
-                weight if call.wanted[0] else None, records, x_t if call.wanted[1] else None
+                weight if call.wanted[0] else None, records, x_t
             )
             shape = weight.shape
             ctx.others = history, accumulator, shape[0] if len(shape) == 3 else 1, shape[-1], call.options
@@ -55,20 +50,16 @@ class _Linear(torch.autograd.Function):
         refuse_double_backward()
         others = ctx.others
         backward = ops.LINEAR_BACKWARDS[others[0] is not None, others[1] is not None]
-        return None, *backward(dy, *ctx.saved_tensors, *others), None, None, None, None
+        return None, *backward(dy, *ctx.saved_tensors, *others), None, None, None
 
 
-def _options(kind: int, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> ops.Options:
-    """A column-major weight gets its gradient in the same layout, or autograd would copy it."""
-    column_major = bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
-    return ops.Options(kind, dtype, gradient_types(x, weight, bias), is_small(weight), 0, column_major)
+def _options(kind: int, dtype: torch.dtype, casts: Casts, x: Tensor, weight: Tensor, bias: Tensor | None) -> ops.Options:
+    gradients, again = gradient_types(x, weight, bias), measures_again(weight, casts)
+    return ops.Options(kind, dtype, gradients, measures_again=again, column_major=is_column_major(weight))
 
 
-def _check_plain(
-    recording: tuple[int, bool] | None, x: Tensor, weight: Tensor, bias: Tensor | None
-) -> ops.Options:
-    options = _options(ops.LINEAR, check_layer(x, weight, bias, 2), x, weight, bias)
-    return options if recording is None else ops.Options(*options[:6], True, *recording)
+def _check_plain(setting: tuple[Casts, Recording], x: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
+    return new_call(_options(ops.LINEAR, check_layer(x, weight, bias, 2), setting[0], x, weight, bias), *setting)
 
 
 def run_linear(
@@ -87,32 +78,42 @@ def run_linear(
                     main_grad.refuse(weight)
                 return run_wrapped(x, weight, bias, lambda a, w, b: run_linear(a, w, b, recipe, history))
     recording = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
-    call = checked_call(_check_plain, recipe, recording, x, weight, bias)
+    call = checked_call(_check_plain, (recipe._casts, recording), x, weight, bias)
     accumulator = None
     if fuses_accumulation and call.wanted[1]:
         weight, accumulator = main_grad.prepare(weight)
-    slot = None if history is not None or is_traced() else shared_input.slot_for(x, recipe, call.wanted[1])
-    return run_layer(_Linear, call, x, weight, bias, None, history, accumulator, slot)
+    return run_layer(_Linear, call, x, weight, bias, None, history, accumulator)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: Recipe | None = None) -> Tensor:
-    """`torch.nn.functional.linear` with all three products in FP8. The default recipe is current scaling."""
-    return run_linear(x, weight, bias, resolve_stateless(recipe, DENSE_DEFAULT, "te.linear"))
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: Recipe | None = None,
+    norm: NormSpec | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """`residual + F.linear(norm(x), weight, bias)` with all three products in FP8.
+
+    The default recipe is current scaling.
+    """
+    recipe = resolve_stateless(recipe, DENSE_DEFAULT, "te.linear")
+    if norm is None and residual is None:
+        return run_linear(x, weight, bias, recipe)
+    return run_sublayer(recipe, x, check_spec("norm", norm), (weight,), (bias,), residual)[0]
 
 
-def _check_batched(dtype: torch.dtype, x: Tensor, weight: Tensor) -> ops.Options:
-    return _options(ops.BATCHED_LINEAR, dtype, x, weight, None)
+def _check_batched(setting: tuple[Casts, torch.dtype], x: Tensor, weight: Tensor) -> Call:
+    casts, dtype = setting
+    return new_call(_options(ops.BATCHED_LINEAR, dtype, casts, x, weight, None), casts)
 
 
 def batched_linear(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype) -> Tensor:
     """[B, M, K] by [B, N, K], which the caller has checked."""
-    call = checked_call(_check_batched, recipe, dtype, x, weight)
-    return run_layer(_Linear, call, x, weight, None, None, None, None, None)
+    call = checked_call(_check_batched, (recipe._casts, dtype), x, weight)
+    return run_layer(_Linear, call, x, weight, None, None, None, None)
 
 
-def _check_grouped(_: None, x: Tensor, weight: Tensor, bias: Tensor | None) -> ops.Options:
+def _check_grouped(casts: Casts, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
+    check_grouping(casts)
     check_tensor("x", x, FLOATS, axes=2)
-    return _options(ops.GROUPED_LINEAR, check_layer(x, weight, bias, 3), x, weight, bias)
+    return new_call(_options(ops.GROUPED_LINEAR, check_layer(x, weight, bias, 3), casts, x, weight, bias), casts)
 
 
 def grouped_linear(
@@ -129,6 +130,6 @@ def grouped_linear(
     recipe is block scaling.
     """
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.grouped_linear")
-    call = checked_call(_check_grouped, recipe, None, x, weight, bias)
+    call = checked_call(_check_grouped, recipe._casts, x, weight, bias)
     sizes = sizes_beside("x", x, group_sizes, weight.shape[0])
-    return run_layer(_Linear, call, x, weight, bias, sizes, None, None, None)
+    return run_layer(_Linear, call, x, weight, bias, sizes, None, None)

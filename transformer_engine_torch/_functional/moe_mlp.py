@@ -15,7 +15,10 @@ from .layer_call import (
     activation_code,
     checked_call,
     gradient_types,
-    is_small,
+    Casts,
+ check_grouping,
+    measures_again,
+    new_call,
     refuse_double_backward,
     run_layer,
 )
@@ -41,9 +44,10 @@ class _MoeMlp(torch.autograd.Function):
 
 
 def _check(
-    activation: str, x: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, index: Tensor
-) -> ops.Options:
-    code = activation_code(activation)
+    setting: tuple[Casts, str], x: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, index: Tensor
+) -> Call:
+    casts, code = setting[0], activation_code(setting[1])
+    check_grouping(casts)
     check_tensor("x", x, FLOATS, axes=2)
     check_tensor("top_k_index", index, INDICES, axes=2)
     check_tensor("top_k_weights", probs, FLOATS, axes=2)
@@ -63,7 +67,7 @@ def _check(
     )
     dtype = output_dtype(x, gate_up_weight=gate_up_weight, down_weight=down_weight)
     gradients = gradient_types(x, probs, gate_up_weight, down_weight)
-    return ops.Options(ops.EXPERTS, dtype, gradients, is_small(down_weight), code)
+    return new_call(ops.Options(ops.EXPERTS, dtype, gradients, None, measures_again(down_weight, casts), code), casts)
 
 
 def moe_mlp(
@@ -83,4 +87,4 @@ def moe_mlp(
     """
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.moe_mlp")
     tensors = x, top_k_weights, gate_up_weight, down_weight, top_k_index
-    return run_layer(_MoeMlp, checked_call(_check, recipe, activation, *tensors), *tensors)
+    return run_layer(_MoeMlp, checked_call(_check, (recipe._casts, activation), *tensors), *tensors)

@@ -3,11 +3,15 @@
 import torch
 
 from .._base.extension import extension
+from .._base.formats import Cast
 from ..recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe
 
 DENSE_DEFAULT = Float8CurrentScaling()
 GROUPED_DEFAULT = Float8BlockScaling()
 DOT_DEFAULT = MXFP8BlockScaling()
+
+
+_GROUPED_BLOCKS = ((0, 0), (1, 0), (1, 128), (1, 32))
 
 
 def resolve(recipe: Recipe | None, default: Recipe) -> Recipe:
@@ -29,8 +33,23 @@ def resolve_stateless(recipe: Recipe | None, default: Recipe, caller: str) -> Re
     return resolve(recipe, default)
 
 
+def grouping_obstacle(casts: tuple[Cast, ...]) -> str:
+    """Why a grouped layer cannot take these casts, or "". The weight's may be any."""
+    for cast in (casts[0], casts[2], *casts[4:]):
+        if (cast.rows, cast.columns) not in _GROUPED_BLOCKS:
+            return (
+                f"recipe has the block {(cast.rows or None, cast.columns or None)} for an input or a gradient; "
+                "grouped layers need (None, None), (1, None), (1, 128) or (1, 32) there"
+            )
+    return ""
+
+
+def _lacks_hardware(a: Cast, b: Cast) -> bool:
+    return a.dtype == b.dtype == torch.float8_e5m2
+
+
 def support(recipe: Recipe | None, device: torch.device | str | int) -> str:
-    """`"native"` if the recipe's dense products run on the device's FP8 units, else `"emulated"`."""
+    """`"native"` if the recipe's dense FP8 products run on the device's FP8 units, else `"emulated"`."""
     recipe = resolve(recipe, DENSE_DEFAULT)
     try:
         device = torch.device(device)
@@ -46,5 +65,6 @@ def support(recipe: Recipe | None, device: torch.device | str | int) -> str:
         raise ValueError(f"device is {device}, but torch sees {torch.cuda.device_count()} CUDA devices")
     with torch.cuda.device(device):
         index = torch.cuda.current_device()
-        native = all(extension.is_native_on_cuda(index, *cast[1:]) for cast in recipe._casts)
-    return "native" if native else "emulated"
+        native = all(extension.is_native_on_cuda(index, *cast[1:]) for cast in recipe._casts if cast.dtype)
+    pairs = zip(recipe._casts[::2], recipe._casts[1::2], strict=True)
+    return "native" if native and not any(_lacks_hardware(*pair) for pair in pairs) else "emulated"

@@ -17,9 +17,11 @@ from .._base.extension import extension
 from .._base.formats import Cast, block_count
 from .registry import native_op, traceable
 
-LINEAR, BATCHED_LINEAR, GROUPED_LINEAR, GATED_MLP, EXPERTS = range(5)  # te_layer_kind
-SHARES_NOTHING, GIVES_INPUT, TAKES_INPUT = range(3)  # te_sharing
-ACTIVATIONS = ("silu", "gelu_tanh")  # te_activation
+LINEAR, BATCHED_LINEAR, GROUPED_LINEAR, EXPERTS, PROJECTIONS, MLP, GATED_MLP = range(7)  # te_layer_kind
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "quick_gelu", "relu", "relu2")  # te_activation
+MAX_PARTS = 3
+X, GAIN, SHIFT, DOWN, DOWN_BIAS, BIASES, WEIGHTS = range(7)  # A sublayer's operands.
+MAX_OPERANDS = WEIGHTS + MAX_PARTS
 _DTYPES = (
     None,
     torch.float32,
@@ -38,26 +40,38 @@ class Options(NamedTuple):
     kind: int
     dtype: torch.dtype
     gradients: Sequence[torch.dtype | None]  # Of each operand, if it is wanted.
-    measures_again: bool
+    sum_dtype: torch.dtype | None = None
+    measures_again: bool = False
     activation: int = 0
+    norm: int = 0
     column_major: bool = False
+    down_column_major: bool = False
     delayed: bool = False
     margin: int = 0
     most_recent: bool = False
 
 
 def encode(options: Options, casts: Sequence[Cast]) -> tuple[int, ...]:
-    """As csrc/bindings/options.h reads them. Each integer costs host time, so a cast is packed into one."""
-    dtypes = [_DTYPES.index(each) for each in (options.dtype, *options.gradients, None)[:5]]
+    """As csrc/bindings/options.h reads them. Each integer costs host time, so some are packed."""
+    gradients = sum([_DTYPES.index(each) << 4 * i for i, each in enumerate(options.gradients)])
     formats = [
-        _DTYPES.index(dtype) | kind << 4 | rows << 8 | columns << 36 for dtype, rows, columns, kind in casts
+        _DTYPES.index(dtype or options.dtype) | kind << 4 | rows << 8 | columns << 36
+        for dtype, rows, columns, kind in casts
     ]
-    return (options.kind, *dtypes, *[int(each) for each in options[3:]], *formats)
+    dtypes = _DTYPES.index(options.dtype), gradients, _DTYPES.index(options.sum_dtype)
+    return (options.kind, *dtypes, *[int(each) for each in options[4:]], *formats)
 
 
 def _decode(codes: Sequence[int]) -> Options:
-    dtypes: list[Any] = [_DTYPES[code] for code in codes[1:6]]
-    return Options(codes[0], dtypes[0], dtypes[1:], bool(codes[6]), codes[7], bool(codes[8]))
+    gradients = [_DTYPES[codes[2] >> 4 * i & 15] for i in range(MAX_OPERANDS)]
+    fields: list[Any] = [codes[0], _DTYPES[codes[1]], gradients, _DTYPES[codes[3]], *codes[4:]]
+    return Options(*fields[: len(Options._fields)])
+
+
+def weight_runs(dtypes: Sequence[torch.dtype | None]) -> list[tuple[int, int]]:
+    """Where each run of a sublayer's weights that get one joint gradient begins and ends."""
+    ends = [i for i in range(1, len(dtypes)) if dtypes[i] != dtypes[i - 1]] + [len(dtypes)]
+    return [(begin, end) for begin, end in zip([0, *ends], ends, strict=False) if dtypes[begin] is not None]
 
 
 def _extended(sizes_at: Callable[..., list[int]], *counts: Any) -> list[Any]:
@@ -74,19 +88,18 @@ def _fake_forward(
     features: int,
     codes: list[int],
     matrices: int,
-    sharing: int = 0,
     inner: int = 0,
     top_k: int = 0,
 ) -> Results:
-    kind, dtype, *_ = _decode(codes)
+    kind, dtype, _, sum_dtype, *_ = _decode(codes)
     tokens = x.shape[1] if kind == BATCHED_LINEAR else math.prod(x.shape[:-1])
     steps = block_count(tokens, extension.token_step(kind))
-    sizes_at = functools.partial(extension.saved_bytes, codes, sharing)
+    sizes_at = functools.partial(extension.saved_bytes, codes)
     counts = matrices, steps, x.shape[-1], inner, top_k
     present = [size >= 0 for size in sizes_at(*[0] * len(counts))]
     sizes = zip(_extended(sizes_at, *counts), present, strict=True)
     buffers = [x.new_empty(size, dtype=torch.uint8) if is_present else None for size, is_present in sizes]
-    return x.new_empty((*x.shape[:-1], features), dtype=dtype), *buffers
+    return x.new_empty((*x.shape[:-1], features), dtype=sum_dtype or dtype), *buffers
 
 
 def _fake_gradients(dy: Tensor, codes: list[int], *shapes: Sequence[int]) -> list[Any]:
@@ -94,9 +107,14 @@ def _fake_gradients(dy: Tensor, codes: list[int], *shapes: Sequence[int]) -> lis
     return [None if dtype is None else dy.new_empty(shape, dtype=dtype) for shape, dtype in wanted]
 
 
+def _laid_out(dw: Tensor | None, column_major: bool) -> Tensor | None:
+    if dw is None or not column_major:
+        return dw
+    return dw.new_empty_strided(dw.shape, dw.mT.contiguous().mT.stride())
+
+
 def _fake_linear_forward(x: Tensor, weight: Tensor, *others: Any) -> Results:
-    sharing, codes = others[4:6]
-    return _fake_forward(x, weight.shape[-2], codes, math.prod(weight.shape[:-2]), sharing)[:4]
+    return _fake_forward(x, weight.shape[-2], others[3], math.prod(weight.shape[:-2]))[:3]
 
 
 def _fake_linear_backward(dy: Tensor, *others: Any) -> Results:
@@ -104,20 +122,27 @@ def _fake_linear_backward(dy: Tensor, *others: Any) -> Results:
     options = _decode(codes)
     features = (dy.shape[-1],) if options.kind == LINEAR else (matrices, dy.shape[-1])
     dx, dw, db = _fake_gradients(dy, codes, (*dy.shape[:-1], width), (*features, width), features)
-    if dw is not None and options.column_major:
-        dw = dw.new_empty_strided(dw.shape, dw.mT.contiguous().mT.stride())
-    return dx, dw if main_grad is None else None, db
+    return dx, _laid_out(dw, options.column_major) if main_grad is None else None, db
 
 
-def _fake_mlp_forward(
-    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, codes: list[int], *_: Any
-) -> Results:
-    return _fake_forward(x, down.shape[0], codes, 1, inner=gate.shape[0])
+def _fake_sublayer_forward(x: Tensor, gain: Any, shift: Any, down: Tensor | None, *others: Any) -> Results:
+    weights, codes = others[4:7], others[12]
+    if down is not None:
+        return _fake_forward(x, down.shape[0], codes, 1, inner=down.shape[1])
+    return _fake_forward(x, sum([each.shape[0] for each in weights if each is not None]), codes, 1)
 
 
-def _fake_mlp_backward(dy: Tensor, gate: Tensor, up: Tensor, down: Tensor, *others: Any) -> Results:
-    dx_shape = (*dy.shape[:-1], gate.shape[1])
-    return tuple(_fake_gradients(dy, others[5], dx_shape, gate.shape, up.shape, down.shape))
+def _fake_sublayer_backward(dy: Tensor, *others: Any) -> Results:
+    down, weights, codes = others[6], [each for each in others[7:10] if each is not None], others[19]
+    options, width, rows = _decode(codes), weights[0].shape[1], [each.shape[0] for each in weights]
+    down_shape = (0, 0) if down is None else down.shape
+    shapes = (*dy.shape[:-1], width), (width,), (width,), down_shape, down_shape[:1], (sum(rows),)
+    results = _fake_gradients(dy, codes, *shapes) + [None] * MAX_PARTS
+    results[DOWN] = _laid_out(results[DOWN], options.down_column_major)
+    for begin, end in weight_runs(options.gradients[WEIGHTS:]):
+        dw = dy.new_empty((sum(rows[begin:end]), width), dtype=options.gradients[WEIGHTS + begin])
+        results[WEIGHTS + begin] = _laid_out(dw, options.column_major)
+    return tuple(results)
 
 
 def _fake_experts_forward(x: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> Results:
@@ -147,9 +172,8 @@ def _layer_op(
 linear_forward = _layer_op(
     "linear_forward",
     native_op("linear_forward", _fake_linear_forward),
-    "Tensor x, Tensor weight, Tensor? bias, Tensor? group_sizes, Tensor? history, Tensor? sibling_rows, "
-    "int sharing",
-    4,
+    "Tensor x, Tensor weight, Tensor? bias, Tensor? group_sizes, Tensor? history",
+    3,
 )
 
 # By whether it writes to a history and to a main_grad. Parts of torch fail on None for a written one.
@@ -169,19 +193,40 @@ LINEAR_BACKWARDS = {
 
 # Traced code never spends what was saved, so these are functional.
 _SAVED = "Tensor? records, Tensor? input, Tensor? inner, Tensor? hidden, bool spends_saved"
-_MLP, _EXPERTS = "Tensor gate, Tensor up, Tensor down", "Tensor gate_up, Tensor down"
+_EXPERTS = "Tensor gate_up, Tensor down"
+_WEIGHTS = "Tensor weight0, Tensor? weight1, Tensor? weight2"
+_NORM = "float epsilon, float gain_offset"
 
-mlp_forward, mlp_backward, experts_forward, experts_backward = (
-    _layer_op(name, native_op(name, fake), parameters, results)
-    for name, fake, parameters, results in (
-        ("mlp_forward", _fake_mlp_forward, f"Tensor x, {_MLP}", 5),
-        ("mlp_backward", _fake_mlp_backward, f"Tensor dy, {_MLP}, {_SAVED}", 4),
-        ("experts_forward", _fake_experts_forward, f"Tensor x, Tensor probs, {_EXPERTS}, Tensor index", 5),
-        (
-            "experts_backward",
-            _fake_experts_backward,
-            f"Tensor dy, Tensor? x, {_EXPERTS}, SymInt top_k, {_SAVED}",
-            4,
-        ),
-    )
+experts_forward = _layer_op(
+    "experts_forward",
+    native_op("experts_forward", _fake_experts_forward),
+    f"Tensor x, Tensor probs, {_EXPERTS}, Tensor index",
+    5,
 )
+experts_backward = _layer_op(
+    "experts_backward",
+    native_op("experts_backward", _fake_experts_backward),
+    f"Tensor dy, Tensor? x, {_EXPERTS}, SymInt top_k, {_SAVED}",
+    4,
+)
+sublayer_forward = _layer_op(
+    "sublayer_forward",
+    native_op("sublayer_forward", _fake_sublayer_forward),
+    "Tensor x, Tensor? gain, Tensor? shift, Tensor? down, Tensor? down_bias, Tensor? bias0, Tensor? bias1, "
+    f"Tensor? bias2, {_WEIGHTS}, Tensor? residual, Tensor? history, Tensor? down_history, {_NORM}",
+    5,
+)
+
+# By the number of histories that it writes to.
+_sublayer_backward = native_op("sublayer_backward", _fake_sublayer_backward)
+SUBLAYER_BACKWARDS = [
+    _layer_op(
+        "sublayer_backward" + ("", "_recording", "_recording_both")[histories],
+        _sublayer_backward,
+        "Tensor dy0, Tensor? dy1, Tensor? dy2, Tensor? carried, Tensor? x, Tensor? gain, Tensor? shift, "
+        f"Tensor? down, {_WEIGHTS}, {_SAVED}, Tensor{'(a!)' if histories else '?'} history, "
+        f"Tensor{'(b!)' if histories == 2 else '?'} down_history, {_NORM}",
+        MAX_OPERANDS,
+    )
+    for histories in range(3)
+]

@@ -1,10 +1,16 @@
 #include "core/layers/dense.h"
 
-/* A source may need a pass for each orientation. */
+enum { INPUT_ROW = 0, GRADIENT_ROW = 2, HISTORY_ROWS };
+
+/* A source may need a pass for each orientation, and the weight needs one. */
 typedef struct {
-  te_quantize_job each[2 + TE_MAX_WEIGHTS];
+  te_quantize_job each[3];
   int count;
 } job_list;
+
+te_status te_check_dense_history(const te_layer *layer, te_tensor *history) {
+  return te_check_history(history, layer->delayed ? TE_ONLY_F32 : TE_OPTIONAL, HISTORY_ROWS);
+}
 
 te_status te_check_weight(const char *name, te_quantized *weight, int64_t matrices, int64_t rows,
                           int64_t columns) {
@@ -14,14 +20,39 @@ te_status te_check_weight(const char *name, te_quantized *weight, int64_t matric
   return scaled ? te_check_quantized(name, &checked, checked.data.shape[0]) : te_ok();
 }
 
+te_dense te_dense_at(const te_saved *saved, int index, te_weight weight, te_tensor history) {
+  return (te_dense){weight, te_matrix_at(saved->weight_amaxes, index), te_matrix_at(saved->x_amaxes, index),
+                    history, saved->groups};
+}
+
+te_tensor te_weight_view(te_dtype dtype, int64_t matrices, int64_t features, int64_t width,
+                         bool column_major) {
+  const te_tensor stored =
+      te_dense_view(dtype, matrices, column_major ? width : features, column_major ? features : width);
+  return column_major ? te_transposed(stored) : stored;
+}
+
 static bool is_grouped(const te_dense *dense) { return te_present(&dense->groups.plan); }
-static bool is_fp8(const te_weight *weight) { return te_present(&weight->values.scale); }
+
+/* ---- Delayed scaling ---- */
+
+/* Absent if the history is. */
+static te_tensor history_row(const te_dense *dense, int64_t row) {
+  if (!te_present(&dense->history)) return dense->history;
+  return te_matrix(te_address(&dense->history, 0, row, 0), TE_F32, 1, dense->history.shape[2]);
+}
+
+static te_status record(te_run *run, const te_dense *dense, int64_t row, te_tensor amax) {
+  const te_history_args step = {sizeof step, history_row(dense, row), amax, run->layer->margin,
+                                run->layer->most_recent};
+  return run->context.backend->record_amax(&run->context, &step);
+}
 
 /* ---- Quantizing ---- */
 
 static te_quantize_args *add_job(job_list *jobs, const te_source *source, te_pair out) {
+  jobs->each[jobs->count] = *source;
   te_quantize_args *args = &jobs->each[jobs->count++].args;
-  *args = *source;
   args->format = (te_has(&out.rows) ? out.rows : out.columns).values.format;
   args->data = out.rows.values.data;
   args->scale = out.rows.values.scale;
@@ -51,34 +82,42 @@ static te_extent extent_of(const te_dense *dense, const te_source *source) {
   return extent;
 }
 
-static te_status add_weight(te_run *run, job_list *jobs, const te_weight *weight, te_operand *w) {
-  *w = (te_operand){weight->values, weight->values.data.shape[2]};
-  if (is_fp8(weight)) return te_ok();
-  const te_source source = {
-      .input = weight->values.data, .amax_in = weight->history, .amax_out = weight->amax};
-  *w = te_plan_rows_of(run->layer->recipe.forward.b, te_extent_of(&source));
+static te_source trusting(te_source source, te_tensor amax) {
+  source.args.amax_in = amax;
+  source.args.trust_amax = te_present(&amax);
+  return source;
+}
+
+static bool needs_no_cast(const te_weight *weight, te_cast cast) {
+  return te_present(&weight->scale) ||
+         (weight->parts.count == 1 && weight->parts.each[0].dtype == cast.element);
+}
+
+static te_status add_weight(te_run *run, job_list *jobs, const te_dense *dense, te_operand *w) {
+  const te_weight *weight = &dense->weight;
+  const te_cast cast = run->layer->recipe.forward.b;
+  *w = (te_operand){.values = {weight->parts.each[0], weight->scale, weight->format},
+                    .depth = weight->parts.each[0].shape[2]};
+  if (needs_no_cast(weight, cast)) return te_ok();
+  te_source source = te_job_of_parts(weight->parts);
+  source.args.amax_out = dense->weight_amax;
+  *w = te_plan_rows_of(cast, te_extent_of(&source));
   TE_TRY(te_take_operand(run, w));
   add_job(jobs, &source, (te_pair){.rows = *w});
   return te_ok();
 }
 
-static te_status add_transposed_weight(te_run *run, job_list *jobs, const te_weight *weight,
-                                       te_operand *w_t) {
-  const te_quantized *w = &weight->values;
-  const te_format swapped = {w->format.block_columns, w->format.block_rows, w->format.scale};
-  *w_t = (te_operand){{te_transposed(w->data), te_transposed(w->scale), swapped}, w->data.shape[1]};
-  if (is_fp8(weight)) return te_ok();
-  const te_source source = {
-      .input = w->data, .amax_in = weight->amax, .trust_amax = te_present(&weight->amax)};
-  *w_t = te_plan_columns_of(run->layer->recipe.input_gradient.b, te_extent_of(&source), &(te_groups){0});
+static te_status add_transposed_weight(te_run *run, job_list *jobs, const te_dense *dense, te_operand *w_t) {
+  const te_weight *weight = &dense->weight;
+  const te_cast cast = run->layer->recipe.input_gradient.b;
+  const te_tensor data = te_transposed(weight->parts.each[0]);
+  const te_format swapped = {weight->format.block_columns, weight->format.block_rows, weight->format.scale};
+  *w_t = (te_operand){.values = {data, te_transposed(weight->scale), swapped}, .depth = data.shape[2]};
+  if (needs_no_cast(weight, cast)) return te_ok();
+  const te_source source = trusting(te_job_of_parts(weight->parts), dense->weight_amax);
+  *w_t = te_plan_columns_of(cast, te_extent_of(&source), &(te_groups){0});
   TE_TRY(te_take_operand(run, w_t));
   add_job(jobs, &source, (te_pair){.columns = *w_t});
-  return te_ok();
-}
-
-static te_status add_transposed_weights(te_run *run, job_list *jobs, const te_dense *dense, te_operand *w_t) {
-  for (int i = 0; i < dense->count; i++)
-    TE_TRY(add_transposed_weight(run, jobs, &dense->weights[i], &w_t[i]));
   return te_ok();
 }
 
@@ -88,26 +127,25 @@ static te_status run_jobs(te_run *run, job_list *jobs) {
   return te_ok();
 }
 
-static void give_back_weights(te_run *run, const te_dense *dense, const te_operand *quantized) {
-  for (int i = 0; i < dense->count; i++) {
-    if (!is_fp8(&dense->weights[i])) te_give_back(run, quantized[i].values.data.data);
-  }
-}
-
 /* ---- Multiplying ---- */
 
 static bool scales_cover_padding(const te_quantized *q) {
   return q->scale.shape[2] == te_block_count(q->data.shape[2], q->format.block_columns);
 }
 
-static te_status multiply(te_run *run, const te_dense *dense, te_grouping grouping, te_operand a,
-                          te_operand b, te_epilogue epilogue) {
-  te_gemm_args args = {sizeof args,   a.values,     b.values,
-                       epilogue.bias, epilogue.out, is_grouped(dense) ? grouping : TE_DENSE,
-                       dense->groups};
+static te_status multiply(te_run *run, const te_dense *dense, te_grouping grouping, const te_operand *a,
+                          const te_operand *b, te_epilogue epilogue) {
+  te_gemm_args args = {.size = sizeof args,
+                       .a = a->values,
+                       .b = b->values,
+                       .bias = epilogue.bias,
+                       .out = epilogue.out,
+                       .grouping = is_grouped(dense) ? grouping : TE_DENSE,
+                       .groups = dense->groups,
+                       .residual = epilogue.residual};
   if (args.a.data.shape[2] != args.b.data.shape[2] || !scales_cover_padding(&args.a) ||
       !scales_cover_padding(&args.b)) {
-    args.a.data.shape[2] = args.b.data.shape[2] = a.depth;
+    args.a.data.shape[2] = args.b.data.shape[2] = a->depth;
   }
   te_gemm_config config = run->layer->config;
   config.accumulate = epilogue.accumulate;
@@ -116,100 +154,99 @@ static te_status multiply(te_run *run, const te_dense *dense, te_grouping groupi
   return te_ok();
 }
 
-/* What of an output gradient belongs to one weight. */
-static te_operand share_of(const te_dense *dense, te_operand dy, int index) {
-  if (dense->count == 1) return dy;
-  dy.values.data = te_matrix_at(dy.values.data, index);
-  dy.values.scale = te_matrix_at(dy.values.scale, index);
-  return dy;
+/* The product of the tokens and a weight, which are then given back. */
+static te_status apply_weight(te_run *run, const te_dense *dense, const te_operand *tokens,
+                              const te_operand *weight, te_epilogue epilogue) {
+  TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, tokens, weight, epilogue));
+  te_give_back(run, weight->scratch);
+  te_give_back(run, tokens->scratch);
+  return te_ok();
 }
 
 /* ---- The steps ---- */
 
-te_status te_dense_forward(te_run *run, const te_dense *dense, const te_source *source, te_pair x,
-                           const te_epilogue *epilogues) {
-  const bool takes_rows = !te_has(&x.rows);
-  te_operand weights[TE_MAX_WEIGHTS];
+te_status te_dense_forward(te_run *run, const te_dense *dense, te_source source, const te_operand *x_t,
+                           te_epilogue y) {
+  te_pair x = {te_plan_rows_of(run->layer->recipe.forward.a, extent_of(dense, &source)), *x_t};
+  te_operand weight;
   job_list jobs;
   jobs.count = 0;
-  if (takes_rows) {
-    x.rows = te_plan_rows_of(run->layer->recipe.forward.a, extent_of(dense, source));
-    TE_TRY(te_take_operand(run, &x.rows));
-  }
-  if (source) add_source(&jobs, dense, source, x);
-  for (int i = 0; i < dense->count; i++) TE_TRY(add_weight(run, &jobs, &dense->weights[i], &weights[i]));
+  source.args.amax_in = history_row(dense, INPUT_ROW);
+  source.args.amax_out = dense->x_amax;
+  TE_TRY(te_take_operand(run, &x.rows));
+  add_source(&jobs, dense, &source, x);
+  TE_TRY(add_weight(run, &jobs, dense, &weight));
   TE_TRY(run_jobs(run, &jobs));
-  for (int i = 0; i < dense->count; i++)
-    TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, x.rows, weights[i], epilogues[i]));
-  give_back_weights(run, dense, weights);
-  if (takes_rows) te_give_back(run, x.rows.values.data.data);
-  return te_ok();
+  return apply_weight(run, dense, &x.rows, &weight, y);
 }
 
-/* A source's sums come from its cast, so there always is one. A gate's pass is a launch of its own and the
- * peak of a layer's memory, so the weights wait until after it. */
-te_status te_quantize_gradient(te_run *run, const te_dense *dense, const te_source *source, bool for_input,
-                               bool for_weights, te_gradient *gradient) {
+/* A source's sums come from its cast, so there always is one. */
+static te_status take_gradient(te_run *run, const te_dense *dense, te_extent extent, bool for_input,
+                               bool for_weight, te_pair *dy) {
   const te_recipe *recipe = &run->layer->recipe;
-  const te_extent extent = extent_of(dense, source);
-  te_pair *dy = &gradient->dy;
-  job_list jobs;
-  jobs.count = 0;
-  *gradient = (te_gradient){0};
-  if (for_input || !for_weights) {
+  if (for_input || !for_weight) {
     dy->rows = te_plan_rows_of(recipe->input_gradient.a, extent);
     TE_TRY(te_take_operand(run, &dy->rows));
   }
-  if (for_weights) {
-    dy->columns = te_plan_columns_of(recipe->weight_gradient.a, extent, &dense->groups);
-    TE_TRY(te_take_operand(run, &dy->columns));
-  }
-  add_source(&jobs, dense, source, *dy);
-  if (for_input && !te_present(&source->gate.up))
-    TE_TRY(add_transposed_weights(run, &jobs, dense, gradient->weights));
-  return run_jobs(run, &jobs);
+  if (!for_weight) return te_ok();
+  dy->columns = te_plan_columns_of(recipe->weight_gradient.a, extent, &dense->groups);
+  return te_take_operand(run, &dy->columns);
 }
 
-te_status te_input_gradient(te_run *run, const te_dense *dense, te_gradient *gradient, te_tensor dx) {
-  if (!te_has(&gradient->weights[0])) {
-    job_list jobs;
-    jobs.count = 0;
-    TE_TRY(add_transposed_weights(run, &jobs, dense, gradient->weights));
-    TE_TRY(run_jobs(run, &jobs));
-  }
-  for (int i = 0; i < dense->count; i++) {
-    TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, share_of(dense, gradient->dy.rows, i), gradient->weights[i],
-                    (te_epilogue){.out = dx, .accumulate = i > 0}));
-  }
-  give_back_weights(run, dense, gradient->weights);
-  te_give_back(run, gradient->dy.rows.values.data.data);
-  return te_ok();
-}
-
-te_status te_quantize_input_again(te_run *run, const te_dense *dense, const te_source *source,
-                                  te_operand *x_t) {
+/* An activation's pass is a launch of its own and the peak of a layer's memory, so the weight waits until
+ * after it. */
+te_status te_quantize_gradient(te_run *run, const te_dense *dense, te_source source, bool for_input,
+                               bool for_weight, te_gradient *gradient) {
+  const bool delayed = te_present(&dense->history);
   job_list jobs;
   jobs.count = 0;
-  *x_t = te_plan_columns_of(run->layer->recipe.weight_gradient.b, extent_of(dense, source), &dense->groups);
+  *gradient = (te_gradient){0};
+  source.args.amax_in = history_row(dense, GRADIENT_ROW);
+  if (delayed) TE_TRY(te_take_matrix(run, TE_F32, 1, 2, &source.args.amax_out));
+  TE_TRY(take_gradient(run, dense, extent_of(dense, &source), for_input, for_weight, &gradient->dy));
+  add_source(&jobs, dense, &source, gradient->dy);
+  if (for_input && !te_activates(&source)) TE_TRY(add_transposed_weight(run, &jobs, dense, &gradient->w_t));
+  TE_TRY(run_jobs(run, &jobs));
+  if (!delayed) return te_ok();
+  TE_TRY(record(run, dense, INPUT_ROW, dense->x_amax));
+  return record(run, dense, GRADIENT_ROW, source.args.amax_out);
+}
+
+te_status te_input_gradient(te_run *run, const te_dense *dense, te_gradient *gradient, te_epilogue dx) {
+  if (!te_has(&gradient->w_t)) {
+    job_list jobs;
+    jobs.count = 0;
+    TE_TRY(add_transposed_weight(run, &jobs, dense, &gradient->w_t));
+    TE_TRY(run_jobs(run, &jobs));
+  }
+  return apply_weight(run, dense, &gradient->dy.rows, &gradient->w_t, dx);
+}
+
+te_status te_quantize_input_again(te_run *run, const te_dense *dense, te_source source, te_operand *x_t) {
+  job_list jobs;
+  jobs.count = 0;
+  source = trusting(source, dense->x_amax);
+  *x_t = te_plan_columns_of(run->layer->recipe.weight_gradient.b, extent_of(dense, &source), &dense->groups);
   TE_TRY(te_take_operand(run, x_t));
-  add_source(&jobs, dense, source, (te_pair){.columns = *x_t});
+  add_source(&jobs, dense, &source, (te_pair){.columns = *x_t});
   return run_jobs(run, &jobs);
 }
 
 /* A column-major dw is computed as its transpose, which the fast engines can write. */
-te_status te_weight_gradient(te_run *run, const te_dense *dense, const te_gradient *gradient, int index,
+te_status te_weight_gradient(te_run *run, const te_dense *dense, const te_operand *dy_t,
                              const te_operand *x_t, te_epilogue dw) {
-  const te_operand dy_t = share_of(dense, gradient->dy.columns, index);
   if (dw.out.stride[1] != 1 || dw.out.stride[2] <= 1)
-    return multiply(run, dense, TE_GROUPED_DEPTH, dy_t, *x_t, dw);
+    return multiply(run, dense, TE_GROUPED_DEPTH, dy_t, x_t, dw);
   dw.out = te_transposed(dw.out);
-  return multiply(run, dense, TE_GROUPED_DEPTH, *x_t, dy_t, dw);
+  return multiply(run, dense, TE_GROUPED_DEPTH, x_t, dy_t, dw);
 }
 
-te_status te_weight_gradient_result(te_run *run, const te_dense *dense, const te_gradient *gradient,
-                                    int index, const te_operand *x_t, int operand) {
-  const int64_t *shape = dense->weights[index].values.data.shape;
-  te_tensor dw = te_dense_view(run->layer->gradients[operand], shape[0], shape[1], shape[2]);
+te_status te_weight_gradient_result(te_run *run, const te_dense *dense, const te_operand *dy_t,
+                                    const te_operand *x_t, int operand) {
+  const te_layer *layer = run->layer;
+  te_tensor dw = te_weight_view(layer->gradients[operand], is_grouped(dense) ? dense->groups.count : 1,
+                                dy_t->values.data.shape[1], x_t->values.data.shape[1],
+                                operand == TE_DOWN ? layer->down_column_major : layer->column_major);
   TE_TRY(te_new_result(run, operand, is_grouped(dense) ? 3 : 2, &dw));
-  return te_weight_gradient(run, dense, gradient, index, x_t, (te_epilogue){.out = dw});
+  return te_weight_gradient(run, dense, dy_t, x_t, (te_epilogue){.out = dw});
 }

@@ -1,13 +1,15 @@
-/* What the two MLPs have in common: the backward of their down projection. */
+/* What experts and MLPs have in common: their activation, and the backward of their down projection. */
 #ifndef TE_CORE_LAYERS_DOWN_H
 #define TE_CORE_LAYERS_DOWN_H
 
 #include "core/layers/dense.h"
-#include "core/layers/saved.h"
 
-/* Gives the down weight's gradient as the last result, and that of the activation in scratch, each if it is
+/* The activation or, given its gradient, that of the saved `inner`. */
+te_source te_activated(const te_layer *layer, const te_saved *saved, te_tensor gradient);
+
+/* Gives the down weight's gradient as a result, and that of the activation in scratch, each if it is
  * wanted. The first comes first, so that its operands are freed before the second is allocated. */
-te_status te_backward_down(te_run *run, const te_dense *down, const te_source *dy, const te_saved *saved,
+te_status te_backward_down(te_run *run, const te_dense *down, te_source dy, const te_saved *saved,
                            te_tensor *d_hidden);
 
 #endif

@@ -25,26 +25,14 @@ static te_layer_sizes sizes_of(const te_experts *e, int64_t tokens) {
 }
 
 static void compose(mixture *m, const te_experts *e) {
-  const te_tensor amaxes = m->saved.weight_amaxes;
-  m->gate_up = (te_dense){1, {te_weight_at(e->gate_up, amaxes, 0)}, m->saved.groups};
-  m->down = (te_dense){1, {te_weight_at(e->down, amaxes, 1)}, m->saved.groups};
+  m->gate_up = te_dense_at(&m->saved, 0, te_single_weight(e->gate_up), (te_tensor){0});
+  m->down = te_dense_at(&m->saved, 1, te_single_weight(e->down), (te_tensor){0});
 }
 
 static int64_t count_rows(const mixture *m) { return m->saved.row_token.shape[2]; }
 
 static te_source gathered(const mixture *m, te_tensor tokens) {
-  return (te_source){.input = tokens, .gather = m->saved.row_token};
-}
-
-/* The weighted activation or, given its gradient, those of the gate and up outputs side by side. */
-static te_source gated(const mixture *m, te_tensor gradient) {
-  const te_saved *saved = &m->saved;
-  return (te_source){.input = saved->gate,
-                     .gate = {.up = saved->up,
-                              .gradient = gradient,
-                              .row_weight = saved->row_weight,
-                              .activation = m->run.layer->activation,
-                              .joined = true}};
+  return (te_source){.args = {.input = tokens, .gather = m->saved.row_token}};
 }
 
 static te_move_args move_args(const mixture *m, te_tensor input, te_tensor out) {
@@ -86,17 +74,15 @@ te_status te_forward_experts(const te_lender *lender, const te_layer *layer, te_
   TE_TRY(te_check_tensor("x", &experts.x, TE_FLOATS, 1, TE_ANY, sizes.width));
   TE_TRY(te_check_tensor("top_k_index", &top_k_index, TE_INDICES, 1, sizes.tokens, sizes.top_k));
   TE_TRY(te_check_tensor("top_k_weights", &top_k_weights, TE_FLOATS, 1, sizes.tokens, sizes.top_k));
-  TE_TRY(te_new_saved(&m.run, sizes, (te_buffer){0}, &m.saved));
+  TE_TRY(te_new_saved(&m.run, sizes, &m.saved));
   compose(&m, &experts);
   TE_TRY(route(&m, top_k_index, top_k_weights));
-  const te_source x = gathered(&m, experts.x);
-  te_epilogue inner = {.out = m.saved.gate};
-  inner.out.shape[2] *= 2;
-  TE_TRY(te_dense_forward(&m.run, &m.gate_up, &x, (te_pair){0}, &inner));
-  const te_source hidden = gated(&m, (te_tensor){0});
+  TE_TRY(te_dense_forward(&m.run, &m.gate_up, gathered(&m, experts.x), &m.saved.x_t,
+                          (te_epilogue){.out = m.saved.inner}));
+  const te_source hidden = te_activated(layer, &m.saved, (te_tensor){0});
   te_epilogue outputs = {0};
   TE_TRY(te_take_matrix(&m.run, layer->dtype, count_rows(&m), sizes.width, &outputs.out));
-  TE_TRY(te_dense_forward(&m.run, &m.down, &hidden, (te_pair){.columns = m.saved.hidden_t}, &outputs));
+  TE_TRY(te_dense_forward(&m.run, &m.down, hidden, &m.saved.hidden_t, outputs));
   te_release_saved(&m.run, &m.saved, TE_SAVED_INNER);
   return sum_rows(&m, outputs.out, 0);
 }
@@ -110,10 +96,10 @@ static te_status probs_gradient(mixture *m, te_tensor d_row_weight) {
 }
 
 static te_status input_gradient(mixture *m, te_gradient *gradient) {
-  const int64_t width = m->gate_up.weights[0].values.data.shape[2];
+  const int64_t width = m->gate_up.weight.parts.each[0].shape[2];
   te_tensor rows;
   TE_TRY(te_take_matrix(&m->run, m->run.layer->gradients[TE_X], count_rows(m), width, &rows));
-  TE_TRY(te_input_gradient(&m->run, &m->gate_up, gradient, rows));
+  TE_TRY(te_input_gradient(&m->run, &m->gate_up, gradient, (te_epilogue){.out = rows}));
   return sum_rows(m, rows, TE_X);
 }
 
@@ -122,19 +108,19 @@ static te_status backward_gate_up(mixture *m, te_tensor x, te_tensor d_hidden) {
   const bool wants_x = te_wants(run->layer, TE_X);
   const bool wants_probs = te_wants(run->layer, TE_EXPERTS_PROBS);
   const bool wants_weight = te_wants(run->layer, TE_EXPERTS_GATE_UP);
-  te_source source = gated(m, d_hidden);
+  te_source source = te_activated(run->layer, &m->saved, d_hidden);
+  te_tensor *d_row_weight = &source.args.gate.row_weight_gradient;
   te_gradient gradient;
-  if (wants_probs) TE_TRY(te_take_matrix(run, TE_F32, 1, count_rows(m), &source.gate.row_weight_gradient));
-  TE_TRY(te_quantize_gradient(run, &m->gate_up, &source, wants_x, wants_weight, &gradient));
+  if (wants_probs) TE_TRY(te_take_matrix(run, TE_F32, 1, count_rows(m), d_row_weight));
+  TE_TRY(te_quantize_gradient(run, &m->gate_up, source, wants_x, wants_weight, &gradient));
   te_give_back(run, d_hidden.data);
   te_release_saved(run, &m->saved, TE_SAVED_INNER);
-  if (wants_probs) TE_TRY(probs_gradient(m, source.gate.row_weight_gradient));
+  if (wants_probs) TE_TRY(probs_gradient(m, *d_row_weight));
   if (wants_x) TE_TRY(input_gradient(m, &gradient));
   if (!wants_weight) return te_ok();
   te_operand x_t;
-  source = gathered(m, x);
-  TE_TRY(te_quantize_input_again(run, &m->gate_up, &source, &x_t));
-  return te_weight_gradient_result(run, &m->gate_up, &gradient, 0, &x_t, TE_EXPERTS_GATE_UP);
+  TE_TRY(te_quantize_input_again(run, &m->gate_up, gathered(m, x), &x_t));
+  return te_weight_gradient_result(run, &m->gate_up, &gradient.dy.columns, &x_t, TE_EXPERTS_GATE_UP);
 }
 
 te_status te_backward_experts(const te_lender *lender, const te_layer *layer, te_experts experts,
@@ -148,7 +134,6 @@ te_status te_backward_experts(const te_lender *lender, const te_layer *layer, te
   TE_TRY(te_check_tensor("x", &experts.x, x_types, 1, sizes.tokens, sizes.width));
   TE_TRY(te_open_saved(&m.run, sizes, saved, &m.saved));
   compose(&m, &experts);
-  const te_source source = gathered(&m, dy);
-  TE_TRY(te_backward_down(&m.run, &m.down, &source, &m.saved, &d_hidden));
+  TE_TRY(te_backward_down(&m.run, &m.down, gathered(&m, dy), &m.saved, &d_hidden));
   return te_wants_inner(layer) ? backward_gate_up(&m, experts.x, d_hidden) : te_ok();
 }

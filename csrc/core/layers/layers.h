@@ -5,13 +5,15 @@
 #ifndef TE_CORE_LAYERS_LAYERS_H
 #define TE_CORE_LAYERS_LAYERS_H
 
+#include "core/backend.h"
 #include "core/lender.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* The operands of a product a * b^T. */
+/* The operands of a product a * b^T. Casts to a floating type, without a format, keep it in high precision.
+ */
 typedef struct {
   te_cast a, b;
 } te_casts;
@@ -22,45 +24,49 @@ typedef struct {
   te_casts weight_gradient; /* dy^T and x^T */
 } te_recipe;
 
-typedef enum { TE_LINEAR = 0, TE_BATCHED_LINEAR, TE_GROUPED_LINEAR, TE_GATED_MLP, TE_EXPERTS } te_layer_kind;
-
-/* Linear layers that are called on one input can quantize and save it once. */
 typedef enum {
-  TE_SHARES_NOTHING = 0,
-  TE_GIVES_INPUT, /* Forward also returns TE_SAVED_ROWS. */
-  TE_TAKES_INPUT  /* Forward reads a sibling's TE_SAVED_ROWS, and backward that sibling's TE_SAVED_INPUT. */
-} te_sharing;
+  TE_LINEAR = 0,
+  TE_BATCHED_LINEAR,
+  TE_GROUPED_LINEAR,
+  TE_EXPERTS,
+  TE_PROJECTIONS, /* This and the rest are sublayers. */
+  TE_MLP,
+  TE_GATED_MLP
+} te_layer_kind;
 
-enum { TE_MAX_OPERANDS = 4 };
+/* Each layer's operands, as te_layer.gradients and backward's results count them. */
+enum { TE_X = 0, TE_DOWN = 3 /* Of experts and MLPs. */ };
+enum { TE_LINEAR_WEIGHT = 1, TE_LINEAR_BIAS };
+enum { TE_EXPERTS_PROBS = 1, TE_EXPERTS_GATE_UP };
+enum { TE_GAIN = 1, TE_SHIFT, TE_DOWN_BIAS = 4, TE_BIASES, TE_WEIGHTS }; /* Of sublayers. */
+enum { TE_MAX_OPERANDS = TE_WEIGHTS + (int)TE_MAX_PARTS };
 
-/* All that a call is, but for its tensors. Backward gets the same as forward, but has its own `config` and no
- * `sharing`. */
+/* All that a call is, but for its tensors. Backward gets the same as forward, but has its own `config`. */
 typedef struct {
   te_recipe recipe;
   te_gemm_config config;
   te_layer_kind kind;
   te_dtype dtype;                      /* Of the output, and of what lies between a layer's products. */
+  te_dtype sum_dtype;                  /* Of the output instead, if a residual is added. */
   te_dtype gradients[TE_MAX_OPERANDS]; /* Of each operand; TE_NONE if it is not wanted. */
   te_activation activation;
-  te_sharing sharing;
-  int margin; /* This and `most_recent` are those of te_history_args. */
+  te_norm_kind norm; /* Of a sublayer. */
+  int margin;        /* This and `most_recent` are those of te_history_args. */
   bool most_recent;
-  bool delayed;        /* A history is given. */
-  bool measures_again; /* Backward measures the weights afresh, so their amaxes are saved only for a history.
-                        */
-  bool column_major;   /* Of a linear layer's weight gradient. */
-  bool spends_saved;   /* Backward will not run again, so it gives saved buffers to the lender's `reclaim`. */
+  bool delayed;        /* Each product has a history. */
+  bool measures_again; /* Backward measures the weights afresh, so their amaxes are not saved. */
+  bool column_major, down_column_major; /* Of the weights' gradients. */
+  bool spends_saved; /* Backward will not run again, so it gives saved buffers to the lender's `reclaim`. */
 } te_layer;
 
 /* ---- What forward saves ---- */
 
 typedef enum {
-  TE_SAVED_RECORDS = 0, /* What is small: amaxes, the group plan and the routing. */
+  TE_SAVED_RECORDS = 0, /* What is small: amaxes, moments, the group plan and the routing. */
   TE_SAVED_INPUT,       /* Q(x^T). */
-  TE_SAVED_INNER,       /* The gate and up outputs. */
+  TE_SAVED_INNER,       /* What the activation reads: the gate and up outputs, side by side. */
   TE_SAVED_HIDDEN,      /* Q(hidden^T), where hidden is the activation. */
-  TE_SAVED_PARTS,
-  TE_SAVED_ROWS = TE_SAVED_INNER /* Of a linear layer: Q(x), for its siblings. */
+  TE_SAVED_PARTS
 } te_saved_part;
 
 typedef struct {
@@ -72,7 +78,7 @@ typedef struct {
 /* Buffers have room for a whole number of steps of this many tokens. */
 int64_t te_token_step(te_layer_kind kind);
 
-/* The size of each buffer that forward returns, or -1. Apart from TE_SAVED_ROWS, it is affine in each size,
+/* The size of each buffer that forward returns, or -1. It is affine in each size,
  * with the tokens counted in steps, so that a compiler can extend it to symbolic sizes. */
 te_status te_saved_bytes(const te_layer *layer, te_layer_sizes sizes, int64_t bytes[TE_SAVED_PARTS]);
 
@@ -87,7 +93,6 @@ typedef struct {
   te_quantized weight;
   te_tensor bias, group_sizes;
   te_tensor history; /* As in te_linear_forward_args. */
-  te_buffer sibling_rows;
 } te_linear_inputs;
 
 typedef struct {
@@ -103,14 +108,32 @@ te_status te_forward_linear(const te_lender *lender, const te_layer *layer, te_l
 te_status te_backward_linear(const te_lender *lender, const te_layer *layer,
                              te_linear_gradient_inputs inputs);
 
-/* down(act(gate(x)) * up(x)). The operands are x and then the three weights. */
+/* Half of a transformer block: x [M, K] after an optional norm, times weights that count as one, and for an
+ * MLP the activation and `down`. A gated MLP's first outputs are the gate's, and the other half are up's.
+ *
+ * Backward reads x only to differentiate a norm, and reads no bias. It gives the biases' gradients side by
+ * side as TE_BIASES. Neighbours among the weights that want one type get theirs together too, in the first's
+ * place. */
 typedef struct {
-  te_quantized gate, up, down;
-} te_mlp_weights;
+  te_tensor x;
+  te_norm norm; /* Its kind is the layer's. */
+  te_tensor weights[TE_MAX_PARTS], biases[TE_MAX_PARTS];
+  te_tensor down, down_bias;
+  te_tensor history, down_history; /* As in te_linear_forward_args. */
+} te_sublayer;
 
-te_status te_forward_mlp(const te_lender *lender, const te_layer *layer, te_tensor x, te_mlp_weights weights);
-te_status te_backward_mlp(const te_lender *lender, const te_layer *layer, te_tensor dy,
-                          te_mlp_weights weights, const te_buffer saved[TE_SAVED_PARTS]);
+/* The outputs of projections lie side by side. `residual` is optional. */
+te_status te_forward_sublayer(const te_lender *lender, const te_layer *layer, te_sublayer sublayer,
+                              te_tensor residual);
+
+typedef struct {
+  te_tensor dy[TE_MAX_PARTS]; /* Side by side, cut anywhere; those that are not needed are absent. */
+  te_tensor carried;          /* Optional: it is added to the gradient of x. */
+  te_buffer saved[TE_SAVED_PARTS];
+} te_sublayer_gradient_inputs;
+
+te_status te_backward_sublayer(const te_lender *lender, const te_layer *layer, te_sublayer sublayer,
+                               te_sublayer_gradient_inputs inputs);
 
 /* The weighted sum of each token's experts, each a gated MLP. The operands are x [T, H], the router's weights
  * [T, K] and then the two weights. Backward needs x only for the gradient of `gate_up`. */

@@ -3,11 +3,6 @@
 #define TE_CORE_LAYERS_LINEAR_H
 
 #include "core/layers/dense.h"
-#include "core/layers/saved.h"
-
-/* Checks an optional history of te_linear_forward_args, which is there if and only if the layer is delayed.
- */
-te_status te_check_linear_history(const te_layer *layer, te_tensor *history);
 
 te_status te_run_linear_forward(te_run *run, const te_linear_inputs *inputs, const te_saved *saved,
                                 te_tensor y);

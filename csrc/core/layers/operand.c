@@ -17,26 +17,47 @@ static te_tensor plan_scales(te_format format, int64_t sets, int64_t rows, int64
 
 static te_operand plan(te_cast cast, int64_t matrices, int64_t sets, int64_t rows, int64_t depth) {
   const te_tensor data = te_dense_view(cast.element, matrices, rows, te_round_up(depth, ALIGNMENT));
-  return (te_operand){{data, plan_scales(cast.format, sets, rows, depth), cast.format}, depth};
+  return (te_operand){.values = {data, plan_scales(cast.format, sets, rows, depth), cast.format},
+                      .depth = depth};
+}
+
+enum { FLOAT_ROW_STEP = 8 }; /* In elements, as te_quantize_job stores them. */
+
+static te_tensor plan_floats(te_dtype dtype, int64_t matrices, int64_t rows, int64_t columns) {
+  te_tensor data = te_dense_view(dtype, matrices, rows, te_round_up(columns, FLOAT_ROW_STEP));
+  data.shape[2] = columns;
+  return data;
 }
 
 /* Each group has its own set of the scales whose block spans all rows of x. */
 te_operand te_plan_rows_of(te_cast cast, te_extent x) {
+  if (!te_is_fp8(cast.element))
+    return (te_operand){.values.data = plan_floats(cast.element, x.batch, x.rows, x.columns),
+                        .depth = x.columns};
   return plan(cast, x.batch, cast.format.block_rows ? x.batch : x.owners, x.rows, x.columns);
 }
 
 te_operand te_plan_columns_of(te_cast cast, te_extent x, const te_groups *groups) {
   const int64_t depth = te_present(&groups->plan) ? te_planned_tiles(groups) * TE_TILE : x.rows;
+  if (!te_is_fp8(cast.element))
+    return (te_operand){.values.data = te_transposed(plan_floats(cast.element, x.batch, depth, x.columns)),
+                        .depth = depth};
   return plan(cast, x.batch, cast.format.block_columns ? x.batch : x.owners, x.columns, depth);
 }
 
 void te_place_operand(te_operand *operand, void *base) {
   operand->values.data.data = base;
-  operand->values.scale.data = base ? (char *)base + te_view_bytes(&operand->values.data) : NULL;
+  if (base && te_present(&operand->values.scale))
+    operand->values.scale.data = (char *)base + te_view_bytes(&operand->values.data);
 }
 
 int64_t te_operand_room(const te_operand *operand) {
   const te_quantized *q = &operand->values;
+  if (!te_is_fp8(q->data.dtype)) {
+    te_tensor padded = q->data;
+    padded.shape[1] += FLOAT_ROW_STEP - 1;
+    return te_view_bytes(&padded);
+  }
   const int64_t item = te_traits(q->scale.dtype)->bytes;
   const int64_t side = q->format.block_columns;
   const int64_t for_a_step = side ? te_ceil_div(TE_DEPTH_STEP * item, side) : 0;
@@ -47,14 +68,26 @@ int64_t te_operand_room(const te_operand *operand) {
   return te_view_bytes(&q->data) + te_times(q->scale.shape[0], for_a_set);
 }
 
+static int64_t batch_bytes(const te_tensor *t) {
+  if (te_view_bytes(t) == 0) return 0;
+  return te_times(te_times(t->shape[0], t->stride[0]), te_traits(t->dtype)->bytes);
+}
+
 te_status te_take_operand(te_run *run, te_operand *operand) {
-  const te_tensor *scale = &operand->values.scale;
-  const int64_t scale_bytes =
-      te_times(te_times(scale->shape[0], scale->stride[0]), te_traits(scale->dtype)->bytes);
-  void *memory;
-  TE_TRY(te_take(run, te_view_bytes(&operand->values.data) + scale_bytes, &memory));
-  te_place_operand(operand, memory);
+  const te_quantized *q = &operand->values;
+  TE_TRY(te_take(run, batch_bytes(&q->data) + batch_bytes(&q->scale), &operand->scratch));
+  te_place_operand(operand, operand->scratch);
   return te_ok();
+}
+
+te_operand te_operand_rows(te_operand operand, int64_t first, int64_t count) {
+  te_quantized *q = &operand.values;
+  if (te_elements(&q->data)) q->data.data = te_address(&q->data, 0, first, 0);
+  q->data.shape[1] = count;
+  if (te_elements(&q->scale))
+    q->scale.data = te_address(&q->scale, 0, te_block_of(first, q->format.block_rows), 0);
+  q->scale.shape[1] = te_block_count(count, q->format.block_rows);
+  return operand;
 }
 
 te_tensor te_matrix_at(te_tensor t, int64_t index) {

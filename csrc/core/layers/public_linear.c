@@ -9,6 +9,10 @@ typedef struct {
 } call;
 
 static te_status begin(call *c, const te_context *context, const te_gemm_config *config) {
+  const te_casts casts = c->layer.recipe.forward;
+  TE_REQUIRE(te_is_fp8(casts.a.element) && te_is_fp8(casts.b.element),
+             "the casts' elements are %s and %s; they must be FP8", te_traits(casts.a.element)->name,
+             te_traits(casts.b.element)->name);
   c->lender = (te_lender){0};
   TE_TRY(te_adopt("context", &c->lender.context, sizeof c->lender.context, context));
   TE_TRY(te_adopt_config(&c->layer.config, config));
@@ -28,7 +32,7 @@ static te_status adopt_saved(te_linear_saved given, te_format input, te_format w
   TE_TRY(check_amax("saved.x_amax", &given.x_amax, input));
   TE_TRY(check_amax("saved.weight_amax", &given.weight_amax, weight));
   *saved = (te_saved){.weight_amaxes = given.weight_amax,
-                      .x_amax = given.x_amax,
+                      .x_amaxes = given.x_amax,
                       .x_t = {{given.x_t, given.x_t_scale, input}, tokens}};
   if (!te_present(&given.x_t)) return te_ok();
   te_quantized unpadded = saved->x_t.values;
@@ -54,7 +58,7 @@ te_status te_linear_forward(const te_context *context, const te_linear_forward_a
       (te_layer){.recipe = {casts, casts, casts}, .dtype = TE_F32, .delayed = te_present(&args.history)};
   TE_TRY(begin(&c, context, config));
   TE_TRY(check_forward(&args));
-  TE_TRY(te_check_linear_history(&c.layer, &args.history));
+  TE_TRY(te_check_dense_history(&c.layer, &args.history));
   TE_TRY(adopt_saved(args.saved, casts.a.format, casts.b.format, args.x.shape[1], args.x.shape[2], &saved));
   const te_linear_inputs inputs = {
       .x = args.x, .weight.data = args.weight, .bias = args.bias, .history = args.history};
@@ -71,9 +75,7 @@ static te_status check_backward(te_linear_backward_args *args) {
   TE_TRY(te_check_output("dw", &args->dw, TE_FLOATS | TE_OPTIONAL, 1, features, args->saved.x_t.shape[1]));
   TE_TRY(te_check_output("db", &args->db, TE_FLOATS | TE_OPTIONAL, 1, 1, features));
   TE_REQUIRE(te_present(&args->saved.x_t) || !te_present(&args->dw), "dw needs saved.x_t");
-  TE_REQUIRE(!te_present(&args->history) ||
-                 (te_present(&args->saved.x_amax) && te_present(&args->saved.weight_amax)),
-             "a history needs saved.x_amax and saved.weight_amax");
+  TE_REQUIRE(!te_present(&args->history) || te_present(&args->saved.x_amax), "a history needs saved.x_amax");
   return te_ok();
 }
 
@@ -91,7 +93,7 @@ te_status te_linear_backward(const te_context *context, const te_linear_backward
                        .most_recent = args.most_recent};
   TE_TRY(begin(&c, context, config));
   TE_TRY(check_backward(&args));
-  TE_TRY(te_check_linear_history(&c.layer, &args.history));
+  TE_TRY(te_check_dense_history(&c.layer, &args.history));
   TE_TRY(adopt_saved(args.saved, args.input_format, casts.b.format, args.dy.shape[1], TE_ANY, &saved));
   const te_linear_gradient_inputs inputs = {
       .dy = args.dy, .weight.data = args.weight, .history = args.history};

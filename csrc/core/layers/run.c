@@ -2,38 +2,39 @@
 
 enum { POOL_BYTES = 1 << 18, POOL_ALIGNMENT = 256 };
 
-static te_status check_cast(te_cast cast) {
-  TE_REQUIRE(cast.element == TE_E4M3 || cast.element == TE_E5M2, "a cast's element is %s; it must be FP8",
-             te_traits(cast.element)->name);
-  return te_check_format(cast.format);
-}
-
-static bool is_per_tensor(te_casts casts) {
-  return te_classify_block(casts.a.format) == TE_BLOCK_MATRIX &&
-         te_classify_block(casts.b.format) == TE_BLOCK_MATRIX;
-}
-
 static te_status check_dtype(const char *what, te_dtype dtype, unsigned allowed) {
   TE_REQUIRE((unsigned)dtype < TE_DTYPE_COUNT && allowed >> dtype & 1U,
              "%s is %s; it must be a floating type", what, te_traits(dtype)->name);
   return te_ok();
 }
 
+static te_status check_cast(const te_layer *layer, te_cast cast) {
+  TE_TRY(te_check_format(cast.format));
+  TE_REQUIRE(te_is_fp8(cast.element) ||
+                 (cast.element == layer->dtype && te_classify_block(cast.format) == TE_BLOCK_MATRIX),
+             "a cast's element is %s; it must be FP8, or the layer's own type without a block",
+             te_traits(cast.element)->name);
+  TE_REQUIRE(!layer->delayed || te_is_per_tensor(cast), "a history needs one scale for each matrix");
+  return te_ok();
+}
+
 te_status te_check_layer(const te_layer *layer) {
   const te_casts products[] = {layer->recipe.forward, layer->recipe.input_gradient,
                                layer->recipe.weight_gradient};
+  const bool is_sublayer = layer->kind >= TE_PROJECTIONS;
   for (size_t i = 0; i < sizeof products / sizeof *products; i++) {
-    TE_TRY(check_cast(products[i].a));
-    TE_TRY(check_cast(products[i].b));
-    TE_REQUIRE(!layer->delayed || is_per_tensor(products[i]), "a history needs one scale for each matrix");
+    TE_TRY(check_cast(layer, products[i].a));
+    TE_TRY(check_cast(layer, products[i].b));
   }
-  TE_REQUIRE((unsigned)layer->kind <= TE_EXPERTS, "unknown kind of layer %d", (int)layer->kind);
-  TE_REQUIRE(layer->kind == TE_LINEAR || !(layer->delayed || layer->sharing),
-             "only a plain linear layer has a history or shares its input");
-  TE_REQUIRE((unsigned)layer->config.engine <= TE_ENGINE_PORTABLE, "unknown engine %d",
-             (int)layer->config.engine);
+  TE_REQUIRE((unsigned)layer->kind <= TE_GATED_MLP, "unknown kind of layer %d", (int)layer->kind);
+  TE_REQUIRE(!layer->delayed || is_sublayer || layer->kind == TE_LINEAR,
+             "batched and grouped layers have no history");
+  TE_REQUIRE(!layer->norm || is_sublayer, "only a sublayer has a norm");
+  TE_REQUIRE((unsigned)layer->activation <= TE_RELU2, "unknown activation %d", (int)layer->activation);
+  TE_TRY(te_check_engine(layer->config.engine));
   for (int i = 0; i < TE_MAX_OPERANDS; i++)
     TE_TRY(check_dtype("a gradient", layer->gradients[i], TE_FLOATS | TE_OPTIONAL));
+  TE_TRY(check_dtype("the sum", layer->sum_dtype, TE_FLOATS | TE_OPTIONAL));
   return check_dtype("the output", layer->dtype, TE_FLOATS);
 }
 

@@ -27,6 +27,16 @@ static inline bool te_wants(const te_layer *layer, int operand) {
   return layer->gradients[operand] != TE_NONE;
 }
 
+static inline bool te_wants_any(const te_layer *layer, int first, int last) {
+  bool any = false;
+  for (int operand = first; operand <= last; operand++) any |= te_wants(layer, operand);
+  return any;
+}
+
+static inline bool te_is_per_tensor(te_cast cast) {
+  return te_is_fp8(cast.element) && te_classify_block(cast.format) == TE_BLOCK_MATRIX;
+}
+
 /* A product of sizes. One that is too large for any allocator stops at a value that can still be added to. */
 int64_t te_times(int64_t a, int64_t b);
 

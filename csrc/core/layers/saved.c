@@ -34,17 +34,16 @@ static te_operand keep_operand(shelf *s, te_operand operand) {
 }
 
 static te_groups carve_groups(shelf *s, int64_t count, int64_t rows) {
-  return (te_groups){carve_tensor(s, TE_I32, 1, count + 1 + te_group_tiles(count, rows), 4), count};
+  return (te_groups){carve_tensor(s, TE_I32, 1, te_plan_length(count, rows), 4), count};
 }
 
 static te_operand keep_input(shelf *s, const te_layer *layer, te_extent x, const te_groups *groups) {
   return keep_operand(s, te_plan_columns_of(layer->recipe.weight_gradient.b, x, groups));
 }
 
-static te_tensor carve_amaxes(shelf *s, const te_layer *layer, int64_t weights, int64_t matrices) {
-  const bool per_tensor = te_classify_block(layer->recipe.forward.b.format) == TE_BLOCK_MATRIX &&
-                          te_classify_block(layer->recipe.input_gradient.b.format) == TE_BLOCK_MATRIX;
-  const bool needed = per_tensor && s->kept && (layer->delayed || !layer->measures_again);
+static te_tensor carve_weight_amaxes(shelf *s, const te_layer *layer, int64_t weights, int64_t matrices) {
+  const bool needed = s->kept && !layer->measures_again && te_is_per_tensor(layer->recipe.forward.b) &&
+                      te_is_per_tensor(layer->recipe.input_gradient.b);
   return needed ? carve_tensor(s, TE_F32, weights, matrices, 2) : (te_tensor){0};
 }
 
@@ -53,55 +52,64 @@ static void lay_out_linear(const te_layer *layer, te_layer_sizes n, shelf *shelv
   const te_extent x = {grouped ? 1 : n.matrices, n.tokens, n.width, n.matrices};
   shelf *records = &shelves[TE_SAVED_RECORDS];
   if (grouped) saved->groups = carve_groups(records, n.matrices, n.tokens);
-  if (layer->delayed && records->kept) saved->x_amax = carve_tensor(records, TE_F32, 1, 1, 2);
-  if (layer->delayed || te_wants(layer, TE_X))
-    saved->weight_amaxes = carve_amaxes(records, layer, 1, n.matrices);
-  if (te_wants(layer, TE_LINEAR_WEIGHT) && layer->sharing != TE_TAKES_INPUT)
+  if (layer->delayed && records->kept) saved->x_amaxes = carve_tensor(records, TE_F32, 1, 1, 2);
+  if (te_wants(layer, TE_X)) saved->weight_amaxes = carve_weight_amaxes(records, layer, 1, n.matrices);
+  if (te_wants(layer, TE_LINEAR_WEIGHT))
     saved->x_t = keep_input(&shelves[TE_SAVED_INPUT], layer, x, &saved->groups);
-  if (layer->sharing)
-    saved->rows = keep_operand(&shelves[TE_SAVED_ROWS], te_plan_rows_of(layer->recipe.forward.a, x));
 }
 
-static void lay_out_mlp(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
-  saved->weight_amaxes = carve_amaxes(&shelves[TE_SAVED_RECORDS], layer, 3, 1);
-  if (te_wants(layer, TE_MLP_GATE) || te_wants(layer, TE_MLP_UP))
+/* What lies between the two products of an MLP, whose activation is `hidden`. */
+static void lay_out_inner(const te_layer *layer, te_extent hidden, shelf *shelves, te_saved *saved) {
+  const bool gated = layer->kind != TE_MLP;
+  shelves[TE_SAVED_INNER].kept = te_wants_inner(layer);
+  saved->inner =
+      carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, hidden.rows, (1 + gated) * hidden.columns);
+  saved->gate = saved->inner;
+  saved->gate.shape[2] = hidden.columns;
+  if (gated) saved->up = saved->gate;
+  if (gated && saved->inner.data && hidden.rows > 0)
+    saved->up.data = te_address(&saved->inner, 0, 0, hidden.columns);
+  if (te_wants(layer, TE_DOWN))
+    saved->hidden_t = keep_input(&shelves[TE_SAVED_HIDDEN], layer, hidden, &saved->groups);
+}
+
+/* A norm's backward needs x itself, from which Q(x^T) is then made again. */
+static void lay_out_sublayer(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
+  const bool has_x = layer->norm && te_wants_input(layer);
+  const bool reuses_amax = has_x && te_wants_weights(layer) && te_is_per_tensor(layer->recipe.forward.a) &&
+                           te_is_per_tensor(layer->recipe.weight_gradient.b);
+  shelf *records = &shelves[TE_SAVED_RECORDS];
+  saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, 1);
+  if (records->kept && (layer->delayed || reuses_amax))
+    saved->x_amaxes = carve_tensor(records, TE_F32, 2, 1, 2);
+  if (layer->norm) saved->moments = carve_tensor(records, TE_F32, 1, n.tokens, 2);
+  if (te_wants_weights(layer) && !has_x)
     saved->x_t =
         keep_input(&shelves[TE_SAVED_INPUT], layer, (te_extent){1, n.tokens, n.width, 1}, &saved->groups);
-  shelves[TE_SAVED_INNER].kept = te_wants_inner(layer);
-  saved->gate = carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, n.tokens, n.inner);
-  saved->up = carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, n.tokens, n.inner);
-  if (!te_wants(layer, TE_DOWN)) return;
-  saved->hidden_t =
-      keep_input(&shelves[TE_SAVED_HIDDEN], layer, (te_extent){1, n.tokens, n.inner, 1}, &saved->groups);
+  if (layer->kind != TE_PROJECTIONS)
+    lay_out_inner(layer, (te_extent){1, n.tokens, n.inner, 1}, shelves, saved);
 }
 
-/* Experts save x itself, not its top_k gathered copies. The gate and up outputs lie side by side. */
+/* Experts save x itself, not its top_k gathered copies. */
 static void lay_out_experts(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
   const int64_t rows = te_times(n.tokens, n.top_k);
   shelf *records = &shelves[TE_SAVED_RECORDS];
   saved->groups = carve_groups(records, n.matrices, rows);
   saved->row_token = carve_tensor(records, TE_I32, 1, 1, rows);
   saved->row_weight = carve_tensor(records, TE_F32, 1, 1, rows);
-  saved->weight_amaxes = carve_amaxes(records, layer, 2, n.matrices);
+  saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, n.matrices);
   saved->map = carve_tensor(records, TE_I32, n.tokens + 1, n.top_k, 2);
-  shelves[TE_SAVED_INNER].kept = te_wants_inner(layer);
-  saved->gate = carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, rows, 2 * n.inner);
-  saved->gate.shape[2] = n.inner;
-  saved->up = saved->gate;
-  if (rows > 0) saved->up.data = te_address(&saved->gate, 0, 0, n.inner);
-  if (!te_wants(layer, TE_DOWN)) return;
-  saved->hidden_t =
-      keep_input(&shelves[TE_SAVED_HIDDEN], layer, (te_extent){1, rows, n.inner, n.matrices}, &saved->groups);
+  lay_out_inner(layer, (te_extent){1, rows, n.inner, n.matrices}, shelves, saved);
 }
 
 /* Finds all that `saved` holds in its `buffers`, which may be NULL. */
 static void lay_out(const te_layer *layer, te_layer_sizes n, te_saved *saved, shelf *shelves) {
   for (int part = 0; part < TE_SAVED_PARTS; part++) shelves[part] = (shelf){.base = saved->buffers[part]};
-  shelves[TE_SAVED_RECORDS].kept = te_wants_inner(layer) || te_wants(layer, TE_DOWN);
+  shelves[TE_SAVED_RECORDS].kept = te_wants_any(layer, TE_X, TE_MAX_OPERANDS - 1);
   if (layer->kind == TE_EXPERTS) {
     lay_out_experts(layer, n, shelves, saved);
-  } else if (layer->kind == TE_GATED_MLP) {
-    lay_out_mlp(layer, n, shelves, saved);
+  } else if (layer->kind >= TE_PROJECTIONS) {
+    lay_out_sublayer(layer, n, shelves, saved);
   } else {
     lay_out_linear(layer, n, shelves, saved);
   }
@@ -138,7 +146,6 @@ te_status te_saved_bytes(const te_layer *layer, te_layer_sizes sizes, int64_t by
   measure(layer, sizes, shelves);
   for (int part = 0; part < TE_SAVED_PARTS; part++)
     bytes[part] = shelves[part].kept ? shelves[part].bytes : -1;
-  if (layer->sharing == TE_TAKES_INPUT) bytes[TE_SAVED_ROWS] = -1;
   return te_ok();
 }
 
@@ -159,16 +166,13 @@ static te_status new_buffer(te_run *run, int part, shelf needed, void **memory) 
   return te_ok();
 }
 
-te_status te_new_saved(te_run *run, te_layer_sizes sizes, te_buffer sibling_rows, te_saved *saved) {
+te_status te_new_saved(te_run *run, te_layer_sizes sizes, te_saved *saved) {
   shelf shelves[TE_SAVED_PARTS];
   TE_TRY(check_sizes(sizes));
   measure(run->layer, sizes, shelves);
   *saved = (te_saved){0};
-  for (int part = 0; part < TE_SAVED_PARTS; part++) {
-    const bool taken = part == TE_SAVED_ROWS && run->layer->sharing == TE_TAKES_INPUT;
-    TE_TRY(taken ? open_buffer(sibling_rows, shelves[part].bytes, &saved->buffers[part])
-                 : new_buffer(run, part, shelves[part], &saved->buffers[part]));
-  }
+  for (int part = 0; part < TE_SAVED_PARTS; part++)
+    TE_TRY(new_buffer(run, part, shelves[part], &saved->buffers[part]));
   lay_out(run->layer, sizes, saved, shelves);
   return te_ok();
 }

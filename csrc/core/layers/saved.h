@@ -4,31 +4,32 @@
 
 #include "core/layers/operand.h"
 
-/* Each layer's operands, as te_layer.gradients and backward's results count them. */
-enum { TE_X = 0, TE_DOWN = 3 /* Of both MLPs. */ };
-enum { TE_LINEAR_WEIGHT = 1, TE_LINEAR_BIAS };
-enum { TE_MLP_GATE = 1, TE_MLP_UP };
-enum { TE_EXPERTS_PROBS = 1, TE_EXPERTS_GATE_UP };
-
 /* Whether an MLP's backward goes on past its down projection. */
 static inline bool te_wants_inner(const te_layer *layer) {
-  return te_wants(layer, 0) || te_wants(layer, 1) || te_wants(layer, 2);
+  return te_wants_any(layer, TE_X, TE_DOWN - 1) || te_wants_any(layer, TE_BIASES, TE_MAX_OPERANDS - 1);
+}
+
+/* Whether a sublayer's backward goes on past its first product. */
+static inline bool te_wants_input(const te_layer *layer) { return te_wants_any(layer, TE_X, TE_SHIFT); }
+
+static inline bool te_wants_weights(const te_layer *layer) {
+  return te_wants_any(layer, TE_WEIGHTS, TE_MAX_OPERANDS - 1);
 }
 
 /* Whatever a layer does not need is absent. */
 typedef struct {
-  te_tensor weight_amaxes; /* A matrix for each weight, in the order of the operands. */
-  te_tensor x_amax;
+  te_tensor weight_amaxes, x_amaxes; /* A matrix for each dense layer, in the order of forward. */
+  te_tensor moments;
   te_groups groups;
   te_tensor map, row_token, row_weight;
-  te_operand x_t, rows, hidden_t;
-  te_tensor gate, up;
+  te_operand x_t, hidden_t;
+  te_tensor inner, gate, up; /* The first is the other two, side by side. Without a gate, `up` is absent. */
   void *buffers[TE_SAVED_PARTS];
   bool kept[TE_SAVED_PARTS]; /* Otherwise only forward needs the part, and it is scratch. */
 } te_saved;
 
-/* Allocates forward's buffers. `sibling_rows` is read only if the layer takes its input. */
-te_status te_new_saved(te_run *run, te_layer_sizes sizes, te_buffer sibling_rows, te_saved *saved);
+/* Allocates forward's buffers. */
+te_status te_new_saved(te_run *run, te_layer_sizes sizes, te_saved *saved);
 
 /* Checks the buffers that backward was given, and finds what they hold. */
 te_status te_open_saved(te_run *run, te_layer_sizes sizes, const te_buffer buffers[TE_SAVED_PARTS],

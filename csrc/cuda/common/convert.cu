@@ -91,8 +91,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-__host__ __device__ bool is_fp8(te_dtype dtype) { return dtype == TE_E4M3 || dtype == TE_E5M2; }
-
 // An element as float32 bits, or as its code if the output is FP8 too.
 __device__ uint32_t read_element(const te_quantized &input, bool as_code, Corner at) {
   const te_tensor &data = input.data;
@@ -101,7 +99,7 @@ __device__ uint32_t read_element(const te_quantized &input, bool as_code, Corner
   const uint8_t *codes = static_cast<const uint8_t *>(data.data);
   if (as_code) return codes[offset];
   const float value =
-      is_fp8(data.dtype) ? from_fp8_pair(data.dtype, codes[offset]).x : load_float(data, offset);
+      te_is_fp8(data.dtype) ? from_fp8_pair(data.dtype, codes[offset]).x : load_float(data, offset);
   return te_bits(value * scale_at(input, at.matrix, at.row, at.column));
 }
 
@@ -116,14 +114,14 @@ __global__ void __launch_bounds__(kThreads)
     const int row = column_major ? fast : slow;
     const int column = column_major ? slow : fast;
     square[row][column] =
-        read_element(input, is_fp8(out.dtype), {corner.matrix, corner.row + row, corner.column + column});
+        read_element(input, te_is_fp8(out.dtype), {corner.matrix, corner.row + row, corner.column + column});
   }
   __syncthreads();
   if (corner.column + fast >= out.shape[2]) return;
   const int rows = te_min(kSquare, out.shape[1] - corner.row);
   for (int row = threadIdx.x / kSquare; row < rows; row += kThreads / kSquare) {
     const int64_t offset = te_offset(&out, corner.matrix, corner.row + row, corner.column + fast);
-    if (is_fp8(out.dtype)) {
+    if (te_is_fp8(out.dtype)) {
       static_cast<uint8_t *>(out.data)[offset] = square[row][fast];
     } else {
       store_float(out, offset, te_float(square[row][fast]));
@@ -132,7 +130,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 bool can_stream(const te_quantized &input, const te_tensor &out) {
-  return is_fp8(input.data.dtype) && !is_fp8(out.dtype) && input.data.shape[2] == out.shape[2] &&
+  return te_is_fp8(input.data.dtype) && !te_is_fp8(out.dtype) && input.data.shape[2] == out.shape[2] &&
          out.shape[2] % kChunk == 0 && input.format.block_columns % kChunk == 0 &&
          te_rows_aligned(&input.data, kChunk) && te_rows_aligned(&out, 16);
 }

@@ -67,6 +67,10 @@ bool te_rows_aligned(const te_tensor *t, int bytes) {
          t->stride[0] * size % bytes == 0 && t->stride[1] * size % bytes == 0;
 }
 
+bool te_is_chunked(const te_tensor *t) {
+  return !te_present(t) || (te_rows_aligned(t, 16) && t->shape[2] % TE_CHUNK == 0);
+}
+
 bool te_output_is_aligned(const te_tensor *out) {
   return te_rows_aligned(out, 16) && out->shape[2] * te_traits(out->dtype)->bytes % 16 == 0 &&
          te_pitch(out) >= out->shape[2];

@@ -10,7 +10,7 @@
 extern "C" {
 #endif
 
-enum { TE_MAX_DEVICES = 64 };
+enum { TE_MAX_DEVICES = 64, TE_CHUNK = 8 /* Elements that a thread moves at once. */ };
 
 typedef struct {
   int capability; /* 90 for Hopper. */
@@ -34,6 +34,9 @@ TE_INLINE cudaStream_t te_cuda_stream(const te_context *context) { return (cudaS
 
 /* Whether every row has unit stride and starts on a multiple of `bytes`. */
 bool te_rows_aligned(const te_tensor *t, int bytes);
+
+/* Whether every row, if there is any, is made of whole chunks that are 16-byte aligned. */
+bool te_is_chunked(const te_tensor *t);
 
 /* The distance between rows, as libraries want it even for a single row. */
 TE_INLINE int64_t te_pitch(const te_tensor *t) {

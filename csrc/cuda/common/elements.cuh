@@ -90,7 +90,7 @@ struct Word<__half> {
   }
 };
 
-constexpr int kChunk = 8;
+constexpr int kChunk = TE_CHUNK;
 
 // Eight consecutive elements, kept packed in registers and moved by 16-byte accesses.
 template <typename T>

@@ -1,4 +1,4 @@
-/* The small kernels that quantize and the products share: copies, group plans and zeros. */
+/* The small kernels that the others share: copies, sums, group plans and zeros. */
 #ifndef TE_CUDA_COMMON_KERNELS_H
 #define TE_CUDA_COMMON_KERNELS_H
 
@@ -20,6 +20,11 @@ te_status te_cuda_convert_to_scratch(const te_context *context, const te_quantiz
 
 /* Replaces `t` by a copy unless its rows are whole multiples of `bytes`, each starting on such a multiple. */
 te_status te_cuda_realign(const te_context *context, te_tensor *t, int bytes);
+
+/* out[owner] = the sum, in a fixed order, of that owner's rows of `partials`: `rows_each` consecutive ones,
+ * or its tiles in `groups` if that has a plan. */
+te_status te_cuda_sum_partials(const te_context *context, const float *partials, int64_t rows_each,
+                               const te_groups *groups, const te_tensor *out);
 
 te_status te_cuda_plan_groups(const te_context *context, const te_tensor *sizes, int64_t rows,
                               const te_groups *groups);

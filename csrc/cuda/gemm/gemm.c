@@ -8,7 +8,7 @@
 enum { SMALL_DEPTH = 1024 };
 
 static bool is_scaled_fp8(const te_quantized *q) {
-  return (q->data.dtype == TE_E4M3 || q->data.dtype == TE_E5M2) && q->scale.dtype == TE_F32;
+  return te_is_fp8(q->data.dtype) && q->scale.dtype == TE_F32;
 }
 
 static bool suits_fp8_units(const te_gemm_args *args) {
@@ -33,10 +33,11 @@ static bool sm90_is_faster(const te_context *context, const te_gemm_args *args) 
          100 * waves * TE_SM90_TILE_COLUMNS <= 106 * count_waves(context, &args->out, TE_TILE) * TE_TILE;
 }
 
-/* Our kernel is slow to add into the output. */
+/* Our kernel is slow to add into the output, and has no other way to add a residual. */
 static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
                                   const te_gemm_config *config) {
-  const bool ours = !config->accumulate && te_sm90_takes(context, args) && sm90_is_faster(context, args);
+  const bool ours = !config->accumulate && !te_present(&args->residual) && te_sm90_takes(context, args) &&
+                    sm90_is_faster(context, args);
   return ours ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
 }
 
@@ -45,7 +46,16 @@ static te_status counted(te_path path, te_status status) {
   return status;
 }
 
-static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args, const te_gemm_config *config,
+/* Copies the residual into the output, to which the product is then added. */
+static te_status fold_residual(const te_context *context, te_gemm_args *args, te_gemm_config *config) {
+  if (!te_present(&args->residual)) return te_ok();
+  const te_quantized residual = {.data = args->residual};
+  args->residual = (te_tensor){0};
+  config->accumulate = true;
+  return te_cuda_convert(context, &residual, &args->out);
+}
+
+static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args, te_gemm_config *config,
                                   te_engine first) {
   const bool cublaslt = first <= TE_ENGINE_CUBLASLT && te_cublaslt_takes_fp8(context, args);
   const bool sm90 = first <= TE_ENGINE_SM90 && te_sm90_takes(context, args);
@@ -54,20 +64,23 @@ static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args,
   TE_TRY(te_cuda_realign(context, &args->a.data, 16));
   TE_TRY(te_cuda_realign(context, &args->b.data, 16));
   if (cublaslt) status = counted(TE_PATH_GEMM_CUBLASLT, te_cublaslt_gemm(context, args, config));
-  if (sm90 && status.code == TE_UNSUPPORTED)
-    status = counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, config));
-  return status;
+  if (!sm90 || status.code != TE_UNSUPPORTED) return status;
+  TE_TRY(fold_residual(context, args, config));
+  return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, config));
 }
 
-static te_status run_dequantized(const te_context *context, te_gemm_args *args, const te_gemm_config *config,
-                                 te_engine first) {
-  TE_TRY(te_cuda_dequantize_operands(context, args));
+static te_status run_dequantized(const te_context *context, te_gemm_args *args, te_gemm_config *config) {
+  const bool cublaslt = config->engine <= TE_ENGINE_DEQUANTIZED && args->grouping == TE_DENSE &&
+                        args->a.data.shape[2] > 0 && te_output_is_aligned(&args->out);
+  const bool as_they_are = cublaslt && te_cublaslt_takes_floats(args);
+  if (!as_they_are) TE_TRY(te_cuda_dequantize_operands(context, args));
   if (args->a.data.dtype == TE_F32) te_count_path(TE_PATH_GEMM_FLOAT32);
-  if (first <= TE_ENGINE_DEQUANTIZED && args->grouping == TE_DENSE && args->a.data.shape[2] > 0 &&
-      !te_present(&args->a.scale) && !te_present(&args->b.scale) && te_output_is_aligned(&args->out)) {
+  if (cublaslt && !te_present(&args->a.scale) && !te_present(&args->b.scale)) {
     const te_status status = counted(TE_PATH_GEMM_DEQUANTIZED, te_cublaslt_gemm(context, args, config));
     if (status.code != TE_UNSUPPORTED) return status;
   }
+  if (as_they_are) TE_TRY(te_cuda_dequantize_operands(context, args));
+  TE_TRY(fold_residual(context, args, config));
   return counted(TE_PATH_GEMM_PORTABLE, te_portable_gemm(context, args, config));
 }
 
@@ -84,16 +97,19 @@ static te_status check_limits(const te_gemm_args *args) {
                  "on CUDA each axis of a product, and its number of tiles, must be below 2^31");
 }
 
-te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given, const te_gemm_config *config) {
+te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given,
+                       const te_gemm_config *given_config) {
   TE_TRY(check_limits(given));
   te_gemm_args args = *given;
   if (args.grouping != TE_DENSE && args.groups.count == 0) return te_ok();
+  te_gemm_config config = *given_config;
+  if (!te_cublaslt_takes_residual(&args)) TE_TRY(fold_residual(context, &args, &config));
   if (suits_fp8_units(&args)) {
-    const te_engine first = config->engine ? config->engine : preferred_engine(context, &args, config);
-    const te_status status = run_on_fp8_units(context, &args, config, first);
+    const te_engine first = config.engine ? config.engine : preferred_engine(context, &args, &config);
+    const te_status status = run_on_fp8_units(context, &args, &config, first);
     if (status.code != TE_UNSUPPORTED) return status;
   }
-  return run_dequantized(context, &args, config, config->engine);
+  return run_dequantized(context, &args, &config);
 }
 
 bool te_cuda_is_native(const te_context *context, te_format format) {

@@ -1,6 +1,6 @@
 // A gate's two gradients stored side by side, a warp to each row, for widths that the quantize tiles cannot
 // join.
-#include "cuda/common/elements.cuh"
+#include "cuda/common/reduce.cuh"
 #include "cuda/quantize/plan.h"
 
 namespace te {
@@ -36,8 +36,7 @@ __global__ void __launch_bounds__(kWarps *kWarp)
   const int64_t live =
       te_present(&args.groups.plan) ? te_group_records(&args.groups)[args.groups.count].first_row : rows;
   for (int64_t row = blockIdx.x * kWarps + threadIdx.y; row < rows; row += gridDim.x * kWarps) {
-    float sum = store_row(args, row, row < live, out);
-    for (int distance = 1; distance < kWarp; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    const float sum = sum_over_lanes(store_row(args, row, row < live, out));
     if (threadIdx.x == 0 && te_present(&sums)) store_float(sums, row * sums.stride[2], sum);
   }
 }

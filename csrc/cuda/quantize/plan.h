@@ -10,11 +10,23 @@ extern "C" {
 
 enum {
   TE_FLAT_CELLS = 128, /* Four to each lane of a warp. */
-  TE_MAX_JOINED = 3    /* Plans in one launch, whose parameters must fit in 4 KiB. */
+  TE_MAX_JOINED = 2    /* Plans in one launch, whose parameters must fit in 4 KiB. */
 };
+
+typedef enum {
+  TE_SOURCE_PLAIN = 0, /* Also a gather, and parts. */
+  TE_SOURCE_NORM,
+  TE_SOURCE_GATE, /* These two also without `up`. */
+  TE_SOURCE_GATE_GRADIENT
+} te_source_kind;
 
 typedef struct {
   te_quantize_args args; /* Inputs realigned: rows can be read eight elements at a time, to their end. */
+  te_parts parts;        /* Likewise; they have one type, and meet on multiples of eight. */
+  te_norm norm;
+  te_moments *moments;
+  bool has_moments; /* Otherwise the pass that works them out comes first. */
+  te_source_kind source;
   te_extent extent;
   te_block_class block; /* A block that happens to fit in one tile is classed as that tile's. */
   uint32_t tiles;       /* matrices * row_tiles * column_tiles, of the input. */
@@ -31,18 +43,19 @@ typedef struct {
   float *row_partials;    /* [column_tiles, rows]. */
 } te_tile_plan;
 
+/* Replaces by a copy whatever of the plan's source the tiles cannot read as it is. */
+te_status te_cuda_align_source(const te_context *context, te_tile_plan *plan);
+
 te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *plan);
 te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan);
 
-/* Each is at most one launch. Several plans have inputs of one type, and no gate. The first takes only those
- * that are flat and `measured`. */
+/* Each is at most one launch. Several plans have plain sources of one type. The first takes only those that
+ * are plain, flat and `measured`. */
 te_status te_cuda_measure_flat(const te_context *context, const te_tile_plan *plans, int count);
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count);
 
-/* out[owner] = the sum, in a fixed order, of that owner's rows of `partials`: `rows_each` consecutive ones,
- * or its tiles in `groups` if that has a plan. */
-te_status te_cuda_sum_partials(const te_context *context, const float *partials, int64_t rows_each,
-                               const te_groups *groups, const te_tensor *out);
+/* In place of a cast, for outputs of a floating type. */
+te_status te_cuda_store_tiles(const te_context *context, const te_tile_plan *plan);
 
 /* Writes a joined gate gradient to dense `out`, zero past the last group, and the row weight's gradient. */
 te_status te_cuda_store_gate_gradient(const te_context *context, const te_quantize_args *args,

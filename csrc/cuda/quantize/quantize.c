@@ -1,11 +1,12 @@
 /* Host side of te_quantize: which passes a block shape needs, their scratch, and which jobs share them. */
 #include "cuda/quantize/quantize.h"
 
+#include "cuda/norm/norm.h"
 #include "cuda/quantize/plan.h"
 
 /* Column tiles in a band. A gather reads each token once per expert, so its band is narrow enough for L2 to
  * keep that stripe of every token. */
-enum { BAND = 256, GATHER_BAND = 4, CHUNK = 8 };
+enum { BAND = 256, GATHER_BAND = 4 };
 
 /* Jobs up to this size share their launches. A larger one is better alone: its cast then finds in L2 what its
  * measuring pass read last. */
@@ -23,30 +24,6 @@ static te_status quantize_general(const te_context *context, te_tensor input, te
                                   te_block_count(input.shape[2], out.format.block_columns),
                               &cells));
   return te_cuda_quantize_general(context, &input, &out, cells);
-}
-
-static te_status realign_inputs(const te_context *context, te_quantize_args *args) {
-  const int bytes = CHUNK * te_traits(args->input.dtype)->bytes;
-  TE_TRY(te_cuda_realign(context, &args->input, bytes));
-  TE_TRY(te_cuda_realign(context, &args->gate.up, bytes));
-  return te_cuda_realign(context, &args->gate.gradient, bytes);
-}
-
-/* Joined gradients that do not meet on a tile boundary would share blocks across tiles. They are stored, and
- * then quantized as a plain input. */
-static te_status store_straddling_gate(const te_context *context, te_tile_plan *plan) {
-  te_quantize_args *args = &plan->args;
-  const int64_t width = args->input.shape[2];
-  if (!te_present(&args->gate.gradient) || !args->gate.joined || (width > 0 && width % TE_TILE == 0))
-    return te_ok();
-  const int64_t shape[] = {1, plan->extent.rows, plan->extent.columns};
-  te_tensor stored;
-  te_count_path(TE_PATH_REALIGNED);
-  TE_TRY(te_scratch_tensor(context, args->input.dtype, shape, shape[2], &stored));
-  TE_TRY(te_cuda_store_gate_gradient(context, args, &stored));
-  args->input = stored;
-  args->gate = (te_gate){0};
-  return te_ok();
 }
 
 static te_block_class effective_block(const te_tile_plan *plan) {
@@ -75,11 +52,14 @@ static te_status lay_out_tiles(te_tile_plan *plan) {
   return te_ok();
 }
 
-static bool is_flat(const te_quantize_args *args) {
-  const te_tensor *input = &args->input;
-  return input->shape[0] == 1 && te_elements(input) > 0 &&
-         (input->shape[1] == 1 || input->stride[1] == input->shape[2]) && !te_present(&args->groups.plan) &&
-         !te_present(&args->gather) && !te_present(&args->gate.up);
+static bool is_dense(const te_tensor *t) { return t->shape[1] <= 1 || t->stride[1] == t->shape[2]; }
+
+static bool is_flat(const te_tile_plan *plan) {
+  const te_quantize_args *args = &plan->args;
+  bool dense = is_dense(&args->input);
+  for (int i = 0; i < plan->parts.count; i++) dense &= is_dense(&plan->parts.each[i]);
+  return dense && args->input.shape[0] == 1 && te_elements(&args->input) > 0 &&
+         !te_present(&args->groups.plan) && !te_present(&args->gather) && plan->source == TE_SOURCE_PLAIN;
 }
 
 static te_status lend_flat_cells(const te_context *context, te_tile_plan *plan) {
@@ -88,18 +68,30 @@ static te_status lend_flat_cells(const te_context *context, te_tile_plan *plan) 
   plan->cells = cells;
   const te_tensor *input = &plan->args.input;
   plan->flat = true;
-  plan->measured =
-      plan->observes || te_elements(input) * te_traits(input->dtype)->bytes > SELF_MEASURED_BYTES;
+  plan->measured = plan->observes || plan->parts.count || plan->source != TE_SOURCE_PLAIN ||
+                   te_elements(input) * te_traits(input->dtype)->bytes > SELF_MEASURED_BYTES;
   return te_ok();
+}
+
+/* The pass that works out the moments also measures, for one scale. */
+static te_status find_moments(const te_context *context, te_tile_plan *plan) {
+  const te_tensor *x = &plan->args.input;
+  if (plan->source != TE_SOURCE_NORM || plan->has_moments || te_elements(x) == 0) return te_ok();
+  const te_norm_args args = {plan->norm, *x, .moments = te_matrix(plan->moments, TE_F32, x->shape[1], 2)};
+  if (plan->block == TE_BLOCK_MATRIX && te_is_fp8(te_element_type(&plan->args)))
+    TE_TRY(lend_flat_cells(context, plan));
+  return te_cuda_normalize_and_measure(context, &args, plan->cells, TE_FLAT_CELLS);
 }
 
 /* Leaves a flat plan's pass, if it needs one, to be launched with those of others. */
 static te_status measure(const te_context *context, te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
   const te_extent extent = plan->extent;
+  TE_TRY(find_moments(context, plan));
+  if (plan->flat) return te_ok();
   if (plan->block == TE_BLOCK_MATRIX && !args->trust_amax) {
     plan->observes = te_present(&args->amax_in);
-    if (is_flat(args)) return lend_flat_cells(context, plan);
+    if (is_flat(plan)) return lend_flat_cells(context, plan);
     TE_TRY(te_cuda_zeroed_words(context, extent.owners, &plan->cells));
   } else if (plan->block == TE_BLOCK_ROW) {
     TE_TRY(te_cuda_zeroed_words(context, extent.batch * extent.rows + extent.owners * extent.columns,
@@ -149,32 +141,67 @@ static te_status run_plans(const te_context *context, te_tile_plan *plans, int c
   return te_ok();
 }
 
-static te_status run_general(const te_context *context, const te_quantize_args *args) {
-  te_count_path(TE_PATH_QUANTIZE_GENERAL);
-  TE_TRY(quantize_general(context, args->input, (te_quantized){args->data, args->scale, args->format}));
-  return quantize_general(context, te_transposed(args->input),
-                          (te_quantized){args->data_t, args->scale_t, args->format});
+static te_status prepare(const te_context *context, te_tile_plan *plan) {
+  TE_TRY(te_cuda_align_source(context, plan));
+  return lay_out_tiles(plan);
 }
 
-static te_status prepare(const te_context *context, te_tile_plan *plan) {
-  TE_TRY(store_straddling_gate(context, plan));
-  TE_TRY(lay_out_tiles(plan));
-  return realign_inputs(context, &plan->args);
+static te_status run_store(const te_context *context, te_tile_plan plan) {
+  TE_TRY(prepare(context, &plan));
+  TE_TRY(find_moments(context, &plan));
+  TE_TRY(lend_partials(context, &plan));
+  TE_TRY(te_cuda_store_tiles(context, &plan));
+  return finish(context, &plan);
+}
+
+/* Its kernels read only a plain matrix, so any other source is stored first. */
+static te_status run_general(const te_context *context, te_tile_plan plan, bool fused) {
+  const te_quantize_args args = plan.args;
+  const int64_t shape[] = {plan.extent.batch, plan.extent.rows, plan.extent.columns};
+  te_tensor input = args.input;
+  te_count_path(TE_PATH_QUANTIZE_GENERAL);
+  if (fused) {
+    TE_TRY(te_scratch_tensor(context, input.dtype, shape, te_round_up(shape[2], TE_CHUNK), &input));
+    plan.args.data = input;
+    plan.args.data_t = (te_tensor){0};
+    TE_TRY(run_store(context, plan));
+  }
+  TE_TRY(quantize_general(context, input, (te_quantized){args.data, args.scale, args.format}));
+  return quantize_general(context, te_transposed(input),
+                          (te_quantized){args.data_t, args.scale_t, args.format});
+}
+
+static te_source_kind source_of(const te_quantize_job *job) {
+  if (te_activates(job))
+    return te_present(&job->args.gate.gradient) ? TE_SOURCE_GATE_GRADIENT : TE_SOURCE_GATE;
+  return job->norm.kind ? TE_SOURCE_NORM : TE_SOURCE_PLAIN;
+}
+
+static te_tile_plan plan_of(const te_quantize_job *job) {
+  te_tile_plan plan = {.args = job->args,
+                       .parts = job->parts,
+                       .norm = job->norm,
+                       .moments = job->moments.data,
+                       .has_moments = job->has_moments,
+                       .source = source_of(job),
+                       .extent = job->extent};
+  plan.block = effective_block(&plan);
+  return plan;
 }
 
 static bool can_join(const te_tile_plan *plan) {
   const int64_t bytes = (int64_t)plan->tiles * TE_TILE * TE_TILE * te_traits(plan->args.input.dtype)->bytes;
-  return bytes <= JOINED_BYTES && !te_present(&plan->args.gate.up);
+  return bytes <= JOINED_BYTES && plan->source == TE_SOURCE_PLAIN;
 }
 
 te_status te_cuda_quantize(const te_context *context, const te_quantize_job *jobs, int count) {
   te_tile_plan joined[TE_MAX_JOINED];
   int waiting = 0;
   for (int i = 0; i < count; i++) {
-    te_tile_plan plan = {.args = jobs[i].args, .extent = jobs[i].extent};
-    plan.block = effective_block(&plan);
-    if (plan.block == TE_BLOCK_GENERAL) {
-      TE_TRY(run_general(context, &plan.args));
+    te_tile_plan plan = plan_of(&jobs[i]);
+    const bool stores = !te_is_fp8(te_element_type(&plan.args));
+    if (stores || plan.block == TE_BLOCK_GENERAL) {
+      TE_TRY(stores ? run_store(context, plan) : run_general(context, plan, te_is_fused(&jobs[i])));
       continue;
     }
     TE_TRY(prepare(context, &plan));

@@ -6,7 +6,6 @@
 
 namespace te {
 
-constexpr int kTileWarps = kTileThreads / kWarp;
 constexpr int kSpans = 8;                // Of 16 elements in a line: what a pair of patches covers.
 constexpr int kSegments = 4;             // Of 32 elements in a line: the finest block.
 constexpr int kLinePitch = TE_TILE + 4;  // Spreads 16-byte accesses over the banks.
@@ -109,12 +108,8 @@ __device__ __forceinline__ uint32_t *line_cell(const te_tile_plan &plan, const T
                      : plan.cells + tile.matrix * plan.extent.rows + tile.first_row + line_index();
 }
 
-__device__ __forceinline__ te_dtype element_type(const te_quantize_args &args) {
-  return te_present(&args.data) ? args.data.dtype : args.data_t.dtype;
-}
-
 __device__ __forceinline__ te_scaling scaling_for(const te_tile_plan &plan, uint32_t amax) {
-  return te_scaling_of(amax, element_type(plan.args), plan.args.format.scale);
+  return te_scaling_of(amax, te_element_type(&plan.args), plan.args.format.scale);
 }
 
 // Stores the scale of this thread's line, if a block begins with it.

@@ -1,18 +1,26 @@
-// Where a 128x128 tile lies, and reading it into registers: each of 256 threads takes an 8x8 patch. Gathers
-// and gated activations happen here, so the rest of the quantize kernels never know about them. Whatever lies
-// outside the matrix or the group reads as zero.
+// Where a 128x128 tile lies, and reading it into registers: each of 256 threads takes an 8x8 patch. Gathers,
+// parts, norms and activations happen here, so the rest of the quantize kernels never know about them.
+// Whatever lies outside the matrix or the group reads as zero.
 #pragma once
 
-#include "cuda/common/elements.cuh"
+#include <type_traits>
+
+#include "cuda/common/chain.cuh"
+#include "cuda/common/pieces.cuh"
 #include "cuda/common/schedule.h"
 #include "cuda/quantize/plan.h"
 
 namespace te {
 
 constexpr int kTileThreads = 256;
+constexpr int kTileWarps = kTileThreads / kWarp;
 constexpr int kPatchesAcross = TE_TILE / kChunk;
 
-enum class Source { kPlain, kGate, kGateGradient };
+template <typename T, te_source_kind kSource>
+constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4               ? (kSource <= TE_SOURCE_NORM ? 2 : 1)
+                                         : kSource == TE_SOURCE_PLAIN ? 4
+                                         : kSource == TE_SOURCE_GATE_GRADIENT ? 2
+                                                                              : 3;
 
 template <typename T>
 using Patch = Chunk<T>[kChunk];
@@ -71,6 +79,23 @@ __device__ __forceinline__ Chunk<T> load_chunk(const te_tensor &t, int matrix, i
                         valid);
 }
 
+// A patch lies within one part.
+template <typename T>
+__device__ __forceinline__ void read_parts(const te_parts &parts, int64_t top, int64_t column, int rows,
+                                           Patch<T> &patch) {
+  const int axis = parts.side_by_side ? 2 : 1;
+  int64_t along = parts.side_by_side ? column : top;
+  int which = 0;
+  while (which + 1 < parts.count && along >= parts.each[which].shape[axis])
+    along -= parts.each[which++].shape[axis];
+  const te_tensor &part = parts.each[which];
+#pragma unroll
+  for (int i = 0; i < kChunk; i++) {
+    patch[i] = load_chunk<T>(part, 0, (parts.side_by_side ? top : along) + i,
+                             parts.side_by_side ? along : column, i < rows && part.data);
+  }
+}
+
 template <typename T>
 __device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
   const te_tensor &input = plan.args.input;
@@ -78,6 +103,7 @@ __device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile 
   const int64_t top = tile.first_row + patch_row();
   const int64_t column = tile.first_column + patch_column();
   const int rows = readable_rows(plan, tile, column);
+  if (plan.parts.count) return read_parts(plan.parts, top, column, rows, patch);
   if (!te_present(&gather)) {
 #pragma unroll
     for (int i = 0; i < kChunk; i++) patch[i] = load_chunk<T>(input, tile.matrix, top + i, column, i < rows);
@@ -94,6 +120,51 @@ __device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile 
   }
 }
 
+// The moments come from the kernel before, so they are read only after the block's turn has come.
+template <typename T>
+__device__ __forceinline__ void read_normed(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
+  const int64_t top = tile.first_row + patch_row();
+  const int64_t column = tile.first_column + patch_column();
+  const int rows = readable_rows(plan, tile, column);
+#pragma unroll
+  for (int i = 0; i < kChunk; i++) patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
+  Affine<kChunk> affine = load_affine<kChunk>(plan.norm, column, rows > 0);
+#pragma unroll
+  for (int j = 0; j < kChunk; j++) {
+    if (column + j >= plan.extent.columns) affine.gain[j] = 0.0F;
+  }
+  await_turn();
+#pragma unroll
+  for (int i = 0; i < kChunk; i++) {
+    const te_moments moments = load_moments(plan.moments, top + i, i < rows);
+    float values[kChunk];
+#pragma unroll
+    for (int j = 0; j < kChunk; j++)
+      values[j] = te_normalized(patch[i][j], moments, affine.gain[j], affine.shift[j]);
+    patch[i] = i < rows ? Chunk<T>::of(values) : Chunk<T>{};
+  }
+}
+
+// Calls `body` with the gate's curve, whose family is a constant there.
+template <typename Body>
+__device__ __forceinline__ void with_curve(const te_gate &gate, const Body &body) {
+  const te_gate_curve curve = te_curve_of(gate.activation);
+  if (curve.family == TE_SIGMOID) {
+    body(te_gate_curve{TE_SIGMOID, curve.constant, curve.linear, curve.cubic});
+  } else if (curve.family == TE_NORMAL) {
+    body(te_gate_curve{TE_NORMAL, curve.constant, curve.linear, curve.cubic});
+  } else {
+    body(te_gate_curve{TE_RAMP, curve.constant, curve.linear, curve.cubic});
+  }
+}
+
+// Ones without a gate.
+template <typename T>
+__device__ __forceinline__ Chunk<T> load_up(const te_gate &gate, int64_t row, int64_t column, bool valid) {
+  return te_present(&gate.up) ? load_chunk<T>(gate.up, 0, row, column, valid)
+                              : Chunk<T>::of({1, 1, 1, 1, 1, 1, 1, 1});
+}
+
 __device__ __forceinline__ float load_row_weight(const te_gate &gate, int64_t row, bool valid) {
   const te_tensor &weights = gate.row_weight;
   return valid && te_present(&weights) ? static_cast<const float *>(weights.data)[row * weights.stride[2]]
@@ -104,7 +175,7 @@ template <typename T>
 __device__ __forceinline__ Chunk<T> activate(te_gate_curve curve, Chunk<T> g, Chunk<T> up, float weight) {
   float values[kChunk];
 #pragma unroll
-  for (int j = 0; j < kChunk; j++) values[j] = g[j] * te_gate_sigmoid(curve, g[j]) * up[j] * weight;
+  for (int j = 0; j < kChunk; j++) values[j] = te_activate(curve, g[j]) * up[j] * weight;
   return Chunk<T>::of(values);
 }
 
@@ -133,7 +204,6 @@ constexpr int kRowsInFlight = 8 / sizeof(T);
 template <typename T>
 __device__ __forceinline__ void read_gate(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
   const te_gate &gate = plan.args.gate;
-  const te_gate_curve curve = te_curve_of(gate.activation);
   const int64_t top = tile.first_row + patch_row();
   const int64_t column = tile.first_column + patch_column();
   const int rows = readable_rows(plan, tile, column);
@@ -144,12 +214,14 @@ __device__ __forceinline__ void read_gate(const te_tile_plan &plan, const Tile &
 #pragma unroll
     for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++) {
       patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
-      up[k] = load_chunk<T>(gate.up, 0, top + i, column, i < rows);
+      up[k] = load_up<T>(gate, top + i, column, i < rows);
       weights[k] = load_row_weight(gate, top + i, i < rows);
     }
+    with_curve(gate, [&](te_gate_curve curve) {
 #pragma unroll
-    for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++)
-      patch[i] = activate(curve, patch[i], up[k], weights[k]);
+      for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++)
+        patch[i] = activate(curve, patch[i], up[k], weights[k]);
+    });
   }
 }
 
@@ -168,7 +240,6 @@ template <typename T>
 __device__ __forceinline__ void read_gate_gradient(const te_tile_plan &plan, const Tile &tile,
                                                    Patch<T> &patch, Patch<T> &twin) {
   const te_gate &gate = plan.args.gate;
-  const te_gate_curve curve = te_curve_of(gate.activation);
   const int64_t top = tile.first_row + patch_row();
   const int64_t column = tile.first_column + patch_column();
   const int rows = readable_rows(plan, tile, column);
@@ -180,14 +251,15 @@ __device__ __forceinline__ void read_gate_gradient(const te_tile_plan &plan, con
 #pragma unroll
     for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++) {
       patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
-      twin[i] = load_chunk<T>(gate.up, 0, top + i, column, i < rows);
+      twin[i] = load_up<T>(gate, top + i, column, i < rows);
       gradient[k] = load_chunk<T>(gate.gradient, 0, top + i, column, i < rows);
       weights[k] = load_row_weight(gate, top + i, i < rows);
     }
+    with_curve(gate, [&](te_gate_curve curve) {
 #pragma unroll
-    for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++) {
-      sums[i] = differentiate(curve, patch[i], twin[i], gradient[k], weights[k]);
-    }
+      for (int k = 0, i = first; k < kRowsInFlight<T>; k++, i++)
+        sums[i] = differentiate(curve, patch[i], twin[i], gradient[k], weights[k]);
+    });
   }
   if (!plan.row_partials) return;
 #pragma unroll
@@ -195,16 +267,17 @@ __device__ __forceinline__ void read_gate_gradient(const te_tile_plan &plan, con
 }
 
 // Reads the tile's patch and calls body(tile, patch). A gate's gradient is two tiles from one read.
-template <Source kSource, typename T, typename Body>
+template <te_source_kind kSource, typename T, typename Body>
 __device__ __forceinline__ void with_patches(const te_tile_plan &plan, Tile tile, const Body &body) {
   Patch<T> patch;
-  if constexpr (kSource == Source::kPlain) read_plain(plan, tile, patch);
-  if constexpr (kSource == Source::kGate) read_gate(plan, tile, patch);
-  if constexpr (kSource == Source::kGateGradient) {
+  if constexpr (kSource == TE_SOURCE_PLAIN) read_plain(plan, tile, patch);
+  if constexpr (kSource == TE_SOURCE_NORM) read_normed(plan, tile, patch);
+  if constexpr (kSource == TE_SOURCE_GATE) read_gate(plan, tile, patch);
+  if constexpr (kSource == TE_SOURCE_GATE_GRADIENT) {
     Patch<T> twin;
     read_gate_gradient(plan, tile, patch, twin);
 #pragma unroll 1
-    for (int part = 0; part < 2; part++) {
+    for (int part = 0; part < 1 + te_present(&plan.args.gate.up); part++) {
       body(tile, patch);
       __syncthreads();  // The body reuses its shared memory.
       tile = twin_tile(plan, tile);
@@ -214,6 +287,20 @@ __device__ __forceinline__ void with_patches(const te_tile_plan &plan, Tile tile
   } else {
     body(tile, patch);
   }
+}
+
+// Calls `body` with a value of the input's type, and the plan's source as a constant.
+template <typename Body>
+te_status with_source(const te_tile_plan &plan, const Body &body) {
+  return with_float_type(plan.args.input.dtype, [&](auto type) {
+    if (plan.source == TE_SOURCE_GATE_GRADIENT)
+      return body(type, std::integral_constant<te_source_kind, TE_SOURCE_GATE_GRADIENT>{});
+    if (plan.source == TE_SOURCE_GATE)
+      return body(type, std::integral_constant<te_source_kind, TE_SOURCE_GATE>{});
+    if (plan.source == TE_SOURCE_NORM)
+      return body(type, std::integral_constant<te_source_kind, TE_SOURCE_NORM>{});
+    return body(type, std::integral_constant<te_source_kind, TE_SOURCE_PLAIN>{});
+  });
 }
 
 }  // namespace te

@@ -1,13 +1,14 @@
 // Quantizing in 128x128 tiles held in registers, so that one read gives both orientations and the column
 // sums.
 //
-// A block that fits in a tile is measured and cast in one pass. A larger one (a row, a matrix, a group)
-// usually needs a measuring pass first, which gathers amaxes with integer atomics: exact, and so repeatable.
+// A block that fits in a tile is measured and cast in one pass. A larger one usually needs a
+// measuring pass first.
 #include <algorithm>
 #include <type_traits>
 
 #include "cuda/common/chain.cuh"
 #include "cuda/quantize/amax.cuh"
+#include "cuda/quantize/column_sums.cuh"
 #include "cuda/quantize/fp8_cast.cuh"
 #include "cuda/quantize/scales.cuh"
 
@@ -17,7 +18,7 @@ namespace {
 struct alignas(16) Shared {
   uint2 transposed[TE_TILE][kPatchesAcross];
   Multipliers multipliers;
-  float sums[kTileWarps][TE_TILE];
+  WarpSums sums;
   Amaxes amaxes;
 };
 
@@ -29,41 +30,6 @@ struct UsualPlan : te_tile_plan {
   static constexpr bool wide_rows = true, wide_columns = true;
   static constexpr float *column_partials = nullptr;
 };
-
-template <typename T, Source kSource>
-constexpr int kBlocksPerMultiprocessor = sizeof(T) == 4              ? (kSource == Source::kPlain ? 2 : 1)
-                                         : kSource == Source::kPlain ? 4
-                                         : kSource == Source::kGate  ? 3
-                                                                     : 2;
-
-template <typename T>
-__device__ __forceinline__ void measure_tile(const te_tile_plan &plan, const Tile &tile,
-                                             const Patch<T> &patch, Amaxes &amaxes) {
-  if (plan.block == TE_BLOCK_MATRIX) {
-    share_tile_amax(patch, amaxes);
-    __syncthreads();
-    if (threadIdx.x == 0) atomicMax(plan.cells + tile.owner, tile_amax(amaxes));
-  } else {
-    share_line_amaxes(plan, patch, amaxes);
-    __syncthreads();
-    uint32_t *cell = line_cell(plan, tile);
-    if (cell && line_is_wanted(plan)) atomicMax(cell, line_amax(amaxes));
-  }
-}
-
-template <typename T, Source kSource>
-__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
-    measure_tiles(const __grid_constant__ te_tile_plan plan) {
-  __shared__ Amaxes amaxes;
-  await_turn_and_admit_next();
-  for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
-    const Tile first = locate_tile(plan, index);
-    if (!first.live || te_offered_amax(&plan.args, first.matrix)) continue;
-    with_patches<kSource, T>(
-        plan, first, [&](const Tile &tile, Patch<T> &patch) { measure_tile(plan, tile, patch, amaxes); });
-    __syncthreads();
-  }
-}
 
 // For rows that are not aligned; `room` is what is left of the row.
 __device__ __noinline__ void store_bytes(uint8_t *target, uint2 bytes, int64_t room) {
@@ -156,29 +122,6 @@ __device__ __forceinline__ void cast_patch(const Plan &plan, const Tile &tile, P
   if (te_present(&plan.args.data_t)) stage_columns<kType>(patch, shared);
 }
 
-template <typename T>
-__device__ __forceinline__ void share_column_sums(const Patch<T> &patch, Shared &shared) {
-#pragma unroll
-  for (int j = 0; j < kChunk; j++) {
-    float sum = 0.0F;
-#pragma unroll
-    for (int i = 0; i < kChunk; i++) sum += patch[i][j];
-    sum += __shfl_xor_sync(kAllLanes, sum, kPatchesAcross);
-    if (threadIdx.x % kWarp < kPatchesAcross) shared.sums[threadIdx.x / kWarp][patch_column() + j] = sum;
-  }
-}
-
-__device__ __forceinline__ void write_column_sums(const te_tile_plan &plan, const Tile &tile,
-                                                  const Shared &shared) {
-  const int64_t column = tile.first_column + threadIdx.x;
-  if (threadIdx.x >= TE_TILE || column >= plan.extent.columns) return;
-  float sum = 0.0F;
-#pragma unroll
-  for (int warp = 0; warp < kTileWarps; warp++) sum += shared.sums[warp][threadIdx.x];
-  plan.column_partials[(int64_t{tile.matrix} * plan.row_tiles + tile.row_tile) * plan.extent.columns +
-                       column] = sum;
-}
-
 template <typename T, typename Plan>
 __device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Patch<T> &patch,
                                           Shared &shared) {
@@ -192,9 +135,9 @@ __device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Pa
   }
   choose_multipliers(plan, tile, shared.amaxes, shared.multipliers);
   if (plan.observes) share_tile_amax(patch, shared.amaxes);
-  if (plan.column_partials) share_column_sums(patch, shared);
+  if (plan.column_partials) share_column_sums(patch, shared.sums);
   __syncthreads();
-  if (element_type(plan.args) == TE_E4M3) {
+  if (te_element_type(&plan.args) == TE_E4M3) {
     cast_patch<__NV_E4M3>(plan, tile, patch, shared);
   } else {
     cast_patch<__NV_E5M2>(plan, tile, patch, shared);
@@ -203,13 +146,13 @@ __device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Pa
     __syncthreads();
     write_columns(plan, tile, shared);
   }
-  if (plan.column_partials) write_column_sums(plan, tile, shared);
+  if (plan.column_partials) write_column_sums(plan, tile, shared.sums);
   if (plan.observes && threadIdx.x == 0)
     atomicMax(plan.cells + (plan.flat ? blockIdx.x % TE_FLAT_CELLS : tile.owner), tile_amax(shared.amaxes));
 }
 
 // After a measuring pass only the amaxes are new, so a block reads its tile before it awaits its turn.
-template <typename T, Source kSource, typename Plan>
+template <typename T, te_source_kind kSource, typename Plan>
 __device__ __forceinline__ void cast_block(const Plan &plan, uint32_t block) {
   __shared__ Shared shared;
   if (!plan.measured) await_turn();
@@ -219,7 +162,7 @@ __device__ __forceinline__ void cast_block(const Plan &plan, uint32_t block) {
   if (!plan.observes) store_outer_scales(plan, block, plan.tiles);
 }
 
-template <typename T, Source kSource, typename Plan>
+template <typename T, te_source_kind kSource, typename Plan>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
     cast_tiles(const __grid_constant__ Plan plan) {
   cast_block<T, kSource>(plan, blockIdx.x);
@@ -235,7 +178,7 @@ struct Joined {
 
 // Where a plan measures itself, all of its blocks write the same amax to the same cells.
 template <typename T, typename Plan>
-__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, Source::kPlain>)
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, TE_SOURCE_PLAIN>)
     cast_joined_tiles(const __grid_constant__ Joined<Plan> joined) {
   uint32_t block = blockIdx.x;
   int which = 0;
@@ -243,10 +186,10 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, Sour
   const Plan &plan = joined.plans[which];
   if (measures_itself(plan)) {
     await_turn();
-    measure_array<T, kTileThreads>(array_of(plan, sizeof(T), 1), 0);
+    measure_array<T, kTileThreads>(array_of(plan, plan.args.input, sizeof(T)), 0);
     __syncthreads();
   }
-  cast_block<T, Source::kPlain>(plan, block);
+  cast_block<T, TE_SOURCE_PLAIN>(plan, block);
 }
 
 __global__ void write_scales(const __grid_constant__ te_tile_plan plan) {
@@ -254,19 +197,7 @@ __global__ void write_scales(const __grid_constant__ te_tile_plan plan) {
   store_outer_scales(plan, 0, 1);
 }
 
-// Calls `body` with a value of the input's type, and the plan's source as a constant.
-template <typename Body>
-te_status with_source(const te_tile_plan &plan, const Body &body) {
-  const te_gate &gate = plan.args.gate;
-  return with_float_type(plan.args.input.dtype, [&](auto type) {
-    if (te_present(&gate.gradient))
-      return body(type, std::integral_constant<Source, Source::kGateGradient>{});
-    if (te_present(&gate.up)) return body(type, std::integral_constant<Source, Source::kGate>{});
-    return body(type, std::integral_constant<Source, Source::kPlain>{});
-  });
-}
-
-template <typename T, Source kSource, typename Plan>
+template <typename T, te_source_kind kSource, typename Plan>
 te_status launch_cast(const te_context *context, const Plan &plan) {
   return launch_chained(context, "cast_tiles", cast_tiles<T, kSource, Plan>, {plan.tiles, kTileThreads},
                         plan);
@@ -277,20 +208,24 @@ te_block_class usual_block(const te_tile_plan &plan) {
   return plan.wide_rows && plan.wide_columns && !plan.column_partials ? plan.block : TE_BLOCK_GENERAL;
 }
 
-// Each usual plan is one more kernel to compile, so only bfloat16 has them, and gates only the default
-// blocks.
-template <typename T, Source kSource>
+// Each usual plan is one more kernel to compile, so bfloat16 has most, other sources only the default blocks,
+// and float32 only what a float32 model under autocast meets.
+template <typename T, te_source_kind kSource>
 te_status cast(const te_context *context, const te_tile_plan &plan) {
   if constexpr (std::is_same_v<T, __nv_bfloat16>) {
     const te_block_class block = usual_block(plan);
     if (block == TE_BLOCK_MATRIX) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_MATRIX>{plan});
     if (block == TE_BLOCK_1X128) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_1X128>{plan});
-    if constexpr (kSource == Source::kPlain) {
+    if constexpr (kSource == TE_SOURCE_PLAIN) {
       if (block == TE_BLOCK_ROW) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_ROW>{plan});
       if (block == TE_BLOCK_1X32) return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_1X32>{plan});
       if (block == TE_BLOCK_128X128)
         return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_128X128>{plan});
     }
+  }
+  if constexpr (std::is_same_v<T, float> && kSource <= TE_SOURCE_NORM) {
+    if (usual_block(plan) == TE_BLOCK_MATRIX)
+      return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_MATRIX>{plan});
   }
   return launch_cast<T, kSource>(context, plan);
 }
@@ -320,17 +255,6 @@ te_status cast_joined(const te_context *context, const te_tile_plan *plans, int 
 
 }  // namespace
 }  // namespace te
-
-te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *plan) {
-  // With an amax on offer the pass usually has nothing to do, which few blocks find out sooner than many.
-  const unsigned blocks =
-      plan->observes ? te_min(plan->tiles, 4 * te_cuda_device(context).multiprocessors) : plan->tiles;
-  return te::with_source(*plan, [&](auto type, auto source) {
-    return te::launch_chained(context, "measure_tiles",
-                              te::measure_tiles<decltype(type), decltype(source)::value>,
-                              {blocks, te::kTileThreads}, *plan);
-  });
-}
 
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count) {
   return te::with_source(*plans, [&](auto type, auto source) {

@@ -39,6 +39,25 @@ bool te_cublaslt_takes_fp8(const te_context *context, const te_gemm_args *args) 
          (b == VECTOR_128 && a >= VECTOR_128);
 }
 
+static bool is_column_major(const te_tensor *t) { return t->stride[2] > 1; }
+static te_tensor as_stored(const te_tensor *t) { return is_column_major(t) ? te_transposed(*t) : *t; }
+
+static bool is_aligned_plain(const te_quantized *q) {
+  const te_tensor stored = as_stored(&q->data);
+  return !te_is_fp8(stored.dtype) && !te_present(&q->scale) && te_output_is_aligned(&stored) &&
+         (stored.shape[0] == 1 || stored.stride[0] > 0);
+}
+
+bool te_cublaslt_takes_floats(const te_gemm_args *args) {
+  return args->a.data.dtype == args->b.data.dtype && is_aligned_plain(&args->a) && is_aligned_plain(&args->b);
+}
+
+bool te_cublaslt_takes_residual(const te_gemm_args *args) {
+  const te_tensor *residual = &args->residual;
+  return residual->dtype == args->out.dtype && te_rows_aligned(residual, 16) &&
+         residual->stride[0] == args->out.stride[0] && residual->stride[1] == args->out.stride[1];
+}
+
 static int64_t cuda_type(te_dtype dtype) {
   static const cudaDataType types[] = {[TE_F32] = CUDA_R_32F,
                                        [TE_BF16] = CUDA_R_16BF,
@@ -49,9 +68,11 @@ static int64_t cuda_type(te_dtype dtype) {
 }
 
 /* Operand rows are zero up to a multiple of 16 bytes, and FP8 products need them so. */
-static te_lt_matrix matrix_of(const te_tensor *t) {
-  const int64_t columns = te_round_up(t->shape[2], 16 / te_traits(t->dtype)->bytes);
-  return (te_lt_matrix){cuda_type(t->dtype), t->shape[1], columns, te_pitch(t), t->stride[0]};
+static te_lt_matrix matrix_of(const te_tensor *given) {
+  const te_tensor t = as_stored(given);
+  const int64_t columns = te_round_up(t.shape[2], 16 / te_traits(t.dtype)->bytes);
+  return (te_lt_matrix){cuda_type(t.dtype), t.shape[1],  columns,
+                        te_pitch(&t),       t.stride[0], is_column_major(given)};
 }
 
 /* The bias has the output's type, except that FP8 products with float32 output want bfloat16. */
@@ -96,8 +117,11 @@ te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
       .b_scale_mode = scale_mode(&args->b),
       .bias_type = te_present(&bias) ? cuda_type(bias.dtype) : -1,
       .fast_accumulation = scaled && config->fast_accumulation && a_mode < VECTOR_128,
-      .accumulate = config->accumulate};
-  const te_lt_pointers pointers = {args->a.data.data, args->b.data.data, a_scale.data,
-                                   b_scale.data,      bias.data,         args->out.data};
+      .accumulate = config->accumulate || te_present(&args->residual)};
+  const te_lt_pointers pointers = {
+      args->a.data.data, args->b.data.data,
+      a_scale.data,      b_scale.data,
+      bias.data,         te_present(&args->residual) ? args->residual.data : args->out.data,
+      args->out.data};
   return te_cublaslt_run(context, &problem, &pointers);
 }

@@ -54,7 +54,8 @@ static te_status describe_scales(const descriptors *d, const te_lt_problem *prob
 
 static te_status describe(descriptors *d, const te_lt_problem *problem, const te_lt_pointers *pointers) {
   CHECK(MatmulDescCreate(&d->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  SET(TRANSA, int32_t, CUBLAS_OP_T);
+  if (!problem->b.transposed) SET(TRANSA, int32_t, CUBLAS_OP_T);
+  if (problem->a.transposed) SET(TRANSB, int32_t, CUBLAS_OP_T);
   if (pointers->a_scale) TE_TRY(describe_scales(d, problem, pointers));
   if (pointers->bias) {
     SET(EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
@@ -135,7 +136,7 @@ static te_status multiply(const te_context *context, descriptors *d, const te_lt
   const float alpha = 1.0F;
   const float beta = problem->accumulate ? 1.0F : 0.0F;
   return te_cublaslt_check(d->lt->Matmul(d->handle, d->operation, &alpha, pointers->b, d->b, pointers->a,
-                                         d->a, &beta, pointers->out, d->out, pointers->out, d->out,
+                                         d->a, &beta, pointers->addend, d->out, pointers->out, d->out,
                                          &p.algorithm, workspace, p.workspace_bytes, te_cuda_stream(context)),
                            "cublasLtMatmul");
 }

@@ -6,6 +6,7 @@
 
 typedef struct {
   int64_t type, rows, columns, pitch, batch_stride; /* Row-major; cuBLASLt sees the transpose. */
+  int64_t transposed;                               /* The operand is the transpose of this. */
 } te_lt_matrix;
 
 /* Everything that the choice of algorithm depends on. All int64, so that it compares bytewise. */
@@ -19,6 +20,7 @@ typedef struct {
 
 typedef struct {
   const void *a, *b, *a_scale, *b_scale, *bias;
+  const void *addend; /* Laid out as `out`, and read if the problem accumulates. */
   void *out;
 } te_lt_pointers;
 

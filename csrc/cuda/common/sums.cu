@@ -1,11 +1,12 @@
-// Adds up the partial sums that quantize tiles leave behind. The order is fixed, so runs repeat bit for bit.
+// Adds up the partial sums that the blocks of other kernels leave behind. The order is fixed, so runs repeat
+// bit for bit.
 #include "cuda/common/elements.cuh"
-#include "cuda/quantize/plan.h"
+#include "cuda/common/kernels.h"
 
 namespace te {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kWarps = 32;
 
 __global__ void __launch_bounds__(kWarps *kWarp)
     sum_partials(const float *partials, int64_t rows_each, const __grid_constant__ te_groups groups,
@@ -20,7 +21,8 @@ __global__ void __launch_bounds__(kWarps *kWarp)
     const int64_t first = grouped ? te_group_records(&groups)[owner].first_tile : owner * rows_each;
     const int64_t rows = grouped ? te_group_records(&groups)[owner].tiles : rows_each;
     float sum = 0.0F;
-    for (int64_t row = threadIdx.y; row < rows && column < columns; row += kWarps) {
+#pragma unroll 4
+    for (int64_t row = threadIdx.y; row < (column < columns ? rows : 0); row += kWarps) {
       sum += partials[(first + row) * columns + column];
     }
     sums[threadIdx.y][threadIdx.x] = sum;

@@ -1,0 +1,64 @@
+// The gradients of a norm's gain and shift: each block sums its own rows, and te_cuda_sum_partials the
+// blocks.
+#pragma once
+
+#include <initializer_list>
+
+#include "cuda/common/pieces.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/norm/norm.h"
+
+namespace te {
+
+// [blocks, columns] each; null where the gradient is not wanted.
+struct Partials {
+  float *gain, *shift;
+};
+
+inline te_status lend_partials(const te_context *context, const te_norm_gradients &gradients, int64_t blocks,
+                               Partials *partials) {
+  void *gain = nullptr, *shift = nullptr;
+  if (te_present(&gradients.gain))
+    TE_TRY(te_scratch(context, blocks * gradients.gain.shape[2], sizeof(float), &gain));
+  if (te_present(&gradients.shift))
+    TE_TRY(te_scratch(context, blocks * gradients.shift.shape[2], sizeof(float), &shift));
+  *partials = {static_cast<float *>(gain), static_cast<float *>(shift)};
+  return te_ok();
+}
+
+inline te_status sum_partials(const te_context *context, Partials partials, int64_t blocks,
+                              const te_norm_gradients &gradients) {
+  const te_groups ungrouped{};
+  if (partials.gain)
+    TE_TRY(te_cuda_sum_partials(context, partials.gain, blocks, &ungrouped, &gradients.gain));
+  return partials.shift ? te_cuda_sum_partials(context, partials.shift, blocks, &ungrouped, &gradients.shift)
+                        : te_ok();
+}
+
+// Threads that are `period` apart hold the same columns, from `column` on. Stores their sums in the block's
+// row of `partials`, unless that is null. Every thread of the block must call it.
+template <int kThreads, int kCount>
+__device__ void store_partial(float *partials, int64_t block, int64_t columns, int64_t column, int period,
+                              const Floats<kCount> &own) {
+  __shared__ float shared[kCount][kThreads];
+  if (!partials) return;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCount; i++) shared[i][threadIdx.x] = own[i];
+  __syncthreads();
+  if (threadIdx.x >= period || column >= columns) return;
+#pragma unroll
+  for (int i = 0; i < kCount; i++) {
+    float sum = 0.0F;
+    for (unsigned other = threadIdx.x; other < blockDim.x; other += period) sum += shared[i][other];
+    partials[block * columns + column + i] = sum;
+  }
+}
+
+inline bool are_chunked(std::initializer_list<const te_tensor *> tensors) {
+  bool all = true;
+  for (const te_tensor *each : tensors) all &= te_is_chunked(each);
+  return all;
+}
+
+}  // namespace te
