@@ -10,13 +10,13 @@ from ._convert.report import LayerReport, _ReportTable, report
 from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
 from ._functional.einsum import einsum, scaled_dot_general
 from ._functional.fused import gated_mlp, mlp, multi_linear
-from ._functional.norm import NormSpec
-from ._functional.rotary import rotary
 from ._functional.gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
 from ._functional.linear import grouped_linear, linear
 from ._functional.moe_mlp import moe_mlp
+from ._functional.norm import NormSpec
 from ._functional.quantize import Quantized, quantize, quantize_pair
 from ._functional.recipes import support
+from ._functional.rotary import rotary
 from ._functional.routing import (
     moe_permute,
     moe_permute_and_pad_with_probs,

@@ -30,7 +30,6 @@ from transformer_engine_torch._ops import layers
 every_recipe = pytest.mark.parametrize("recipe", STATELESS)
 
 
-
 def weight(shape, device, dtype):
     return (uneven(shape, device, dtype) * shape[-1] ** -0.5 * 3).requires_grad_()
 

@@ -38,8 +38,12 @@ def check_rotary(q, k, cos, sin, norms=(None, None), interleaved=False, function
     outputs = function(q, k, cos, sin, q_norm=norms[0], k_norm=norms[1], interleaved=interleaved)
     assert [(each.shape, each.dtype) for each in outputs] == [(each.shape, each.dtype) for each in (q, k)]
     normed = map(reference.norm, (q.double(), k.double()), norms)
-    expected = torch.cat([reference.rotary(each, cos.double(), sin.double(), interleaved) for each in normed], -2)
-    assert_rounded(step(lambda: torch.cat(outputs, -2), leaves, dy), step(lambda: expected, leaves, dy.double()))
+    expected = torch.cat(
+        [reference.rotary(each, cos.double(), sin.double(), interleaved) for each in normed], -2
+    )
+    assert_rounded(
+        step(lambda: torch.cat(outputs, -2), leaves, dy), step(lambda: expected, leaves, dy.double())
+    )
 
 
 def operands(leading, width, turning, device, dtype, table_leading=None):
@@ -49,7 +53,9 @@ def operands(leading, width, turning, device, dtype, table_leading=None):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("norms", [(None, None), ("rms", "rms"), ("layer", None), ("bare", "offset")], ids=str)
+@pytest.mark.parametrize(
+    "norms", [(None, None), ("rms", "rms"), ("layer", None), ("bare", "offset")], ids=str
+)
 @pytest.mark.parametrize(("width", "turning"), [(128, 128), (96, 32), (80, 20), (7, 6), (6, 0), (576, 64)])
 def test_rotary(device, width, turning, norms, interleaved):
     for dtype, leading in zip(FLOATS, [(2, 37), (3, 200), (5,)], strict=True):
@@ -65,7 +71,9 @@ def test_tables_broadcast_over_the_leading_axes(device, table):
 
 @pytest.mark.parametrize("leading", [(0, 4), (2, 0)])
 def test_no_tokens_give_zero_gradients(device, leading):
-    check_rotary(*operands(leading, 16, 16, device, torch.float32), [spec_of("layer", 16, device, torch.float32)] * 2)
+    check_rotary(
+        *operands(leading, 16, 16, device, torch.float32), [spec_of("layer", 16, device, torch.float32)] * 2
+    )
 
 
 def test_any_strides(device):
@@ -104,7 +112,11 @@ def test_it_compiles(device, dynamic):
 
 @pytest.mark.cuda
 def test_views_of_one_product_are_read_in_chunks_and_repeat():
-    merged, gain, cos = leaf((4, 3000, 12, 128), "cuda", torch.bfloat16), leaf((128,), "cuda"), uneven((3000, 128), "cuda")
+    merged, gain, cos = (
+        leaf((4, 3000, 12, 128), "cuda", torch.bfloat16),
+        leaf((128,), "cuda"),
+        uneven((3000, 128), "cuda"),
+    )
 
     def run():
         q, k = te.rotary(merged[:, :, :8], merged[:, :, 8:10], cos, cos, q_norm=te.NormSpec(gain))
@@ -125,7 +137,10 @@ def test_a_norm_apart_with_its_residual(device, kind, shape):
         x, spec = leaf(shape, device, dtype), spec_of(kind, shape[-1], device, dtype)
         residual = [leaf(shape, device, residual_type)] if residual_type else []
         leaves, dy = [x, *affine_of(spec), *residual], uneven(shape, device, residual_type or dtype)
-        y, expected = normalize(x, check_spec("norm", spec), dtype, *residual), reference.norm(x.double(), spec) + sum(residual)
+        y, expected = (
+            normalize(x, check_spec("norm", spec), dtype, *residual),
+            reference.norm(x.double(), spec) + sum(residual),
+        )
         assert y.dtype == dy.dtype
         assert_rounded(step(lambda y=y: y, leaves, dy), step(lambda y=expected: y, leaves, dy.double()))
 

@@ -12,8 +12,18 @@ import pytest
 import reference
 import torch
 from common import (
-    FLOATS, RECIPES, STATELESS, assert_same_bits, captured, layouts, leaf, no_host_sync, paths_taken,
-    relative_error, step, uneven,
+    FLOATS,
+    RECIPES,
+    STATELESS,
+    assert_same_bits,
+    captured,
+    layouts,
+    leaf,
+    no_host_sync,
+    paths_taken,
+    relative_error,
+    step,
+    uneven,
 )
 from reference import E4M3, E5M2, MX, PER_ROW, PER_TENSOR, TILE_128, VECTOR_128
 
@@ -40,7 +50,9 @@ def recipe_of(name):
 class Case:
     """A sublayer of one to four `rows`, which is an MLP if it has an activation."""
 
-    def __init__(self, device, dtype, leading, width, rows, norm=None, biased=(), residual=None, activation=None):
+    def __init__(
+        self, device, dtype, leading, width, rows, norm=None, biased=(), residual=None, activation=None
+    ):
         def parameter(*shape):
             return (uneven(shape, device, dtype) * shape[-1] ** -0.5 * 3).requires_grad_()
 
@@ -58,7 +70,9 @@ class Case:
             "bare": te.NormSpec(None, kind="layer"),
         }[norm]
         features = width if activation else sum(rows)
-        self.residual = {None: None, "x": self.x, "other": leaf((*leading, features), device, dtype)}[residual]
+        self.residual = {None: None, "x": self.x, "other": leaf((*leading, features), device, dtype)}[
+            residual
+        ]
         self.dy = uneven((*leading, features), device, dtype)
 
     def leaves(self):
@@ -83,10 +97,14 @@ class Case:
             return t.to(self.x.dtype).double()
 
         x = stored(reference.norm(self.x.double().flatten(0, -2), self.norm))
-        weights = [torch.cat(self.weights[first : first + 3]).double() for first in (0, 3) if self.weights[first:]]
+        weights = [
+            torch.cat(self.weights[first : first + 3]).double() for first in (0, 3) if self.weights[first:]
+        ]
         y = torch.cat([reference.Product.apply(x, each, pairs) for each in weights], 1)
         zipped = zip(self.biases, self.weights, strict=True)
-        y = y + torch.cat([weight.new_zeros(len(weight)) if bias is None else bias for bias, weight in zipped])
+        y = y + torch.cat(
+            [weight.new_zeros(len(weight)) if bias is None else bias for bias, weight in zipped]
+        )
         if self.activation:
             gate, up = stored(y).chunk(2, 1) if len(self.weights) == 2 else (stored(y), 1)
             hidden = stored(reference.ACTIVATIONS[self.activation](gate) * up)
@@ -107,7 +125,12 @@ class Case:
 
 
 # Leading axes, the width, and the rows of the weights: whole tiles, whole chunks, neither, and no tokens.
-PROJECTIONS = [((2, 150), 256, (256, 128, 128)), ((131,), 136, (72, 200)), ((3, 2, 9), 50, (77, 5, 30, 41)), ((0,), 16, (8, 8))]
+PROJECTIONS = [
+    ((2, 150), 256, (256, 128, 128)),
+    ((131,), 136, (72, 200)),
+    ((3, 2, 9), 50, (77, 5, 30, 41)),
+    ((0,), 16, (8, 8)),
+]
 MLPS = [((2, 150), 256, 384), ((131,), 136, 200), ((3, 2, 9), 50, 77), ((0,), 16, 24)]
 
 
@@ -124,7 +147,9 @@ def test_projections(device, recipe, norm):
 def test_mlps(device, recipe, gated, norm):
     for (index, (leading, width, inner)), dtype in itertools.product(enumerate(MLPS), FLOATS[:2]):
         residual, biased = ["x", "other", None, "x"][index], [(), (0, 1), (0,), (0,)][index]
-        Case(device, dtype, leading, width, (inner,) * (1 + gated), norm, biased, residual, "silu").check(recipe)
+        Case(device, dtype, leading, width, (inner,) * (1 + gated), norm, biased, residual, "silu").check(
+            recipe
+        )
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
@@ -152,7 +177,17 @@ def test_random_sublayers(device, seed):
         rows = sizes[2:3] * rng.randint(1, 2) if activation else sizes[2 : rng.randint(4, 5)]
         residual = rng.choice([None, "x", "other"]) if activation else None
         biased = rng.sample(range(3), rng.randint(0, 3))
-        case = Case(device, rng.choice(FLOATS[:2]), sizes[:1], sizes[1], rows, rng.choice(NORMS), biased, residual, activation)
+        case = Case(
+            device,
+            rng.choice(FLOATS[:2]),
+            sizes[:1],
+            sizes[1],
+            rows,
+            rng.choice(NORMS),
+            biased,
+            residual,
+            activation,
+        )
         case.check(rng.choice(list(PAIRS)))
 
 
@@ -184,7 +219,9 @@ def test_freezing_changes_no_other_gradient(device, recipe):
 def test_layouts_change_nothing(device):
     for case in usual_cases(device):
         expected = case.step(EXACT)
-        for x, dy, weight in zip(*map(layouts, (case.x.detach(), case.dy, case.weights[0].detach())), strict=True):
+        for x, dy, weight in zip(
+            *map(layouts, (case.x.detach(), case.dy, case.weights[0].detach())), strict=True
+        ):
             case.residual = x if case.residual is case.x else case.residual
             case.x, case.dy, case.weights[0] = x.requires_grad_(), dy, weight.requires_grad_()
             for result, wanted in zip(case.step(EXACT), expected, strict=True):
@@ -198,17 +235,23 @@ def test_a_float32_stream_under_autocast(device, recipe):
             y = case.fused(recipe_of(recipe))
         assert y.dtype == (torch.bfloat16 if case.residual is None else torch.float32)
         expected = step(lambda: case.plain(PAIRS["exact"]), case.leaves(), case.dy.double())  # noqa: B023
-        for result, wanted in zip(step(lambda y=y: y, case.leaves(), case.dy.to(y.dtype)), expected, strict=True):
+        for result, wanted in zip(
+            step(lambda y=y: y, case.leaves(), case.dy.to(y.dtype)), expected, strict=True
+        ):
             assert relative_error(result, wanted.double()) < (0.01 if recipe == "exact" else 0.15)
 
 
 def test_operands_of_several_types_under_autocast(device):
     case = Case(device, torch.bfloat16, (40,), 64, (32, 16, 16), "rms", (0, 1))
     expected = case.step(EXACT)
-    case.weights[1], case.biases[0] = (each.detach().float().requires_grad_() for each in (case.weights[1], case.biases[0]))
+    case.weights[1], case.biases[0] = (
+        each.detach().float().requires_grad_() for each in (case.weights[1], case.biases[0])
+    )
     with torch.autocast(device, torch.bfloat16):
         y = case.fused(EXACT)
-    for result, wanted, operand in zip(step(lambda: y, case.leaves(), case.dy)[1:], expected[1:], case.leaves(), strict=True):
+    for result, wanted, operand in zip(
+        step(lambda: y, case.leaves(), case.dy)[1:], expected[1:], case.leaves(), strict=True
+    ):
         assert result.dtype == operand.dtype
         assert relative_error(result, wanted.double()) < 4e-3
 
@@ -223,14 +266,18 @@ def test_an_unused_output_counts_as_a_zero_gradient(device):
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.heavy)])
 def test_changing_an_output_in_place_changes_no_other(device, compiled):
     case = next(usual_cases(device))
-    project = torch.compile(te.multi_linear, fullgraph=True, backend="aot_eager") if compiled else te.multi_linear
+    project = (
+        torch.compile(te.multi_linear, fullgraph=True, backend="aot_eager") if compiled else te.multi_linear
+    )
 
     def changed(in_place):
         q, k, v = project(case.x, case.weights)
         return torch.cat([q.sin(), k.relu_() if in_place else k.relu(), v], -1)
 
     leaves = [case.x, *case.weights]
-    assert_same_bits(step(lambda: changed(True), leaves, case.dy), step(lambda: changed(False), leaves, case.dy))
+    assert_same_bits(
+        step(lambda: changed(True), leaves, case.dy), step(lambda: changed(False), leaves, case.dy)
+    )
 
 
 def saved_bytes(case):
@@ -259,7 +306,9 @@ def test_an_overflow_reaches_the_output(device, recipe):
 @pytest.mark.parametrize("recipe", ["exact", "current", "row", "block"])
 def test_aligned_sublayers_take_no_slow_path(recipe):
     for rows, activation in ((256, 128, 128), None), ((512, 512), "silu"), ((512,), "gelu"):
-        case = Case("cuda", torch.bfloat16, (2, 160), 256, rows, "layer", (0,), activation and "x", activation)
+        case = Case(
+            "cuda", torch.bfloat16, (2, 160), 256, rows, "layer", (0,), activation and "x", activation
+        )
         with paths_taken() as taken, no_host_sync():
             case.step(recipe_of(recipe))
         assert taken <= ({"gemm_dequantized"} if recipe == "exact" else {"gemm_cublaslt", "gemm_sm90"})
@@ -346,7 +395,11 @@ X, W, GAIN, FORMAT = torch.ones(4, 6), torch.ones(8, 6), torch.ones(6), te.Forma
         (lambda: te.FormatRecipe(FORMAT, None, None), TypeError, "forward is Format"),
         (lambda: te.FormatRecipe(None, (FORMAT, None), None), TypeError, "input_gradient is"),
         (lambda: te.FormatRecipe(None, None, (FORMAT,)), ValueError, "weight_gradient has 1 formats"),
-        (lambda: te.FormatRecipe((FORMAT, te.Format(block=(1, 2**40))), None, None), ValueError, "a side of a block"),
+        (
+            lambda: te.FormatRecipe((FORMAT, te.Format(block=(1, 2**40))), None, None),
+            ValueError,
+            "a side of a block",
+        ),
     ],
 )
 def test_bad_input_is_named(call, error, words):

@@ -40,7 +40,9 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     """On the arguments that the layers really pass. Routing has its own such test."""
     monkeypatch.setattr(registry, "is_traced", lambda: traced)
     with Recorder() as recorder:
-        for kind, recipe in zip(KINDS, ["current", "block", "row", "mxfp8", "block", "current", "row"], strict=True):
+        for kind, recipe in zip(
+            KINDS, ["current", "block", "row", "mxfp8", "block", "current", "row"], strict=True
+        ):
             leaves, others = operands_of(kind, 40, device)
             function_of(kind, RECIPES[recipe])(*leaves, *others).sum().backward()
         heads, table = leaf((2, 5, 3, 8), device), torch.rand(5, 8, device=device)
@@ -58,7 +60,16 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     names = {op._opname.removesuffix("_recording_adding") for op, _ in recorder.calls.values()} - {
         "send_sizes"
     }
-    assert names == {"quantize", "dequantize", "gemm", "normalize", "normalize_gradient", "rotate", *LAYER_OPERATORS, *["rotate_gradient"] * traced}
+    assert names == {
+        "quantize",
+        "dequantize",
+        "gemm",
+        "normalize",
+        "normalize_gradient",
+        "rotate",
+        *LAYER_OPERATORS,
+        *["rotate_gradient"] * traced,
+    }
     for op, arguments in recorder.calls.values():
         # Saved buffers have unwritten gaps, so two runs differ. test_compile.py compares what they mean.
         compares = () if op._opname.endswith("forward") else ("test_aot_dispatch_dynamic",)

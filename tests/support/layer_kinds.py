@@ -28,7 +28,9 @@ def operands_of(kind, tokens, device, width=136, inner=144, matrices=3):
 
 def function_of(kind, recipe):
     def multi_linear(x, gain, q, k, v, bias):
-        return torch.cat(te.multi_linear(x, [q, k, v], [None, bias, None], recipe=recipe, norm=te.NormSpec(gain)), -1)
+        return torch.cat(
+            te.multi_linear(x, [q, k, v], [None, bias, None], recipe=recipe, norm=te.NormSpec(gain)), -1
+        )
 
     def mlp(x, gain, shift, up, up_bias, down, down_bias):
         norm = te.NormSpec(gain, shift, kind="layer")

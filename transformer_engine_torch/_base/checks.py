@@ -45,7 +45,9 @@ def check_tensor(
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
     if type(tensor).__name__ == "DTensor" and not distributed:
-        raise TypeError(f"{name} is a DTensor, which only a plain dense linear layer takes; pass its local shard")
+        raise TypeError(
+            f"{name} is a DTensor, which only a plain dense linear layer takes; pass its local shard"
+        )
     if tensor.dtype not in dtypes:
         check_dtype(f"the dtype of {name}", tensor.dtype, dtypes)
     if tensor.layout != torch.strided or tensor.is_nested:

@@ -1,7 +1,6 @@
 """The public functions of several products: projections that share their input, and MLPs."""
 
 from collections.abc import Sequence
-
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,8 +19,12 @@ def _as_list(name: str, given: Any) -> list[Any]:
 
 
 def multi_linear(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] | None = None, *,
-    recipe: Recipe | None = None, norm: NormSpec | None = None,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    recipe: Recipe | None = None,
+    norm: NormSpec | None = None,
 ) -> tuple[Tensor, ...]:
     """`linear(x, weight, bias, norm=norm)` for each weight. Up to three at a time are one product each way.
 
@@ -34,7 +37,9 @@ def multi_linear(
     if not weights:
         raise ValueError("weights is empty; it must hold at least one tensor")
     if len(biases) != len(weights):
-        raise ValueError(f"biases has {len(biases)} entries; it must have one for each of {len(weights)} weights")
+        raise ValueError(
+            f"biases has {len(biases)} entries; it must have one for each of {len(weights)} weights"
+        )
     outputs: tuple[Tensor, ...] = ()
     for first in range(0, len(weights), MAX_PARTS):
         some = slice(first, first + MAX_PARTS)
@@ -43,8 +48,15 @@ def multi_linear(
 
 
 def mlp(
-    x: Tensor, up_weight: Tensor, down_weight: Tensor, *, activation: str = "gelu", recipe: Recipe | None = None,
-    up_bias: Tensor | None = None, down_bias: Tensor | None = None, norm: NormSpec | None = None,
+    x: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    activation: str = "gelu",
+    recipe: Recipe | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm: NormSpec | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
     """`residual + down(act(up(norm(x))))` in FP8. The activation is never stored in high precision."""
@@ -54,9 +66,18 @@ def mlp(
 
 
 def gated_mlp(
-    x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, *, activation: str = "silu",
-    recipe: Recipe | None = None, gate_bias: Tensor | None = None, up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None, norm: NormSpec | None = None, residual: Tensor | None = None,
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    activation: str = "silu",
+    recipe: Recipe | None = None,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    norm: NormSpec | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """`residual + down(act(gate(n)) * up(n))` in FP8, where `n` is `norm(x)`. Gate and up are one product."""
     recipe = resolve_stateless(recipe, DENSE_DEFAULT, "te.gated_mlp")

@@ -12,7 +12,19 @@ from .._ops import layers as ops
 from .._ops.group_sizes import GroupSizes, sizes_beside
 from ..recipe import Recipe
 from . import main_grad
-from .layer_call import Call, Casts, Recording, check_grouping, checked_call, gradient_types, is_column_major, measures_again, new_call, refuse_double_backward, run_layer
+from .layer_call import (
+    Call,
+    Casts,
+    Recording,
+    check_grouping,
+    checked_call,
+    gradient_types,
+    is_column_major,
+    measures_again,
+    new_call,
+    refuse_double_backward,
+    run_layer,
+)
 from .norm import NormSpec, check_spec
 from .recipes import DENSE_DEFAULT, GROUPED_DEFAULT, resolve_stateless
 from .sublayer import run_sublayer
@@ -38,9 +50,7 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         y, records, x_t = ops.linear_forward(x, weight, bias, group_sizes, history, call.options)
         if True in call.wanted:
-            ctx.save_for_backward(
-                weight if call.wanted[0] else None, records, x_t
-            )
+            ctx.save_for_backward(weight if call.wanted[0] else None, records, x_t)
             shape = weight.shape
             ctx.others = history, accumulator, shape[0] if len(shape) == 3 else 1, shape[-1], call.options
         return y
@@ -53,13 +63,17 @@ class _Linear(torch.autograd.Function):
         return None, *backward(dy, *ctx.saved_tensors, *others), None, None, None
 
 
-def _options(kind: int, dtype: torch.dtype, casts: Casts, x: Tensor, weight: Tensor, bias: Tensor | None) -> ops.Options:
+def _options(
+    kind: int, dtype: torch.dtype, casts: Casts, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> ops.Options:
     gradients, again = gradient_types(x, weight, bias), measures_again(weight, casts)
     return ops.Options(kind, dtype, gradients, measures_again=again, column_major=is_column_major(weight))
 
 
 def _check_plain(setting: tuple[Casts, Recording], x: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
-    return new_call(_options(ops.LINEAR, check_layer(x, weight, bias, 2), setting[0], x, weight, bias), *setting)
+    return new_call(
+        _options(ops.LINEAR, check_layer(x, weight, bias, 2), setting[0], x, weight, bias), *setting
+    )
 
 
 def run_linear(
@@ -86,8 +100,13 @@ def run_linear(
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: Recipe | None = None,
-    norm: NormSpec | None = None, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    recipe: Recipe | None = None,
+    norm: NormSpec | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """`residual + F.linear(norm(x), weight, bias)` with all three products in FP8.
 
@@ -113,7 +132,9 @@ def batched_linear(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype
 def _check_grouped(casts: Casts, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
     check_grouping(casts)
     check_tensor("x", x, FLOATS, axes=2)
-    return new_call(_options(ops.GROUPED_LINEAR, check_layer(x, weight, bias, 3), casts, x, weight, bias), casts)
+    return new_call(
+        _options(ops.GROUPED_LINEAR, check_layer(x, weight, bias, 3), casts, x, weight, bias), casts
+    )
 
 
 def grouped_linear(

@@ -12,11 +12,11 @@ from .._ops import layers as ops
 from ..recipe import Recipe
 from .layer_call import (
     Call,
+    Casts,
     activation_code,
+    check_grouping,
     checked_call,
     gradient_types,
-    Casts,
- check_grouping,
     measures_again,
     new_call,
     refuse_double_backward,
@@ -44,7 +44,12 @@ class _MoeMlp(torch.autograd.Function):
 
 
 def _check(
-    setting: tuple[Casts, str], x: Tensor, probs: Tensor, gate_up_weight: Tensor, down_weight: Tensor, index: Tensor
+    setting: tuple[Casts, str],
+    x: Tensor,
+    probs: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    index: Tensor,
 ) -> Call:
     casts, code = setting[0], activation_code(setting[1])
     check_grouping(casts)
@@ -67,7 +72,9 @@ def _check(
     )
     dtype = output_dtype(x, gate_up_weight=gate_up_weight, down_weight=down_weight)
     gradients = gradient_types(x, probs, gate_up_weight, down_weight)
-    return new_call(ops.Options(ops.EXPERTS, dtype, gradients, None, measures_again(down_weight, casts), code), casts)
+    return new_call(
+        ops.Options(ops.EXPERTS, dtype, gradients, None, measures_again(down_weight, casts), code), casts
+    )
 
 
 def moe_mlp(

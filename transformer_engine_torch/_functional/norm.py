@@ -60,7 +60,9 @@ def check_spec(name: str, spec: object) -> Norm:
         return NO_NORM
     if not isinstance(spec, NormSpec):
         raise TypeError(f"{name} is a {type(spec).__name__}; it must be a te.NormSpec or None")
-    return Norm(spec.weight, spec.bias, ops.NORM_KINDS.index(spec.kind), float(spec.eps), float(spec.weight_offset))
+    return Norm(
+        spec.weight, spec.bias, ops.NORM_KINDS.index(spec.kind), float(spec.eps), float(spec.weight_offset)
+    )
 
 
 def check_affine(name: str, x_name: str, x: Tensor, gain: Tensor | None, shift: Tensor | None) -> None:
@@ -71,7 +73,9 @@ def check_affine(name: str, x_name: str, x: Tensor, gain: Tensor | None, shift: 
             check_same_device(x_name, x, **{field: tensor})
 
 
-def check_residual(x: Tensor, residual: Tensor | None, features: int, dtype: torch.dtype) -> torch.dtype | None:
+def check_residual(
+    x: Tensor, residual: Tensor | None, features: int, dtype: torch.dtype
+) -> torch.dtype | None:
     """Returns the dtype of its sum with a result of `dtype`."""
     if residual is None:
         return None
@@ -84,8 +88,15 @@ def check_residual(x: Tensor, residual: Tensor | None, features: int, dtype: tor
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: Call, x: Tensor, residual: Tensor | None, gain: Tensor | None, shift: Tensor | None,
-        kind: int, epsilon: float, offset: float,
+        ctx: Any,
+        call: Call,
+        x: Tensor,
+        residual: Tensor | None,
+        gain: Tensor | None,
+        shift: Tensor | None,
+        kind: int,
+        epsilon: float,
+        offset: float,
     ) -> Tensor:
         saves = True in call.wanted[:3]
         y, moments = ops.normalize(x, residual, gain, shift, kind, epsilon, offset, call.plan, saves)
@@ -105,7 +116,9 @@ class _Normalize(torch.autograd.Function):
         return None, dx, dy if wanted[3] else None, d_gain, d_shift, None, None, None
 
 
-def _check(dtype: torch.dtype, x: Tensor, residual: Tensor | None, gain: Tensor | None, shift: Tensor | None) -> Call:
+def _check(
+    dtype: torch.dtype, x: Tensor, residual: Tensor | None, gain: Tensor | None, shift: Tensor | None
+) -> Call:
     check_tensor("x", x, FLOATS)
     check_affine("norm", "x", x, gain, shift)
     wanted = tuple([each is not None for each in gradient_types(x, gain, shift, residual)])

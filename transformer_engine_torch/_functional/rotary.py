@@ -17,11 +17,23 @@ class _Rotary(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: Call, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool,
-        q_gain: Tensor | None, q_shift: Tensor | None, q_numbers: tuple[Any, ...],
-        k_gain: Tensor | None, k_shift: Tensor | None, k_numbers: tuple[Any, ...],
+        ctx: Any,
+        call: Call,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        interleaved: bool,
+        q_gain: Tensor | None,
+        q_shift: Tensor | None,
+        q_numbers: tuple[Any, ...],
+        k_gain: Tensor | None,
+        k_shift: Tensor | None,
+        k_numbers: tuple[Any, ...],
     ) -> tuple[Tensor, Tensor]:
-        outputs = ops.rotate(q, k, cos, sin, interleaved, q_gain, q_shift, *q_numbers, k_gain, k_shift, *k_numbers)
+        outputs = ops.rotate(
+            q, k, cos, sin, interleaved, q_gain, q_shift, *q_numbers, k_gain, k_shift, *k_numbers
+        )
         wants_q, wants_k = True in call.wanted[:3], True in call.wanted[3:]
         if wants_q or wants_k:
             inputs = q if wants_q and q_numbers[0] else None, k if wants_k and k_numbers[0] else None
@@ -67,7 +79,9 @@ def _repeats_over_tokens(q: Tensor, cos: Tensor) -> bool:
     return cos.dim() == 2 or bool(cos.shape[0] == 1) or bool(cos.shape[0] == q.shape[-4])
 
 
-def _check(interleaved: object, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *affine: Tensor | None) -> Call:
+def _check(
+    interleaved: object, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *affine: Tensor | None
+) -> Call:
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved is {interleaved!r}; it must be True or False")
     for name, heads in (("q", q), ("k", k)):
@@ -95,8 +109,14 @@ def run_rotary(
 
 
 def rotary(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, q_norm: NormSpec | None = None,
-    k_norm: NormSpec | None = None, interleaved: bool = False,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    q_norm: NormSpec | None = None,
+    k_norm: NormSpec | None = None,
+    interleaved: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Rotates `q` [..., S, Hq, D] and `k` [..., S, Hk, D] by `cos` and `sin` [..., S, R], after their norms.
 

@@ -11,8 +11,16 @@ from .._base.layer_checks import check_input_width, output_dtype
 from .._base.torch_internals import take_saved
 from .._ops import layers as ops
 from .layer_call import (
-    Call, Casts, Recording, activation_code, checked_call, gradient_types, is_column_major, new_call,
-    refuse_double_backward, run_layer,
+    Call,
+    Casts,
+    Recording,
+    activation_code,
+    checked_call,
+    gradient_types,
+    is_column_major,
+    new_call,
+    refuse_double_backward,
+    run_layer,
 )
 from .norm import Norm, check_affine, check_residual
 
@@ -76,14 +84,39 @@ class _Sublayer(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: Call, x: Tensor, gain: Any, shift: Any, down: Any, down_bias: Any,
-        bias0: Any, bias1: Any, bias2: Any, weight0: Tensor, weight1: Any, weight2: Any, residual: Any,
-        history: Any, down_history: Any, epsilon: float, offset: float,
+        ctx: Any,
+        call: Call,
+        x: Tensor,
+        gain: Any,
+        shift: Any,
+        down: Any,
+        down_bias: Any,
+        bias0: Any,
+        bias1: Any,
+        bias2: Any,
+        weight0: Tensor,
+        weight1: Any,
+        weight2: Any,
+        residual: Any,
+        history: Any,
+        down_history: Any,
+        epsilon: float,
+        offset: float,
     ) -> tuple[Tensor, ...]:
         plan, weights = call.plan, (weight0, weight1, weight2)
         others = history, down_history, epsilon, offset, call.options
         y, *buffers = ops.sublayer_forward(
-            x, gain, shift, down, down_bias, bias0, bias1, bias2, *weights, x if plan.adds_x else residual, *others
+            x,
+            gain,
+            shift,
+            down,
+            down_bias,
+            bias0,
+            bias1,
+            bias2,
+            *weights,
+            x if plan.adds_x else residual,
+            *others,
         )
         if True in call.wanted[:_RESIDUAL]:
             ctx.save_for_backward(x if plan.saves_x else None, gain, shift, down, *weights, *buffers)
@@ -104,7 +137,16 @@ class _Sublayer(torch.autograd.Function):
             backward = ops.SUBLAYER_BACKWARDS[(others[0] is not None) + (others[1] is not None)]
             results = backward(*parts, carried, *saved, spends, *others)
         d_residual = dys[0] if wanted[_RESIDUAL] else None
-        return None, *results[: ops.BIASES], *_split_gradients(plan, results), d_residual, None, None, None, None
+        return (
+            None,
+            *results[: ops.BIASES],
+            *_split_gradients(plan, results),
+            d_residual,
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 def _names(setting: _Setting, index: int) -> tuple[str, str]:
@@ -158,15 +200,28 @@ def _check(
     widths = list(setting.widths or rows) if down is None else [down.shape[0]]
     sum_dtype = check_residual(x, x if setting.adds_x else residual, sum(widths), dtype)
     of_biases = gradient_types(*biases)
-    gradients = [*gradient_types(x, gain, shift, down, down_bias), _joint_type(of_biases), *gradient_types(*weights, residual)]
+    gradients = [
+        *gradient_types(x, gain, shift, down, down_bias),
+        _joint_type(of_biases),
+        *gradient_types(*weights, residual),
+    ]
     options = ops.Options(
-        setting.kind, dtype, gradients, sum_dtype, activation=activation_code(setting.activation), norm=setting.norm,
+        setting.kind,
+        dtype,
+        gradients,
+        sum_dtype,
+        activation=activation_code(setting.activation),
+        norm=setting.norm,
         column_major=setting.count == 1 and is_column_major(weights[0]),
         down_column_major=down is not None and is_column_major(down),
     )
-    eager = not torch.compiler.is_compiling()  # A compiler tracks aliases itself, and fuses the residual's sum.
+    eager = (
+        not torch.compiler.is_compiling()
+    )  # A compiler tracks aliases itself, and fuses the residual's sum.
     plan = _Plan(
-        rows, widths, splits=eager and len(widths) > 1,
+        rows,
+        widths,
+        splits=eager and len(widths) > 1,
         runs=ops.weight_runs(gradients[ops.WEIGHTS : _RESIDUAL]),
         wanted_biases=[each is not None for each in of_biases],
         saves_x=setting.norm > 0 and any(each is not None for each in gradients[: ops.DOWN]),
@@ -177,9 +232,17 @@ def _check(
 
 
 def run_sublayer(
-    recipe: Any, x: Tensor, norm: Norm, weights: Sequence[Tensor], biases: Sequence[Tensor | None],
-    residual: Tensor | None = None, down: Down = _NO_DOWN, history: Tensor | None = None,
-    first_index: int | None = None, widths: tuple[int, ...] | None = None, passes_x: bool = False,
+    recipe: Any,
+    x: Tensor,
+    norm: Norm,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    residual: Tensor | None = None,
+    down: Down = _NO_DOWN,
+    history: Tensor | None = None,
+    first_index: int | None = None,
+    widths: tuple[int, ...] | None = None,
+    passes_x: bool = False,
 ) -> tuple[Tensor, ...]:
     """The outputs: an MLP's, or one for each weight, or for each of `widths`. Then, if it `passes_x`, x.
 
@@ -188,10 +251,34 @@ def run_sublayer(
     kind, activation, down_weight, down_bias, down_history = down
     recording = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
     adds_x, padding = residual is x, (None,) * (ops.MAX_PARTS - len(weights))
-    setting = recipe._casts, recording, kind, activation, norm[2], len(weights), first_index, widths, adds_x, passes_x
-    tensors = x, norm[0], norm[1], down_weight, down_bias, *biases, *padding, *weights, *padding, None if adds_x else residual
+    setting = (
+        recipe._casts,
+        recording,
+        kind,
+        activation,
+        norm[2],
+        len(weights),
+        first_index,
+        widths,
+        adds_x,
+        passes_x,
+    )
+    tensors = (
+        x,
+        norm[0],
+        norm[1],
+        down_weight,
+        down_bias,
+        *biases,
+        *padding,
+        *weights,
+        *padding,
+        None if adds_x else residual,
+    )
     call = checked_call(_check, setting, *tensors)
     outputs, plan = run_layer(_Sublayer, call, *tensors, history, down_history, norm[3], norm[4]), call.plan
     if len(plan.widths) > 1 and not plan.splits:
-        outputs = tuple([outputs[0].narrow(-1, sum(plan.widths[:i]), width) for i, width in enumerate(plan.widths)])
+        outputs = tuple(
+            [outputs[0].narrow(-1, sum(plan.widths[:i]), width) for i, width in enumerate(plan.widths)]
+        )
     return (*outputs, x) if passes_x and not plan.passes_x else outputs

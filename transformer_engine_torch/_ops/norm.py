@@ -24,8 +24,15 @@ def _like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
     "ScalarType dtype, bool saves) -> (Tensor, Tensor)"
 )
 def normalize(
-    x: Tensor, residual: Tensor | None, gain: Tensor | None, shift: Tensor | None, kind: int, epsilon: float,
-    gain_offset: float, dtype: torch.dtype, saves: bool,
+    x: Tensor,
+    residual: Tensor | None,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    kind: int,
+    epsilon: float,
+    gain_offset: float,
+    dtype: torch.dtype,
+    saves: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and the rows' moments if it `saves`."""
     out = x.new_empty(x.shape, dtype=dtype)
@@ -39,8 +46,14 @@ def normalize(
     "bool[] wanted) -> (Tensor, Tensor, Tensor)"
 )
 def normalize_gradient(
-    dy: Tensor, x: Tensor, moments: Tensor, gain: Tensor | None, shift: Tensor | None, kind: int,
-    gain_offset: float, wanted: tuple[bool, ...],
+    dy: Tensor,
+    x: Tensor,
+    moments: Tensor,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    kind: int,
+    gain_offset: float,
+    wanted: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
     """The wanted ones among the gradients of x, the gain and the shift."""
     gradients = _like(x, wanted[0]), _like(gain, wanted[1]), _like(shift, wanted[2])
@@ -55,7 +68,9 @@ _NORMS = ", ".join(
 
 
 @traceable(f"(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved, {_NORMS}) -> (Tensor, Tensor)")
-def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norms: Any) -> tuple[Tensor, Tensor]:
+def rotate(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norms: Any
+) -> tuple[Tensor, Tensor]:
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
     queries, keys = (q_out, None, None, q, None, *norms[:5]), (k_out, None, None, k, None, *norms[5:])
     _rotate(cos, sin, interleaved, False, *queries, *keys)
@@ -67,8 +82,15 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *n
     f"{_NORMS}) -> ({', '.join(['Tensor'] * 6)})"
 )
 def rotate_gradient(
-    dq: Tensor | None, dk: Tensor | None, q: Tensor | None, k: Tensor | None, cos: Tensor, sin: Tensor,
-    interleaved: bool, wanted: tuple[bool, ...], *norms: Any,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    q: Tensor | None,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    wanted: tuple[bool, ...],
+    *norms: Any,
 ) -> tuple[Tensor | None, ...]:
     """The wanted ones among the gradients of q, its gain and its shift, and then of k and its own.
 
