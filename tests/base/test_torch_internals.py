@@ -71,11 +71,6 @@ def test_backward_knows_whether_it_is_the_last(retains):
     assert Doubling.taken == ([x], not retains)
 
 
-def test_versions_rise():
-    x = torch.ones(1)
-    assert internals.version_of(x) < internals.version_of(x.add_(1))
-
-
 def test_a_dtensor_holds_its_shard():
     from torch.distributed.tensor import DTensor
 

@@ -96,7 +96,8 @@ def test_any_operand_may_be_frozen(device):
 
 def test_only_a_norm_saves_its_heads(device):
     q, k, cos, sin = operands((2, 9), 32, 32, device, torch.float32)
-    saved = te.rotary(q, k, cos, sin, k_norm=te.NormSpec(None))[0].grad_fn.saved_tensors
+    rotated = te.rotary(q, k, cos, sin, k_norm=te.NormSpec(None))
+    saved = rotated[0].grad_fn.saved_tensors
     assert [any(each is given for each in saved) for given in (q, k)] == [False, True]
 
 

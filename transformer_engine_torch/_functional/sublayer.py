@@ -76,6 +76,17 @@ def _split_gradients(plan: _Plan, results: Sequence[Any]) -> list[Any]:
     return biases + weights
 
 
+def _materialized(
+    dys: tuple[Any, ...], widths: list[int], dtype: torch.dtype, device: torch.device, leading: torch.Size
+) -> tuple[Any, ...]:
+    """With zeros for each unused output but the last."""
+    filled = list(dys)
+    for index, width in enumerate(widths):
+        if filled[index] is None:
+            filled[index] = torch.zeros(*leading, width, dtype=dtype, device=device)
+    return tuple(filled)
+
+
 class _Sublayer(torch.autograd.Function):
     """A gradient that reaches x along a residual path is added inside this node's backward.
 
@@ -123,13 +134,19 @@ class _Sublayer(torch.autograd.Function):
         if True in call.wanted:
             ctx.call, ctx.others = call, others
         outputs = y.unsafe_split_with_sizes(plan.widths, -1) if plan.splits else (y,)
-        return (*outputs, x) if plan.passes_x else tuple(outputs)
+        if not plan.passes_x:
+            return tuple(outputs)
+        ctx.set_materialize_grads(False)  # Often nothing uses the x that is passed on.
+        ctx.made = y.dtype, y.device, y.shape[:-1]
+        return *outputs, x
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         wanted, plan, others = ctx.call.wanted, ctx.call.plan, ctx.others
         results: Sequence[Any] = [None] * ops.MAX_OPERANDS
+        if plan.passes_x:
+            dys = _materialized(dys, plan.widths, *ctx.made)
         if True in wanted[:_RESIDUAL]:
             carried = dys[-1] if plan.passes_x or (plan.adds_x and wanted[ops.X]) else None
             parts = (*(dys[:-1] if plan.passes_x else dys), None, None)[: ops.MAX_PARTS]
@@ -215,9 +232,8 @@ def _check(
         column_major=setting.count == 1 and is_column_major(weights[0]),
         down_column_major=down is not None and is_column_major(down),
     )
-    eager = (
-        not torch.compiler.is_compiling()
-    )  # A compiler tracks aliases itself, and fuses the residual's sum.
+    # A compiler tracks aliases itself, and fuses the residual's sum.
+    eager = not torch.compiler.is_compiling()
     plan = _Plan(
         rows,
         widths,
@@ -278,7 +294,5 @@ def run_sublayer(
     call = checked_call(_check, setting, *tensors)
     outputs, plan = run_layer(_Sublayer, call, *tensors, history, down_history, norm[3], norm[4]), call.plan
     if len(plan.widths) > 1 and not plan.splits:
-        outputs = tuple(
-            [outputs[0].narrow(-1, sum(plan.widths[:i]), width) for i, width in enumerate(plan.widths)]
-        )
+        outputs = tuple(outputs[0].unsafe_split_with_sizes(plan.widths, -1))
     return (*outputs, x) if passes_x and not plan.passes_x else outputs
