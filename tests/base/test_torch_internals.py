@@ -89,6 +89,27 @@ def test_every_kind_of_hook_is_seen(kind):
             assert internals.is_hooked(module)
 
 
+def test_compiling_one_module_counts_as_a_hook():
+    module = nn.Identity()
+    module.compile(backend="eager")
+    assert internals.is_hooked(module)
+
+
+def test_forward_hooks_are_listed_and_can_be_overlooked():
+    module = nn.Identity()
+    module.register_forward_hook(print)
+    assert internals.forward_hooks(module) == [print]
+    assert not internals.is_hooked(module, by_forward_hooks=False)
+
+
+def test_a_constant_function_is_marked_as_torch_marks_it():
+    marks = [
+        vars(mark(lambda: 0))
+        for mark in (internals.constant_when_compiled, torch.compiler.assume_constant_result)
+    ]
+    assert marks[0] == marks[1]
+
+
 def test_a_load_is_noticed():
     class Counting(internals.NotifiedOfLoads):
         loads = 0
@@ -128,7 +149,12 @@ def test_no_other_module_uses_a_private_api():
     }
     own_names = {name for tree in trees.values() for name in defined_names(tree)}
     own_names |= {"_te", "_te_native"}  # The operators' namespaces.
-    own_names |= {"_replace", "_apply_gate", "_apply_post_expert_norm"}  # Of NamedTuple and transformers.
+    own_names |= {
+        "_replace",
+        "_fields",
+        "_apply_gate",
+        "_apply_post_expert_norm",
+    }  # Of NamedTuple and transformers.
     uses = {path: set(private_uses(tree, own_names)) for path, tree in trees.items()}
     assert uses.pop("_base/torch_internals.py")
     assert {path: names for path, names in uses.items() if names} == {}

@@ -2,12 +2,15 @@
 
 import functools
 import importlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _find(module: str, path: str) -> Any:
@@ -71,10 +74,16 @@ def local_shard(dtensor: Any) -> Tensor:
     return dtensor._local_tensor
 
 
-def is_hooked(module: nn.Module) -> bool:
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_hooked(module: nn.Module, by_forward_hooks: bool = True) -> bool:
     """Whether calling the module would run more than its class's `forward`."""
     return bool(
-        module._forward_hooks
+        (by_forward_hooks and module._forward_hooks)
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -83,7 +92,13 @@ def is_hooked(module: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
         or "forward" in module.__dict__
+        or module._compiled_call_impl is not None
+        or type(module).__call__ is not nn.Module.__call__
     )
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
 
 
 class NotifiedOfLoads(nn.Module):

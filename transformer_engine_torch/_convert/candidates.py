@@ -1,7 +1,7 @@
 """Finding the layers that `convert` could change, and the reasons to leave one alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +12,11 @@ from torch.nn.utils import parametrize
 from .._base.checks import FLOATS, PLAIN
 from .._base.torch_internals import FakeTensor, local_shard
 from .._distributed.tensor_parallel import is_distributed
+from .bypassed import bypassed_children
 from .class_swap import original_class
 from .huggingface.conventions import ADAPTER_SUFFIX, HEAD_NAME
 from .rule import LayerRule
 from .table import LAYER_RULES
-from .tracer import bypassed_children
 
 NOTE = "_te_note"  # The attribute in which `convert` leaves `report` what the layer itself does not show.
 
@@ -93,14 +93,23 @@ def obstacle(candidate: Candidate) -> str:
     return "" if candidate.converted else next(filter(None, _obstacles(candidate)), "")
 
 
-def default_reason(candidate: Candidate, heads: set[int], min_features: int) -> str:
-    """Why the default rules skip a layer, or ""."""
-    side = candidate.rule.smaller_side(candidate.layer)
-    if side is None:
+def role_of(candidate: Candidate, heads: set[int]) -> str:
+    """The part in the model for which the default rules skip a layer, or ""."""
+    if candidate.rule.sides(candidate.layer) is None:
         return ""
     names = {_WRAPPER_SUFFIX.sub("", name).rpartition(".")[2] for name in candidate.names}
     if id(candidate.layer) in heads or HEAD_NAME in names:
         return "output head"
-    if names & {"router", "gate"}:
-        return "router"
+    return "router" if names & {"router", "gate"} else ""
+
+
+def widths_of(layers: Iterable[Candidate]) -> dict[int, int]:
+    """By id, how many outputs each dense one has."""
+    return {id(each.layer): sides[1] for each in layers if (sides := each.rule.sides(each.layer))}
+
+
+def size_reason(candidate: Candidate, merged_widths: dict[int, int], min_features: int) -> str:
+    """Why a layer is too small, or "". One that is merged with others is as wide as they all are."""
+    sides = candidate.rule.sides(candidate.layer)
+    side = min_features if sides is None else min(sides[0], merged_widths.get(id(candidate.layer), sides[1]))
     return f"smaller side {side} is under min_features={min_features}" if side < min_features else ""

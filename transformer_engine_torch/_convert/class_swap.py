@@ -6,14 +6,15 @@ replaced is the one inside theirs.
 
 import abc
 import copyreg
+import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Generic
 
 from torch import nn
 
 from .._distributed.fsdp import is_fully_sharded
-from .huggingface.conventions import WRAPPED_FORWARD, forward_slot
+from .huggingface.conventions import WRAPPED_FORWARD, forward_slot, wraps_subclasses_only
 
 Subclass = tuple[tuple[type, ...], dict[str, Any]]  # Its bases and its attributes.
 BUILDERS: dict[str, Callable[[Any], Subclass]] = {}  # By kind, from the table of rules.
@@ -46,9 +47,19 @@ def kind_of(cls: type) -> str | None:
     return vars(cls).get("_te_kind")
 
 
-def original_forward(module: nn.Module) -> object:
-    """The `forward` of `original_class`; None for a scripted module, whose class has none to give."""
-    return getattr(original_class(module), "forward", None)
+def plain_forward(cls: type) -> FunctionType | None:
+    """None where `forward` is another kind of descriptor, as in a scripted module."""
+    forward = inspect.getattr_static(cls, "forward", None)
+    return forward if isinstance(forward, FunctionType) else None
+
+
+def written_forward(cls: Any) -> Any:
+    """The `forward` whose work the class does: that of the original, if it is derived and still unpatched."""
+    for base in cls.__mro__:
+        if "forward" in vars(base):
+            forward = vars(base)["forward"]
+            return written_forward(base._te_original) if forward is vars(base).get("_te_forward") else forward
+    return None
 
 
 def _subclasses(cls: type) -> list[type]:
@@ -92,9 +103,17 @@ def set_class(module: nn.Module, cls: type) -> None:
 
 def can_derive(cls: type) -> bool:
     """False if making a subclass would run the class's own code, or if it pickles in its own way."""
-    bases = [base for base in cls.__mro__ if base not in (object, Generic)]
+    bases = [
+        base for base in cls.__mro__ if base not in (object, Generic) and not wraps_subclasses_only(base)
+    ]
     hooked = any(name in vars(base) for base in bases for name in _CLASS_HOOKS)
     return type(cls) in (type, abc.ABCMeta) and not hooked
+
+
+def subclass_obstacle(module: nn.Module) -> str:
+    if not follows_class(module):
+        return "has its forward replaced"
+    return "" if can_derive(original_class(module)) else "cannot be subclassed safely"
 
 
 def derived_class(kind: str, original: type) -> type:
@@ -112,7 +131,8 @@ def derived_class(kind: str, original: type) -> type:
     bases, attributes = BUILDERS[kind](original)
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     marks = {"_te_kind": kind, "_te_original": original, "__reduce_ex__": reduce}
-    derived = type(original.__name__, bases, {**attributes, **names, **marks})
+    derived: Any = type(original.__name__, bases, {**attributes, **names, **marks})
+    derived._te_forward = vars(derived).get("forward")  # As it stands once `__init_subclass__` has run.
     return derived
 
 

@@ -2,16 +2,19 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from .._base.checks import check_count
 from .._functional.recipes import DENSE_DEFAULT, resolve
-from ..recipe import DelayedScaling, Recipe
-from .candidates import NOTE, Candidate, candidates, check_model, default_reason, obstacle
+from ..recipe import Recipe
+from .blocks.fusions import possible_fusions
+from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, size_reason, widths_of
 from .huggingface.conventions import output_heads
-from .table import FUSION_RULES, RULES
+from .norms import norms_beside
+from .rule import FusionRule
+from .table import NORMS, PARENTS, RULES
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -25,30 +28,42 @@ def _check_options(min_features: object, filter_fn: object, fuse: object) -> Non
         raise TypeError(f"fuse is {fuse!r}; it must be True or False")
 
 
-def _skip_reason(candidate: Candidate, heads: set[int], min_features: int, filter_fn: Filter | None) -> str:
+def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: int, fuse: bool) -> list[str]:
+    heads = output_heads(model)
+    reasons = ["" if each.converted else obstacle(each) or role_of(each, heads) for each in layers]
+    eligible = [each for each, reason in zip(layers, reasons, strict=True) if not reason]
+    merged = possible_fusions(model, widths_of(eligible)).merged_widths if fuse else {}
+    return [
+        reason or ("" if each.converted else size_reason(each, merged, min_features))
+        for each, reason in zip(layers, reasons, strict=True)
+    ]
+
+
+def _filtered_reason(candidate: Candidate, filter_fn: Filter) -> str:
     if reason := obstacle(candidate):
         return reason
-    if filter_fn is None:
-        return "" if candidate.converted else default_reason(candidate, heads, min_features)
-    accepted = all(filter_fn(candidate.layer, name) for name in candidate.names)
-    return "" if accepted else "refused by filter_fn"
+    return "" if all(filter_fn(candidate.layer, name) for name in candidate.names) else "refused by filter_fn"
 
 
 def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> None:
     layer, rule = candidate.layer, candidate.rule
     vars(layer).pop(NOTE, None)
-    if isinstance(recipe, DelayedScaling) and not rule.holds_history:
+    if recipe is not None and (unsuited := rule.recipe_obstacle(recipe)):
         recipe = DENSE_DEFAULT
-        vars(layer)[NOTE] = "current scaling in place of DelayedScaling, which needs an nn.Linear"
+        vars(layer)[NOTE] = f"current scaling in place of {unsuited}"
     rule.apply(layer, resolve(recipe, rule.default_recipe), fuse)
 
 
-def _fuse_around(model: nn.Module, layers: set[int], chosen: set[int], fuse: bool) -> None:
-    """A module has one derived class at most, so a layer that holds other layers keeps its own."""
-    for rule in FUSION_RULES:
-        for module in [each for parent in model.modules() for each in rule.affected(parent, chosen)]:
-            if id(module) not in layers and not rule.obstacle(module):
-                rule.apply(module, fuse)
+def _neighbours(model: nn.Module, layers: list[Candidate], chosen: set[int]) -> list[tuple[FusionRule, Any]]:
+    """The modules that fusing the chosen layers concerns, so that calls with different filters add up.
+
+    A module has one derived class at most, so a layer that holds other layers keeps its own.
+    """
+    running = [each for each in layers if each.converted or id(each.layer) in chosen]
+    parents = possible_fusions(model, widths_of(running)).modules_around(chosen)
+    found = [(PARENTS, each) for each in parents] + [(NORMS, each) for each in norms_beside(model, chosen)]
+    taken = {id(each.layer) for each in layers}
+    return [(rule, module) for rule, module in found if id(module) not in taken and not rule.obstacle(module)]
 
 
 def convert(
@@ -63,26 +78,31 @@ def convert(
 
     Parameters, ties, hooks and `state_dict` keys stay as they are. The output head, routers, and dense layers
     whose smaller side is under `min_features` are skipped, unless `filter_fn(module, name)` chooses instead.
-    `fuse` lets gated MLPs and RMS norms each run as one function, and sibling layers quantize their input
-    once. The default recipe is current scaling for dense layers and block scaling for experts. `report` says
-    what was done.
+    `fuse` runs layers that share an input as one product, and takes norms, activations, rotary embeddings and
+    residuals into the kernels. The default recipe is current scaling for dense layers and block scaling for
+    experts. `report` says what was done.
     """
     check_model(model)
     resolve(recipe, DENSE_DEFAULT)
     _check_options(min_features, filter_fn, fuse)
-    heads = output_heads(model) if filter_fn is None else set()
     # Everything is decided first, so that a filter that raises leaves the model as it was.
-    decisions = [(each, _skip_reason(each, heads, min_features, filter_fn)) for each in candidates(model)]
-    for candidate, reason in decisions:
+    layers = candidates(model)
+    if filter_fn is None:
+        reasons = _default_reasons(model, layers, min_features, fuse)
+    else:
+        reasons = [_filtered_reason(each, filter_fn) for each in layers]
+    chosen = {id(each.layer) for each, reason in zip(layers, reasons, strict=True) if not reason}
+    neighbours = _neighbours(model, layers, chosen)
+    for candidate, reason in zip(layers, reasons, strict=True):
         if not reason:
             _convert_layer(candidate, recipe, fuse)
         elif not candidate.converted:
             vars(candidate.layer)[NOTE] = reason
-    chosen = {id(candidate.layer) for candidate, reason in decisions if not reason}
-    _fuse_around(model, {id(candidate.layer) for candidate, _ in decisions}, chosen, fuse)
+    for rule, module in neighbours:
+        rule.apply(module, fuse)
     if not chosen:
         warnings.warn(
-            f"te.convert converted nothing among {len(decisions)} candidate layers; print(te.report(model)) "
+            f"te.convert converted nothing among {len(layers)} candidate layers; print(te.report(model)) "
             "says why, and min_features or filter_fn changes the choice",
             stacklevel=2,
         )

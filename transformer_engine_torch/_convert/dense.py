@@ -72,7 +72,6 @@ class DenseRule(LayerRule):
 
 class LinearRule(DenseRule):
     kind = "linear"
-    holds_history = True
 
     def base(self) -> Any:
         return nn.Linear
@@ -83,5 +82,5 @@ class LinearRule(DenseRule):
     def is_applied(self, module: Any) -> bool:
         return isinstance(module, Linear)
 
-    def smaller_side(self, layer: Any) -> int:
-        return min(layer.in_features, layer.out_features)
+    def sides(self, layer: Any) -> tuple[int, int]:
+        return layer.in_features, layer.out_features

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .._distributed.fsdp import is_fully_sharded
 from .._functional.recipes import resolve
 from ..recipe import Recipe
-from .candidates import NOTE, Candidate, candidates, check_model, obstacle
-from .table import NORMS, RULES
+from .blocks.fusions import fusion_notes
+from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, widths_of
+from .huggingface.conventions import output_heads
+from .table import NORMS
+
+_FAST_PATH = "not in FP8 on TransformerEncoderLayer's inference fast path"
 
 
 @dataclass(frozen=True)
@@ -34,19 +37,18 @@ class _ReportTable(list[LayerReport]):
         names, recipes = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = [f"{name:<{names}}  {recipe:<{recipes}}  {reason}".rstrip() for name, recipe, reason in rows]
         converted = sum(layer.converted for layer in self)
-        norms = [f"RMS norms fused on CUDA: {len(self.fused_norms)}"] if self.fused_norms else []
+        norms = [f"norms that run as one kernel: {len(self.fused_norms)}"] if self.fused_norms else []
         return "\n".join([*lines, *norms, f"{converted} of {len(self)} layers run in FP8"])
 
 
-def _notes(model: nn.Module) -> dict[int, str]:
-    """By layer id, how it runs. Parents come first, so the innermost module has the last word."""
-    notes: dict[int, str] = {}
-    gathered: set[int] = set()
+def _block_notes(model: nn.Module, layers: list[Candidate]) -> dict[int, str]:
+    """By layer id, how its parents run it."""
+    heads = output_heads(model)
+    eligible = [each for each in layers if each.converted or not role_of(each, heads)]
+    notes = fusion_notes(model, widths_of(eligible))
     for module in model.modules():
-        if is_fully_sharded(type(module)):
-            gathered.update(map(id, module.modules()))
-        for rule in RULES:
-            notes.update(rule.notes(module, id(module) in gathered))
+        if isinstance(module, nn.TransformerEncoderLayer):
+            notes.update(dict.fromkeys(map(id, module.children()), _FAST_PATH))
     return notes
 
 
@@ -56,17 +58,18 @@ def _describe(candidate: Candidate, notes: dict[int, str]) -> LayerReport:
     if not candidate.converted:
         return LayerReport(name, False, None, obstacle(candidate) or stored or "not converted")
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
-    return LayerReport(name, True, recipe, "; ".join(filter(None, (notes.get(id(layer)), stored))))
+    said = candidate.rule.note(layer), notes.get(id(layer)), stored
+    return LayerReport(name, True, recipe, "; ".join(filter(None, said)))
 
 
 def report(model: nn.Module) -> list[LayerReport]:
     """Every layer that `convert` considers: its recipe and whether it is fused now, or why it is skipped.
 
-    The list prints as a table. Its attribute `fused_norms` names the RMS norms that `convert` fused.
+    The list prints as a table. Its attribute `fused_norms` names the written-out norms that `convert` fused.
     """
     check_model(model)
-    notes = _notes(model)
-    table = _ReportTable(_describe(candidate, notes) for candidate in candidates(model))
-    norms = [(name, module) for name, module in model.named_modules() if NORMS.is_applied(module)]
-    table.fused_norms = tuple(name for name, norm in norms if not NORMS.obstacle(norm))
+    layers = candidates(model)
+    notes = _block_notes(model, layers)
+    table = _ReportTable(_describe(candidate, notes) for candidate in layers)
+    table.fused_norms = tuple(name for name, module in model.named_modules() if NORMS.runs_fused(module))
     return table

@@ -1,13 +1,21 @@
 """What a rule is. table.py lists them, and `convert`, `revert` and `report` know nothing else of modules."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import nn
 
 from ..recipe import Recipe
-from .class_swap import Subclass, derived_class, follows_class, kind_of, original_class, own_class, set_class
+from .class_swap import (
+    Subclass,
+    derived_class,
+    follows_class,
+    kind_of,
+    original_class,
+    own_class,
+    set_class,
+    subclass_obstacle,
+)
 
 
 class Rule(ABC):
@@ -28,48 +36,43 @@ class Rule(ABC):
     def undo(self, module: Any) -> bool:
         """For a module that the rule `is_applied` to. False if a layer has to stay in FP8."""
 
-    def notes(self, module: Any, gathered: bool) -> dict[int, str]:
-        """By id, how any module now runs the layers in it. FSDP2 unshards a `gathered` one for a call."""
-        return {}
-
 
 class LayerRule(Rule):
     """Makes a layer run in FP8. Each module that one matches is a row of the report."""
 
     default_recipe: ClassVar[Recipe]
     weight_names: ClassVar[tuple[str, ...]]
-    holds_history: ClassVar[bool] = False
 
     @abstractmethod
     def matches(self, module: nn.Module) -> bool: ...
 
-    def smaller_side(self, layer: Any) -> int | None:
-        """None for a layer that is not dense, and so is never a head, a router or too small."""
+    def sides(self, layer: Any) -> tuple[int, int] | None:
+        """Inputs and outputs. None for a layer that is not dense, so never a head, a router or too small."""
         return None
+
+    def recipe_obstacle(self, recipe: Recipe) -> str:
+        """Why such layers get current scaling in place of this recipe, or ""."""
+        return ""
 
     @abstractmethod
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None: ...
+
+    def note(self, layer: Any) -> str:
+        """How a converted layer runs, where that depends on the layer alone."""
+        return ""
 
 
 class FusionRule(Rule):
     """Gives a module near converted layers a subclass whose `forward` does the same work with less."""
 
-    @abstractmethod
-    def affected(self, parent: nn.Module, chosen: set[int]) -> Iterable[nn.Module]:
-        """Which of a module and its children it concerns, given the ids of the layers just converted."""
-
-    def gains(self, module: nn.Module) -> bool:
-        return True
+    def obstacle(self, module: Any) -> str:
+        return subclass_obstacle(module)
 
     def apply(self, module: nn.Module, fuse: bool) -> None:
         cls = original_class(module)
-        set_class(module, derived_class(self.kind, cls) if fuse and self.gains(module) else cls)
+        set_class(module, derived_class(self.kind, cls) if fuse else cls)
 
     def undo(self, module: Any) -> bool:
         if follows_class(module):
             self.apply(module, False)
         return True
-
-
-def fusion_note(function: str, why_not: str) -> str:
-    return f"unfused: {why_not}" if why_not else f"fused: {function}"

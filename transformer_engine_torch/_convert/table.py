@@ -6,12 +6,11 @@ from .huggingface.conv1d import Conv1DRule
 from .huggingface.experts import ExpertsRule
 from .norms import NormRule
 from .parents import ParentRule
-from .rule import FusionRule, LayerRule, Rule
+from .rule import LayerRule, Rule
 
-NORMS = NormRule()
+PARENTS, NORMS = ParentRule(), NormRule()
 
 LAYER_RULES: tuple[LayerRule, ...] = (LinearRule(), Conv1DRule(), ExpertsRule())
-FUSION_RULES: tuple[FusionRule, ...] = (ParentRule(), NORMS)
-RULES: tuple[Rule, ...] = LAYER_RULES + FUSION_RULES
+RULES: tuple[Rule, ...] = (*LAYER_RULES, PARENTS, NORMS)
 
 class_swap.BUILDERS.update({rule.kind: rule.subclass for rule in RULES if rule.kind})

@@ -37,7 +37,7 @@ class Down(NamedTuple):
     history: Tensor | None = None
 
 
-_NO_DOWN: Any = (ops.PROJECTIONS, "silu", None, None, None)
+NO_DOWN: Any = (ops.PROJECTIONS, "silu", None, None, None)
 
 
 class _Setting(NamedTuple):
@@ -254,7 +254,7 @@ def run_sublayer(
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     residual: Tensor | None = None,
-    down: Down = _NO_DOWN,
+    down: Down = NO_DOWN,
     history: Tensor | None = None,
     first_index: int | None = None,
     widths: tuple[int, ...] | None = None,

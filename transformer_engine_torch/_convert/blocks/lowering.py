@@ -77,7 +77,11 @@ class Lowering:
         return _load(name)
 
     def _attempt(
-        self, name: str, arguments: list[ast.expr], original: ast.expr, keywords: list[ast.keyword] | None = None
+        self,
+        name: str,
+        arguments: list[ast.expr],
+        original: ast.expr,
+        keywords: list[ast.keyword] | None = None,
     ) -> ast.expr:
         target = self._temporary()
         original = ast.copy_location(original, self.place)
@@ -109,7 +113,9 @@ class Lowering:
                 return self._on_deferred(_OPERATORS.get(type(operator)), operands, original)
             case ast.Subscript(value, index) if self._inert(index):
                 operands = [self._operand(value), self._operand(index)]
-                return self._on_deferred("item", operands, ast.Subscript(operands[0], operands[1], ast.Load()))
+                return self._on_deferred(
+                    "item", operands, ast.Subscript(operands[0], operands[1], ast.Load())
+                )
             case ast.Tuple(items) if not any(isinstance(each, ast.Starred) for each in items):
                 operands = [self._operand(each) for each in items]
                 return self._on_deferred("pack", operands, ast.Tuple(operands, ast.Load()))

@@ -58,7 +58,9 @@ def _read(function: FunctionType) -> Program | str:
     unusual = any(isinstance(node, _REFUSED_NODES) or _is_mangled(node) for node in ast.walk(definition))
     if unusual or _SEES_ITS_FRAME & set(code.co_names) or code.co_posonlyargcount or code.co_argcount < 2:
         return "is written in a way that is not followed"
-    stored = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name) and node.id[:4] == "_te_"}
+    stored = {
+        node.id for node in ast.walk(definition) if isinstance(node, ast.Name) and node.id[:4] == "_te_"
+    }
     variables = frozenset({*code.co_varnames, *stored} - set(code.co_cellvars))
     builtins = INERT_BUILTINS - variables - function.__globals__.keys()
     return Program(definition, Lowering(definition, variables, builtins).steps)
@@ -131,7 +133,7 @@ def rewritten(function: FunctionType, program: Program, operations: ModuleType) 
     cells[OPERATIONS] = CellType(operations)
     definition = copy.copy(program.definition)
     definition.body, definition.decorator_list = _statements(program.steps), []
-    outer: Any = ast.parse(f"def outer({', '.join(cells)}): pass")
+    outer: Any = ast.parse(f"def _te_outer({', '.join(cells)}): pass")
     outer.body[0].body = [definition]
     compiled = compile(ast.fix_missing_locations(outer), code.co_filename, "exec", dont_inherit=True)
     inner = next(each for each in nested_code(compiled) if each.co_name == definition.name)

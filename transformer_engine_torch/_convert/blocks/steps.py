@@ -84,7 +84,7 @@ def mark_live(steps: list[Step], after: Names) -> Names:
         elif isinstance(step, Attempt):
             step.live = step.deferred & (after - {step.target})
             after = (after - {step.target}) | reads(step.original)
-        else:
+        elif isinstance(step, Opaque) or not isinstance(step.statement, ast.Delete):  # A temporary's end.
             after = _needed_before(step.statement, after)
             if isinstance(step, Opaque):
                 is_idle = step.only_for is not None and not step.only_for & after

@@ -5,9 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._functional.linear import linear
+from ..._layers.linear import DenseLayer, run_dense
 from ..class_swap import Subclass
 from ..dense import DenseRule
+
+
+def transposed_forward(self: Any, x: Tensor) -> Tensor:
+    return run_dense(self, x, self.weight.t(), self.bias)
 
 
 class Conv1DRule(DenseRule):
@@ -17,10 +21,7 @@ class Conv1DRule(DenseRule):
         return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
     def subclass(self, original: Any) -> Subclass:
-        def forward(self: Any, x: Tensor) -> Tensor:
-            return linear(x, self.weight.t(), self.bias, recipe=self.recipe)
+        return (original, DenseLayer), {"forward": transposed_forward}
 
-        return (original,), {"forward": forward, "recipe": None}
-
-    def smaller_side(self, layer: Any) -> int:
-        return min(layer.nf, layer.nx if hasattr(layer, "nx") else layer.weight.shape[0])
+    def sides(self, layer: Any) -> tuple[int, int]:
+        return layer.nx if hasattr(layer, "nx") else layer.weight.shape[0], layer.nf

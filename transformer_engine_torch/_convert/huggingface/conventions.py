@@ -9,17 +9,26 @@ HEAD_NAME = "lm_head"
 ADAPTER_SUFFIX = r"\.(base_layer|original_module|modules_to_save\.[^.]+)"
 WRAPPED_FORWARD = "_old_forward"  # Where accelerate keeps the method that its hook wrapped.
 
-_ACTIVATIONS = {
-    "SiLUActivation": "silu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "FastGELUActivation": "gelu_tanh",
-    "AccurateGELUActivation": "gelu_tanh",
-}
+
+def _is_defined_as(function: object, module: str, name: str) -> bool:
+    """Unlike its `__name__`, a function's code and globals are not copied by a wrapper."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_name == name and function.__globals__.get("__name__") == module  # type: ignore[attr-defined]
 
 
-def activation_of(cls: type) -> str | None:
-    return _ACTIVATIONS.get(cls.__name__) if cls.__module__ == "transformers.activations" else None
+def only_captures(hook: object) -> bool:
+    """Whether this is a hook that `output_attentions` and the like leave behind, which only reads items."""
+    return _is_defined_as(hook, "transformers.utils.output_capturing", "output_capturing_hook")
+
+
+def only_renames_keywords(wrapper: object) -> bool:
+    """Whether a decorator's wrapper passes on arguments and results without looking at them."""
+    return _is_defined_as(wrapper, "transformers.utils.deprecation", "wrapped_func")
+
+
+def wraps_subclasses_only(cls: type) -> bool:
+    """Whether the class's `__init_subclass__` is known to register nothing, and to allow for nesting."""
+    return (cls.__module__, cls.__name__) == ("transformers.modeling_layers", "GradientCheckpointingLayer")
 
 
 def forward_slot(module: nn.Module) -> str:
@@ -28,9 +37,9 @@ def forward_slot(module: nn.Module) -> str:
     return WRAPPED_FORWARD if "_hf_hook" in state and WRAPPED_FORWARD in state else "forward"
 
 
-def direct_layers(parent: nn.Module) -> list[nn.Module]:
-    """The children, with each PEFT adapter replaced by the layer that it wraps."""
-    return [dict(child.named_children()).get("base_layer", child) for child in parent.children()]
+def adapted_layer(module: nn.Module) -> nn.Module | None:
+    """The layer inside, if the module is a PEFT adapter."""
+    return dict(module.named_children()).get("base_layer")
 
 
 def output_heads(model: nn.Module) -> set[int]:

@@ -13,17 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor
+from ..._base.torch_internals import is_hooked
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.linear import grouped_linear
 from ..._functional.moe_mlp import moe_mlp
-from ..._functional.recipes import GROUPED_DEFAULT
+from ..._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
 from ..._functional.routing import moe_unpermute
 from ..._functional.routing_autograd import permute_rows
 from ..._ops.routing import route_top_k
-from ...recipe import Recipe
-from ..activations import activation_name, activation_obstacle
+from ...recipe import DelayedScaling, Recipe
 from ..class_swap import follows_class, is_class_forward
-from ..rule import LayerRule, fusion_note
+from ..proofs.meanings import activation_of
+from ..rule import LayerRule
 
 _MOE = "transformers.integrations.moe"
 _IMPLEMENTATION = "_transformer_engine_torch"
@@ -91,6 +92,11 @@ class ExpertsRule(LayerRule):
     def is_applied(self, module: Any) -> bool:
         return isinstance(vars(module).get("config"), _ExpertsConfig)
 
+    def recipe_obstacle(self, recipe: Any) -> str:
+        if isinstance(recipe, DelayedScaling):
+            return "DelayedScaling, which needs a dense layer"
+        return "a FormatRecipe whose blocks experts cannot take" if grouping_obstacle(recipe._casts) else ""
+
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
         config = layer.config._te_config if self.is_applied(layer) else layer.config
         vars(layer).update(config=_ExpertsConfig(config, fuse), recipe=recipe)
@@ -101,10 +107,9 @@ class ExpertsRule(LayerRule):
         del state["recipe"]
         return True
 
-    def notes(self, module: Any, gathered: bool) -> dict[int, str]:
-        return (
-            {id(module): fusion_note("moe_mlp", _fusion_obstacle(module))} if self.is_applied(module) else {}
-        )
+    def note(self, layer: Any) -> str:
+        why = _fusion_obstacle(layer)
+        return f"unfused: {why}" if why else "fused: moe_mlp"
 
 
 def _fusion_obstacle(module: Any) -> str:
@@ -122,7 +127,9 @@ def _fusion_obstacle(module: Any) -> str:
     default_gate = getattr(sys.modules[_MOE], _DEFAULT_GATE, None)
     if type(module)._apply_gate is not default_gate or "_apply_gate" in module.__dict__:
         return "the experts have their own _apply_gate"
-    return activation_obstacle(module.act_fn)
+    if isinstance(module.act_fn, nn.Module) and is_hooked(module.act_fn):
+        return "the activation is hooked"
+    return "" if activation_of(module.act_fn) else "the activation is not a known one"
 
 
 def _project(module: Any, name: str, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
@@ -172,8 +179,8 @@ def _experts_forward(
     if _fusion_obstacle(module):
         y = _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down)
     else:
-        activation = activation_name(module.act_fn)
+        activation = activation_of(module.act_fn)
         assert activation is not None
         x = _matched(hidden_states, up)
-        y = moe_mlp(x, top_k_index, top_k_weights, up, down, activation=activation, recipe=module.recipe)
+        y = moe_mlp(x, top_k_index, top_k_weights, up, down, activation=activation.name, recipe=module.recipe)
     return y.to(hidden_states.dtype)

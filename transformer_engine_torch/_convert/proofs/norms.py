@@ -51,7 +51,9 @@ def _rows(width: int) -> Tensor:
     return (normal(14, width) + 0.5) * torch.logspace(-10, 3, 14, dtype=torch.float32)[:, None]
 
 
-def _result_type(run: Run, form: NormForm, parameters: Parameters, *dtypes: torch.dtype) -> torch.dtype | None:
+def _result_type(
+    run: Run, form: NormForm, parameters: Parameters, *dtypes: torch.dtype
+) -> torch.dtype | None:
     """Given those of the input and of the parameters. None if it then computes something else."""
     x = _rows(form.width or 16).to(dtypes[0])
     cast = {name: each.to(dtypes[1]) for name, each in parameters.items()}

@@ -1,0 +1,110 @@
+"""Whether calling a module may be deferred now. Hooks, patches and adapters can come after converting."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..._base.checks import PLAIN
+from ..._base.torch_internals import forward_hooks, is_hooked
+from ..._distributed.tensor_parallel import is_distributed
+from ..._layers.linear import Linear
+from ...recipe import DelayedScaling, Recipe
+from ..huggingface.conv1d import transposed_forward
+from ..huggingface.conventions import only_captures
+from .program import Program
+
+# As they are before anyone patches them.
+_LINEAR_FORWARD, _DROPOUT_FORWARD, _IDENTITY_FORWARD = Linear.forward, nn.Dropout.forward, nn.Identity.forward
+DROPOUT = functional.dropout
+
+
+class Dense(NamedTuple):
+    """A dense layer as it is at one call."""
+
+    layer: Any
+    recipe: Any
+    width: int
+    weight: Any = None  # [out, in]
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Block:
+    """A class's `forward`, and what runs in its place."""
+
+    original: Any
+    proven: Any
+    function: Any  # `proven`, inside its decorators.
+    code: CodeType
+    program: Program
+    closed: Callable[..., Any]  # Takes and returns tensors.
+    opened: (
+        Callable[..., Any] | None
+    )  # May take and return deferred values. None if a decorator would see them.
+
+    def is_current(self) -> bool:
+        """False once the class is patched. Reloading a file in a notebook replaces a function's code."""
+        return self.original.forward is self.proven and (
+            torch.compiler.is_dynamo_compiling() or self.function.__code__ is self.code
+        )
+
+
+def layer_obstacle(layer: Any) -> str:
+    """Why a `DenseLayer` must be called by itself, or ""."""
+    cls = type(layer)
+    if cls is not Linear and "_te_kind" not in cls.__dict__:
+        return "is subclassed, parametrized or sharded by itself"
+    if is_hooked(layer):
+        return "is hooked"
+    if cls.forward is not _LINEAR_FORWARD and cls.forward is not transposed_forward:
+        return "is patched"
+    if layer.fuse_wgrad_accumulation:
+        return "has fuse_wgrad_accumulation"
+    if not isinstance(layer.recipe, Recipe) or type(layer.recipe) is Recipe:
+        return "has no recipe of its own"
+    if isinstance(layer.recipe, DelayedScaling) and torch.compiler.is_compiling():
+        return "is compiled under DelayedScaling"
+    return ""
+
+
+def weight_obstacle(weight: object) -> str:
+    if type(weight) in PLAIN:
+        return ""
+    return "is sharded" if is_distributed(weight) else f"has a weight that is a {type(weight).__name__}"
+
+
+def dense_now(layer: Any) -> Dense | None:
+    if layer_obstacle(layer):
+        return None
+    weight, bias = layer.weight, layer.bias
+    if type(weight) not in PLAIN or not (bias is None or type(bias) in PLAIN):
+        return None
+    weight = weight.t() if type(layer).forward is transposed_forward else weight
+    return Dense(layer, layer.recipe, weight.shape[0], weight, bias)
+
+
+def passes_input(module: Any) -> bool:
+    """Whether its `forward` now returns its very argument."""
+    forward = type(module).forward
+    if forward is _DROPOUT_FORWARD:
+        return functional.dropout is DROPOUT and (not module.training or module.p == 0)
+    return forward is _IDENTITY_FORWARD
+
+
+def block_obstacle(module: Any, block: Block) -> str:
+    """Why a rewritten module must be called by itself, with tensors, or ""."""
+    cls = type(module)
+    if cls.forward is not cls._te_forward or not block.is_current():
+        return "is patched"
+    if block.opened is None:
+        return "has a decorated forward"
+    if not is_hooked(module):
+        return ""
+    if torch.compiler.is_compiling() or is_hooked(module, by_forward_hooks=False):
+        return "is hooked"
+    return "" if all(map(only_captures, forward_hooks(module))) else "is hooked"
