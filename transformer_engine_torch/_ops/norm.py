@@ -15,8 +15,12 @@ _normalize_gradient = native_op("normalize_gradient")
 _rotate = native_op("rotate")
 
 
-def _like(tensor: Tensor | None, wanted: bool) -> Tensor | None:
-    return tensor.new_empty(tensor.shape) if wanted and tensor is not None else None
+def _gradients(wanted: tuple[bool, ...], *tensors: Any) -> tuple[Tensor | None, ...]:
+    """An empty one for each wanted tensor that is given."""
+    gradients = []
+    for is_wanted, each in zip(wanted, tensors, strict=False):
+        gradients.append(each.new_empty(each.shape) if is_wanted and each is not None else None)
+    return tuple(gradients)
 
 
 @traceable(
@@ -56,7 +60,7 @@ def normalize_gradient(
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor | None, ...]:
     """The wanted ones among the gradients of x, the gain and the shift."""
-    gradients = _like(x, wanted[0]), _like(gain, wanted[1]), _like(shift, wanted[2])
+    gradients = _gradients(wanted, x, gain, shift)
     _normalize_gradient(*gradients, dy, x, moments, gain, kind, gain_offset)
     return gradients
 
@@ -96,7 +100,6 @@ def rotate_gradient(
 
     q and k themselves are given only if they have a norm.
     """
-    of_q = _like(dq, wanted[0]), _like(norms[0], wanted[1]), _like(norms[1], wanted[2])
-    of_k = _like(dk, wanted[3]), _like(norms[5], wanted[4]), _like(norms[6], wanted[5])
-    _rotate(cos, sin, interleaved, True, *of_q, dq, q, *norms[:5], *of_k, dk, k, *norms[5:])
-    return *of_q, *of_k
+    of = _gradients(wanted, dq, *norms[:2], dk, *norms[5:7])
+    _rotate(cos, sin, interleaved, True, *of[:3], dq, q, *norms[:5], *of[3:], dk, k, *norms[5:])
+    return of

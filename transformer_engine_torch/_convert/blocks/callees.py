@@ -54,38 +54,34 @@ class Block:
         )
 
 
-def layer_obstacle(layer: Any) -> str:
-    """Why a `DenseLayer` must be called by itself, or ""."""
-    cls = type(layer)
-    if cls is not Linear and "_te_kind" not in cls.__dict__:
-        return "is subclassed, parametrized or sharded by itself"
+def weight_obstacle(weight: object) -> str:
+    if weight is None or type(weight) in PLAIN:
+        return ""
+    return "is sharded" if is_distributed(weight) else f"has a parameter that is a {type(weight).__name__}"
+
+
+def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
+    """A `DenseLayer` as a fused kernel takes it, or why it must be called by itself."""
+    cls, recipe = type(layer), layer.recipe
     if is_hooked(layer):
         return "is hooked"
+    if cls is not Linear and "_te_kind" not in cls.__dict__:
+        return "is subclassed or parametrized"
     if cls.forward is not _LINEAR_FORWARD and cls.forward is not transposed_forward:
         return "is patched"
     if layer.fuse_wgrad_accumulation:
         return "has fuse_wgrad_accumulation"
-    if not isinstance(layer.recipe, Recipe) or type(layer.recipe) is Recipe:
+    if not isinstance(recipe, Recipe) or type(recipe) is Recipe:
         return "has no recipe of its own"
-    if isinstance(layer.recipe, DelayedScaling) and torch.compiler.is_compiling():
+    if isinstance(recipe, DelayedScaling) and torch.compiler.is_compiling():
         return "is compiled under DelayedScaling"
-    return ""
-
-
-def weight_obstacle(weight: object) -> str:
-    if type(weight) in PLAIN:
-        return ""
-    return "is sharded" if is_distributed(weight) else f"has a weight that is a {type(weight).__name__}"
-
-
-def dense_now(layer: Any) -> Dense | None:
-    if layer_obstacle(layer):
-        return None
-    weight, bias = layer.weight, layer.bias
-    if type(weight) not in PLAIN or not (bias is None or type(bias) in PLAIN):
-        return None
-    weight = weight.t() if type(layer).forward is transposed_forward else weight
-    return Dense(layer, layer.recipe, weight.shape[0], weight, bias)
+    weight, bias, is_transposed = layer.weight, layer.bias, cls.forward is transposed_forward
+    if type(weight) in PLAIN and (bias is None or type(bias) in PLAIN):
+        weight = weight.t() if is_transposed else weight
+        return Dense(layer, recipe, weight.shape[0], weight, bias)
+    if will_be_gathered and is_distributed(weight):
+        return Dense(layer, recipe, weight.shape[is_transposed])
+    return weight_obstacle(weight) or weight_obstacle(bias) or "has no weight"
 
 
 def passes_input(module: Any) -> bool:

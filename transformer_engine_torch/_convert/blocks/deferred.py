@@ -6,6 +6,7 @@ value, and `settle` gives one to all that the code will read again, so nothing i
 Nothing here may refer to itself in a cycle, or its tensors would wait for the garbage collector.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,27 +19,12 @@ from ..proofs.norms import NormForm
 from .placeholder import Fusion, Placeholder
 
 
-class Passage:
-    """A norm's input, and the alias of it that the fused product passed on.
-
-    A residual that is taken from the alias has its gradient added inside that product's backward.
-    """
-
-    x: Any = None
-    alias: Any = None
-
-
 class Deferred:
+    source: Any
     value: Any = None
-    source: Any = None
-    depth = 0  # More than that of all it depends on.
-    group: Any = None  # The products that it comes from, which a sibling layer may join.
-    passage: Passage | None = None
-
-    def __init__(self, source: Any) -> None:
-        self.source = source
-        if isinstance(source, Deferred):
-            self.depth, self.group, self.passage = source.depth + 1, source.group, source.passage
+    # A norm's input, and the alias of it that a fused product passed on. A residual that is taken from the
+    # alias has its gradient added inside that product's backward.
+    passed: tuple[Tensor, Tensor] | None = None
 
     def compute(self) -> Any:
         raise NotImplementedError
@@ -52,8 +38,14 @@ def computed(each: Any) -> Any:
     return each.value
 
 
-def _depth(each: Deferred) -> int:
-    return each.depth
+def _depth(each: Any) -> int:
+    """More than that of all it depends on."""
+    if type(each) is Several:
+        return 1 + max([_depth(item) for item in each.source])
+    depth = 0
+    while isinstance(each, Deferred):
+        each, depth = each.source, depth + 1
+    return depth
 
 
 def settle(*values: Any) -> list[Any]:
@@ -61,85 +53,90 @@ def settle(*values: Any) -> list[Any]:
     results, waiting = list(values), []
     for each in values:
         if isinstance(each, Deferred) and each.value is None:
-            waiting.append(each)  # noqa: PERF401  A comprehension is one more call for each block.
+            waiting.append(each)  # noqa: PERF401  A comprehension is one more call.
     for each in sorted(waiting, key=_depth) if len(waiting) > 1 else waiting:
-        computed(each)
+        if each.value is None:
+            each.value = each.compute()
     for index, each in enumerate(values):
         if isinstance(each, Deferred):
             results[index] = each.value
     return results
 
 
-def is_plain(x: object) -> bool:
-    return type(x) in PLAIN and x.dtype in FLOATS and x.layout == torch.strided and not x.is_nested  # type: ignore[attr-defined]
+def are_plain(device: torch.device, *tensors: Any) -> bool:
+    """Whether the kernels take all of them that are not None."""
+    for x in tensors:
+        if x is not None and not (
+            type(x) in PLAIN
+            and x.dtype in FLOATS
+            and x.layout == torch.strided
+            and not x.is_nested
+            and x.device == device
+        ):
+            return False
+    return device.type in ("cuda", "cpu")
 
 
 def suits_residual(residual: Any, x: Tensor, width: int) -> bool:
-    return is_plain(residual) and residual.shape == (*x.shape[:-1], width) and residual.device == x.device
+    return are_plain(x.device, x, residual) and residual.shape == (*x.shape[:-1], width)
 
 
-def through(passage: Passage | None, residual: Any) -> Any:
-    return passage.alias if passage is not None and passage.x is residual else residual
+def alias_of(residual: Any, result: Any) -> Any:
+    """The one that was passed on along the way to `result`, or else the residual itself."""
+    while isinstance(result, Deferred):
+        if result.passed is not None and result.passed[0] is residual:
+            return result.passed[1]
+        result = result.source
+    return residual
 
 
+@dataclass(eq=False)
 class Several(Deferred):
-    """A tuple that holds deferred values."""
-
-    def __init__(self, items: tuple[Any, ...]) -> None:
-        self.items = items
-        for each in items:
-            if isinstance(each, Deferred):
-                self.depth, self.group = max(self.depth, each.depth + 1), self.group or each.group
+    source: tuple[Any, ...]  # Some of them deferred.
 
     def compute(self) -> Any:
-        return tuple(settle(*self.items))
+        return tuple(settle(*self.source))
 
 
+def _mixed_dtype(form: NormForm, x: Tensor, gain: Any, shift: Any) -> torch.dtype | None:
+    if form.mixed is None or gain is None or not (shift is None or shift.dtype == gain.dtype):
+        return None
+    return x.dtype if form.mixed == "input" else torch.promote_types(x.dtype, gain.dtype)
+
+
+@dataclass(eq=False)
 class Normed(Deferred):
-    def __init__(self, source: Any, module: Any, form: NormForm) -> None:
-        self.source, self.module, self.form = source, module, form
-        if isinstance(source, Deferred):
-            self.depth, self.group, self.passage = source.depth + 1, source.group, source.passage
+    source: Any
+    module: Any
+    form: NormForm
 
-    def operands(self, x: Any) -> Norm | None:
-        """None unless a kernel would take x, and the original code would too."""
+    def operands(self, x: Any, is_alone: bool = False) -> tuple[Norm, torch.dtype] | None:
+        """With the dtype of the original's result. None unless a kernel can stand in for the original.
+
+        A kernel that does more than the norm gives the dtype of x, or the one that autocast chooses.
+        """
         form = self.form
-        if not is_plain(x) or x.dim() == 0 or x.numel() == 0 or not (x.is_cuda or x.is_cpu):
-            return None
         gain = None if form.gain is None else getattr(self.module, form.gain)
         shift = None if form.shift is None else getattr(self.module, form.shift)
-        for each in (gain, shift):
-            if each is not None and (
-                type(each) not in PLAIN or each.dtype not in FLOATS or each.device != x.device
-            ):
-                return None
+        if type(x) not in PLAIN or not are_plain(x.device, x, gain, shift) or x.dim() == 0 or x.numel() == 0:
+            return None
         if form.width is not None and form.width != x.shape[-1]:
             return None
-        return Norm(gain, shift, form.kind, form.epsilon, form.offset)
-
-    def dtype(self, x: Tensor, norm: Norm) -> torch.dtype | None:
-        """Of the original's result, autocast aside. None if that is not known."""
-        dtype = x.dtype
-        for each in (norm.gain, norm.shift):
-            if each is not None and each.dtype != x.dtype:
-                if self.form.mixed is None or (norm.gain is not None and each.dtype != norm.gain.dtype):
-                    return None
-                dtype = x.dtype if self.form.mixed == "input" else torch.promote_types(x.dtype, each.dtype)
-        return dtype
-
-    def for_kernel(self, x: Any) -> Norm | None:
-        """For a kernel whose result's dtype is that of x, or else is autocast's to choose."""
-        norm = self.operands(x)
-        return norm if norm and (self.dtype(x, norm) == x.dtype or autocast_dtype(x)) else None
+        is_mixed = (gain is not None and gain.dtype != x.dtype) or (
+            shift is not None and shift.dtype != x.dtype
+        )
+        dtype = _mixed_dtype(form, x, gain, shift) if is_mixed else x.dtype
+        if is_alone:
+            fits = dtype is not None and (form.ignores_autocast or autocast_dtype(x) is None)
+        else:
+            fits = dtype == x.dtype or autocast_dtype(x) is not None
+        return (Norm(gain, shift, form.kind, form.epsilon, form.offset), dtype or x.dtype) if fits else None
 
     def run_alone(self, x: Any, residual: Any = None) -> Tensor | None:
-        norm = self.operands(x)
-        if norm is None or not (self.form.ignores_autocast or autocast_dtype(x) is None):
+        operands = self.operands(x, is_alone=True)
+        if operands is None or not (residual is None or suits_residual(residual, x, x.shape[-1])):
             return None
-        dtype = self.dtype(x, norm)
-        if dtype is None or not (residual is None or suits_residual(residual, x, x.shape[-1])):
-            return None
-        return normalize(x, norm, dtype, residual)
+        return normalize(x, *operands, residual)
 
     def compute(self) -> Any:
         x = computed(self.source)
@@ -149,6 +146,6 @@ class Normed(Deferred):
         """None if no kernel takes both."""
         x = computed(self.source)
         if type(x) is Placeholder:
-            x.record(Fusion(x.made_by, None, ["a norm and the residual after it"], [self]))
+            x.record(Fusion(x.made_by, None, ["post-norm", "residual"], [self]))
             return Placeholder(x.record)
-        return self.run_alone(x, through(self.passage, residual))
+        return self.run_alone(x, alias_of(residual, self))

@@ -14,7 +14,7 @@ from ..proofs.activations import Activation
 from ..proofs.meanings import module_meaning
 from ..proofs.norms import NormForm
 from ..proofs.rotaries import RotaryForm
-from .callees import Dense, block_obstacle, layer_obstacle, passes_input, weight_obstacle
+from .callees import Dense, as_dense, block_obstacle, passes_input, weight_obstacle
 from .program import decorators_of, program_of
 from .survey import PASSES_INPUT, Code, Outcome, Survey
 
@@ -93,8 +93,8 @@ class _Actual(Survey):
 
     def _role(self, module: Any) -> tuple[object, str]:
         if isinstance(module, DenseLayer) and id(module) in self.widths:
-            dense = Dense(module, module.recipe, self.widths[id(module)])
-            return dense, layer_obstacle(module) or self._parameter_obstacle(module)
+            dense = as_dense(module, id(self.stack[-1]) in self.gathered)
+            return dense, dense if isinstance(dense, str) else ""
         if id(module) in self.widths:
             return None, "is not converted"
         if adapted_layer(module):

@@ -1,5 +1,6 @@
 """Deferred views of products, and the rotary embedding that reads through them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -8,46 +9,38 @@ from ..._base.layer_checks import autocast_dtype
 from ..._functional.norm import NO_NORM
 from ..._functional.rotary import run_rotary
 from ..proofs.rotaries import RotaryForm, full_table
-from .deferred import Deferred, Normed, computed, is_plain
+from .deferred import Deferred, Normed, are_plain, computed
 from .placeholder import Fusion, Placeholder
 from .products import Cut, Product
 
-_HEADS_AND_TOKENS = (
-    ("transpose", (1, 2)),
-    ("transpose", (2, 1)),
-    ("transpose", (-3, -2)),
-    ("transpose", (-2, -3)),
-    ("permute", (0, 2, 1, 3)),
-)
+# The calls that exchange the axes of heads and of tokens.
+SWAPS = {"transpose": ((1, 2), (2, 1), (-3, -2), (-2, -3)), "permute": ((0, 2, 1, 3),)}
 
 
+@dataclass(eq=False)
 class Rearranged(Deferred):
     """The result of a tensor's method that needs no other tensor, such as `view`."""
 
-    def __init__(self, source: Deferred, method: str, arguments: tuple[Any, ...]) -> None:
-        self.source, self.method, self.arguments = source, method, arguments
-        self.depth, self.group, self.passage = source.depth + 1, source.group, source.passage
-
-    def swaps_heads_and_tokens(self) -> bool:
-        return self.method in ("transpose", "permute") and (self.method, self.arguments) in _HEADS_AND_TOKENS
+    source: Deferred
+    method: str
+    arguments: tuple[Any, ...]
+    swaps: bool = False
 
     def compute(self) -> Any:
-        swaps = self.swaps_heads_and_tokens()
-        x = _strided(self.source) if swaps else computed(self.source)
+        x = _strided(self.source) if self.swaps else computed(self.source)
         if type(x) is Placeholder:
             return x.derived()
-        # Only then is the original's result contiguous, which later code may rely on.
-        x = x.contiguous() if swaps and x.dim() == 4 and (x.shape[1] == 1 or x.shape[2] == 1) else x
+        if self.swaps and x.dim() == 4 and (x.shape[1] == 1 or x.shape[2] == 1):
+            x = x.contiguous()  # Only then is the original's result contiguous, which later code may rely on.
         return getattr(x, self.method)(*self.arguments)
 
 
 def _strided(heads: Any) -> Any:
     """As `computed`, but heads of a merged product stay in its buffer."""
-    if type(heads) is not Rearranged or heads.value is not None or heads.method not in ("view", "reshape"):
+    is_view = type(heads) is Rearranged and heads.value is None and heads.method in ("view", "reshape")
+    if not is_view or not isinstance(heads.source, (Product, Cut)) or heads.source.value is not None:
         return computed(heads)
-    if not isinstance(heads.source, (Product, Cut)):
-        return computed(heads)
-    x = heads.source.strided()
+    x = heads.source.compute(may_be_strided=True)
     return x.derived() if type(x) is Placeholder else x.reshape(*heads.arguments)
 
 
@@ -57,7 +50,7 @@ def _peeled(heads: Any, heads_first: bool) -> tuple[Any, Normed | None]:
     while isinstance(heads, Deferred) and heads.value is None:
         if type(heads) is Normed and normed is None:
             normed = heads
-        elif heads_first and type(heads) is Rearranged and heads.swaps_heads_and_tokens():
+        elif heads_first and type(heads) is Rearranged and heads.swaps:
             heads_first = False
         else:
             break
@@ -68,7 +61,9 @@ def _peeled(heads: Any, heads_first: bool) -> tuple[Any, Normed | None]:
 
 def _suits_kernel(form: RotaryForm, q: Any, k: Any, cos: Any, sin: Any) -> bool:
     """Whether these are like the operands that the function was proved on."""
-    if not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)):
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(sin, Tensor)):
+        return False
+    if not are_plain(q.device, q, k, cos, sin):
         return False
     if q.dim() != 4 or k.dim() != 4 or q.shape[:2] != k.shape[:2] or q.shape[3] != k.shape[3]:
         return False
@@ -80,7 +75,7 @@ def _suits_kernel(form: RotaryForm, q: Any, k: Any, cos: Any, sin: Any) -> bool:
     if rotated % 2 or not (rotated == q.shape[3] or (form.partial and 0 < rotated < q.shape[3])):
         return False
     agree = q.dtype == k.dtype and (form.keeps_dtype or q.dtype == cos.dtype == sin.dtype)
-    return q.device == k.device == cos.device == sin.device and (agree or autocast_dtype(q) is not None)
+    return agree or autocast_dtype(q) is not None
 
 
 def _mark_spent(queries: Any) -> None:
@@ -100,13 +95,13 @@ def rotated(form: RotaryForm, queries: Any, keys: Any, cos: Any, sin: Any) -> tu
         return Placeholder(q.record), Placeholder(q.record)
     if not _suits_kernel(form, q, k, cos, sin):
         return None
-    q_norm = NO_NORM if q_normed is None else q_normed.for_kernel(q)
-    k_norm = NO_NORM if k_normed is None else k_normed.for_kernel(k)
+    q_norm = (NO_NORM,) if q_normed is None else q_normed.operands(q)
+    k_norm = (NO_NORM,) if k_normed is None else k_normed.operands(k)
     if q_norm is None or k_norm is None:
         return None
     if form.halved:
         cos, sin = full_table(form, cos), full_table(form, sin)
     if q_normed is None and k_normed is None:
         _mark_spent(queries)
-    q, k = run_rotary(q, k, cos, sin, q_norm, k_norm, form.interleaved)
+    q, k = run_rotary(q, k, cos, sin, q_norm[0], k_norm[0], form.interleaved)
     return (q.transpose(1, 2), k.transpose(1, 2)) if form.heads_first else (q, k)

@@ -17,9 +17,12 @@ _SHAPE_METHODS = ("size", "dim")
 _SHAPE_ATTRIBUTES = ("shape", "ndim", "device", *_SHAPE_METHODS)
 
 
+def constant(name: str) -> ast.expr:
+    return ast.Attribute(ast.Name(OPERATIONS, ast.Load()), name, ast.Load())
+
+
 def operation(name: str, *arguments: ast.expr, keywords: list[ast.keyword] | None = None) -> ast.Call:
-    function = ast.Attribute(ast.Name(OPERATIONS, ast.Load()), name, ast.Load())
-    return ast.Call(function, list(arguments), keywords or [])
+    return ast.Call(constant(name), list(arguments), keywords or [])
 
 
 def _is_inert(node: ast.AST, builtins: Names) -> bool:

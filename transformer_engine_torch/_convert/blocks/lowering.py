@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .inert import as_inert, operation
+from .inert import as_inert, constant, operation
 from .steps import Attempt, Branch, Loop, Names, Opaque, Plain, Step, mark_live, names_in
 
 _LAYOUT_METHODS = ("view", "reshape", "transpose", "permute", "contiguous")
@@ -146,6 +146,15 @@ class Lowering:
             self._is_deferred(function.value) or not self._inert(function.value)
         )
 
+    def _callee(self, function: ast.expr, subject: ast.expr) -> ast.expr:
+        """None in place of a method, such as a tensor's."""
+        owner = function.value if isinstance(function, ast.Attribute) else None
+        if owner is None or (isinstance(owner, ast.Name) and owner.id == self.self_name):
+            return subject
+        return ast.IfExp(
+            operation("is_a", self._inert(owner) or owner, constant("OWNERS")), subject, ast.Constant(None)
+        )
+
     def _call(self, node: ast.Call) -> ast.expr:
         if not node.args and not node.keywords and not self._is_tensor_method(node.func):
             return self._computed(node)
@@ -156,10 +165,12 @@ class Lowering:
         original = ast.Call(ast.Attribute(subject, method, ast.Load()) if method else subject, args, keywords)
         given = [*args, *(each.value for each in keywords)]
         if method is None:
-            may_be_module = _root(node.func) in self.variables | {self.self_name}
+            may_be_module = (
+                _root(node.func) == self.self_name or isinstance(subject, ast.Name) and subject is node.func
+            )
             takes_self = isinstance(given[0], ast.Name) and given[0].id == self.self_name
             if (may_be_module and not takes_self) or self._is_deferred(given[0]):
-                return self._attempt("call", [subject, *args], original, keywords)
+                return self._attempt("call", [self._callee(node.func, subject), *args], original, keywords)
         elif self._is_deferred(subject) and not any(map(self._is_deferred, given)):
             if method in _LAYOUT_METHODS and not keywords:
                 return self._attempt("rearrange", [subject, ast.Constant(method), *args], original)

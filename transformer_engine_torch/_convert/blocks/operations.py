@@ -6,20 +6,21 @@ DECLINED to have all of those and its operands computed, and the original expres
 
 import functools
 import operator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked
 from ..._layers.linear import DenseLayer
 from ..._ops.layers import MAX_PARTS
 from ..proofs.activations import Activation
 from ..proofs.meanings import function_activation, function_rotary, module_meaning
-from ..proofs.norms import NormForm
-from .callees import DROPOUT, Dense, block_obstacle, dense_now, passes_input
-from .deferred import Deferred, Normed, Several, computed, is_plain, settle
-from .heads import Rearranged, rotated
+from .callees import DROPOUT, Dense, as_dense, block_obstacle, passes_input
+from .deferred import Deferred, Normed, Several, computed, settle
+from .heads import SWAPS, Rearranged, rotated
 from .placeholder import Placeholder
 from .products import Activated, Cut, Gated, Group, Product
 
@@ -28,7 +29,9 @@ imul = operator.imul
 
 Live = tuple[Any, ...]
 
-_DEEPEST = 16  # Bounds the recursion in computing a value.
+# What may have a module or a function as an attribute. A compiler cannot tell the type of just any attribute.
+OWNERS, is_a = (nn.Module, ModuleType), isinstance
+
 _ADD, _MUL, _SPLIT, _CHUNK = torch.add, torch.mul, torch.split, torch.chunk
 
 
@@ -39,36 +42,38 @@ def shaped(x: Any) -> Any:
     return computed(x) if isinstance(x, Deferred) else x
 
 
-def _is_waiting(x: object, *kinds: type) -> bool:
-    return isinstance(x, kinds) and x.value is None and x.depth < _DEEPEST  # type: ignore[attr-defined]
-
-
 def _may_be_aliased(live: Live) -> bool:
     """Whether a change in place could show through another variable."""
     return any([isinstance(each, Deferred) and type(each) is not Normed for each in live])  # noqa: C419
 
 
 def project(live: Live, dense: Dense, x: Any) -> Any:
-    if isinstance(x, Deferred) and (x.value is not None or type(x) not in (Normed, Activated, Gated)):
-        x = settle(x, *live)[0] if x.value is None else x.value
-    if not (isinstance(x, (Deferred, Placeholder)) or is_plain(x)):
-        return DECLINED
-    for each in live:
-        if isinstance(each, Deferred) and each.group is not None and each.group.takes(x, dense):
-            each.group.layers.append(dense)
-            return Product(each.group, len(each.group.layers) - 1)
-    return Product(Group(x, dense), 0)
-
-
-def normalize(module: Any, form: NormForm, x: Any) -> Any:
     if isinstance(x, Deferred):
-        return Normed(x, module, form) if type(x) is not Several and x.depth < _DEEPEST else DECLINED
-    return Normed(x, module, form) if type(x) is Placeholder or is_plain(x) else DECLINED
+        # Only what its kernel takes in stays deferred, which bounds the recursion in computing a value.
+        behind = x.source if type(x) is Normed else None if isinstance(x, (Activated, Gated)) else x
+        if isinstance(behind, Deferred) and behind.value is None:
+            settle(behind, *live)
+        x = x if x.value is None else x.value
+    for each in live:
+        while isinstance(each, Deferred) and type(each) is not Product and each is not x:
+            each = each.source
+        if type(each) is Product and each.source is x:
+            group = each.group
+            is_open = group.outputs is None and not group.spans and len(group.layers) < MAX_PARTS
+            if is_open and group.layers[0].recipe == dense.recipe:
+                group.layers.append(dense)
+                return Product(x, group, len(group.layers) - 1)
+    is_tensor = isinstance(x, (Deferred, Placeholder)) or type(x) in PLAIN
+    return Product(x, Group(x, [dense]), 0) if is_tensor else DECLINED
 
 
 def activate(live: Live, activation: Activation, function: Any, x: Any) -> Any:
     """The second layer of an MLP does not begin another."""
-    if not _is_waiting(x, Product, Cut) or isinstance(x.group.source, (Activated, Gated)):
+    if (
+        not isinstance(x, (Product, Cut))
+        or x.value is not None
+        or isinstance(x.group.source, (Activated, Gated))
+    ):
         return DECLINED
     if activation.in_place and _may_be_aliased(live):
         return DECLINED
@@ -93,9 +98,9 @@ def _call_block(live: Live, module: Any, block: Any, args: tuple[Any, ...], kwar
     if live:
         settle(*live)  # The callee cannot see them.
     result = block.opened(module, *args, **kwargs)
-    items = result.items if type(result) is Several else (result,)
-    if type(x) is Normed and x.passage is not None and isinstance(items[0], Deferred):
-        items[0].passage = x.passage
+    items = result.source if type(result) is Several else (result,)
+    if type(x) is Normed and isinstance(items[0], Deferred) and items[0].passed is None:
+        items[0].passed = x.passed
     for hook in forward_hooks(module):  # They only capture, and read nothing while idle.
         hook(
             module,
@@ -121,7 +126,7 @@ def call_function(live: Live, function: Any, args: tuple[Any, ...], kwargs: dict
         return rotated(form, *args) or DECLINED
     if (
         len(args) == 1
-        and _is_waiting(args[0], Product, Cut)
+        and isinstance(args[0], (Product, Cut))
         and (found := function_activation(function, kwargs))
     ):
         return activate(live, found, functools.partial(function, **kwargs), args[0])
@@ -133,8 +138,8 @@ def call(live: Live, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call_function(live, callee, args, kwargs)
     is_simple = len(args) == 1 and not kwargs
     if isinstance(callee, DenseLayer):
-        dense = dense_now(callee) if is_simple else None
-        return DECLINED if dense is None else project(live, dense, args[0])
+        dense = as_dense(callee)
+        return DECLINED if isinstance(dense, str) or not is_simple else project(live, dense, args[0])
     block = getattr(type(callee), "_te_block", None)
     if block is not None:
         return DECLINED if block_obstacle(callee, block) else _call_block(live, callee, block, args, kwargs)
@@ -145,7 +150,7 @@ def call(live: Live, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         return args[0] if passes_input(callee) else DECLINED
     if isinstance(meaning, Activation):
         return activate(live, meaning, callee.forward, args[0])
-    return normalize(callee, meaning, args[0])
+    return Normed(args[0], callee, meaning)
 
 
 def add(live: Live, a: Any, b: Any, /) -> Any:
@@ -159,32 +164,35 @@ def add(live: Live, a: Any, b: Any, /) -> Any:
 
 def multiply(live: Live, a: Any, b: Any, /) -> Any:
     for x, other in ((a, b), (b, a)):
-        if _is_waiting(x, Activated) and _is_waiting(other, Product, Cut) and x.group is other.group:
+        if type(x) is Activated and isinstance(other, (Product, Cut)) and x.source.group is other.group:
             return Gated(x, other)
-        if isinstance(other, (int, float)) and _is_waiting(x, Product, Rearranged):
+        if isinstance(other, (int, float)) and isinstance(x, (Product, Rearranged)):
             return Rearranged(x, "mul", (other,))
     return DECLINED
 
 
 def multiply_in_place(live: Live, a: Any, b: Any, /) -> Any:
-    return (
-        DECLINED
-        if _may_be_aliased(live) or not _is_waiting(b, Product, Cut, Activated)
-        else multiply(live, a, b)
-    )
+    """Only a value that nothing else can have seen."""
+    is_unseen = isinstance(a, (Activated, Product)) and a.value is None and not _may_be_aliased(live)
+    return multiply(live, a, b) if is_unseen and isinstance(b, Deferred) else DECLINED
 
 
 def rearrange(live: Live, x: Any, method: str, /, *args: Any) -> Any:
-    if not isinstance(x, (Product, Cut, Normed, Rearranged)) or x.value is not None or x.depth >= _DEEPEST:
+    if not isinstance(x, (Product, Cut, Normed, Rearranged)) or x.value is not None:
         return DECLINED
     for each in args:
         if isinstance(each, (torch.dtype, Tensor)):
             return DECLINED
-    return Rearranged(x, method, args)
+    return Rearranged(x, method, args, args in SWAPS.get(method, ()))
+
+
+def _cut(x: Product, begin: int, end: int) -> Cut:
+    x.group.spans += ((begin, end),)
+    return Cut(x, x.group, (begin, end))
 
 
 def _lone_width(x: Any) -> int | None:
-    is_lone = _is_waiting(x, Product) and len(x.group.layers) == 1 and x.group.outputs is None
+    is_lone = type(x) is Product and len(x.group.layers) == 1 and x.group.outputs is None
     return x.group.layers[0].width if is_lone else None
 
 
@@ -215,12 +223,12 @@ def cut(live: Live, x: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
         or sum(sizes) != width
     ):  # noqa: C419
         return DECLINED
-    return Several(tuple([Cut(x, (sum(sizes[:i]), sum(sizes[: i + 1]))) for i in range(len(sizes))]))
+    return Several(tuple([_cut(x, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]))
 
 
 def item(live: Live, x: Any, index: Any, /) -> Any:
-    if _is_waiting(x, Several) and isinstance(index, int):
-        return x.items[index]
+    if type(x) is Several and isinstance(index, int):
+        return (x.source if x.value is None else x.value)[index]
     width = _lone_width(x)
     if width is None or not (isinstance(index, tuple) and len(index) == 2 and index[0] is Ellipsis):
         return DECLINED
@@ -229,7 +237,7 @@ def item(live: Live, x: Any, index: Any, /) -> Any:
     begin = 0 if index[1].start is None else index[1].start
     end = width if index[1].stop is None else index[1].stop
     fits = isinstance(begin, int) and isinstance(end, int) and 0 <= begin < end <= width
-    return Cut(x, (begin, end)) if fits else DECLINED
+    return _cut(x, begin, end) if fits else DECLINED
 
 
 def pack(live: Live, /, *items: Any) -> Any:
@@ -241,5 +249,5 @@ def pack(live: Live, /, *items: Any) -> Any:
 
 def unpack(live: Live, x: Any, /) -> Any:
     if type(x) is Several:
-        return x.items if x.value is None else x.value
+        return x.source if x.value is None else x.value
     return x if type(x) is tuple else DECLINED

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from .inert import INERT_BUILTINS, OPERATIONS, operation
+from .inert import INERT_BUILTINS, OPERATIONS, constant, operation
 from .lowering import Lowering
 from .source import definition_of, nested_code
 from .steps import Attempt, Branch, Loop, Names, Opaque, Plain, Step, reads
@@ -21,12 +21,8 @@ class Program(NamedTuple):
     """It holds no function, so that caching it keeps no class alive."""
 
     definition: ast.FunctionDef
+    input_name: str  # The one parameter that may be deferred.
     steps: list[Step]
-
-    @property
-    def input_name(self) -> str:
-        """The one parameter that may be deferred."""
-        return self.definition.args.args[1].arg
 
 
 _programs: weakref.WeakKeyDictionary[FunctionType, tuple[object, Program | str]] = weakref.WeakKeyDictionary()
@@ -63,7 +59,7 @@ def _read(function: FunctionType) -> Program | str:
     }
     variables = frozenset({*code.co_varnames, *stored} - set(code.co_cellvars))
     builtins = INERT_BUILTINS - variables - function.__globals__.keys()
-    return Program(definition, Lowering(definition, variables, builtins).steps)
+    return Program(definition, code.co_varnames[1], Lowering(definition, variables, builtins).steps)
 
 
 def program_of(forward: object) -> Program | str:
@@ -96,8 +92,7 @@ def needed_if_declined(step: Attempt) -> Names:
 
 def _attempt(step: Attempt) -> list[ast.stmt]:
     target = [ast.Name(step.target, ast.Store())]
-    declined = ast.Attribute(ast.Name(OPERATIONS, ast.Load()), "DECLINED", ast.Load())
-    test = ast.Compare(ast.Name(step.target, ast.Load()), [ast.Is()], [declined])
+    test = ast.Compare(ast.Name(step.target, ast.Load()), [ast.Is()], [constant("DECLINED")])
     fallback = [*settling(needed_if_declined(step)), ast.Assign(target, step.original)]  # type: ignore[arg-type]
     statements = [ast.Assign(target, attempt_call(step)), ast.If(test, fallback, [])]  # type: ignore[arg-type]
     return [ast.copy_location(each, step.original) for each in statements]

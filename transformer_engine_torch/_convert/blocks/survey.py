@@ -16,7 +16,7 @@ from ..proofs.norms import NormForm
 from ..proofs.rotaries import RotaryForm
 from . import operations
 from .callees import Dense
-from .deferred import Deferred, computed, settle
+from .deferred import Deferred, Normed, computed, settle
 from .heads import rotated
 from .operations import DECLINED, Live
 from .placeholder import Fusion, Placeholder
@@ -114,7 +114,7 @@ class Survey(ABC):
         if isinstance(role, Activation):
             return operations.activate(live, role, callee, args[0])
         if isinstance(role, NormForm):
-            return operations.normalize(callee, role, args[0])
+            return Normed(args[0], callee, role)
         return args[0] if role is PASSES_INPUT else DECLINED
 
     def _call_function(self, live: Live, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -131,7 +131,7 @@ class Survey(ABC):
         for each in (*fusion.layers, *fusion.absorbed, *gates):
             if id(each) in self._calls:
                 yield self._calls[id(each)][1:]
-        if any("residual" in each or each == "rotary" for each in fusion.features):
+        if {"residual", "rotary"} & set(fusion.features):
             yield None, self.stack
 
     def _record(self, fusion: Fusion) -> None:

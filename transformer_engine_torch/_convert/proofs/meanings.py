@@ -23,22 +23,18 @@ _CONSTANTS = (type(None), bool, int, str, *FUNCTIONS)
 _TENSOR, _SHAPE = "tensor", "shape"  # These begin the settings that stand for one, before its sizes.
 _MOST_PROOFS = 256
 
-_readings: weakref.WeakKeyDictionary[Any, tuple[Reading, object]] = weakref.WeakKeyDictionary()
+_readings: weakref.WeakKeyDictionary[Any, Reading] = weakref.WeakKeyDictionary()
 
 
-def _reading(subject: Any) -> Reading:
-    """Of a class's `forward`, or of a function."""
-    cls = subject if isinstance(subject, type) else None
-    function = subject if cls is None else written_forward(cls)
-    code = getattr(function, "__code__", None)
-    reading, read_code = _readings.get(subject, (None, None))
-    if reading is None or read_code is not code or not reading.is_current(cls):
-        reading = Reading()
-        if cls is not None and isinstance(function, FunctionType):
-            reading.add_function(function, cls)
-        else:
-            reading.add_value(function)
-        _readings[subject] = reading, code
+def _read_class(cls: Any) -> Reading:
+    """A class that `convert` derived also depends on the `forward` of its original."""
+    reading, forward = Reading(), written_forward(cls)
+    if isinstance(forward, FunctionType):
+        reading.add_function(forward, cls)
+        reading.methods["forward"] = cls.forward.__code__
+        reading.original = None if forward is cls.forward else (cls._te_original, forward.__code__)
+    else:
+        reading.is_pure = False
     return reading
 
 
@@ -52,7 +48,11 @@ def _remember(reading: Reading, key: Any, proof: Any) -> Any:
 def _setting(value: Any) -> Any:
     """A value as part of a key. NotImplemented if code that reads it cannot be proved."""
     if isinstance(value, Tensor):
-        return NotImplemented if nn.parameter.is_lazy(value) else (_TENSOR, *value.shape)
+        return (
+            NotImplemented
+            if isinstance(value, nn.parameter.UninitializedTensorMixin)
+            else (_TENSOR, *value.shape)
+        )
     if isinstance(value, float):
         if not torch.compiler.is_dynamo_compiling():
             return value
@@ -89,13 +89,15 @@ def _prove_module(cls: type, reading: Reading, settings: dict[str, Any]) -> Acti
 
 @constant_when_compiled
 def _members(cls: type) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-    reading = _reading(cls)
+    reading = _readings.get(cls)
+    if reading is None or not reading.is_current(cls):
+        reading = _readings[cls] = _read_class(cls)
     return (tuple(reading.attributes), tuple(reading.methods)) if reading.is_pure else None
 
 
 @constant_when_compiled
 def _module_meaning(cls: type, settings: tuple[Any, ...]) -> Activation | NormForm | None:
-    reading = _readings[cls][0]
+    reading = _readings[cls]
     if settings in reading.proofs:
         return reading.proofs[settings]
     named = dict(zip(reading.attributes, settings, strict=True))
@@ -108,7 +110,7 @@ def module_meaning(module: nn.Module) -> Activation | NormForm | None:
     if members is None:
         return None
     for name in members[1]:
-        if name in module.__dict__:
+        if name in module.__dict__ and name != "forward":  # A wrapper of that one is like a hook.
             return None
     settings = []
     for name in members[0]:
@@ -122,7 +124,11 @@ def module_meaning(module: nn.Module) -> Activation | NormForm | None:
 def _function_meaning(
     function: Callable[..., Any], keywords: tuple[tuple[str, Any], ...], table_axes: int
 ) -> Any:
-    reading, key = _reading(function), (keywords, table_axes)
+    reading, key = _readings.get(function), (keywords, table_axes)
+    if reading is None or reading.code is not getattr(function, "__code__", None) or not reading.is_current():
+        reading = _readings[function] = Reading()
+        reading.add_value(function)
+        reading.code = getattr(function, "__code__", None)
     if key in reading.proofs or not reading.is_pure:
         return reading.proofs.get(key)
     bound = functools.partial(function, **dict(keywords))

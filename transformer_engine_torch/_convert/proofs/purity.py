@@ -47,6 +47,8 @@ class Reading:
         self.is_pure = True
         self.attributes: list[str] = []  # Of the module, other than its methods.
         self.methods: dict[str, CodeType | None] = {}
+        self.original: tuple[Any, CodeType] | None = None  # A base class, and its `forward`.
+        self.code: CodeType | None = None  # Of a function that is read by itself.
         self.steps: set[str] = set()
         self.numbers: set[float] = set()
         self.globals: list[tuple[dict[str, Any], str, object]] = []
@@ -60,7 +62,9 @@ class Reading:
         for name, code in self.methods.items():
             if getattr(getattr(cls, name, None), "__code__", None) is not code:
                 return False
-        return True
+        return (
+            self.original is None or getattr(self.original[0].forward, "__code__", None) is self.original[1]
+        )
 
     def add_value(self, value: object) -> None:
         if isinstance(value, float):

@@ -1,0 +1,189 @@
+"""Checks `te.convert` on every causal model type of transformers, and writes the table in docs/models.md.
+
+Each is built small. With FP8 switched off, it must match the original to rounding error, fused or not.
+"""
+
+import argparse
+import contextlib
+import copy
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import transformer_engine_torch as te
+
+TABLE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
+EXACT = te.FormatRecipe(None, None, None)
+TOLERANCE = 1e-3
+VOCABULARY, MOST_PARAMETERS = 128, 40_000_000
+
+# Each value, and the names that configs have for it.
+_SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    96: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim d_inner "
+    "dense_intermediate_size intermediate_size_mlp shared_intermediate_size",
+    64: "hidden_size d_model n_embd emb_dim d_embed embedding_size word_embed_proj_dim lru_width",
+    32: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size q_lora_rank kv_lora_rank",
+    16: "head_dim v_head_dim global_head_dim kv_channels linear_key_head_dim linear_value_head_dim mamba_d_state "
+    "mamba_d_head mamba_head_dim mamba_chunk_size chunk_size ssm_state_size state_size",
+    8: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_n_heads mamba_num_heads",
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts num_experts_per_tok moe_topk moe_k "
+    "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers linear_num_value_heads",
+    2: "num_key_value_heads linear_num_key_heads",
+    1: "n_group topk_group first_k_dense_replace mamba_n_groups n_groups",
+}
+SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+_FEATURES = ("multi_linear", "mlp", "norm", "rotary", "residual")
+
+
+class Row(NamedTuple):
+    model_type: str
+    layers: str
+    fused: list[str]
+    error: float
+
+
+def _shrunk(defaults: dict[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for name, value in defaults.items():
+        if name in SIZES and (isinstance(value, int) or name in ("num_key_value_heads", "head_dim")):
+            changes[name] = SIZES[name]
+        elif name.endswith("_token_id") and isinstance(value, int) and value >= VOCABULARY:
+            changes[name] = 1
+        elif ("drop" in name or "jitter" in name) and isinstance(value, float):
+            changes[name] = 0.0
+        elif name.endswith("_config") and isinstance(value, dict):
+            kept = {key: each for key, each in value.items() if not key.endswith("layer_types")}
+            changes[name] = kept | _shrunk(value)
+    if "kv_lora_rank" in defaults:
+        changes |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in changes else {})
+    return changes | ({"is_decoder": True} if "is_decoder" in defaults else {})
+
+
+def _configs(model_type: str) -> Iterator[Any]:
+    """Some configs compute their head size, and some have one list entry for each layer."""
+    changes = _shrunk(transformers.AutoConfig.for_model(model_type).to_dict())
+    for left_out in ((), ("head_dim",), ("num_hidden_layers",), ("num_key_value_heads", "head_dim")):
+        with contextlib.suppress(Exception):
+            yield transformers.AutoConfig.for_model(
+                model_type, **{name: each for name, each in changes.items() if name not in left_out}
+            )
+
+
+def results(model: Any, ids: Tensor) -> list[Tensor]:
+    """The logits, and every gradient in one vector."""
+    model.zero_grad()
+    torch.manual_seed(0)
+    logits = model(input_ids=ids, use_cache=False).logits
+    (logits * torch.randn(logits.shape, device=logits.device)).sum().backward()
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    return [logits.detach(), torch.cat([each.flatten() for each in gradients])]
+
+
+def small_model(model_type: str, ids: Tensor) -> nn.Module | None:
+    """None unless the original builds and runs. No parameter is left at one or zero, which would hide it."""
+    with contextlib.suppress(Exception):
+        for config in _configs(model_type):
+            with contextlib.suppress(Exception):
+                with torch.device("meta"):
+                    size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+                if size > MOST_PARAMETERS:
+                    continue
+                torch.manual_seed(0)
+                model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+                for each in model.parameters():
+                    each.data += 0.1 * torch.randn_like(each) if each.dim() == 1 else 0
+                if all(each.isfinite().all() for each in results(model.to(ids.device), ids)):
+                    return model
+    return None
+
+
+def _generated(model: Any, ids: Tensor) -> Tensor:
+    options = {
+        "min_new_tokens": 2,
+        "max_new_tokens": 2,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    return (
+        model.eval().generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options).logits[1]
+    )
+
+
+def check(model_type: str, device: str = "cpu") -> Row | None:
+    """None for a type that does not build small."""
+    ids = torch.randint(3, VOCABULARY, (2, 11), generator=torch.Generator().manual_seed(0)).to(device)
+    model = small_model(model_type, ids)
+    if model is None:
+        return None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "te.convert converted nothing")
+        converted = te.convert(copy.deepcopy(model), EXACT, min_features=1)
+    report = te.report(converted)
+    pairs = list(zip(results(converted, ids), results(model, ids), strict=True))
+    expected = None
+    with contextlib.suppress(Exception):  # Not every original generates.
+        expected = _generated(model, ids)
+    pairs += [] if expected is None else [(_generated(converted, ids), expected)]
+    error = max(float((a - b).norm() / b.norm()) for a, b in pairs)
+    said = " ".join(
+        each.reason.partition("runs as")[2] if "unfused" in each.reason else each.reason for each in report
+    )
+    layers = f"{sum(each.converted for each in report)} of {len(report)}"
+    return Row(model_type, layers, [each for each in _FEATURES if each in said], error)
+
+
+def _document(rows: list[Row], unbuilt: list[str]) -> str:
+    lines = [
+        "# Models",
+        "",
+        f"What `te.convert` does to each causal model type of transformers {transformers.__version__}. "
+        "`python qa/check_models.py` writes this page.",
+        "",
+        "Each model is built small and in float32, and converted with `min_features=1` and FP8 switched off. Its",
+        f"logits, gradients and generated logits then match the original's to a relative error under {TOLERANCE}.",
+        "A mark means that at least one layer gets that [fusion](convert.md#fusions); `te.report` says which.",
+        "",
+        "| Model type | Layers converted | Merged projections | MLP or experts | Norm | Rotary | Residual |",
+        "|---|---|---|---|---|---|---|",
+    ]
+    for row in rows:
+        marks = ["yes" if each in row.fused else "" for each in _FEATURES]
+        lines.append(f"| {' | '.join([row.model_type, row.layers, *marks])} |")
+    unchecked = f"Not checked, because the original does not run from a small config: {', '.join(unbuilt)}."
+    return "\n".join([*lines, "", unchecked, ""])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="check only these, and leave the table alone")
+    chosen = parser.parse_args().types
+    transformers.logging.set_verbosity_error()
+    rows, unbuilt, failed = [], [], []
+    for model_type in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        try:
+            row = check(model_type)
+        except Exception as error:
+            print(model_type, repr(error), flush=True)
+            failed.append(model_type)
+            continue
+        print(row or f"{model_type} does not build", flush=True)
+        rows += [row] if row else []
+        unbuilt += [] if row else [model_type]
+        failed += [model_type] if row and not row.error < TOLERANCE else []
+    if failed:
+        sys.exit(f"These differ once converted: {', '.join(failed)}")
+    if not chosen:
+        TABLE.write_text(_document(rows, unbuilt))
+
+
+if __name__ == "__main__":
+    main()
