@@ -41,6 +41,20 @@ _SIZES = {
     1: "n_group topk_group first_k_dense_replace mamba_n_groups n_groups",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_shared_experts": 1}
+_PARTICULARS: dict[str, dict[str, Any]] = {
+    "deepseek_v2": _EXPERTS,
+    "dots1": _EXPERTS,
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "kimi_linear": {"num_experts_per_token": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 16},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 _FEATURES = ("multi_linear", "mlp", "norm", "rotary", "residual")
 
 
@@ -70,7 +84,9 @@ def _shrunk(defaults: dict[str, Any]) -> dict[str, Any]:
 
 def _configs(model_type: str) -> Iterator[Any]:
     """Some configs compute their head size, and some have one list entry for each layer."""
-    changes = _shrunk(transformers.AutoConfig.for_model(model_type).to_dict())
+    changes = _shrunk(transformers.AutoConfig.for_model(model_type).to_dict()) | _PARTICULARS.get(
+        model_type, {}
+    )
     for left_out in ((), ("head_dim",), ("num_hidden_layers",), ("num_key_value_heads", "head_dim")):
         with contextlib.suppress(Exception):
             yield transformers.AutoConfig.for_model(
@@ -101,7 +117,7 @@ def small_model(model_type: str, ids: Tensor) -> nn.Module | None:
                 model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
                 for each in model.parameters():
                     each.data += 0.1 * torch.randn_like(each) if each.dim() == 1 else 0
-                if all(each.isfinite().all() for each in results(model.to(ids.device), ids)):
+                if all(each.isfinite().all() for each in results(copy.deepcopy(model.to(ids.device)), ids)):
                     return model
     return None
 

@@ -15,6 +15,11 @@ def test_a_step_keeps_to_its_python_calls(device, name):
     assert 0 < counts.python_calls(ours) <= BUDGETS[f"Python calls, {name}"]
 
 
+def test_a_block_keeps_to_its_autograd_nodes(device):
+    name = "Autograd nodes, Llama block"
+    assert 0 < host.counts(device)[name] <= BUDGETS[name]
+
+
 def test_nodes_are_counted_once_and_leaves_not_at_all():
     doubled = torch.ones(1, requires_grad=True) * 2
     assert counts.autograd_nodes(doubled.sin() + doubled) == 3

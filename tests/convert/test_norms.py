@@ -1,4 +1,4 @@
-"""RMS norms that `convert` runs as one kernel."""
+"""Written-out norms that `convert` runs as one kernel."""
 
 import copy
 import pickle
@@ -7,10 +7,9 @@ import pytest
 import torch
 from common import FLOATS, assert_same_bits, leaf, relative_error, step, uneven
 from torch import nn
-from torch.nn import functional
 
 import transformer_engine_torch as te
-from transformer_engine_torch._convert import norms
+from transformer_engine_torch._convert.blocks import deferred
 
 WIDTH = 48
 
@@ -71,17 +70,102 @@ class Logging(Norm):
         return (wide * (wide.pow(2).mean(-1, keepdim=True) + self.eps).rsqrt()).type_as(x) * self.weight
 
 
+class Centred(Norm):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self, x):
+        centred = x - x.mean(-1, keepdim=True)
+        return self.offset + self.weight * centred / torch.sqrt(centred.pow(2).mean(-1, keepdim=True) + 1e-3)
+
+
+class Unbiased(Centred):
+    def forward(self, x):
+        return (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + self.eps).rsqrt() * self.weight
+
+
+class InAMethod(Norm):
+    def unit(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+
+    def forward(self, x):
+        return (self.unit(x.float()) * self.weight.float()).type_as(x)
+
+
+class SecondAxis(InAMethod):
+    def unit(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + self.eps)
+
+
+class Detached(InAMethod):
+    def unit(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps).detach()
+
+
+class Clamped(InAMethod):
+    def unit(self, x):
+        return (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)).clamp(-100, 100)
+
+
+class OnlyInTraining(InAMethod):
+    def forward(self, x):
+        return (self.unit(x.float()) * self.weight).type_as(x) if self.training else x
+
+
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """Fuses on the CPU too, and lists the calls of torch's kernel."""
-    calls, kernel = [], functional.rms_norm
-    monkeypatch.setattr(norms, "FUSING_DEVICES", ("cpu", "cuda"))
-    monkeypatch.setattr(functional, "rms_norm", lambda *arguments: calls.append(1) or kernel(*arguments))
+    calls, kernel = [], deferred.normalize
+    monkeypatch.setattr(deferred, "normalize", lambda *arguments: calls.append(1) or kernel(*arguments))
     return calls
 
 
 def converted(norm, **options):
-    return te.convert(nn.Sequential(norm, nn.Linear(WIDTH, WIDTH)), min_features=0, **options)
+    return te.convert(nn.ModuleList([norm, nn.Linear(WIDTH, WIDTH)]), min_features=0, **options)
+
+
+@pytest.mark.parametrize("cls", [Norm, RoundedLast, OnePlusWeight, Centred, InAMethod])
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+)
+def test_each_formula_keeps_its_values_and_its_dtype(device, kernel_calls, cls, dtypes):
+    plain = cls().to(device, dtypes[1])
+    norm, x = converted(copy.deepcopy(plain))[0], leaf((3, 17, WIDTH), device, dtypes[0])
+    dy = torch.randn_like(plain(x))
+    results = [step(lambda: each(x), [x, *each.parameters()], dy) for each in (norm, plain)]  # noqa: B023
+    assert len(kernel_calls) == 1
+    for result, wanted in zip(*results, strict=True):
+        assert result.dtype == wanted.dtype
+        assert relative_error(result, wanted.double()) < (1e-2 if torch.bfloat16 in dtypes else 1e-5)
+
+
+def test_later_changes_are_followed(monkeypatch):
+    plain, x = InAMethod(), uneven((9, WIDTH), "cpu")
+    model = converted(copy.deepcopy(plain))
+    changes = [
+        (lambda norm: setattr(norm, "eps", 0.5), True),
+        (lambda norm: setattr(norm, "weight", nn.Parameter(torch.linspace(1, 2, WIDTH))), True),
+        (lambda norm: setattr(norm, "unit", torch.sin), False),
+        (lambda norm: delattr(norm, "unit"), True),
+        (lambda norm: monkeypatch.setattr(torch, "rsqrt", torch.tanh), False),
+        (lambda norm: monkeypatch.undo(), True),
+        (lambda norm: monkeypatch.setattr(InAMethod, "unit", SecondAxis.unit), False),
+        (lambda norm: monkeypatch.setattr(InAMethod, "forward", RoundedLast.forward), True),
+        (lambda norm: monkeypatch.setattr(InAMethod, "forward", OtherAxis.forward), False),
+    ]
+    for change, stays_fused in changes:
+        for norm in plain, model[0]:
+            change(norm)
+        torch.testing.assert_close(model[0](x), plain(x))
+        assert te.report(model).fused_norms == ("0",) * stays_fused
+
+
+def test_proving_draws_no_random_numbers_and_ignores_the_callers_modes():
+    norm, state = type("Fresh", (Norm,), {})(), torch.get_rng_state()
+    layers = nn.ModuleList([norm, nn.Linear(WIDTH, WIDTH, device="meta")])
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+        assert te.report(te.convert(layers, min_features=0)).fused_norms == ("0",)
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -99,7 +183,21 @@ def test_a_fused_norm_is_within_one_rounding_of_float64(device, kernel_calls, cl
         assert relative_error(result, wanted) < max(torch.finfo(dtype).eps / 2, 1e-6)
 
 
-@pytest.mark.parametrize("cls", [OtherAxis, EpsilonOutside, OnePlusWeight, NeverRounded, InPlace, Logging])
+@pytest.mark.parametrize(
+    "cls",
+    [
+        OtherAxis,
+        EpsilonOutside,
+        NeverRounded,
+        InPlace,
+        Logging,
+        Unbiased,
+        SecondAxis,
+        Detached,
+        Clamped,
+        OnlyInTraining,
+    ],
+)
 def test_any_other_formula_is_left_alone(cls):
     model = converted(cls())
     assert type(model[0]) is cls
@@ -109,7 +207,7 @@ def test_any_other_formula_is_left_alone(cls):
 def test_calls_that_the_kernel_would_change_run_as_written(device, kernel_calls):
     plain = Norm().to(device)
     norm = converted(copy.deepcopy(plain))[0]
-    for x in uneven((5, WIDTH), device, torch.bfloat16), uneven((5, 1), device), uneven((0, WIDTH), device):
+    for x in uneven((5, WIDTH), device, torch.float64), uneven((5, 1), device), uneven((0, WIDTH), device):
         assert_same_bits(norm(x), plain(x))
     x = uneven((5, WIDTH), device)
     assert_same_bits(norm(x=x), plain(x))
@@ -124,16 +222,11 @@ def test_autocast_keeps_the_output_dtype(device, kernel_calls):
     assert len(kernel_calls) == 2
 
 
-def test_on_the_cpu_the_bits_stay():
-    plain, x = Norm().bfloat16(), uneven((9, WIDTH), "cpu", torch.bfloat16)
-    assert_same_bits(converted(copy.deepcopy(plain))[0](x), plain(x))
-
-
 def test_only_norms_beside_converted_layers_are_fused():
     model = nn.Sequential(*(nn.Sequential(Norm(), nn.Linear(WIDTH, WIDTH)) for _ in range(2)), Norm())
     te.convert(model, filter_fn=lambda module, name: name == "1.1")
     assert te.report(model).fused_norms == ("1.0", "2")
-    assert "RMS norms fused on CUDA: 2" in str(te.report(model))
+    assert "norms that run as one kernel: 2" in str(te.report(model))
 
 
 def test_fusing_survives_copying_and_can_be_undone():
@@ -149,14 +242,14 @@ def test_fusing_survives_copying_and_can_be_undone():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_neighbour_is_passed_over():
     scripted = torch.jit.script(nn.Sequential(Norm(), nn.Linear(WIDTH, WIDTH)))
-    model, x = converted(scripted), torch.randn(3, WIDTH)
+    model, x = nn.Sequential(scripted, nn.Linear(WIDTH, WIDTH)), torch.randn(3, WIDTH)
+    te.convert(model, min_features=0)
     assert [(layer.name, layer.converted) for layer in te.report(model)] == [("1", True)]
     assert not torch.equal(model(x), te.revert(model)(x))
 
 
 @pytest.mark.heavy
-def test_a_fused_norm_compiles_whole(device, monkeypatch):
-    monkeypatch.setattr(norms, "FUSING_DEVICES", (device,))
+def test_a_fused_norm_compiles_whole(device):
     torch.compiler.reset()
     norm = converted(Norm()).to(device)[0]
     compiled = torch.compile(norm, fullgraph=True, backend="aot_eager")

@@ -105,7 +105,8 @@ def test_moe_mlp(device, recipe, activation):
     for index, shape in enumerate(
         [(300, 136, 256, 4, 2), (90, 50, 200, 8, 3), (1, 64, 72, 16, 4), (0, 16, 8, 2, 1)]
     ):
-        check_moe(*moe_operands(*shape, device, FLOATS[(index + 1) % 3]), recipe, activation)
+        dtype = FLOATS[(index + 1) % (2 if activation == "relu2" else 3)]  # Its cubes overflow float16.
+        check_moe(*moe_operands(*shape, device, dtype), recipe, activation)
 
 
 @every_recipe

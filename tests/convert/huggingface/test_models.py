@@ -107,8 +107,8 @@ def test_loss_and_gradients_track_and_revert_is_exact(device, family):
 @pytest.mark.parametrize(
     ("family", "recipe", "reason"),
     [
-        ("llama", te.Float8CurrentScaling(), "fused: gated_mlp"),
-        ("gpt2", te.Float8CurrentScaling(), ""),
+        ("llama", te.Float8CurrentScaling(), "fused: gated_mlp with norm, residual"),
+        ("gpt2", te.Float8CurrentScaling(), "fused: mlp with norm, residual"),
         ("qwen3_moe", te.Float8BlockScaling(), "fused: moe_mlp"),
         ("mixtral", te.Float8BlockScaling(), "fused: moe_mlp"),
         ("gpt_oss", te.Float8BlockScaling(), "unfused: the experts have biases"),
@@ -120,24 +120,38 @@ def test_default_recipes_and_paths(family, recipe, reason):
 
 
 @pytest.mark.parametrize(
-    "act", ["silu", "swish", "gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu", "relu"]
+    "act",
+    [
+        "silu",
+        "swish",
+        "gelu_pytorch_tanh",
+        "gelu_new",
+        "gelu_fast",
+        "gelu_accurate",
+        "gelu",
+        "quick_gelu",
+        "relu",
+        "relu2",
+        "mish",
+        "gelu_10",
+    ],
 )
 def test_activations(act):
     model, ids = build("llama", hidden_act=act), tokens()
     expected = step(convert(model, fuse=False), ids)
     assert error(step(convert(model), ids)[1], expected[1]) < 0.1
-    assert last_reason(model).startswith("unfused" if act in ("gelu", "relu") else "fused")
+    assert last_reason(model).startswith("unfused" if act in ("mish", "gelu_10") else "fused")
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
-def test_delayed_scaling_falls_back_and_says_so(device, family):
-    model, ids = build_steady(family, device), tokens(device)
+@pytest.mark.parametrize("recipe", [te.DelayedScaling(), te.FormatRecipe(*[te.Format(block=(128, 128))] * 3)])
+def test_experts_fall_back_from_a_recipe_and_say_so(device, recipe):
+    model, ids = build_steady("mixtral", device), tokens(device)
     expected = step(model, ids)
-    layer = te.report(convert(model, te.DelayedScaling()))[-2]
+    layer = te.report(convert(model, recipe))[-2]
     assert layer.recipe == te.Float8CurrentScaling()
-    assert "DelayedScaling" in layer.reason
+    assert type(recipe).__name__ in layer.reason
     assert_tracks(step(model, ids), expected)
-    assert "DelayedScaling" not in last_reason(convert(model))
+    assert type(recipe).__name__ not in last_reason(convert(model))
 
 
 def test_a_model_that_shares_the_config_is_untouched():
@@ -341,8 +355,8 @@ def test_lora(device, family, converts_first):
     assert_tracks(step(model, ids), expected)
     assert all(layer.converted for layer in te.report(model) if layer.name.endswith("base_layer"))
     if family == "llama":
-        assert last_reason(model) == "unfused: up_proj is wrapped or subclassed"
-        assert last_reason(model.merge_and_unload()) == "fused: gated_mlp"
+        assert last_reason(model) == "unfused: up_proj is wrapped by an adapter; runs as linear with residual"
+        assert last_reason(model.merge_and_unload()) == "fused: gated_mlp with norm, residual"
 
 
 def test_lora_on_expert_weights_and_on_the_head():
@@ -394,7 +408,7 @@ def test_fullgraph_compile_with_changing_token_counts(device, family):
         assert_tracks(step(model, ids, compiled), step(model, ids))
     # Static, then dynamic; on the GPU, attention may also specialise on whether the length is aligned.
     assert counter.frame_count <= (3 if device == "cuda" else 2)
-    operator = {"llama": "mlp_forward", "gpt2": "linear_forward", "qwen3_moe": "experts_forward"}.get(
+    operator = {"llama": "rotate", "gpt2": "sublayer_forward", "qwen3_moe": "experts_forward"}.get(
         family, "route_top_k"
     )
     assert f"_te.{operator}" in counter.graphs[0].print_readable(print_output=False)

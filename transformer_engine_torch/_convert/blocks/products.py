@@ -62,16 +62,16 @@ class Group:
         x = computed(x) if isinstance(x, Deferred) else x
         if type(x) is Placeholder:
             return self._rehearse(x, normed, hidden, residual, widths)
-        operands = normed and normed.operands(x)
-        if normed and not operands:
-            x, normed = computed(normed), None
-        if residual is not None and not suits_residual(residual, x, own.width):
+        operands = None if normed is None else normed.operands(x)
+        if normed is not None and operands is None:
+            x = computed(normed)
+        if residual is not None and not (type(x) in PLAIN and suits_residual(residual, x, own.width)):
             return None
-        is_alone = not (normed or hidden or widths or len(self.layers) > 1 or residual is not None)
-        if is_alone or type(x) not in PLAIN:
-            return None if residual is not None else self._run_apart(widths)
-        outputs = self._launch(x, operands[0] if operands else NO_NORM, hidden, residual, widths)
-        if normed and residual is None:
+        is_bare = operands is None and hidden is None and widths is None and residual is None
+        if (is_bare and len(self.layers) == 1) or type(x) not in PLAIN:
+            return self._run_apart(widths)
+        outputs = self._launch(x, NO_NORM if operands is None else operands[0], hidden, residual, widths)
+        if normed is not None and operands is not None and residual is None:
             normed.passed = x, outputs[-1]
         return outputs
 
@@ -85,10 +85,10 @@ class Group:
         recipe, history, down_history = own.recipe, None, None
         if isinstance(recipe, DelayedScaling):
             history = history_of(layers[0].layer, recipe, x.device)
-            down_history = hidden and history_of(own.layer, recipe, x.device)
+            down_history = None if hidden is None else history_of(own.layer, recipe, x.device)
         down = NO_DOWN if hidden is None else Down(*hidden[:2], own.weight, own.bias, down_history)
         _, _, _, weights, biases = zip(*layers, strict=True)
-        passes_x = norm is not NO_NORM and residual is None
+        passes_x = norm.kind != NO_NORM.kind and residual is None
         return run_sublayer(recipe, x, norm, weights, biases, residual, down, history, None, widths, passes_x)
 
     def _rehearse(
