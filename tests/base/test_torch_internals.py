@@ -89,6 +89,14 @@ def test_every_kind_of_hook_is_seen(kind):
             assert internals.is_hooked(module)
 
 
+def test_a_forward_that_was_put_back_is_no_hook():
+    module = nn.Identity()
+    module.forward, original = print, module.forward
+    assert internals.is_hooked(module)
+    module.forward = original
+    assert not internals.is_hooked(module)
+
+
 def test_compiling_one_module_counts_as_a_hook():
     module = nn.Identity()
     module.compile(backend="eager")

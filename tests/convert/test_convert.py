@@ -324,10 +324,11 @@ def test_accelerate_hooks(converts_first):
     hooks = pytest.importorskip("accelerate.hooks")
     model, x = stack(), torch.randn(5, WIDTH)
     plain, expected = model(x), convert(copy.deepcopy(model))(x)
+    unfused = convert(copy.deepcopy(model), fuse=False)(x)
     for module in (convert(model) if converts_first else model).modules():
         hooks.add_hook_to_module(module, hooks.ModelHook())
-    torch.testing.assert_close(convert(model)(x), expected)
-    assert reasons(model)["3.w1"] == "unfused: w1 is hooked"
+    torch.testing.assert_close(convert(model)(x), unfused)
+    assert reasons(model)["3.w1"].startswith("unfused: w1 is hooked")
     assert torch.equal(te.revert(model)(x), plain)
     hooks.remove_hook_from_module(model, recurse=True)
     torch.testing.assert_close(convert(model)(x), expected)
@@ -408,6 +409,8 @@ def test_fully_shard(device, mesh, converts_first):
 
     model, x = stack(device), torch.randn(5, WIDTH, device=device)
     plain, reference = model(x), convert(copy.deepcopy(model))
+    for layer in reference[0], reference[2]:
+        layer.register_forward_hook(lambda *arguments: None)
     if converts_first:
         convert(model)
     for module in (model[0], model[2], model[3], model):

@@ -342,7 +342,8 @@ def reasons(model):
 
 def layer_nodes(model, device="cpu"):
     """How many of our products' nodes the autograd graph holds: fused ones, and those of lone layers."""
-    seen, pending = set(), [model(torch.randn(2, 6, WIDTH, device=device, requires_grad=True) * 1).grad_fn]
+    y = model(torch.randn(2, 6, WIDTH, device=device, requires_grad=True) * 1)
+    seen, pending = set(), [y.grad_fn]
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
@@ -378,7 +379,6 @@ def without_source(cls):
             Stepwise,
             InPlace,
             ExactGelu,
-            Scaled,
             Residual,
             Branching,
             Casting,
@@ -408,7 +408,7 @@ def test_mlps_fuse(device, make):
     [
         *(ChangedTwice, ChangedThroughAnAlias, Remembering, HiddenUsedTwice, UnusedInPlace, SetInOneBranch),
         *(Captured, WithoutGradient, Inheriting, LookingAtLocals, Dispatching),
-        *(JoinedUpFirst, Overlapping, CutAndWhole, CutAlongTokens),
+        *(Scaled, JoinedUpFirst, Overlapping, CutAndWhole, CutAlongTokens),
         *(Siblings, Interrupted, ChangingWeights, Parallel, AddingInPlace, Broadcasting, NormChanged),
         *(functools.partial(Mlp, act) for act in (nn.Tanh(), nn.ReLU6(), nn.LeakyReLU(1e-6), nn.Softmax(-1))),
         functools.partial(without_source, Branching),
@@ -513,7 +513,7 @@ def test_a_global_hook_sees_every_child():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda mlp: setattr(mlp, "up_proj", nn.Sequential(mlp.up_proj)), "up_proj was not converted"),
+        (lambda mlp: setattr(mlp, "up_proj", nn.Sequential(mlp.up_proj)), "up_proj is wrapped"),
         (lambda mlp: setattr(mlp, "act_fn", nn.Tanh()), "act_fn is not a known norm or activation"),
         (lambda mlp: setattr(mlp.up_proj, "forward", torch.sin), "up_proj is hooked"),
         (lambda mlp: setattr(mlp.up_proj, "recipe", te.Float8RowScaling()), "different recipes"),

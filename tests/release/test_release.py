@@ -1,6 +1,7 @@
 """What was written against, or stored by, an earlier release still works. store.py made the fixtures."""
 
 import copy
+import dataclasses
 import json
 from pathlib import Path
 
@@ -19,6 +20,7 @@ OWN_KINDS = ["linear", "subclass", "built", "delayed", "skipped", "mlp", "siblin
 HUGGINGFACE_KINDS = ["conv1d", "conv1d_delayed", "experts", "experts_unfused"]
 # In these, one product's last bits can move an element of the next one's operand to another FP8 code.
 CHAINED = {"skipped", "mlp", "siblings", "norm", "grouped", "experts", "experts_unfused"}
+FUSED_FURTHER = {"siblings", "norm"}  # The release had no note on these.
 
 
 def load(name):
@@ -44,10 +46,18 @@ def test_a_stored_model_gives_its_results_and_its_report(device, stored):
     model = stored["model"].to(device)
     if stored["kind"] == "delayed":  # `to` leaves a history behind, and the next call would start a new one.
         model._amax_history = model._amax_history.to(device)
-    assert te.report(model) == stored["report"]
-    assert str(te.report(model)) == str(stored["report"])
-    results = model_results(model, stored["x"].to(device))
-    assert_near(results, stored["results"], device, stored["kind"] in CHAINED)
+    report, results = te.report(model), model_results(model, stored["x"].to(device))
+    assert report.fused_norms == stored["report"].fused_norms
+    if stored["kind"] in FUSED_FURTHER:
+        report[:] = [dataclasses.replace(each, reason="") for each in report]
+    assert (report, str(report)) == (stored["report"], str(stored["report"]))
+    if stored["kind"] != "mlp":
+        assert_near(results, stored["results"], device, stored["kind"] in CHAINED)
+        return
+    # Gate and up share their scales, which gives other noise of the same size.
+    exact = model_results(stored["original"].double(), stored["x"].double())
+    for result, released, wanted in zip(results, stored["results"], exact, strict=True):
+        assert relative_error(result.cpu(), wanted) < 1.3 * relative_error(released, wanted)
 
 
 def test_a_stored_model_trains(device, stored):

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -80,6 +81,14 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+def is_class_forward(module: nn.Module, method: object) -> bool:
+    return (
+        isinstance(method, MethodType)
+        and method.__self__ is module
+        and method.__func__ is type(module).forward
+    )
+
+
 def is_hooked(module: nn.Module, by_forward_hooks: bool = True) -> bool:
     """Whether calling the module would run more than its class's `forward`."""
     return bool(
@@ -91,7 +100,7 @@ def is_hooked(module: nn.Module, by_forward_hooks: bool = True) -> bool:
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and not is_class_forward(module, module.__dict__["forward"]))
         or module._compiled_call_impl is not None
         or type(module).__call__ is not nn.Module.__call__
     )

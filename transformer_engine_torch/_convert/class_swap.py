@@ -13,6 +13,7 @@ from typing import Any, Generic
 
 from torch import nn
 
+from .._base.torch_internals import is_class_forward
 from .._distributed.fsdp import is_fully_sharded
 from .huggingface.conventions import WRAPPED_FORWARD, forward_slot, wraps_subclasses_only
 
@@ -76,14 +77,6 @@ def _rebased(cls: type, inner: type) -> type:
     return twins[0] if twins else type(cls.__name__, bases, dict(vars(cls)))
 
 
-def is_class_forward(module: nn.Module, method: object) -> bool:
-    return (
-        isinstance(method, MethodType)
-        and method.__self__ is module
-        and method.__func__ is type(module).forward
-    )
-
-
 def follows_class(module: nn.Module) -> bool:
     """Whether calling the module runs its class's `forward`, and will do so after `set_class`."""
     state, slot = vars(module), forward_slot(module)
@@ -130,8 +123,9 @@ def derived_class(kind: str, original: type) -> type:
 
     bases, attributes = BUILDERS[kind](original)
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    marks = {"_te_kind": kind, "_te_original": original, "__reduce_ex__": reduce}
+    marks = {"_te_kind": kind, "__reduce_ex__": reduce}
     derived: Any = type(original.__name__, bases, {**attributes, **names, **marks})
+    derived._te_original = original
     derived._te_forward = vars(derived).get("forward")  # As it stands once `__init_subclass__` has run.
     return derived
 

@@ -143,7 +143,9 @@ def test_activations(act):
     assert last_reason(model).startswith("unfused" if act in ("mish", "gelu_10") else "fused")
 
 
-@pytest.mark.parametrize("recipe", [te.DelayedScaling(), te.FormatRecipe(*[te.Format(block=(128, 128))] * 3)])
+@pytest.mark.parametrize(
+    "recipe", [te.DelayedScaling(), te.FormatRecipe(*[(te.Format(block=(128, 128)),) * 2] * 3)]
+)
 def test_experts_fall_back_from_a_recipe_and_say_so(device, recipe):
     model, ids = build_steady("mixtral", device), tokens(device)
     expected = step(model, ids)

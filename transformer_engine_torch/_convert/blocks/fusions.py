@@ -25,6 +25,9 @@ _SOME_ROTARY = RotaryForm(True, False, False)
 class _Possible(Survey):
     """As if every layer were converted, nothing hooked, patched or wrapped, and every formula known."""
 
+    def layer_in(self, module: nn.Module) -> nn.Module:
+        return adapted_layer(module) or module
+
     def code_of(self, module: nn.Module) -> Code | None:
         if block := getattr(type(module), "_te_block", None):
             return block.function, block.program
@@ -33,7 +36,7 @@ class _Possible(Survey):
         return None if isinstance(program, str) or chain is None else (chain[-1], program)
 
     def role_of(self, module: nn.Module) -> object:
-        layer = adapted_layer(module) or module
+        layer = self.layer_in(module)
         if id(layer) in self.widths:
             return Dense(layer, None, self.widths[id(layer)])
         if isinstance(module, (nn.Dropout, nn.Identity)):
@@ -51,6 +54,26 @@ class _Possible(Survey):
     def rotary_of(self, function: Any, keywords: dict[str, Any]) -> RotaryForm | None:
         takes_tables = {"cos", "sin"} <= set(function.__code__.co_varnames) or "rot" in function.__name__
         return super().rotary_of(function, keywords) or (_SOME_ROTARY if takes_tables else None)
+
+
+def _wrapped_layer(module: nn.Module) -> nn.Module | None:
+    """The layer inside an adapter, or the only child of a module that was not rewritten."""
+    children = list(module.children())
+    return adapted_layer(module) or (
+        children[0] if len(children) == 1 and not hasattr(module, "_te_block") else None
+    )
+
+
+class _Unwrapped(_Possible):
+    """As if any wrapper of one layer were gone too."""
+
+    def layer_in(self, module: nn.Module) -> nn.Module:
+        inner = _wrapped_layer(module)
+        return (
+            inner
+            if inner is not None and id(inner) in self.widths and id(module) not in self.widths
+            else module
+        )
 
 
 class _Actual(Survey):
@@ -97,8 +120,8 @@ class _Actual(Survey):
             return dense, dense if isinstance(dense, str) else ""
         if id(module) in self.widths:
             return None, "is not converted"
-        if adapted_layer(module):
-            return None, "is wrapped by an adapter"
+        if id(_wrapped_layer(module)) in self.widths:
+            return None, "is wrapped by an adapter" if adapted_layer(module) else "is wrapped"
         if block := getattr(type(module), "_te_block", None):
             return (block.function, block.program), block_obstacle(module, block)
         if self.holds_layers(module):
@@ -143,7 +166,7 @@ def possible_fusions(model: nn.Module, widths: dict[int, int]) -> Survey:
 
 def fusion_notes(model: nn.Module, widths: dict[int, int]) -> dict[int, str]:
     """By layer id, what it is fused with now, after what was given up and why."""
-    possible, actual = _Possible(model, widths), _Actual(model, widths)
+    possible, actual = _Unwrapped(model, widths), _Actual(model, widths)
     notes = {}
     for layer in widths:
         wanted, now = possible.outcomes[layer], str(actual.outcomes[layer])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor
-from ..._base.torch_internals import is_hooked
+from ..._base.torch_internals import is_class_forward, is_hooked
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.linear import grouped_linear
 from ..._functional.moe_mlp import moe_mlp
@@ -22,7 +22,7 @@ from ..._functional.routing import moe_unpermute
 from ..._functional.routing_autograd import permute_rows
 from ..._ops.routing import route_top_k
 from ...recipe import DelayedScaling, Recipe
-from ..class_swap import follows_class, is_class_forward
+from ..class_swap import follows_class
 from ..proofs.meanings import activation_of
 from ..rule import LayerRule
 

@@ -32,7 +32,7 @@ def _read_class(cls: Any) -> Reading:
     if isinstance(forward, FunctionType):
         reading.add_function(forward, cls)
         reading.methods["forward"] = cls.forward.__code__
-        reading.original = None if forward is cls.forward else (cls._te_original, forward.__code__)
+        reading.original = None if forward is cls.forward else forward.__code__
     else:
         reading.is_pure = False
     return reading

@@ -47,14 +47,14 @@ class Reading:
         self.is_pure = True
         self.attributes: list[str] = []  # Of the module, other than its methods.
         self.methods: dict[str, CodeType | None] = {}
-        self.original: tuple[Any, CodeType] | None = None  # A base class, and its `forward`.
+        self.original: CodeType | None = None  # Of the `forward` that a derived class stands in for.
         self.code: CodeType | None = None  # Of a function that is read by itself.
         self.steps: set[str] = set()
         self.numbers: set[float] = set()
         self.globals: list[tuple[dict[str, Any], str, object]] = []
         self.proofs: dict[Any, Any] = {}  # What the code was shown to compute, by its settings.
 
-    def is_current(self, cls: type | None = None) -> bool:
+    def is_current(self, cls: Any = None) -> bool:
         """False if something that was read has been patched since."""
         for namespace, name, value in self.globals:
             if namespace.get(name) is not value:
@@ -62,9 +62,7 @@ class Reading:
         for name, code in self.methods.items():
             if getattr(getattr(cls, name, None), "__code__", None) is not code:
                 return False
-        return (
-            self.original is None or getattr(self.original[0].forward, "__code__", None) is self.original[1]
-        )
+        return self.original is None or getattr(cls._te_original.forward, "__code__", None) is self.original
 
     def add_value(self, value: object) -> None:
         if isinstance(value, float):
