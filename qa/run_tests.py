@@ -32,7 +32,15 @@ class Tool(NamedTuple):
 
 
 # Whole models run torch's own Hopper kernels, which initcheck and racecheck misread as they do ours.
-MODELS = ["test_convert.py", "test_norms", "test_parents", "test_models", "test_finetune", "test_host_counts"]
+MODELS = [
+    "test_convert.py",
+    "test_norms",
+    "test_parents",
+    "test_models",
+    "test_blocks",
+    "test_finetune",
+    "test_host_counts",
+]
 # These tests copy saved buffers whole, and so the gaps in them that nothing writes or reads.
 COPY_GAPS = ["a_saving_hook_holds", "may_come_back_anywhere"]
 PORTABLE = {"TE_FP8_GEMM_ENGINE": "portable"}

@@ -46,6 +46,7 @@ inline te_layer layer_of(const std::vector<int64_t> &options) {
   layer.norm = static_cast<te_norm_kind>(next());
   layer.column_major = next() != 0;
   layer.down_column_major = next() != 0;
+  layer.keeps_x = next() != 0;
   layer.delayed = next() != 0;
   layer.margin = static_cast<int>(next());
   layer.most_recent = next() != 0;

@@ -40,6 +40,9 @@ typedef struct {
   te_norm norm;
   te_tensor moments; /* The norm's, which the job works out unless it `has_moments`. */
   bool has_moments, ungated;
+  /* Optional, for an ungrouped activation with one scale that is measured: two bytes for each 8x8 patch. The
+   * activation's job may note there what saves its gradient's job from reading it all to measure. */
+  void *reach;
   te_extent extent;
 } te_quantize_job;
 

@@ -91,8 +91,9 @@ enum { TE_HISTORY_NEXT = 0, TE_HISTORY_CURSOR = 1, TE_HISTORY_RING = 2 };
 
 TE_INLINE float te_with_margin(float amax, int margin) { return fminf(ldexpf(amax, margin), FLT_MAX); }
 
+/* The deviation comes last, so that a row can be measured before that is known. */
 TE_INLINE float te_normalized(float x, te_moments moments, float gain, float shift) {
-  return (x - moments.mean) * moments.inverse_deviation * gain + shift;
+  return (x - moments.mean) * gain * moments.inverse_deviation + shift;
 }
 
 /* Each activation is g * factor(g), with a factor of one of these families. */

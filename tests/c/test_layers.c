@@ -185,6 +185,7 @@ typedef struct {
   te_tensor x, dy, index, probs;
   te_sublayer sublayer;
   te_experts experts;
+  te_recipe recipe;
 } mlp_case;
 
 static te_quantized stacked(int64_t rows, int64_t columns) {
@@ -193,7 +194,7 @@ static te_quantized stacked(int64_t rows, int64_t columns) {
 }
 
 /* Some ids name no expert, so that rows lie past the last group. */
-static mlp_case new_mlp_case(void) {
+static mlp_case new_mlp_case(te_recipe recipe) {
   mlp_case c = {integers(ROWS, NARROW), integers(ROWS, NARROW), new_tensor(TE_I32, 1, ROWS, TOP_K),
                 integers(ROWS, TOP_K)};
   c.sublayer =
@@ -203,6 +204,7 @@ static mlp_case new_mlp_case(void) {
                     .biases = {{0}, integers(1, INNER)},
                     .down = integers(NARROW, INNER),
                     .down_bias = integers(1, NARROW)};
+  c.recipe = recipe;
   for (int i = 0; i < ROWS * TOP_K; i++) ((int32_t *)c.index.data)[i] = random_below(EXPERTS + 1);
   c.experts = (te_experts){c.x, stacked(2 * INNER, NARROW), stacked(NARROW, INNER), TOP_K};
   return c;
@@ -210,7 +212,7 @@ static mlp_case new_mlp_case(void) {
 
 /* Leaves the gradients in `results`, and backward's peak in `peak_bytes`. */
 static te_status mlp_step(te_layer_kind kind, const mlp_case *c, bool reclaims, bool spends) {
-  te_layer layer = layer_of(kind, per_tensor());
+  te_layer layer = layer_of(kind, c->recipe);
   te_lender host = lender(reclaims);
   te_sublayer_gradient_inputs back = {{c->dy}, c->x};
   const te_status status = kind == TE_EXPERTS
@@ -228,15 +230,17 @@ static te_status mlp_step(te_layer_kind kind, const mlp_case *c, bool reclaims, 
   return last;
 }
 
-static void test_giving_back_lowers_the_peak_and_changes_nothing(te_layer_kind kind) {
-  const mlp_case c = new_mlp_case();
+/* An MLP that makes its activation again is at its peak before it is done with any saved buffer. */
+static void test_giving_back_lowers_the_peak_and_changes_nothing(te_layer_kind kind, te_recipe recipe) {
+  const bool remakes = kind != TE_EXPERTS && !recipe.weight_gradient.b.format.block_rows;
+  const mlp_case c = new_mlp_case(recipe);
   te_tensor expected[TE_MAX_OPERANDS];
   CHECK_OK(mlp_step(kind, &c, false, false));
   memcpy(expected, results, sizeof expected);
   for (int spends = 0; spends < 2; spends++) {
     const size_t higher_peak = peak_bytes;
     CHECK_OK(mlp_step(kind, &c, true, spends));
-    CHECK(peak_bytes < higher_peak);
+    CHECK(spends && remakes ? peak_bytes <= higher_peak : peak_bytes < higher_peak);
     for (int i = 0; i <= (kind == TE_EXPERTS ? TE_DOWN : TE_WEIGHTS); i++) {
       const int64_t elements = expected[i].shape[0] * expected[i].shape[1] * expected[i].shape[2];
       CHECK(elements > 0 && memcmp(results[i].data, expected[i].data, (size_t)elements * sizeof(float)) == 0);
@@ -251,7 +255,7 @@ static void test_any_allocation_may_fail(te_layer_kind kind) {
   te_code code = TE_NO_MEMORY;
   int failures = 0;
   for (; code == TE_NO_MEMORY; failures++) {
-    const mlp_case c = new_mlp_case();
+    const mlp_case c = new_mlp_case(per_tensor());
     failing_loan = failures;
     code = mlp_step(kind, &c, true, true).code;
     end_test();
@@ -269,8 +273,11 @@ int main(void) {
   test_projections_with_a_frozen_weight((te_cast){TE_F32});
   const te_layer_kind kinds[] = {TE_GATED_MLP, TE_EXPERTS};
   for (int i = 0; i < LENGTH(kinds); i++) {
-    test_giving_back_lowers_the_peak_and_changes_nothing(kinds[i]);
+    test_giving_back_lowers_the_peak_and_changes_nothing(kinds[i], per_tensor());
     test_any_allocation_may_fail(kinds[i]);
   }
+  te_recipe saves_hidden = per_tensor();
+  saves_hidden.weight_gradient.b = pow2(TE_E4M3, 1, 0);
+  test_giving_back_lowers_the_peak_and_changes_nothing(TE_GATED_MLP, saves_hidden);
   return 0;
 }

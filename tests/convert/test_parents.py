@@ -205,7 +205,7 @@ class Inheriting(Mlp):
 
 class LookingAtLocals(Mlp):
     def forward(self, x):
-        gate, up = self.gate_proj(x), self.up_proj(x)  # noqa: F841
+        gate, up = self.gate_proj(x), self.up_proj(x)
         return self.down_proj(self.act_fn(locals()["gate"]) * up)
 
 

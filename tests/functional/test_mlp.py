@@ -186,7 +186,7 @@ def large_mlp(kind, device):
     """Its gate outputs and its saved activation each take some megabytes."""
     if kind == "dense":
         operands, dy = dense_operands((1024,), 32, 1024, device)
-        return (lambda: te.gated_mlp(*operands)), operands, dy
+        return (lambda: te.gated_mlp(*operands, recipe=RECIPES["block"])), operands, dy
     operands, index, dy = moe_operands(512, 32, 1024, 2, 2, device)
     return (lambda: fused_moe(operands, index)), operands, dy
 

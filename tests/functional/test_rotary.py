@@ -53,6 +53,18 @@ def operands(leading, width, turning, device, dtype, table_leading=None):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("norms", [(None, None), ("rms", "offset"), ("bare", None)], ids=str)
+@pytest.mark.parametrize(("tokens", "width", "turning"), [(37, 128, 128), (37, 96, 32), (3000, 256, 64)])
+def test_everything_in_bfloat16(device, tokens, width, turning, norms, interleaved):
+    """A GPU thread then takes several heads."""
+    q, k = (leaf((2, tokens, heads, width), device, torch.bfloat16) for heads in (7, 1))
+    cos, sin = torch.randn(2, tokens, turning, device=device).bfloat16()
+    check_rotary(
+        q, k, cos, sin, [spec_of(each, width, device, torch.bfloat16) for each in norms], interleaved
+    )
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
     "norms", [(None, None), ("rms", "rms"), ("layer", None), ("bare", "offset")], ids=str
 )

@@ -2,6 +2,9 @@
 
 Without FP8 they agree to rounding error. With it, the last bit of a norm or an activation now and then moves
 an element to the next code, so they agree to about 1%, where a wrong scale costs at least FP8's own 4%.
+
+A GPU's FP8 sums are short, so they may also move the last bit of an MLP's largest 16-bit value. A float32 scale
+then moves too, and every element rounds anew. "tensor pow2" runs the same kernels without that effect.
 """
 
 import itertools
@@ -28,10 +31,15 @@ from common import (
 from reference import E4M3, E5M2, MX, PER_ROW, PER_TENSOR, TILE_128, VECTOR_128
 
 import transformer_engine_torch as te
+from transformer_engine_torch._functional.norm import NO_NORM
+from transformer_engine_torch._functional.sublayer import Down, run_sublayer
+from transformer_engine_torch._ops import layers as ops
 
 ODD_BLOCK = (E4M3, (3, 20), "fp32")
+POW2, POW2_GRADIENT = (E4M3, (None, None), "pow2"), (E5M2, (None, None), "pow2")
 PAIRS = {
     **{name: reference.pairs_of(name) for name in STATELESS},
+    "tensor pow2": ((POW2, POW2), (POW2_GRADIENT, POW2), (POW2_GRADIENT, POW2)),
     "exact": (None, None, None),
     "exact forward": (None, (PER_ROW, PER_TENSOR), (PER_TENSOR, PER_TENSOR)),
     "exact weights": ((PER_TENSOR, TILE_128), ((E5M2, (1, 128), "pow2"), PER_ROW), None),
@@ -119,9 +127,11 @@ class Case:
     def check(self, name):
         expected = step(lambda: self.plain(PAIRS[name]), self.leaves(), self.dy.double())
         exact = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}[self.x.dtype]
+        may_rescale = name == "current" and self.activation and self.x.is_cuda and self.x.itemsize == 2
+        allowed = exact if name == "exact" else 0.08 if may_rescale else 0.025
         for index, (result, wanted) in enumerate(zip(self.step(recipe_of(name)), expected, strict=True)):
             assert (result.shape, result.dtype) == (wanted.shape, self.x.dtype)
-            assert relative_error(result, wanted.double()) < (exact if name == "exact" else 0.025), index
+            assert relative_error(result, wanted.double()) < allowed, index
 
 
 # Leading axes, the width, and the rows of the weights: whole tiles, whole chunks, neither, and no tokens.
@@ -153,7 +163,7 @@ def test_mlps(device, recipe, gated, norm):
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
-@pytest.mark.parametrize("recipe", ["exact", "current", "block"])
+@pytest.mark.parametrize("recipe", ["exact", "current", "tensor pow2", "block"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_activations(device, activation, recipe, gated):
     for dtype in torch.float32, torch.bfloat16:
@@ -163,7 +173,7 @@ def test_activations(device, activation, recipe, gated):
 @pytest.mark.parametrize("recipe", ["exact", "current", "block"])
 @pytest.mark.parametrize("norm", NORMS[:3])
 def test_a_linear_layer_with_a_residual_on_every_engine(engine_device, recipe, norm):
-    for dtype, (tokens, width) in itertools.product(FLOATS, [(300, 256), (33, 50)]):
+    for dtype, (tokens, width) in itertools.product(FLOATS, [(300, 256), (33, 50), (3, 256)]):
         Case(engine_device, dtype, (tokens,), width, (width,), norm, (0,), "x").check(recipe)
         Case(engine_device, dtype, (tokens,), width, (144,), norm, (), "other").check(recipe)
 
@@ -196,6 +206,43 @@ def test_random_sublayers(device, seed):
 def test_norms_of_any_size(device, tokens, width, norm):
     case = Case(device, torch.float32, (tokens,), width, (16,), norm, (), "x", "silu")
     case.check("exact")
+    for recipe in "exact", "tensor pow2":
+        Case(device, torch.bfloat16, (tokens,), width, (width // 16,), norm, ()).check(recipe)
+
+
+def step_on_an_empty_history(case):
+    """That scales as current scaling does, but measures every element and saves the activation."""
+    histories = torch.zeros(2, 3, 6, device=case.x.device)
+    kind = ops.GATED_MLP if len(case.weights) == 2 else ops.MLP
+    down = Down(kind, case.activation, case.down, case.down_bias, histories[1])
+    given = te.DelayedScaling(), case.x, NO_NORM, case.weights, case.biases, None, down, histories[0]
+    return step(lambda: run_sublayer(*given)[0], case.leaves(), case.dy)
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_bounds_skip_nothing_that_sets_a_scale(device, activation, gated):
+    """Very negative gates make the bounds loose. A GPU's blocks share what they find above 128 tiles."""
+    sizes = [(100, 104), (131, 256), (2100, 1152)][: 3 if device == "cuda" else 2]
+    for (tokens, inner), dtype, shift in itertools.product(sizes, FLOATS, [None, -6]):
+        biased = () if shift is None else (0, 1)
+        case = Case(device, dtype, (tokens,), 48, (inner,) * (1 + gated), None, biased, None, activation)
+        if biased:
+            case.biases[0].data[::2] += shift
+        case.dy /= 64
+        for result, wanted in zip(case.step(None), step_on_an_empty_history(case), strict=True):
+            assert relative_error(result, wanted.double()) < 2e-3, (tokens, dtype, shift)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_bounds_lose_no_overflow(device, bad):
+    case = Case(device, torch.bfloat16, (2100,), 32, (1024, 1024), biased=(0, 1), activation="silu")
+    case.dy[-1, -1] = bad
+    assert case.step(None)[1].isnan().all()
+    for bias in case.biases:
+        bias.data[-1] = bad
+        assert case.fused(None).isnan().all()
+        bias.data[-1] = 0
 
 
 def usual_cases(device, dtype=torch.bfloat16):
@@ -280,17 +327,18 @@ def test_changing_an_output_in_place_changes_no_other(device, compiled):
     )
 
 
-def saved_bytes(case):
+def saved_bytes(case, recipe=None):
     saved, given = [], [case.x, *case.weights, case.down, case.norm and case.norm.weight]
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        case.fused(None)
+        case.fused(recipe)
     return sum(t.nbytes for t in saved if not any(t is each for each in given))
 
 
 def test_neither_the_norm_nor_the_activation_is_saved_in_high_precision(device):
     assert saved_bytes(Case(device, torch.bfloat16, (512,), 256, (64, 64), "rms")) <= 512 * 8 + 64
     case = Case(device, torch.bfloat16, (512,), 256, (1024,), "rms", activation="gelu")
-    assert saved_bytes(case) <= 512 * (8 + 1024 * 3) + 64
+    assert saved_bytes(case) <= 512 * (8 + 1024 * 2 + 33) + 64
+    assert saved_bytes(case, te.Float8BlockScaling()) <= 512 * (8 + 1024 * 3 + 96)
     case.down.requires_grad_(False)
     assert saved_bytes(case) <= 512 * (8 + 1024 * 2) + 64
 

@@ -47,8 +47,9 @@ def apply_eagerly(function: Any, records: bool, *arguments: Any) -> Any:
     call would drop a gradient.
     """
     needs_wrapper = _is_func_transforming() or forward_ad._current_level >= 0
-    for each in arguments:
-        needs_wrapper = needs_wrapper or (type(each) is Tensor and _is_func_wrapper(each))
+    for each in arguments if records else ():  # A wrapper that outlived its transform.
+        if type(each) is Tensor and _is_func_wrapper(each):
+            needs_wrapper = True
     if needs_wrapper:
         return function.apply(*arguments)
     if records:
@@ -104,6 +105,12 @@ def is_hooked(module: nn.Module, by_forward_hooks: bool = True) -> bool:
         or module._compiled_call_impl is not None
         or type(module).__call__ is not nn.Module.__call__
     )
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    """As its attributes give them, in a fraction of the time, unless its class has properties for them."""
+    own = layer._parameters
+    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

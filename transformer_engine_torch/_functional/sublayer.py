@@ -51,6 +51,7 @@ class _Setting(NamedTuple):
     widths: tuple[int, ...] | None
     adds_x: bool
     passes_x: bool
+    keeps_x: bool
 
 
 class _Plan(NamedTuple):
@@ -231,16 +232,19 @@ def _check(
         norm=setting.norm,
         column_major=setting.count == 1 and is_column_major(weights[0]),
         down_column_major=down is not None and is_column_major(down),
+        keeps_x=setting.keeps_x,
     )
     # A compiler tracks aliases itself, and fuses the residual's sum.
     eager = not torch.compiler.is_compiling()
+    for_norm = setting.norm > 0 and any(each is not None for each in gradients[: ops.DOWN])
+    runs = ops.weight_runs(gradients[ops.WEIGHTS : _RESIDUAL])
     plan = _Plan(
         rows,
         widths,
         splits=eager and len(widths) > 1,
-        runs=ops.weight_runs(gradients[ops.WEIGHTS : _RESIDUAL]),
+        runs=runs,
         wanted_biases=[each is not None for each in of_biases],
-        saves_x=setting.norm > 0 and any(each is not None for each in gradients[: ops.DOWN]),
+        saves_x=for_norm or (setting.keeps_x and len(runs) > 0),
         adds_x=setting.adds_x,
         passes_x=eager and setting.passes_x and gradients[ops.X] is not None,
     )
@@ -259,10 +263,12 @@ def run_sublayer(
     first_index: int | None = None,
     widths: tuple[int, ...] | None = None,
     passes_x: bool = False,
+    keeps_x: bool = False,
 ) -> tuple[Tensor, ...]:
     """The outputs: an MLP's, or one for each weight, or for each of `widths`. Then, if it `passes_x`, x.
 
     A gated MLP's gate and up may be one weight. `DelayedScaling` needs a history for each product.
+    `keeps_x` saves x in place of its FP8 copy, for a caller that knows it to be saved already.
     """
     kind, activation, down_weight, down_bias, down_history = down
     recording = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
@@ -278,6 +284,7 @@ def run_sublayer(
         widths,
         adds_x,
         passes_x,
+        keeps_x,
     )
     tensors = (
         x,

@@ -46,6 +46,7 @@ class Options(NamedTuple):
     norm: int = 0
     column_major: bool = False
     down_column_major: bool = False
+    keeps_x: bool = False
     delayed: bool = False
     margin: int = 0
     most_recent: bool = False

@@ -10,6 +10,8 @@ from .registry import native_op, traceable
 
 NORM_KINDS = (None, "rms", "layer")  # te_norm_kind
 
+_DENSE = torch.contiguous_format
+
 _normalize = native_op("normalize")
 _normalize_gradient = native_op("normalize_gradient")
 _rotate = native_op("rotate")
@@ -19,7 +21,9 @@ def _gradients(wanted: tuple[bool, ...], *tensors: Any) -> tuple[Tensor | None, 
     """An empty one for each wanted tensor that is given."""
     gradients = []
     for is_wanted, each in zip(wanted, tensors, strict=False):
-        gradients.append(each.new_empty(each.shape) if is_wanted and each is not None else None)
+        gradients.append(
+            torch.empty_like(each, memory_format=_DENSE) if is_wanted and each is not None else None
+        )
     return tuple(gradients)
 
 
@@ -39,7 +43,7 @@ def normalize(
     saves: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and the rows' moments if it `saves`."""
-    out = x.new_empty(x.shape, dtype=dtype)
+    out = torch.empty_like(x, dtype=dtype, memory_format=_DENSE)
     moments = x.new_empty((math.prod(x.shape[:-1]), 2), dtype=torch.float32) if saves else None
     _normalize(out, moments, x, residual, gain, shift, kind, epsilon, gain_offset)
     return out, moments
@@ -75,7 +79,7 @@ _NORMS = ", ".join(
 def rotate(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norms: Any
 ) -> tuple[Tensor, Tensor]:
-    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    q_out, k_out = torch.empty_like(q, memory_format=_DENSE), torch.empty_like(k, memory_format=_DENSE)
     queries, keys = (q_out, None, None, q, None, *norms[:5]), (k_out, None, None, k, None, *norms[5:])
     _rotate(cos, sin, interleaved, False, *queries, *keys)
     return q_out, k_out

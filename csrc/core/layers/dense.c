@@ -2,9 +2,9 @@
 
 enum { INPUT_ROW = 0, GRADIENT_ROW = 2, HISTORY_ROWS };
 
-/* A source may need a pass for each orientation, and the weight needs one. */
+/* A source may need a pass for each orientation, and the weight needs one. So may another layer's input. */
 typedef struct {
-  te_quantize_job each[3];
+  te_quantize_job each[4];
   int count;
 } job_list;
 
@@ -50,14 +50,18 @@ static te_status record(te_run *run, const te_dense *dense, int64_t row, te_tens
 
 /* ---- Quantizing ---- */
 
-static te_quantize_args *add_job(job_list *jobs, const te_source *source, te_pair out) {
-  jobs->each[jobs->count] = *source;
-  te_quantize_args *args = &jobs->each[jobs->count++].args;
+static void set_outputs(te_quantize_args *args, te_pair out) {
   args->format = (te_has(&out.rows) ? out.rows : out.columns).values.format;
   args->data = out.rows.values.data;
   args->scale = out.rows.values.scale;
   args->data_t = out.columns.values.data;
   args->scale_t = out.columns.values.scale;
+}
+
+static te_quantize_args *add_job(job_list *jobs, const te_source *source, te_pair out) {
+  jobs->each[jobs->count] = *source;
+  te_quantize_args *args = &jobs->each[jobs->count++].args;
+  set_outputs(args, out);
   return args;
 }
 
@@ -196,12 +200,13 @@ static te_status take_gradient(te_run *run, const te_dense *dense, te_extent ext
 /* An activation's pass is a launch of its own and the peak of a layer's memory, so the weight waits until
  * after it. */
 te_status te_quantize_gradient(te_run *run, const te_dense *dense, te_source source, bool for_input,
-                               bool for_weight, te_gradient *gradient) {
+                               bool for_weight, const te_quantize_job *beside, te_gradient *gradient) {
   const bool delayed = te_present(&dense->history);
   job_list jobs;
   jobs.count = 0;
   *gradient = (te_gradient){0};
-  source.args.amax_in = history_row(dense, GRADIENT_ROW);
+  if (beside) jobs.each[jobs.count++] = *beside;
+  if (delayed) source.args.amax_in = history_row(dense, GRADIENT_ROW);
   if (delayed) TE_TRY(te_take_matrix(run, TE_F32, 1, 2, &source.args.amax_out));
   TE_TRY(take_gradient(run, dense, extent_of(dense, &source), for_input, for_weight, &gradient->dy));
   add_source(&jobs, dense, &source, gradient->dy);
@@ -222,14 +227,20 @@ te_status te_input_gradient(te_run *run, const te_dense *dense, te_gradient *gra
   return apply_weight(run, dense, &gradient->dy.rows, &gradient->w_t, dx);
 }
 
-te_status te_quantize_input_again(te_run *run, const te_dense *dense, te_source source, te_operand *x_t) {
-  job_list jobs;
-  jobs.count = 0;
-  source = trusting(source, dense->x_amax);
-  *x_t = te_plan_columns_of(run->layer->recipe.weight_gradient.b, extent_of(dense, &source), &dense->groups);
+te_status te_plan_input_again(te_run *run, const te_dense *dense, te_source *source, te_operand *x_t) {
+  *source = trusting(*source, dense->x_amax);
+  *x_t = te_plan_columns_of(run->layer->recipe.weight_gradient.b, extent_of(dense, source), &dense->groups);
   TE_TRY(te_take_operand(run, x_t));
-  add_source(&jobs, dense, &source, (te_pair){.columns = *x_t});
-  return run_jobs(run, &jobs);
+  set_outputs(&source->args, (te_pair){.columns = *x_t});
+  source->args.groups = dense->groups;
+  return te_ok();
+}
+
+te_status te_quantize_input_again(te_run *run, const te_dense *dense, te_source source, te_operand *x_t) {
+  TE_TRY(te_plan_input_again(run, dense, &source, x_t));
+  TE_TRY(te_run_quantize(&run->context, &source, 1));
+  te_end_loans(run);
+  return te_ok();
 }
 
 /* A column-major dw is computed as its transpose, which the fast engines can write. */

@@ -67,15 +67,19 @@ typedef struct {
   te_operand w_t; /* If it could be made in the same launches. */
 } te_gradient;
 
-/* Makes the rows if `for_input`, and the columns if `for_weight`. Adds the step to the history. */
+/* Makes the rows if `for_input`, and the columns if `for_weight`. Adds the step to the history. The job
+ * `beside`, if there is one, may share the launches. */
 te_status te_quantize_gradient(te_run *run, const te_dense *dense, te_source source, bool for_input,
-                               bool for_weight, te_gradient *gradient);
+                               bool for_weight, const te_quantize_job *beside, te_gradient *gradient);
 
 /* Gives back all of `gradient` but its columns. */
 te_status te_input_gradient(te_run *run, const te_dense *dense, te_gradient *gradient, te_epilogue dx);
 
 /* Q(x^T) in scratch, for a layer that saved x itself. */
 te_status te_quantize_input_again(te_run *run, const te_dense *dense, te_source source, te_operand *x_t);
+
+/* The same, but it only turns `source` into the job that will write Q(x^T). */
+te_status te_plan_input_again(te_run *run, const te_dense *dense, te_source *source, te_operand *x_t);
 
 /* Writes either layout. */
 te_status te_weight_gradient(te_run *run, const te_dense *dense, const te_operand *dy_t,

@@ -112,7 +112,7 @@ static te_status backward_gate_up(mixture *m, te_tensor x, te_tensor d_hidden) {
   te_tensor *d_row_weight = &source.args.gate.row_weight_gradient;
   te_gradient gradient;
   if (wants_probs) TE_TRY(te_take_matrix(run, TE_F32, 1, count_rows(m), d_row_weight));
-  TE_TRY(te_quantize_gradient(run, &m->gate_up, source, wants_x, wants_weight, &gradient));
+  TE_TRY(te_quantize_gradient(run, &m->gate_up, source, wants_x, wants_weight, NULL, &gradient));
   te_give_back(run, d_hidden.data);
   te_release_saved(run, &m->saved, TE_SAVED_INNER);
   if (wants_probs) TE_TRY(probs_gradient(m, *d_row_weight));

@@ -55,6 +55,7 @@ typedef struct {
   bool most_recent;
   bool delayed;        /* Each product has a history. */
   bool measures_again; /* Backward measures the weights afresh, so their amaxes are not saved. */
+  bool keeps_x;        /* A sublayer's backward gets x, which is alive anyway, in place of Q(x^T). */
   bool column_major, down_column_major; /* Of the weights' gradients. */
   bool spends_saved; /* Backward will not run again, so it gives saved buffers to the lender's `reclaim`. */
 } te_layer;
@@ -65,7 +66,7 @@ typedef enum {
   TE_SAVED_RECORDS = 0, /* What is small: amaxes, moments, the group plan and the routing. */
   TE_SAVED_INPUT,       /* Q(x^T). */
   TE_SAVED_INNER,       /* What the activation reads: the gate and up outputs, side by side. */
-  TE_SAVED_HIDDEN,      /* Q(hidden^T), where hidden is the activation. */
+  TE_SAVED_HIDDEN,      /* Q(hidden^T), where hidden is the activation; or only its `reach`. */
   TE_SAVED_PARTS
 } te_saved_part;
 
@@ -111,9 +112,9 @@ te_status te_backward_linear(const te_lender *lender, const te_layer *layer,
 /* Half of a transformer block: x [M, K] after an optional norm, times weights that count as one, and for an
  * MLP the activation and `down`. A gated MLP's first outputs are the gate's, and the other half are up's.
  *
- * Backward reads x only to differentiate a norm, and reads no bias. It gives the biases' gradients side by
- * side as TE_BIASES. Neighbours among the weights that want one type get theirs together too, in the first's
- * place. */
+ * Backward reads x only to differentiate a norm or if it `keeps_x`, and reads no bias. It gives the biases'
+ * gradients side by side as TE_BIASES. Neighbours among the weights that want one type get theirs together
+ * too, in the first's place. */
 typedef struct {
   te_tensor x;
   te_norm norm; /* Its kind is the layer's. */

@@ -22,7 +22,7 @@ te_status te_run_linear_backward(te_run *run, const te_linear_gradient_inputs *i
   const te_dense dense = dense_of(inputs->weight, inputs->history, saved);
   const te_source dy = {.args = {.input = inputs->dy, .column_sums = out.db}};
   te_gradient gradient;
-  TE_TRY(te_quantize_gradient(run, &dense, dy, te_present(&out.dx), te_present(&out.dw), &gradient));
+  TE_TRY(te_quantize_gradient(run, &dense, dy, te_present(&out.dx), te_present(&out.dw), NULL, &gradient));
   if (te_present(&out.dx)) {
     TE_TRY(te_input_gradient(run, &dense, &gradient, (te_epilogue){.out = out.dx}));
     TE_TRY(zero_tail(run, saved, &out.dx));

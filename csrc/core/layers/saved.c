@@ -58,6 +58,19 @@ static void lay_out_linear(const te_layer *layer, te_layer_sizes n, shelf *shelv
     saved->x_t = keep_input(&shelves[TE_SAVED_INPUT], layer, x, &saved->groups);
 }
 
+bool te_remakes_hidden(const te_layer *layer) {
+  const te_recipe *recipe = &layer->recipe;
+  return layer->kind >= TE_MLP && !layer->delayed && te_wants(layer, TE_DOWN) && te_wants_inner(layer) &&
+         te_is_per_tensor(recipe->forward.a) && te_is_per_tensor(recipe->input_gradient.a) &&
+         te_is_per_tensor(recipe->weight_gradient.a) && te_is_per_tensor(recipe->weight_gradient.b);
+}
+
+/* A step of tokens is four rows of patches, and a patch has two bytes for its eight columns. */
+static void *keep_reach(shelf *s, te_extent hidden) {
+  s->kept = true;
+  return carve(s, te_times(te_ceil_div(hidden.rows, TE_DEPTH_STEP), hidden.columns + 7));
+}
+
 /* What lies between the two products of an MLP, whose activation is `hidden`. */
 static void lay_out_inner(const te_layer *layer, te_extent hidden, shelf *shelves, te_saved *saved) {
   const bool gated = layer->kind != TE_MLP;
@@ -69,18 +82,20 @@ static void lay_out_inner(const te_layer *layer, te_extent hidden, shelf *shelve
   if (gated) saved->up = saved->gate;
   if (gated && saved->inner.data && hidden.rows > 0)
     saved->up.data = te_address(&saved->inner, 0, 0, hidden.columns);
-  if (te_wants(layer, TE_DOWN))
+  if (te_remakes_hidden(layer)) {
+    saved->reach = keep_reach(&shelves[TE_SAVED_HIDDEN], hidden);
+  } else if (te_wants(layer, TE_DOWN)) {
     saved->hidden_t = keep_input(&shelves[TE_SAVED_HIDDEN], layer, hidden, &saved->groups);
+  }
 }
 
-/* A norm's backward needs x itself, from which Q(x^T) is then made again. */
 static void lay_out_sublayer(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
-  const bool has_x = layer->norm && te_wants_input(layer);
+  const bool has_x = te_has_x(layer);
   const bool reuses_amax = has_x && te_wants_weights(layer) && te_is_per_tensor(layer->recipe.forward.a) &&
                            te_is_per_tensor(layer->recipe.weight_gradient.b);
   shelf *records = &shelves[TE_SAVED_RECORDS];
   saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, 1);
-  if (records->kept && (layer->delayed || reuses_amax))
+  if (records->kept && (layer->delayed || reuses_amax || te_remakes_hidden(layer)))
     saved->x_amaxes = carve_tensor(records, TE_F32, 2, 1, 2);
   if (layer->norm) saved->moments = carve_tensor(records, TE_F32, 1, n.tokens, 2);
   if (te_wants_weights(layer) && !has_x)

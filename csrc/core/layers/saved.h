@@ -16,6 +16,14 @@ static inline bool te_wants_weights(const te_layer *layer) {
   return te_wants_any(layer, TE_WEIGHTS, TE_MAX_OPERANDS - 1);
 }
 
+/* Whether a sublayer's backward is given x, from which it makes Q(x^T) again. */
+static inline bool te_has_x(const te_layer *layer) {
+  return (layer->norm && te_wants_input(layer)) || (layer->keeps_x && te_wants_weights(layer));
+}
+
+/* Whether an MLP's backward makes Q(hidden^T) from the read that gives the activation's gradient. */
+bool te_remakes_hidden(const te_layer *layer);
+
 /* Whatever a layer does not need is absent. */
 typedef struct {
   te_tensor weight_amaxes, x_amaxes; /* A matrix for each dense layer, in the order of forward. */
@@ -23,6 +31,7 @@ typedef struct {
   te_groups groups;
   te_tensor map, row_token, row_weight;
   te_operand x_t, hidden_t;
+  void *reach;               /* As in te_quantize_job. */
   te_tensor inner, gate, up; /* The first is the other two, side by side. Without a gate, `up` is absent. */
   void *buffers[TE_SAVED_PARTS];
   bool kept[TE_SAVED_PARTS]; /* Otherwise only forward needs the part, and it is scratch. */

@@ -74,19 +74,59 @@ static te_status weight_gradients(te_sublayer_call *call, const te_operand *dy_t
   return te_ok();
 }
 
-/* `d_hidden` is the scratch that an MLP's `dy` reads. */
-static te_status backward_first(te_sublayer_call *call, te_source dy, const void *d_hidden,
-                                te_tensor carried) {
+/* Quantizes the first product's output gradient, which also gives that of its biases. */
+static te_status quantize_first(te_sublayer_call *call, te_source dy, const te_quantize_job *beside,
+                                te_gradient *gradient) {
+  const te_layer *layer = call->run.layer;
+  TE_TRY(new_vector(&call->run, TE_BIASES, call->features, &dy.args.column_sums));
+  return te_quantize_gradient(&call->run, &call->first, dy, te_wants_input(layer), te_wants_weights(layer),
+                              beside, gradient);
+}
+
+static te_status quantize_inner(te_sublayer_call *call, te_tensor d_hidden, const te_quantize_job *beside,
+                                te_gradient *gradient) {
+  TE_TRY(quantize_first(call, te_activated(call->run.layer, &call->saved, d_hidden), beside, gradient));
+  te_give_back(&call->run, d_hidden.data);
+  te_release_saved(&call->run, &call->saved, TE_SAVED_INNER);
+  return te_ok();
+}
+
+/* `dy` was quantized before, and so has reported its amax. */
+static te_status late_down_gradient(te_sublayer_call *call, te_source dy, const te_operand *hidden_t) {
   te_run *run = &call->run;
-  const te_layer *layer = run->layer;
-  te_gradient gradient;
-  TE_TRY(new_vector(run, TE_BIASES, call->features, &dy.args.column_sums));
-  TE_TRY(
-      te_quantize_gradient(run, &call->first, dy, te_wants_input(layer), te_wants_weights(layer), &gradient));
-  te_give_back(run, d_hidden);
-  te_release_saved(run, &call->saved, TE_SAVED_INNER);
-  if (te_wants_input(layer)) TE_TRY(input_gradients(call, &gradient, carried));
-  return te_wants_weights(layer) ? weight_gradients(call, &gradient.dy.columns) : te_ok();
+  te_gradient down;
+  dy.args.amax_in = dy.args.amax_out;
+  dy.args.trust_amax = true;
+  dy.args.amax_out = dy.args.column_sums = (te_tensor){0};
+  TE_TRY(te_quantize_gradient(run, &call->down, dy, false, true, NULL, &down));
+  TE_TRY(te_weight_gradient_result(run, &call->down, &down.dy.columns, hidden_t, TE_DOWN));
+  te_give_back(run, down.dy.columns.scratch);
+  te_give_back(run, hidden_t->scratch);
+  return te_ok();
+}
+
+/* The pass over the activation is the peak of a step's memory, so Q(dy^T) waits until after it. */
+static te_status backward_remaking_hidden(te_sublayer_call *call, te_source dy, te_gradient *inner) {
+  te_run *run = &call->run;
+  te_source hidden = te_activated(run->layer, &call->saved, (te_tensor){0});
+  te_operand hidden_t;
+  te_gradient down;
+  te_tensor d_hidden;
+  TE_TRY(te_take_matrix(run, TE_F32, 1, 2, &dy.args.amax_out));
+  TE_TRY(te_quantize_gradient(run, &call->down, dy, true, false, NULL, &down));
+  TE_TRY(te_hidden_gradient(run, &call->down, &down, &call->saved, &d_hidden));
+  TE_TRY(te_plan_input_again(run, &call->down, &hidden, &hidden_t));
+  TE_TRY(quantize_inner(call, d_hidden, &hidden, inner));
+  return late_down_gradient(call, dy, &hidden_t);
+}
+
+/* As far as the first product's output gradient, if that is wanted. */
+static te_status backward_mlp(te_sublayer_call *call, te_source dy, te_gradient *inner) {
+  te_tensor d_hidden;
+  TE_TRY(new_vector(&call->run, TE_DOWN_BIAS, call->given.down.shape[1], &dy.args.column_sums));
+  if (te_remakes_hidden(call->run.layer)) return backward_remaking_hidden(call, dy, inner);
+  TE_TRY(te_backward_down(&call->run, &call->down, dy, &call->saved, &d_hidden));
+  return te_wants_inner(call->run.layer) ? quantize_inner(call, d_hidden, NULL, inner) : te_ok();
 }
 
 static te_status join_dy(const te_sublayer_call *call, te_tensor dy[TE_MAX_PARTS], te_source *joined) {
@@ -104,9 +144,10 @@ static te_status join_dy(const te_sublayer_call *call, te_tensor dy[TE_MAX_PARTS
 
 te_status te_backward_sublayer(const te_lender *lender, const te_layer *layer, te_sublayer sublayer,
                                te_sublayer_gradient_inputs inputs) {
-  const unsigned x_types = TE_FLOATS | (layer->norm && te_wants_input(layer) ? 0 : TE_OPTIONAL);
+  const unsigned x_types = TE_FLOATS | (te_has_x(layer) ? 0 : TE_OPTIONAL);
   te_sublayer_call call;
   te_source dy;
+  te_gradient gradient = {0};
   TE_TRY(te_begin_sublayer(&call, lender, layer, &sublayer));
   TE_TRY(join_dy(&call, inputs.dy, &dy));
   const te_layer_sizes sizes = te_sublayer_sizes(&call, dy.args.input.shape[1]);
@@ -114,10 +155,7 @@ te_status te_backward_sublayer(const te_lender *lender, const te_layer *layer, t
   TE_TRY(te_check_tensor("carried", &inputs.carried, TE_FLOATS | TE_OPTIONAL, 1, sizes.tokens, sizes.width));
   TE_TRY(te_open_saved(&call.run, sizes, inputs.saved, &call.saved));
   te_compose_sublayer(&call);
-  if (!te_is_mlp(layer)) return backward_first(&call, dy, NULL, inputs.carried);
-  te_tensor d_hidden;
-  TE_TRY(new_vector(&call.run, TE_DOWN_BIAS, call.given.down.shape[1], &dy.args.column_sums));
-  TE_TRY(te_backward_down(&call.run, &call.down, dy, &call.saved, &d_hidden));
-  if (!te_wants_inner(layer)) return te_ok();
-  return backward_first(&call, te_activated(layer, &call.saved, d_hidden), d_hidden.data, inputs.carried);
+  TE_TRY(te_is_mlp(layer) ? backward_mlp(&call, dy, &gradient) : quantize_first(&call, dy, NULL, &gradient));
+  if (te_wants_input(layer)) TE_TRY(input_gradients(&call, &gradient, inputs.carried));
+  return te_wants_weights(layer) ? weight_gradients(&call, &gradient.dy.columns) : te_ok();
 }

@@ -1,7 +1,8 @@
-// Consecutive elements of a tensor whose floating type is known only at run time: a chunk of them, or a
-// single one where rows are not aligned. Loading is apart from converting, so that several loads can be in
-// flight.
+// Pieces: consecutive elements of a floating tensor. Kernels are written once for all three kinds. Loading is
+// apart from converting, so that several loads can be in flight, and gives zeros unless it is `valid`.
 #pragma once
+
+#include <type_traits>
 
 #include "cuda/common/elements.cuh"
 
@@ -15,15 +16,12 @@ struct Floats {
   __device__ float operator[](int i) const { return values[i]; }
 };
 
-template <int kCount>
-struct Piece;
-
-// Each `load` gives zeros unless it is `valid`.
-template <>
-struct Piece<1> {
+// For rows that are not aligned.
+struct Single {
+  static constexpr int kCount = 1;
   float value;
 
-  static __device__ Piece load(const te_tensor &t, int64_t offset, bool valid) {
+  static __device__ Single load(const te_tensor &t, int64_t offset, bool valid) {
     return {valid ? load_float(t, offset) : 0.0F};
   }
 
@@ -34,11 +32,12 @@ struct Piece<1> {
   __device__ Floats<1> floats(te_dtype) const { return {value}; }
 };
 
-template <>
-struct Piece<kChunk> {
+// Its type is known only at run time.
+struct AnyChunk {
+  static constexpr int kCount = kChunk;
   uint4 low, high;
 
-  static __device__ Piece load(const te_tensor &t, int64_t offset, bool valid) {
+  static __device__ AnyChunk load(const te_tensor &t, int64_t offset, bool valid) {
     const bool wide = t.dtype == TE_F32;
     const uint4 *address =
         reinterpret_cast<const uint4 *>(static_cast<const uint16_t *>(t.data) + (offset << wide));
@@ -72,10 +71,41 @@ struct Piece<kChunk> {
   }
 };
 
+// For a call whose tensors are all bfloat16: half the registers, and no branches.
+struct Bfloat16Chunk {
+  static constexpr int kCount = kChunk;
+  using Packed = Chunk<__nv_bfloat16>;
+  Packed packed;
+
+  static __device__ Bfloat16Chunk load(const te_tensor &t, int64_t offset, bool valid) {
+    return {Packed::load(static_cast<const __nv_bfloat16 *>(t.data) + offset, valid)};
+  }
+
+  static __device__ void store(const te_tensor &t, int64_t offset, const Floats<kChunk> &floats) {
+    Packed::of(floats.values).store(static_cast<__nv_bfloat16 *>(t.data) + offset);
+  }
+
+  __device__ Floats<kChunk> floats(te_dtype) const {
+    Floats<kChunk> floats;
+#pragma unroll
+    for (int i = 0; i < kChunk; i++) floats[i] = packed[i];
+    return floats;
+  }
+};
+
+template <typename Piece>
+constexpr bool kIsBfloat16 = std::is_same_v<Piece, Bfloat16Chunk>;
+
+// Of the first matrix. A chunk's elements are known to be adjacent.
+template <typename Piece>
+__device__ __forceinline__ int64_t piece_offset(const te_tensor &t, int64_t row, int64_t column) {
+  return row * t.stride[1] + (Piece::kCount > 1 ? column : column * t.stride[2]);
+}
+
 // Zeros if the tensor is absent, too.
-template <int kCount>
-__device__ __forceinline__ Floats<kCount> load_floats(const te_tensor &t, int64_t offset, bool valid) {
-  return Piece<kCount>::load(t, offset, valid && te_present(&t)).floats(t.dtype);
+template <typename Piece>
+__device__ __forceinline__ Piece load_piece(const te_tensor &t, int64_t row, int64_t column, bool valid) {
+  return Piece::load(t, piece_offset<Piece>(t, row, column), valid && te_present(&t));
 }
 
 // Brings an element of a tensor, if there is one, into L2.
@@ -90,18 +120,19 @@ struct Affine {
   Floats<kCount> gain, shift;
 };
 
-template <int kCount>
-__device__ __forceinline__ Floats<kCount> load_gain(const te_norm &norm, int64_t column, bool valid) {
-  Floats<kCount> gain = load_floats<kCount>(norm.gain, column * norm.gain.stride[2], valid);
+template <typename Piece>
+__device__ __forceinline__ Floats<Piece::kCount> load_gain(const te_norm &norm, int64_t column, bool valid) {
+  auto gain = load_piece<Piece>(norm.gain, 0, column, valid).floats(norm.gain.dtype);
 #pragma unroll
   for (float &each : gain.values) each += te_present(&norm.gain) ? norm.gain_offset : 1.0F;
   return gain;
 }
 
-template <int kCount>
-__device__ __forceinline__ Affine<kCount> load_affine(const te_norm &norm, int64_t column, bool valid) {
-  return {load_gain<kCount>(norm, column, valid),
-          load_floats<kCount>(norm.shift, column * norm.shift.stride[2], valid)};
+template <typename Piece>
+__device__ __forceinline__ Affine<Piece::kCount> load_affine(const te_norm &norm, int64_t column,
+                                                             bool valid) {
+  return {load_gain<Piece>(norm, column, valid),
+          load_piece<Piece>(norm.shift, 0, column, valid).floats(norm.shift.dtype)};
 }
 
 __device__ __forceinline__ te_moments load_moments(const void *moments, int64_t row, bool valid) {

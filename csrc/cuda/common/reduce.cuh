@@ -13,6 +13,11 @@ __device__ __forceinline__ float sum_over_lanes(float value, int lanes = kWarp) 
   return value;
 }
 
+__device__ __forceinline__ float larger_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // An amax as the largest of `count` cells. The blocks write each once between them, so none is zeroed first.
 struct AmaxCells {
   uint32_t *first;

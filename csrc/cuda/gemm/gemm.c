@@ -5,7 +5,7 @@
 #include "cuda/gemm/portable/engine.h"
 #include "cuda/gemm/sm90/engine.h"
 
-enum { SMALL_DEPTH = 1024 };
+enum { SMALL_DEPTH = 1024, FEW_ROWS = 4 };
 
 static bool is_scaled_fp8(const te_quantized *q) {
   return te_is_fp8(q->data.dtype) && q->scale.dtype == TE_F32;
@@ -33,10 +33,11 @@ static bool sm90_is_faster(const te_context *context, const te_gemm_args *args) 
          100 * waves * TE_SM90_TILE_COLUMNS <= 106 * count_waves(context, &args->out, TE_TILE) * TE_TILE;
 }
 
-/* Our kernel is slow to add into the output, and has no other way to add a residual. */
+/* Our kernel adds to its sums an element at a time, which is slow for more rows than decoding has. */
 static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
                                   const te_gemm_config *config) {
-  const bool ours = !config->accumulate && !te_present(&args->residual) && te_sm90_takes(context, args) &&
+  const bool adds = config->accumulate || te_present(&args->residual);
+  const bool ours = (!adds || args->out.shape[1] <= FEW_ROWS) && te_sm90_takes(context, args) &&
                     sm90_is_faster(context, args);
   return ours ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
 }
@@ -44,6 +45,14 @@ static te_engine preferred_engine(const te_context *context, const te_gemm_args 
 static te_status counted(te_path path, te_status status) {
   if (status.code == TE_OK) te_count_path(path);
   return status;
+}
+
+static bool residual_lies_as_output(const te_gemm_args *args) {
+  const te_tensor *residual = &args->residual;
+  const int64_t *strides = args->out.stride;
+  return residual->dtype == args->out.dtype && te_rows_aligned(residual, 16) &&
+         residual->stride[0] == strides[0] && residual->stride[1] == strides[1] &&
+         residual->stride[2] == strides[2];
 }
 
 /* Copies the residual into the output, to which the product is then added. */
@@ -65,7 +74,6 @@ static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args,
   TE_TRY(te_cuda_realign(context, &args->b.data, 16));
   if (cublaslt) status = counted(TE_PATH_GEMM_CUBLASLT, te_cublaslt_gemm(context, args, config));
   if (!sm90 || status.code != TE_UNSUPPORTED) return status;
-  TE_TRY(fold_residual(context, args, config));
   return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, config));
 }
 
@@ -103,7 +111,7 @@ te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given,
   te_gemm_args args = *given;
   if (args.grouping != TE_DENSE && args.groups.count == 0) return te_ok();
   te_gemm_config config = *given_config;
-  if (!te_cublaslt_takes_residual(&args)) TE_TRY(fold_residual(context, &args, &config));
+  if (!residual_lies_as_output(&args)) TE_TRY(fold_residual(context, &args, &config));
   if (suits_fp8_units(&args)) {
     const te_engine first = config.engine ? config.engine : preferred_engine(context, &args, &config);
     const te_status status = run_on_fp8_units(context, &args, &config, first);

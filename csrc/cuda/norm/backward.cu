@@ -6,12 +6,12 @@
 namespace te {
 namespace {
 
-constexpr int kThreads = kWarp * kWarp;
+constexpr int kThreads = kWarp * kWarp;  // On a multiprocessor, and at most in a block.
 
 struct Job {
   te_norm_gradient_args args;
   Partials partials;
-  int lanes;  // Threads across a row: whole warps.
+  float inverse_columns;
 };
 
 // Of dy * gain, and of that times the normalised x.
@@ -24,23 +24,21 @@ struct Terms {
   Floats<kCount> unit, dy;  // `unit` is x normalised, without gain and shift.
 };
 
-template <int kCount>
-__device__ __forceinline__ Terms<kCount> load_terms(const te_norm_gradient_args &args, int64_t row,
-                                                    int64_t column, te_moments moments, bool valid) {
-  const auto x = Piece<kCount>::load(args.x, te_offset(&args.x, 0, row, column), valid);
-  const auto dy = Piece<kCount>::load(args.dy, te_offset(&args.dy, 0, row, column), valid);
-  Terms<kCount> terms{x.floats(args.x.dtype), dy.floats(args.dy.dtype)};
+template <typename Piece>
+__device__ __forceinline__ Terms<Piece::kCount> load_terms(const te_norm_gradient_args &args, int64_t row,
+                                                           int64_t column, te_moments moments, bool valid) {
+  const Piece x = Piece::load(args.x, piece_offset<Piece>(args.x, row, column), valid);
+  const Piece dy = Piece::load(args.dy, piece_offset<Piece>(args.dy, row, column), valid);
+  Terms<Piece::kCount> terms{x.floats(args.x.dtype), dy.floats(args.dy.dtype)};
+  const float factor = valid ? moments.inverse_deviation : 0.0F;
 #pragma unroll
-  for (float &each : terms.unit.values)
-    each = valid ? (each - moments.mean) * moments.inverse_deviation : 0.0F;
+  for (float &each : terms.unit.values) each = (each - moments.mean) * factor;
   return terms;
 }
 
 // Also multiplies dy by the gain.
 template <int kCount>
-__device__ __forceinline__ void add_to_means(const te_norm &norm, int64_t column, bool valid,
-                                             Terms<kCount> &terms, Means &sums) {
-  const Floats<kCount> gain = load_gain<kCount>(norm, column, valid);
+__device__ __forceinline__ void add_to_means(const Floats<kCount> &gain, Terms<kCount> &terms, Means &sums) {
 #pragma unroll
   for (int i = 0; i < kCount; i++) {
     terms.dy[i] *= gain[i];
@@ -49,99 +47,113 @@ __device__ __forceinline__ void add_to_means(const te_norm &norm, int64_t column
   }
 }
 
-template <int kCount>
+template <typename Piece>
 __device__ __noinline__ Means other_spans(const Job &job, int64_t row, te_moments moments) {
   Means sums{};
   for (unsigned span = 0; span < gridDim.y; span++) {
-    const int64_t column = (int64_t{span} * job.lanes + threadIdx.x) * kCount;
+    const int column = (span * blockDim.x + threadIdx.x) * Piece::kCount;
     const bool valid = span != blockIdx.y && column < job.args.x.shape[2];
-    Terms<kCount> terms = load_terms<kCount>(job.args, row, column, moments, valid);
-    add_to_means(job.args.norm, column, valid, terms, sums);
+    auto terms = load_terms<Piece>(job.args, row, column, moments, valid);
+    add_to_means(load_gain<Piece>(job.args.norm, column, valid), terms, sums);
   }
   return sums;
 }
 
-// Steps take turns with two buffers, so that one barrier is enough.
+// The lower half of a warp sums one mean and the upper half the other. Steps take turns with two buffers, so
+// that one barrier is enough.
 __device__ __forceinline__ Means row_means(const Job &job, Means own, int turn) {
-  __shared__ Means warps[2][kWarp];
-  const int lane = threadIdx.x % kWarp;
-  own = {sum_over_lanes(own.plain), sum_over_lanes(own.weighted)};
-  if (lane == 0) warps[turn][threadIdx.x / kWarp] = own;
+  constexpr int kHalf = kWarp / 2;
+  __shared__ float warps[2][2][kWarp];
+  const int lane = threadIdx.x % kWarp, across = blockDim.x / kWarp;
+  const bool upper = lane >= kHalf;
+  float *sums = warps[turn][upper] + threadIdx.y * across;
+  const float theirs = __shfl_xor_sync(kAllLanes, upper ? own.plain : own.weighted, kHalf);
+  float sum = sum_over_lanes(theirs + (upper ? own.weighted : own.plain), kHalf);
+  if (lane % kHalf == 0) sums[threadIdx.x / kWarp] = sum;
   __syncthreads();
-  const int across = job.lanes / kWarp;
-  const Means share = lane < across ? warps[turn][threadIdx.x / job.lanes * across + lane] : Means{};
-  const float columns = job.args.x.shape[2];
-  return {job.args.norm.kind == TE_LAYER_NORM ? sum_over_lanes(share.plain) / columns : 0.0F,
-          sum_over_lanes(share.weighted) / columns};
+  const int first = lane % kHalf, second = first + kHalf;
+  sum = (first < across ? sums[first] : 0.0F) + (second < across ? sums[second] : 0.0F);
+  sum = sum_over_lanes(sum, kHalf) * job.inverse_columns;
+  const float plain = __shfl_sync(kAllLanes, sum, 0), weighted = __shfl_sync(kAllLanes, sum, kHalf);
+  return {job.args.norm.kind == TE_LAYER_NORM ? plain : 0.0F, weighted};
 }
 
-template <int kCount>
+template <typename Piece>
 __device__ __forceinline__ void store_dx(const te_norm_gradient_args &args, int64_t row, int64_t column,
-                                         const Terms<kCount> &terms, Means means, float inverse_deviation) {
-  Floats<kCount> dx = load_floats<kCount>(args.carried, te_offset(&args.carried, 0, row, column), true);
+                                         const Terms<Piece::kCount> &terms, Piece carried, Means means,
+                                         float inverse_deviation) {
+  auto dx = carried.floats(args.carried.dtype);
 #pragma unroll
-  for (int i = 0; i < kCount; i++)
+  for (int i = 0; i < Piece::kCount; i++)
     dx[i] += inverse_deviation * (terms.dy[i] - means.plain - terms.unit[i] * means.weighted);
-  Piece<kCount>::store(args.dx, te_offset(&args.dx, 0, row, column), dx);
+  Piece::store(args.dx, piece_offset<Piece>(args.dx, row, column), dx);
 }
 
+template <typename Piece>
 __device__ __forceinline__ void prefetch_row(const te_norm_gradient_args &args, int64_t row, int64_t column) {
   if (row >= args.x.shape[1] || column >= args.x.shape[2] || threadIdx.x % 2) return;
-  prefetch(args.x, te_offset(&args.x, 0, row, column));
-  prefetch(args.dy, te_offset(&args.dy, 0, row, column));
-  prefetch(args.carried, te_offset(&args.carried, 0, row, column));
+  prefetch(args.x, piece_offset<Piece>(args.x, row, column));
+  prefetch(args.dy, piece_offset<Piece>(args.dy, row, column));
+  prefetch(args.carried, piece_offset<Piece>(args.carried, row, column));
+  if (threadIdx.x == 0) prefetch(args.moments, 2 * row);
 }
 
-template <int kCount, bool kShifts>
+// A block is whole warps across a row, by the rows that it takes at once. Only bfloat16 leaves the registers
+// to load what is carried ahead of the barrier.
+template <typename Piece, bool kShifts>
 __global__ void __launch_bounds__(kThreads, 1) differentiate_rows(const __grid_constant__ Job job) {
   const te_norm_gradient_args &args = job.args;
-  const int at_once = blockDim.x / job.lanes;
-  const int64_t step = int64_t{gridDim.x} * at_once;
-  const int64_t column = (int64_t{blockIdx.y} * job.lanes + threadIdx.x % job.lanes) * kCount;
-  Floats<kCount> d_gain{}, d_shift{};
+  const unsigned step = gridDim.x * blockDim.y;
+  const int column = (blockIdx.y * blockDim.x + threadIdx.x) * Piece::kCount;
+  Floats<Piece::kCount> d_gain{}, d_shift{};
   int turn = 0;
-  for (int64_t first = blockIdx.x * at_once; first < args.x.shape[1]; first += step, turn ^= 1) {
-    const int64_t row = first + threadIdx.x / job.lanes;
+  for (int64_t first = blockIdx.x * blockDim.y; first < args.x.shape[1]; first += step, turn ^= 1) {
+    const int64_t row = first + threadIdx.y;
     const bool valid = row < args.x.shape[1] && column < args.x.shape[2];
     const te_moments moments = load_moments(args.moments.data, row, row < args.x.shape[1]);
-    Means sums = gridDim.y > 1 ? other_spans<kCount>(job, row, moments) : Means{};
-    prefetch_row(args, row + step, column);
-    Terms<kCount> terms = load_terms<kCount>(args, row, column, moments, valid);
+    Means sums = !kIsBfloat16<Piece> && gridDim.y > 1 ? other_spans<Piece>(job, row, moments) : Means{};
+    prefetch_row<Piece>(args, row + step, column);
+    Piece carried = load_piece<Piece>(args.carried, row, column, valid && kIsBfloat16<Piece>);
+    auto terms = load_terms<Piece>(args, row, column, moments, valid);
 #pragma unroll
-    for (int i = 0; i < kCount; i++) {
+    for (int i = 0; i < Piece::kCount; i++) {
       d_gain[i] += terms.dy[i] * terms.unit[i];
       if (kShifts) d_shift[i] += terms.dy[i];
     }
     if (!te_present(&args.dx)) continue;
-    add_to_means(args.norm, column, valid, terms, sums);
+    add_to_means(load_gain<Piece>(args.norm, column, valid), terms, sums);
     const Means means = row_means(job, sums, turn);
-    if (valid) store_dx(args, row, column, terms, means, moments.inverse_deviation);
+    if (!kIsBfloat16<Piece>) carried = load_piece<Piece>(args.carried, row, column, valid);
+    if (valid) store_dx(args, row, column, terms, carried, means, moments.inverse_deviation);
   }
-  store_partial<kThreads>(job.partials.gain, blockIdx.x, args.x.shape[2], column, job.lanes, d_gain);
+  store_partial<kThreads>(job.partials.gain, blockIdx.x, args.x.shape[2], column, blockDim.x, d_gain);
   if (kShifts)
-    store_partial<kThreads>(job.partials.shift, blockIdx.x, args.x.shape[2], column, job.lanes, d_shift);
+    store_partial<kThreads>(job.partials.shift, blockIdx.x, args.x.shape[2], column, blockDim.x, d_shift);
 }
 
 }  // namespace
 }  // namespace te
 
+// Where they fit, two blocks share a multiprocessor, so that one loads while the other is at its barrier.
 te_status te_cuda_normalize_gradient(const te_context *context, const te_norm_gradient_args *args) {
   using namespace te;
-  const bool chunked = are_chunked({&args->x, &args->dy, &args->carried, &args->dx, &args->norm.gain});
+  const Tensors tensors{&args->x, &args->dy, &args->carried, &args->dx, &args->norm.gain};
+  const bool chunked = are_chunked(tensors);
   const int64_t pieces = args->x.shape[2] / (chunked ? kChunk : 1);
   const int64_t spans = te_ceil_div(pieces, kThreads);
   if (spans > UINT16_MAX) return TE_FAIL(TE_UNSUPPORTED, "on CUDA a norm has at most 2^25 columns");
-  Job job{*args, {}, spans > 1 ? kThreads : static_cast<int>(te_round_up(pieces, kWarp))};
-  const int at_once = kThreads / job.lanes;
-  const int64_t wanted =
-      te_min(te_ceil_div(args->x.shape[1], at_once), te_cuda_device(context).multiprocessors / spans);
-  const dim3 blocks(te_max(wanted, 1), spans);
-  const auto kernel = !chunked                             ? differentiate_rows<1, true>
-                      : te_present(&args->gradients.shift) ? differentiate_rows<kChunk, true>
-                                                           : differentiate_rows<kChunk, false>;
-  if (!chunked) te_count_path(TE_PATH_ELEMENTWISE);
+  const unsigned lanes = spans > 1 ? kThreads : te_round_up(pieces, kWarp);
+  const dim3 threads(lanes, te_max(kThreads / 2 / lanes, 1));
+  const int64_t resident = kThreads / (threads.x * threads.y) * te_cuda_device(context).multiprocessors;
+  const dim3 blocks(te_max(te_min(te_ceil_div(args->x.shape[1], threads.y), resident / spans), 1), spans);
+  Job job{*args, {}, 1.0F / static_cast<float>(args->x.shape[2])};
   TE_TRY(lend_partials(context, args->gradients, blocks.x, &job.partials));
-  kernel<<<blocks, job.lanes * at_once, 0, te_cuda_stream(context)>>>(job);
-  TE_TRY(te_cuda_launched("differentiate_rows"));
+  TE_TRY(with_piece(chunked, spans == 1 && are_bfloat16(tensors), [&](auto piece) {
+    using Piece = decltype(piece);
+    const auto kernel =
+        job.partials.shift ? differentiate_rows<Piece, true> : differentiate_rows<Piece, false>;
+    kernel<<<blocks, threads, 0, te_cuda_stream(context)>>>(job);
+    return te_cuda_launched("differentiate_rows");
+  }));
   return sum_partials(context, job.partials, blocks.x, args->gradients);
 }

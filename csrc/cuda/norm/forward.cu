@@ -1,5 +1,5 @@
 // A norm's forward, a warp to each row. The mean, the deviation and the result are a pass each, and all but
-// the first find the row in cache.
+// the first find the row in cache. An RMS norm that is only measured needs a single pass.
 #include "cuda/common/chain.cuh"
 #include "cuda/norm/partials.cuh"
 
@@ -7,62 +7,90 @@ namespace te {
 namespace {
 
 constexpr int kThreads = kWarp * kWarp;
-constexpr int kInFlight = 4;
 
-// Calls body(column, values) for this lane's pieces of a row.
-template <int kCount, int kAtOnce, typename Body>
+// Calls body(column, values) for this lane's pieces of a row, with this many bytes of registers in flight.
+template <typename Piece, int kBytes, typename Body>
 __device__ __forceinline__ void for_pieces(const te_tensor &x, int64_t row, const Body &body) {
-  constexpr int kStep = kWarp * kCount;
-  for (int64_t first = threadIdx.x % kWarp * kCount; first < x.shape[2]; first += kAtOnce * kStep) {
-    Piece<kCount> pieces[kAtOnce];
+  constexpr int kStep = kWarp * Piece::kCount;
+  constexpr int kAtOnce = kBytes / (sizeof(Piece) > sizeof(uint4) ? sizeof(Piece) : sizeof(uint4));
+  for (int64_t first = threadIdx.x % kWarp * Piece::kCount; first < x.shape[2]; first += kAtOnce * kStep) {
+    const int left = te_min(x.shape[2] - first, kAtOnce * kStep);
+    Piece pieces[kAtOnce];
 #pragma unroll
     for (int k = 0; k < kAtOnce; k++)
-      pieces[k] =
-          Piece<kCount>::load(x, te_offset(&x, 0, row, first + k * kStep), first + k * kStep < x.shape[2]);
+      pieces[k] = Piece::load(x, piece_offset<Piece>(x, row, first + k * kStep), k * kStep < left);
 #pragma unroll
     for (int k = 0; k < kAtOnce; k++) {
-      if (first + k * kStep < x.shape[2]) body(first + k * kStep, pieces[k].floats(x.dtype));
+      if (k * kStep < left) body(first + k * kStep, pieces[k].floats(x.dtype));
     }
   }
 }
 
-template <int kCount, typename Term>
+template <typename Piece, typename Term>
 __device__ __forceinline__ float row_mean(const te_tensor &x, int64_t row, const Term &term) {
   float sum = 0.0F;
-  for_pieces<kCount, kInFlight>(x, row, [&](int64_t, const Floats<kCount> &values) {
+  for_pieces<Piece, 128>(x, row, [&](int64_t, const auto &values) {
 #pragma unroll
     for (const float each : values.values) sum += term(each);
   });
   return sum_over_lanes(sum) / static_cast<float>(x.shape[2]);
 }
 
-template <int kCount>
+__device__ __forceinline__ te_moments moments_from(const te_norm &norm, float mean, float variance) {
+  return {mean, 1.0F / sqrtf(variance + norm.epsilon)};
+}
+
+template <typename Piece>
 __device__ __forceinline__ te_moments moments_of(const te_norm_args &args, int64_t row) {
   const float mean =
-      args.norm.kind == TE_LAYER_NORM ? row_mean<kCount>(args.x, row, [](float x) { return x; }) : 0.0F;
-  const float variance = row_mean<kCount>(args.x, row, [=](float x) { return (x - mean) * (x - mean); });
-  return {mean, 1.0F / sqrtf(variance + args.norm.epsilon)};
+      args.norm.kind == TE_LAYER_NORM ? row_mean<Piece>(args.x, row, [](float x) { return x; }) : 0.0F;
+  return moments_from(args.norm, mean,
+                      row_mean<Piece>(args.x, row, [=](float x) { return (x - mean) * (x - mean); }));
+}
+
+// Without a mean or a shift, the deviation only scales the row, and so its amax.
+template <typename Piece>
+__device__ __forceinline__ te_moments measure_rms(const te_norm_args &args, int64_t row, uint32_t &amax) {
+  float sum = 0.0F, largest = 0.0F;
+  for_pieces<Piece, 96 - 32 * kIsBfloat16<Piece>>(args.x, row, [&](int64_t column, const auto &values) {
+    const auto gain = load_gain<Piece>(args.norm, column, true);
+#pragma unroll
+    for (int i = 0; i < Piece::kCount; i++) {
+      sum += values[i] * values[i];
+      largest = larger_or_nan(largest, fabsf(values[i] * gain[i]));
+    }
+  });
+  const te_moments moments =
+      moments_from(args.norm, 0.0F, sum_over_lanes(sum) / static_cast<float>(args.x.shape[2]));
+  amax = max(amax, te_magnitude(largest * moments.inverse_deviation));
+  return moments;
 }
 
 // Returns this lane's share of the amax, without the residual.
-template <int kCount>
+template <typename Piece>
 __device__ __forceinline__ uint32_t apply(const te_norm_args &args, int64_t row, te_moments moments) {
-  uint32_t amax = 0;
-  for_pieces<kCount, 1>(args.x, row, [&](int64_t column, Floats<kCount> values) {
-    const Affine<kCount> affine = load_affine<kCount>(args.norm, column, true);
+  float largest = 0.0F;
+  for_pieces<Piece, 32>(args.x, row, [&](int64_t column, auto values) {
+    const auto affine = load_affine<Piece>(args.norm, column, true);
 #pragma unroll
-    for (int i = 0; i < kCount; i++) {
+    for (int i = 0; i < Piece::kCount; i++) {
       values[i] = te_normalized(values[i], moments, affine.gain[i], affine.shift[i]);
-      amax = max(amax, te_magnitude(values[i]));
+      largest = larger_or_nan(largest, fabsf(values[i]));
     }
     if (!te_present(&args.out)) return;
-    const Floats<kCount> residual =
-        load_floats<kCount>(args.residual, te_offset(&args.residual, 0, row, column), true);
+    const auto residual = load_piece<Piece>(args.residual, row, column, true).floats(args.residual.dtype);
 #pragma unroll
-    for (int i = 0; i < kCount; i++) values[i] += residual[i];
-    Piece<kCount>::store(args.out, te_offset(&args.out, 0, row, column), values);
+    for (int i = 0; i < Piece::kCount; i++) values[i] += residual[i];
+    Piece::store(args.out, piece_offset<Piece>(args.out, row, column), values);
   });
-  return amax;
+  return te_magnitude(largest);
+}
+
+__device__ __forceinline__ void prefetch_row(const te_tensor &t, int64_t row) {
+  constexpr int kLineElements = 32;
+  for (int64_t column = threadIdx.x % kWarp * kLineElements; column < t.shape[2];
+       column += kWarp * kLineElements)
+    prefetch(t, te_offset(&t, 0, row, column));
 }
 
 // Rounding is monotonic, so the amax can be rounded in place of each value.
@@ -73,22 +101,21 @@ __device__ uint32_t rounded(uint32_t amax, te_dtype dtype) {
                                        : __half2float(__float2half_rn(value)));
 }
 
-template <int kCount>
+template <typename Piece>
 __global__ void __launch_bounds__(kThreads, 1)
     normalize_rows(const __grid_constant__ te_norm_args args, AmaxCells cells) {
-  constexpr int kLineElements = 32;
-  const int lane = threadIdx.x % kWarp;
+  const bool writes = te_present(&args.out);
+  const bool one_pass =
+      cells.first && !writes && args.norm.kind == TE_RMS_NORM && !te_present(&args.norm.shift);
   uint32_t amax = 0;
   cells.first ? await_turn_and_admit_next() : await_turn();
   for (int64_t row = blockIdx.x * kWarp + threadIdx.x / kWarp; row < args.x.shape[1];
        row += gridDim.x * kWarp) {
-    for (int64_t column = lane * kLineElements; column < args.residual.shape[2];
-         column += kWarp * kLineElements)
-      prefetch(args.residual, te_offset(&args.residual, 0, row, column));
-    const te_moments moments = moments_of<kCount>(args, row);
-    if (lane == 0 && te_present(&args.moments))
+    prefetch_row(args.residual, row);
+    const te_moments moments = one_pass ? measure_rms<Piece>(args, row, amax) : moments_of<Piece>(args, row);
+    if (threadIdx.x % kWarp == 0 && te_present(&args.moments))
       static_cast<float2 *>(args.moments.data)[row] = bit_cast<float2>(moments);
-    if (cells.first || te_present(&args.out)) amax = max(amax, apply<kCount>(args, row, moments));
+    if (!one_pass && (cells.first || writes)) amax = max(amax, apply<Piece>(args, row, moments));
   }
   if (cells.first) publish_amax<kThreads>(rounded(amax, args.x.dtype), cells, blockIdx.x);
 }
@@ -99,13 +126,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 te_status te_cuda_normalize_and_measure(const te_context *context, const te_norm_args *args, uint32_t *cells,
                                         int count) {
   using namespace te;
-  const bool chunked =
-      are_chunked({&args->x, &args->residual, &args->out, &args->norm.gain, &args->norm.shift});
+  const Tensors tensors{&args->x, &args->residual, &args->out, &args->norm.gain, &args->norm.shift};
   const int most = te_min(te_cuda_device(context).multiprocessors, cells ? count : INT32_MAX);
   const unsigned blocks = te_min(te_ceil_div(args->x.shape[1], kWarp), most);
-  if (!chunked) te_count_path(TE_PATH_ELEMENTWISE);
-  return launch_chained(context, "normalize_rows", chunked ? normalize_rows<kChunk> : normalize_rows<1>,
-                        {blocks, kThreads}, *args, AmaxCells{cells, static_cast<unsigned>(count), blocks});
+  return with_piece(are_chunked(tensors), are_bfloat16(tensors), [&](auto piece) {
+    return launch_chained(context, "normalize_rows", normalize_rows<decltype(piece)>, {blocks, kThreads},
+                          *args, AmaxCells{cells, static_cast<unsigned>(count), blocks});
+  });
 }
 
 te_status te_cuda_normalize(const te_context *context, const te_norm_args *args) {

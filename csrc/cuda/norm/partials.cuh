@@ -2,6 +2,7 @@
 // blocks.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "cuda/common/pieces.cuh"
@@ -41,24 +42,38 @@ template <int kThreads, int kCount>
 __device__ void store_partial(float *partials, int64_t block, int64_t columns, int64_t column, int period,
                               const Floats<kCount> &own) {
   __shared__ float shared[kCount][kThreads];
+  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
   if (!partials) return;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kCount; i++) shared[i][threadIdx.x] = own[i];
+  for (int i = 0; i < kCount; i++) shared[i][thread] = own[i];
   __syncthreads();
-  if (threadIdx.x >= period || column >= columns) return;
+  if (thread >= period || column >= columns) return;
 #pragma unroll
   for (int i = 0; i < kCount; i++) {
     float sum = 0.0F;
-    for (unsigned other = threadIdx.x; other < blockDim.x; other += period) sum += shared[i][other];
+    for (unsigned other = thread; other < blockDim.x * blockDim.y; other += period) sum += shared[i][other];
     partials[block * columns + column + i] = sum;
   }
 }
 
-inline bool are_chunked(std::initializer_list<const te_tensor *> tensors) {
-  bool all = true;
-  for (const te_tensor *each : tensors) all &= te_is_chunked(each);
-  return all;
+using Tensors = std::initializer_list<const te_tensor *>;
+
+inline bool are_chunked(Tensors tensors) {
+  return std::all_of(tensors.begin(), tensors.end(), te_is_chunked);
+}
+
+inline bool are_bfloat16(Tensors tensors) {
+  return std::all_of(tensors.begin(), tensors.end(),
+                     [](const te_tensor *each) { return !te_present(each) || each->dtype == TE_BF16; });
+}
+
+// Calls `body` with a value of the fastest kind of piece that suits.
+template <typename Body>
+te_status with_piece(bool chunked, bool bfloat16, const Body &body) {
+  if (chunked) return bfloat16 ? body(Bfloat16Chunk{}) : body(AnyChunk{});
+  te_count_path(TE_PATH_ELEMENTWISE);
+  return body(Single{});
 }
 
 }  // namespace te

@@ -1,5 +1,6 @@
-// Rotary embedding of queries and keys in one launch, with their norms. A thread takes two pieces of one
-// head, which hold whole pairs. The threads of a head that has a norm are neighbours in a warp.
+// Rotary embedding of queries and keys in one launch, with their norms. A thread takes two pieces, which
+// hold whole pairs, of a few heads of one token. The threads of a head that has a norm are neighbours in a
+// warp.
 #include "cuda/norm/partials.cuh"
 
 namespace te {
@@ -8,8 +9,15 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kSummingBlocksPerMultiprocessor = 4;
 
+// They share one read of the tables, and their loads are in flight together.
+template <typename Piece, bool kSums>
+constexpr int kBundledHeads = !kIsBfloat16<Piece> ? 1
+                              : kSums             ? 2
+                                                  : 4;
+
 struct PartPlan {
-  unsigned lanes;  // Threads to a head.
+  unsigned lanes;    // Threads to a head.
+  unsigned bundles;  // Of the heads that a thread takes together, in a token.
   unsigned blocks;
   Partials partials;
 };
@@ -45,13 +53,24 @@ __device__ __forceinline__ Share share_of(const te_rotary_args &args, int width,
   return {{first, second}, {first < width, second < width}, rotates};
 }
 
-template <int kCount>
-__device__ __forceinline__ Pair<kCount> load_pair(const te_tensor &t, int64_t row, const Share &share,
-                                                  bool valid) {
-  const auto first = Piece<kCount>::load(t, row + share.channels[0] * t.stride[2], valid && share.exists[0]);
-  const auto second = Piece<kCount>::load(t, row + share.channels[1] * t.stride[2], valid && share.exists[1]);
-  return {first.floats(t.dtype), second.floats(t.dtype)};
-}
+// A thread's share of one row of a tensor, as it was loaded.
+template <typename Piece>
+struct Loaded {
+  Piece sides[2];
+
+  static __device__ Loaded of(const te_tensor &t, unsigned matrix, unsigned row, const Share &share,
+                              bool valid) {
+    const auto side = [&](int i) {
+      return Piece::load(t, matrix * t.stride[0] + piece_offset<Piece>(t, row, share.channels[i]),
+                         valid && share.exists[i]);
+    };
+    return {side(0), side(1)};
+  }
+
+  __device__ Pair<Piece::kCount> floats(te_dtype dtype) const {
+    return {sides[0].floats(dtype), sides[1].floats(dtype)};
+  }
+};
 
 // Backward is the transpose of forward's 2x2 matrix.
 template <bool kBackward, int kDistance, int kCount>
@@ -66,38 +85,51 @@ __device__ __forceinline__ Pair<kCount> turned(const Pair<kCount> &x, const Pair
   return y;
 }
 
-template <bool kBackward, int kCount>
-__device__ __forceinline__ Pair<kCount> rotated(const te_rotary_args &args, unsigned token,
-                                                const Share &share, const Pair<kCount> &x) {
-  const unsigned positions = args.cos.shape[1];
-  const unsigned sequence = token / positions % static_cast<unsigned>(args.cos.shape[0]);
-  const auto cos =
-      load_pair<kCount>(args.cos, te_offset(&args.cos, sequence, token % positions, 0), share, true);
-  const auto sin =
-      load_pair<kCount>(args.sin, te_offset(&args.sin, sequence, token % positions, 0), share, true);
-  return args.interleaved ? turned<kBackward, 1>(x, cos, sin) : turned<kBackward, kCount>(x, cos, sin);
-}
+// A token's cosines and sines.
+template <typename Piece>
+struct Turn {
+  Loaded<Piece> cos, sin;
 
-// A head of which each of `lanes` threads has a share. All lanes of a warp must call its functions.
-template <int kCount>
+  static __device__ Turn of(const te_rotary_args &args, unsigned token, const Share &share, bool valid) {
+    const unsigned positions = args.cos.shape[1];
+    const unsigned sequence = token / positions % static_cast<unsigned>(args.cos.shape[0]);
+    return {Loaded<Piece>::of(args.cos, sequence, token % positions, share, valid && share.rotates),
+            Loaded<Piece>::of(args.sin, sequence, token % positions, share, valid && share.rotates)};
+  }
+
+  template <bool kBackward>
+  __device__ Pair<Piece::kCount> apply(const te_rotary_args &args, const Pair<Piece::kCount> &x) const {
+    const auto c = cos.floats(args.cos.dtype), s = sin.floats(args.sin.dtype);
+    return args.interleaved ? turned<kBackward, 1>(x, c, s) : turned<kBackward, Piece::kCount>(x, c, s);
+  }
+};
+
+// A head of which each of `lanes` threads has a share. All lanes of a warp must call its functions. The
+// bfloat16 kernels take only an RMS norm without a shift.
+template <typename Piece>
 struct Normed {
+  static constexpr int kCount = Piece::kCount;
+  static constexpr bool kIsGeneral = !kIsBfloat16<Piece>;
   const te_norm &norm;
   const Share &share;
-  int lanes, width;
+  int lanes;
+  float inverse_width;
+
+  __device__ __forceinline__ bool centres() const { return kIsGeneral && norm.kind == TE_LAYER_NORM; }
 
   template <typename Term>
   __device__ __forceinline__ float mean(const Term &term) const {
     float sum = 0.0F;
 #pragma unroll
-    for (int i = 0; i < 2 * kCount; i++) sum += share.exists[i / kCount] ? term(i) : 0.0F;
-    return sum_over_lanes(sum, lanes) / static_cast<float>(width);
+    for (int i = 0; i < 2 * kCount; i++) sum += !kIsGeneral || share.exists[i / kCount] ? term(i) : 0.0F;
+    return sum_over_lanes(sum, lanes) * inverse_width;
   }
 
   // Normalises x without gain and shift, and returns the inverse deviation.
   __device__ __forceinline__ float standardise(Pair<kCount> &x) const {
-    const float centre = norm.kind == TE_LAYER_NORM ? mean([&](int i) { return x[i]; }) : 0.0F;
+    const float centre = centres() ? mean([&](int i) { return x[i]; }) : 0.0F;
     const float inverse =
-        1.0F / sqrtf(mean([&](int i) { return (x[i] - centre) * (x[i] - centre); }) + norm.epsilon);
+        rsqrtf(mean([&](int i) { return (x[i] - centre) * (x[i] - centre); }) + norm.epsilon);
 #pragma unroll
     for (int i = 0; i < 2 * kCount; i++) x[i] = (x[i] - centre) * inverse;
     return inverse;
@@ -107,9 +139,10 @@ struct Normed {
     standardise(x);
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-      const Affine<kCount> affine = load_affine<kCount>(norm, share.channels[side], share.exists[side]);
+      const Affine<kCount> affine = load_affine<Piece>(norm, share.channels[side], share.exists[side]);
 #pragma unroll
-      for (int i = 0; i < kCount; i++) x.sides[side][i] = x.sides[side][i] * affine.gain[i] + affine.shift[i];
+      for (int i = 0; i < kCount; i++)
+        x.sides[side][i] = x.sides[side][i] * affine.gain[i] + (kIsGeneral ? affine.shift[i] : -0.0F);
     }
   }
 
@@ -117,62 +150,89 @@ struct Normed {
   __device__ __forceinline__ void backward(Pair<kCount> x, bool live, Pair<kCount> &dy, Pair<kCount> &d_gain,
                                            Pair<kCount> &d_shift) const {
     const float inverse = standardise(x);
-    const Pair<kCount> gain{load_gain<kCount>(norm, share.channels[0], share.exists[0]),
-                            load_gain<kCount>(norm, share.channels[1], share.exists[1])};
+    const Pair<kCount> gain{load_gain<Piece>(norm, share.channels[0], share.exists[0]),
+                            load_gain<Piece>(norm, share.channels[1], share.exists[1])};
 #pragma unroll
     for (int i = 0; i < 2 * kCount; i++) {
       d_gain[i] += live ? dy[i] * x[i] : 0.0F;
-      d_shift[i] += dy[i];
+      if (kIsGeneral) d_shift[i] += dy[i];
       dy[i] *= gain[i];
     }
-    const float plain = norm.kind == TE_LAYER_NORM ? mean([&](int i) { return dy[i]; }) : 0.0F;
+    const float plain = centres() ? mean([&](int i) { return dy[i]; }) : 0.0F;
     const float weighted = mean([&](int i) { return dy[i] * x[i]; });
 #pragma unroll
     for (int i = 0; i < 2 * kCount; i++) dy[i] = inverse * (dy[i] - plain - x[i] * weighted);
   }
 };
 
-template <int kCount>
+template <typename Piece>
 __device__ __forceinline__ void store_pair(const te_tensor &t, int64_t row, const Share &share,
-                                           const Pair<kCount> &pair) {
+                                           const Pair<Piece::kCount> &pair) {
 #pragma unroll
   for (int side = 0; side < 2; side++) {
-    if (share.exists[side]) Piece<kCount>::store(t, row + share.channels[side], pair.sides[side]);
+    if (share.exists[side]) Piece::store(t, row + share.channels[side], pair.sides[side]);
+  }
+}
+
+template <int kCount>
+struct Sums {
+  Pair<kCount> gain, shift;
+};
+
+template <typename Piece, bool kBackward, bool kNorms>
+__device__ __forceinline__ void rotate_bundle(const te_rotary_args &args, const te_heads &part,
+                                              const Normed<Piece> &normed, unsigned token, unsigned bundle,
+                                              Sums<Piece::kCount> &sums) {
+  constexpr int kHeads = kBundledHeads < Piece, kBackward && kNorms > ;
+  const Share &share = normed.share;
+  const bool norms = kNorms && part.norm.kind;
+  const unsigned heads = part.input.shape[1], first = bundle * kHeads;
+  const int live = token < part.input.shape[0] ? heads - first : 0;
+  Loaded<Piece> inputs[kHeads], xs[kHeads];
+#pragma unroll
+  for (int k = 0; k < kHeads; k++) {
+    inputs[k] = Loaded<Piece>::of(part.input, token, first + k, share, k < live);
+    xs[k] = Loaded<Piece>::of(part.x, token, first + k, share, kBackward && norms && k < live);
+  }
+  const auto turn = Turn<Piece>::of(args, token, share, live > 0);
+#pragma unroll
+  for (int k = 0; k < kHeads; k++) {
+    auto values = inputs[k].floats(part.input.dtype);
+    if (norms && !kBackward) normed.forward(values);
+    if (share.rotates) values = turn.template apply<kBackward>(args, values);
+    if (norms && kBackward)
+      normed.backward(xs[k].floats(part.x.dtype), k < live, values, sums.gain, sums.shift);
+    if (k < live && te_present(&part.out))
+      store_pair<Piece>(part.out, int64_t{token * heads + first + k} * part.input.shape[2], share, values);
   }
 }
 
 // Only a backward with norms goes round its loop, and there a thread keeps its share.
-template <int kCount, bool kBackward, bool kNorms>
-__global__ void __launch_bounds__(kThreads, kBackward &&kNorms ? 2 : 3)
-    rotate_heads(const __grid_constant__ Job job) {
+template <typename Piece, bool kBackward, bool kNorms>
+__global__ void __launch_bounds__(kThreads, 2) rotate_heads(const __grid_constant__ Job job) {
   const int which = blockIdx.x >= job.plans[0].blocks;
   const unsigned block = blockIdx.x - which * job.plans[0].blocks;
   const te_heads &part = job.args.parts[which];
   const PartPlan &plan = job.plans[which];
-  const unsigned heads = part.input.shape[1], all_heads = part.input.shape[0] * heads;
+  const unsigned threads = part.input.shape[0] * plan.bundles * plan.lanes;
   const int width = part.input.shape[2];
-  const Share share = share_of<kCount>(job.args, width, (block * kThreads + threadIdx.x) % plan.lanes);
-  const Normed<kCount> normed{part.norm, share, static_cast<int>(plan.lanes), width};
-  Pair<kCount> d_gain{}, d_shift{};
-  for (unsigned first = block * kThreads; first < all_heads * plan.lanes; first += plan.blocks * kThreads) {
-    const unsigned index = (first + threadIdx.x) / plan.lanes, token = index / heads, head = index % heads;
-    const bool live = index < all_heads;
-    Pair<kCount> values = load_pair<kCount>(part.input, te_offset(&part.input, token, head, 0), share, live);
-    Pair<kCount> x;
-    if (kNorms && kBackward)
-      x = load_pair<kCount>(part.x, te_offset(&part.x, token, head, 0), share, live && part.norm.kind);
-    if (kNorms && !kBackward && part.norm.kind) normed.forward(values);
-    if (live && share.rotates) values = rotated<kBackward>(job.args, token, share, values);
-    if (kNorms && kBackward && part.norm.kind) normed.backward(x, live, values, d_gain, d_shift);
-    if (live && te_present(&part.out)) store_pair(part.out, int64_t{index} * width, share, values);
+  const Share share = share_of<Piece::kCount>(job.args, width, (block * kThreads + threadIdx.x) % plan.lanes);
+  const Normed<Piece> normed{part.norm, share, static_cast<int>(plan.lanes),
+                             1.0F / static_cast<float>(width)};
+  Sums<Piece::kCount> sums{};
+  for (unsigned first = block * kThreads; first < threads; first += plan.blocks * kThreads) {
+    const unsigned index = (first + threadIdx.x) / plan.lanes;
+    rotate_bundle<Piece, kBackward, kNorms>(job.args, part, normed, index / plan.bundles,
+                                            index % plan.bundles, sums);
+    if (!(kNorms && kBackward)) break;
   }
   if constexpr (kNorms && kBackward) {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
       store_partial<kThreads>(plan.partials.gain, block, width, share.channels[side], plan.lanes,
-                              d_gain.sides[side]);
+                              sums.gain.sides[side]);
       store_partial<kThreads>(plan.partials.shift, block, width, share.channels[side], plan.lanes,
-                              d_shift.sides[side]);
+                              sums.shift.sides[side]);
     }
   }
 }
@@ -187,29 +247,48 @@ bool is_chunked(const te_rotary_args &args) {
   return is_chunked(args, args.parts[0]) && is_chunked(args, args.parts[1]);
 }
 
+bool suits_bfloat16(const te_rotary_args &args, const te_heads &part) {
+  return are_bfloat16({&args.cos, &args.sin, &part.input, &part.out, &part.x, &part.norm.gain}) &&
+         part.norm.kind != TE_LAYER_NORM && !te_present(&part.norm.shift) &&
+         !te_present(&part.gradients.shift);
+}
+
 int64_t count_shares(const te_heads &part, bool chunked) {
   return te_ceil_div(part.input.shape[2], chunked ? 2 * kChunk : 2);
 }
 
-te_status plan_part(const te_context *context, const te_heads &part, bool chunked, bool backward,
+te_status plan_part(const te_context *context, const te_heads &part, bool chunked, bool backward, int bundled,
                     PartPlan *plan) {
   int64_t lanes = part.norm.kind ? 1 : count_shares(part, chunked);
   while (lanes < count_shares(part, chunked)) lanes *= 2;
-  const int64_t threads = part.input.shape[0] * part.input.shape[1] * lanes;
-  if (threads > INT32_MAX || part.input.shape[2] > INT32_MAX / 2)
+  const int64_t bundles = te_ceil_div(part.input.shape[1], bundled);
+  const int64_t threads = part.input.shape[0] * bundles * lanes;
+  if (threads * bundled > INT32_MAX || part.input.shape[2] > INT32_MAX / 2)
     return TE_FAIL(TE_UNSUPPORTED, "too many heads to rotate in one call");
   const int64_t most = backward && part.norm.kind
                            ? kSummingBlocksPerMultiprocessor * te_cuda_device(context).multiprocessors
                            : INT32_MAX;
   plan->lanes = lanes;
+  plan->bundles = bundles;
   plan->blocks = te_min(te_ceil_div(threads, kThreads), most);
   return lend_partials(context, part.gradients, plan->blocks, &plan->partials);
 }
 
-template <int kCount>
-auto kernel_for(bool backward, bool norms) {
-  if (backward) return norms ? rotate_heads<kCount, true, true> : rotate_heads<kCount, true, false>;
-  return norms ? rotate_heads<kCount, false, true> : rotate_heads<kCount, false, false>;
+template <typename Piece, bool kBackward, bool kNorms>
+te_status launch(const te_context *context, Job &job) {
+  for (int i = 0; i < TE_ROTATED; i++) {
+    TE_TRY(plan_part(context, job.args.parts[i], Piece::kCount > 1, kBackward, kBundledHeads < Piece,
+                     kBackward && kNorms >, &job.plans[i]));
+  }
+  const unsigned blocks = job.plans[0].blocks + job.plans[1].blocks;
+  rotate_heads<Piece, kBackward, kNorms><<<blocks, kThreads, 0, te_cuda_stream(context)>>>(job);
+  return te_cuda_launched("rotate_heads");
+}
+
+template <typename Piece>
+auto launcher_for(bool backward, bool norms) {
+  if (backward) return norms ? launch<Piece, true, true> : launch<Piece, true, false>;
+  return norms ? launch<Piece, false, true> : launch<Piece, false, false>;
 }
 
 }  // namespace
@@ -221,16 +300,12 @@ bool te_cuda_fuses_head_norm(const te_rotary_args *args, const te_heads *heads) 
 
 te_status te_cuda_rotate(const te_context *context, const te_rotary_args *args) {
   using namespace te;
-  const bool chunked = is_chunked(*args);
+  const bool bfloat16 = suits_bfloat16(*args, args->parts[0]) && suits_bfloat16(*args, args->parts[1]);
   const bool norms = args->parts[0].norm.kind || args->parts[1].norm.kind;
   Job job{*args, {}};
-  for (int i = 0; i < TE_ROTATED; i++)
-    TE_TRY(plan_part(context, args->parts[i], chunked, args->backward, &job.plans[i]));
-  if (!chunked) te_count_path(TE_PATH_ELEMENTWISE);
-  const auto kernel =
-      chunked ? kernel_for<kChunk>(args->backward, norms) : kernel_for<1>(args->backward, norms);
-  kernel<<<job.plans[0].blocks + job.plans[1].blocks, kThreads, 0, te_cuda_stream(context)>>>(job);
-  TE_TRY(te_cuda_launched("rotate_heads"));
+  TE_TRY(with_piece(is_chunked(*args), bfloat16, [&](auto piece) {
+    return launcher_for<decltype(piece)>(args->backward, norms)(context, job);
+  }));
   for (int i = 0; i < TE_ROTATED; i++)
     TE_TRY(sum_partials(context, job.plans[i].partials, job.plans[i].blocks, args->parts[i].gradients));
   return te_ok();

@@ -5,14 +5,16 @@ static te_status realign(const te_context *context, te_tensor *t) {
   return te_cuda_realign(context, t, TE_CHUNK * te_traits(t->dtype)->bytes);
 }
 
-/* Joined gradients that do not meet on a tile boundary would share blocks across tiles. They are stored, and
- * then quantized as a plain input. */
+bool te_cuda_gate_straddles(const te_quantize_args *args) {
+  const int64_t width = args->input.shape[2];
+  return te_present(&args->gate.gradient) && te_present(&args->gate.up) && args->gate.joined &&
+         (width == 0 || width % TE_TILE != 0);
+}
+
+/* Such gradients would share blocks across tiles. They are stored, and then quantized as a plain input. */
 static te_status store_straddling_gate(const te_context *context, te_tile_plan *plan) {
   te_quantize_args *args = &plan->args;
-  const int64_t width = args->input.shape[2];
-  if (!te_present(&args->gate.gradient) || !te_present(&args->gate.up) || !args->gate.joined ||
-      (width > 0 && width % TE_TILE == 0))
-    return te_ok();
+  if (!te_cuda_gate_straddles(args)) return te_ok();
   const int64_t shape[] = {1, plan->extent.rows, plan->extent.columns};
   te_tensor stored;
   te_count_path(TE_PATH_REALIGNED);

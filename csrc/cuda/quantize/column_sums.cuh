@@ -7,6 +7,12 @@ namespace te {
 
 using WarpSums = float[kTileWarps][TE_TILE];
 
+// `sum` is that of one column of this thread's patch.
+__device__ __forceinline__ void share_column_sum(float sum, int column, WarpSums &sums) {
+  sum += __shfl_xor_sync(kAllLanes, sum, kPatchesAcross);
+  if (threadIdx.x % kWarp < kPatchesAcross) sums[threadIdx.x / kWarp][patch_column() + column] = sum;
+}
+
 template <typename T>
 __device__ __forceinline__ void share_column_sums(const Patch<T> &patch, WarpSums &sums) {
 #pragma unroll
@@ -14,8 +20,7 @@ __device__ __forceinline__ void share_column_sums(const Patch<T> &patch, WarpSum
     float sum = 0.0F;
 #pragma unroll
     for (int i = 0; i < kChunk; i++) sum += patch[i][j];
-    sum += __shfl_xor_sync(kAllLanes, sum, kPatchesAcross);
-    if (threadIdx.x % kWarp < kPatchesAcross) sums[threadIdx.x / kWarp][patch_column() + j] = sum;
+    share_column_sum(sum, j, sums);
   }
 }
 

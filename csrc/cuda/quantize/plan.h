@@ -25,6 +25,7 @@ typedef struct {
   te_parts parts;        /* Likewise; they have one type, and meet on multiples of eight. */
   te_norm norm;
   te_moments *moments;
+  uint16_t *reach;  /* As in te_quantize_job: a bfloat16 for each patch, row by row. */
   bool has_moments; /* Otherwise the pass that works them out comes first. */
   te_source_kind source;
   te_extent extent;
@@ -43,16 +44,25 @@ typedef struct {
   float *row_partials;    /* [column_tiles, rows]. */
 } te_tile_plan;
 
+/* Whether a joined gate gradient's halves meet inside a tile. */
+bool te_cuda_gate_straddles(const te_quantize_args *args);
+
 /* Replaces by a copy whatever of the plan's source the tiles cannot read as it is. */
 te_status te_cuda_align_source(const te_context *context, te_tile_plan *plan);
 
 te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *plan);
+te_status te_cuda_measure_activation(const te_context *context, const te_tile_plan *plan);
 te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan);
 
 /* Each is at most one launch. Several plans have plain sources of one type. The first takes only those that
  * are plain, flat and `measured`. */
 te_status te_cuda_measure_flat(const te_context *context, const te_tile_plan *plans, int count);
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count);
+
+/* One read for a measured gate gradient in E5M2, and for the columns of its activation in E4M3, whose amax is
+ * trusted. Each has one scale, and wide outputs. */
+te_status te_cuda_cast_activation_and_gradient(const te_context *context, const te_tile_plan *activation,
+                                               const te_tile_plan *gradient);
 
 /* In place of a cast, for outputs of a floating type. */
 te_status te_cuda_store_tiles(const te_context *context, const te_tile_plan *plan);

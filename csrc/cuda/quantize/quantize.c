@@ -30,7 +30,7 @@ static te_block_class effective_block(const te_tile_plan *plan) {
   const te_block_class block = te_classify_block(plan->args.format);
   const bool one_tile =
       plan->extent.rows <= TE_TILE && plan->extent.columns <= TE_TILE && !te_present(&plan->args.groups.plan);
-  if (one_tile && block == TE_BLOCK_MATRIX) return TE_BLOCK_128X128;
+  if (one_tile && block == TE_BLOCK_MATRIX && !plan->reach) return TE_BLOCK_128X128;
   return one_tile && block == TE_BLOCK_ROW ? TE_BLOCK_1X128 : block;
 }
 
@@ -83,12 +83,28 @@ static te_status find_moments(const te_context *context, te_tile_plan *plan) {
   return te_cuda_normalize_and_measure(context, &args, plan->cells, TE_FLAT_CELLS);
 }
 
+/* Whether the plan is an activation, or its gradient, whose one amax can be narrowed down by bounds. */
+static bool has_bounds(const te_tile_plan *plan) {
+  const te_quantize_args *args = &plan->args;
+  return (plan->source == TE_SOURCE_GATE || (plan->source == TE_SOURCE_GATE_GRADIENT && plan->reach)) &&
+         plan->block == TE_BLOCK_MATRIX && !te_present(&args->amax_in) && !te_present(&args->groups.plan) &&
+         !te_present(&args->gate.row_weight);
+}
+
+static te_status measure_activation(const te_context *context, te_tile_plan *plan) {
+  plan->measured = true;
+  TE_TRY(plan->tiles <= TE_FLAT_CELLS ? lend_flat_cells(context, plan)
+                                      : te_cuda_zeroed_words(context, 1, &plan->cells));
+  return te_cuda_measure_activation(context, plan);
+}
+
 /* Leaves a flat plan's pass, if it needs one, to be launched with those of others. */
 static te_status measure(const te_context *context, te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
   const te_extent extent = plan->extent;
   TE_TRY(find_moments(context, plan));
   if (plan->flat) return te_ok();
+  if (has_bounds(plan)) return measure_activation(context, plan);
   if (plan->block == TE_BLOCK_MATRIX && !args->trust_amax) {
     plan->observes = te_present(&args->amax_in);
     if (is_flat(plan)) return lend_flat_cells(context, plan);
@@ -182,6 +198,7 @@ static te_tile_plan plan_of(const te_quantize_job *job) {
                        .parts = job->parts,
                        .norm = job->norm,
                        .moments = job->moments.data,
+                       .reach = job->reach,
                        .has_moments = job->has_moments,
                        .source = source_of(job),
                        .extent = job->extent};
@@ -194,11 +211,30 @@ static bool can_join(const te_tile_plan *plan) {
   return bytes <= JOINED_BYTES && plan->source == TE_SOURCE_PLAIN;
 }
 
+/* Whether two jobs of one layer are the columns of an activation and its gradient, under current scaling. */
+static bool share_a_read(const te_quantize_job *first, const te_quantize_job *second) {
+  return first->reach && first->reach == second->reach && first->args.trust_amax &&
+         first->args.data_t.dtype == TE_E4M3 && source_of(second) == TE_SOURCE_GATE_GRADIENT &&
+         te_element_type(&second->args) == TE_E5M2 && !te_cuda_gate_straddles(&second->args);
+}
+
+static te_status run_on_one_read(const te_context *context, te_tile_plan activation, te_tile_plan gradient) {
+  TE_TRY(prepare(context, &gradient));
+  TE_TRY(measure_activation(context, &gradient));
+  TE_TRY(lend_partials(context, &gradient));
+  TE_TRY(te_cuda_cast_activation_and_gradient(context, &activation, &gradient));
+  return finish(context, &gradient);
+}
+
 te_status te_cuda_quantize(const te_context *context, const te_quantize_job *jobs, int count) {
   te_tile_plan joined[TE_MAX_JOINED];
   int waiting = 0;
   for (int i = 0; i < count; i++) {
     te_tile_plan plan = plan_of(&jobs[i]);
+    if (i + 1 < count && share_a_read(&jobs[i], &jobs[i + 1])) {
+      TE_TRY(run_on_one_read(context, plan, plan_of(&jobs[++i])));
+      continue;
+    }
     const bool stores = !te_is_fp8(te_element_type(&plan.args));
     if (stores || plan.block == TE_BLOCK_GENERAL) {
       TE_TRY(stores ? run_store(context, plan) : run_general(context, plan, te_is_fused(&jobs[i])));

@@ -120,27 +120,30 @@ __device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile 
   }
 }
 
-// The moments come from the kernel before, so they are read only after the block's turn has come.
+// The moments come from the kernel before. Awaiting that first lets all loads be in flight together.
 template <typename T>
 __device__ __forceinline__ void read_normed(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
   const int64_t top = tile.first_row + patch_row();
   const int64_t column = tile.first_column + patch_column();
   const int rows = readable_rows(plan, tile, column);
+  te_moments moments[kChunk];
+  await_turn();
 #pragma unroll
-  for (int i = 0; i < kChunk; i++) patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
-  Affine<kChunk> affine = load_affine<kChunk>(plan.norm, column, rows > 0);
+  for (int i = 0; i < kChunk; i++) {
+    patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
+    moments[i] = load_moments(plan.moments, top + i, i < rows);
+  }
+  Affine<kChunk> affine = load_affine<AnyChunk>(plan.norm, column, rows > 0);
 #pragma unroll
   for (int j = 0; j < kChunk; j++) {
     if (column + j >= plan.extent.columns) affine.gain[j] = 0.0F;
   }
-  await_turn();
 #pragma unroll
   for (int i = 0; i < kChunk; i++) {
-    const te_moments moments = load_moments(plan.moments, top + i, i < rows);
     float values[kChunk];
 #pragma unroll
     for (int j = 0; j < kChunk; j++)
-      values[j] = te_normalized(patch[i][j], moments, affine.gain[j], affine.shift[j]);
+      values[j] = te_normalized(patch[i][j], moments[i], affine.gain[j], affine.shift[j]);
     patch[i] = i < rows ? Chunk<T>::of(values) : Chunk<T>{};
   }
 }

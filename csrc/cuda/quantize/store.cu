@@ -16,7 +16,7 @@ __device__ __forceinline__ void store_patch(const te_tensor &out, const Tile &ti
 #pragma unroll
     for (int j = 0; j < kChunk; j++) values[j] = patch[i][j];
     const int64_t offset = te_offset(&out, tile.matrix, first_row + patch_row() + i, 0) + column;
-    if (patch_row() + i < rows) Piece<kChunk>::store(out, offset, values);
+    if (patch_row() + i < rows) AnyChunk::store(out, offset, values);
   }
 }
 

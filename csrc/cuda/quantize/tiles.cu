@@ -11,12 +11,13 @@
 #include "cuda/quantize/column_sums.cuh"
 #include "cuda/quantize/fp8_cast.cuh"
 #include "cuda/quantize/scales.cuh"
+#include "cuda/quantize/staging.cuh"
 
 namespace te {
 namespace {
 
 struct alignas(16) Shared {
-  uint2 transposed[TE_TILE][kPatchesAcross];
+  Staged transposed;
   Multipliers multipliers;
   WarpSums sums;
   Amaxes amaxes;
@@ -30,13 +31,6 @@ struct UsualPlan : te_tile_plan {
   static constexpr bool wide_rows = true, wide_columns = true;
   static constexpr float *column_partials = nullptr;
 };
-
-// For rows that are not aligned; `room` is what is left of the row.
-__device__ __noinline__ void store_bytes(uint8_t *target, uint2 bytes, int64_t room) {
-  const uint64_t packed = bytes.x | uint64_t{bytes.y} << 32;
-#pragma unroll 1
-  for (int i = 0; i < te_min(room, sizeof bytes); i++) target[i] = packed >> 8 * i;
-}
 
 __device__ __forceinline__ Chunk<float> load_multipliers(const float *first) {
   const uint4 *vectors = reinterpret_cast<const uint4 *>(first);
@@ -76,7 +70,6 @@ __device__ __forceinline__ void write_rows(const Plan &plan, const Tile &tile, c
   }
 }
 
-// Each staged row's 8-byte slots are permuted by its patch, so that neither side meets a bank conflict.
 template <__nv_fp8_interpretation_t kType, typename T>
 __device__ __forceinline__ void stage_columns(const Patch<T> &patch, Shared &shared) {
   const Chunk<float> multipliers = load_multipliers(&shared.multipliers[1][patch_row() / 32][patch_column()]);
@@ -85,31 +78,7 @@ __device__ __forceinline__ void stage_columns(const Patch<T> &patch, Shared &sha
     float values[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; i++) values[i] = patch[i][j] * multipliers[j];
-    shared.transposed[patch_column() + j][(patch_row() ^ patch_column()) / kChunk] =
-        cast_eight<kType>(values);
-  }
-}
-
-template <typename Plan>
-__device__ __forceinline__ void write_columns(const Plan &plan, const Tile &tile, const Shared &shared) {
-  constexpr int kVectorsAcross = TE_TILE / 16;
-  const te_tensor &data = plan.args.data_t;
-  const int vector = threadIdx.x % kVectorsAcross;
-  const int64_t column = int64_t{tile.row_tile} * TE_TILE + 16 * vector;
-  const int rows = column < data.shape[2] ? te_min(data.shape[1] - tile.first_column, TE_TILE) : 0;
-#pragma unroll
-  for (int step = 0; step < TE_TILE; step += kTileThreads / kVectorsAcross) {
-    const int row = step + threadIdx.x / kVectorsAcross;
-    const int key = row / kChunk;
-    uint4 codes = reinterpret_cast<const uint4 *>(shared.transposed[row])[vector ^ key / 2];
-    if (key % 2) codes = {codes.z, codes.w, codes.x, codes.y};
-    uint8_t *target = static_cast<uint8_t *>(data.data) +
-                      te_offset(&data, tile.matrix, tile.first_column + row, 0) + column;
-    if (row < rows && plan.wide_columns) *reinterpret_cast<uint4 *>(target) = codes;
-    if (row < rows && !plan.wide_columns) {
-      store_bytes(target, {codes.x, codes.y}, data.shape[2] - column);
-      store_bytes(target + 8, {codes.z, codes.w}, data.shape[2] - column - 8);
-    }
+    staged_slot(shared.transposed, j) = cast_eight<kType>(values);
   }
 }
 
@@ -144,7 +113,7 @@ __device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Pa
   }
   if (te_present(&plan.args.data_t)) {
     __syncthreads();
-    write_columns(plan, tile, shared);
+    write_columns(plan, tile, shared.transposed);
   }
   if (plan.column_partials) write_column_sums(plan, tile, shared.sums);
   if (plan.observes && threadIdx.x == 0)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._base.checks import PLAIN
-from ..._base.torch_internals import forward_hooks, is_hooked
+from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
 from ..._layers.linear import Linear
 from ...recipe import DelayedScaling, Recipe
@@ -75,7 +75,8 @@ def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
         return "has no recipe of its own"
     if isinstance(recipe, DelayedScaling) and torch.compiler.is_compiling():
         return "is compiled under DelayedScaling"
-    weight, bias, is_transposed = layer.weight, layer.bias, cls.forward is transposed_forward
+    weight, bias = weight_and_bias(layer) if cls is Linear else (layer.weight, layer.bias)
+    is_transposed = cls.forward is transposed_forward
     if type(weight) in PLAIN and (bias is None or type(bias) in PLAIN):
         weight = weight.t() if is_transposed else weight
         return Dense(layer, recipe, weight.shape[0], weight, bias)

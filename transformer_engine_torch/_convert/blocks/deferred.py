@@ -51,34 +51,41 @@ def _depth(each: Any) -> int:
 def settle(*values: Any) -> list[Any]:
     """Computes them, each after those that it depends on."""
     results, waiting = list(values), []
-    for each in values:
-        if isinstance(each, Deferred) and each.value is None:
-            waiting.append(each)  # noqa: PERF401  A comprehension is one more call.
-    for each in sorted(waiting, key=_depth) if len(waiting) > 1 else waiting:
-        if each.value is None:
-            each.value = each.compute()
     for index, each in enumerate(values):
         if isinstance(each, Deferred):
             results[index] = each.value
+            if each.value is None:
+                waiting.append(index)
+    if len(waiting) > 1:
+        waiting = [index for _, index in sorted([(_depth(values[index]), index) for index in waiting])]
+    for index in waiting:
+        each = values[index]
+        if each.value is None:
+            each.value = each.compute()
+        results[index] = each.value
     return results
 
 
-def are_plain(device: torch.device, *tensors: Any) -> bool:
-    """Whether the kernels take all of them that are not None."""
+def are_plain(*tensors: Any) -> bool:
+    """Whether the kernels take all of them that are not None. The first must not be."""
+    device = None
     for x in tensors:
-        if x is not None and not (
-            type(x) in PLAIN
-            and x.dtype in FLOATS
-            and x.layout == torch.strided
-            and not x.is_nested
-            and x.device == device
-        ):
+        if x is None:
+            continue
+        if type(x) not in PLAIN or x.dtype not in FLOATS or x.layout is not torch.strided or x.is_nested:
             return False
-    return device.type in ("cuda", "cpu")
+        if device is None and (x.is_cuda or x.is_cpu):
+            device = x.device
+        elif x.device != device:
+            return False
+    return True
 
 
 def suits_residual(residual: Any, x: Tensor, width: int) -> bool:
-    return are_plain(x.device, x, residual) and residual.shape == (*x.shape[:-1], width)
+    if not are_plain(x, residual):
+        return False
+    own, theirs = x.shape, residual.shape
+    return theirs == own if own and own[-1] == width else theirs == (*own[:-1], width)
 
 
 def alias_of(residual: Any, result: Any) -> Any:
@@ -118,9 +125,10 @@ class Normed(Deferred):
         form = self.form
         gain = None if form.gain is None else getattr(self.module, form.gain)
         shift = None if form.shift is None else getattr(self.module, form.shift)
-        if type(x) not in PLAIN or not are_plain(x.device, x, gain, shift) or x.dim() == 0 or x.numel() == 0:
+        if type(x) not in PLAIN or not are_plain(x, gain, shift):
             return None
-        if form.width is not None and form.width != x.shape[-1]:
+        shape = x.shape
+        if not shape or x.numel() == 0 or (form.width is not None and form.width != shape[-1]):
             return None
         is_mixed = (gain is not None and gain.dtype != x.dtype) or (
             shift is not None and shift.dtype != x.dtype

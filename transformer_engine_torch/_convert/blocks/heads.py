@@ -63,16 +63,17 @@ def _suits_kernel(form: RotaryForm, q: Any, k: Any, cos: Any, sin: Any) -> bool:
     """Whether these are like the operands that the function was proved on."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(sin, Tensor)):
         return False
-    if not are_plain(q.device, q, k, cos, sin):
+    if not are_plain(q, k, cos, sin) or q.dim() != 4 or k.dim() != 4:
         return False
-    if q.dim() != 4 or k.dim() != 4 or q.shape[:2] != k.shape[:2] or q.shape[3] != k.shape[3]:
+    (batch, tokens, _, width), keys, table = q.shape, k.shape, cos.shape
+    if keys[0] != batch or keys[1] != tokens or keys[3] != width:
         return False
-    if cos.shape != sin.shape or cos.shape[-2] != q.shape[1] or cos.requires_grad or sin.requires_grad:
+    if table != sin.shape or table[-2] != tokens or cos.requires_grad or sin.requires_grad:
         return False
-    if cos.dim() == 3 and cos.shape[0] != 1 and cos.shape[0] != q.shape[0]:
+    if len(table) == 3 and table[0] != 1 and table[0] != batch:
         return False
-    rotated = cos.shape[-1] * (2 if form.halved else 1)
-    if rotated % 2 or not (rotated == q.shape[3] or (form.partial and 0 < rotated < q.shape[3])):
+    rotated = table[-1] * (2 if form.halved else 1)
+    if rotated % 2 or not (rotated == width or (form.partial and 0 < rotated < width)):
         return False
     agree = q.dtype == k.dtype and (form.keeps_dtype or q.dtype == cos.dtype == sin.dtype)
     return agree or autocast_dtype(q) is not None

@@ -165,8 +165,8 @@ class Lowering:
         original = ast.Call(ast.Attribute(subject, method, ast.Load()) if method else subject, args, keywords)
         given = [*args, *(each.value for each in keywords)]
         if method is None:
-            may_be_module = (
-                _root(node.func) == self.self_name or isinstance(subject, ast.Name) and subject is node.func
+            may_be_module = _root(node.func) == self.self_name or (
+                isinstance(subject, ast.Name) and subject is node.func
             )
             takes_self = isinstance(given[0], ast.Name) and given[0].id == self.self_name
             if (may_be_module and not takes_self) or self._is_deferred(given[0]):

@@ -180,8 +180,10 @@ def multiply_in_place(live: Live, a: Any, b: Any, /) -> Any:
 def rearrange(live: Live, x: Any, method: str, /, *args: Any) -> Any:
     if not isinstance(x, (Product, Cut, Normed, Rearranged)) or x.value is not None:
         return DECLINED
+    if len(args) == 1 and type(args[0]) is tuple and args[0]:
+        args = args[0]  # Torch reads sizes faster as separate arguments.
     for each in args:
-        if isinstance(each, (torch.dtype, Tensor)):
+        if type(each) is not int and isinstance(each, (torch.dtype, Tensor)):
             return DECLINED
     return Rearranged(x, method, args, args in SWAPS.get(method, ()))
 
@@ -219,9 +221,9 @@ def cut(live: Live, x: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return DECLINED
     if (
         len(sizes) > MAX_PARTS
-        or not all([isinstance(each, int) and each > 0 for each in sizes])
+        or not all(isinstance(each, int) and each > 0 for each in sizes)
         or sum(sizes) != width
-    ):  # noqa: C419
+    ):
         return DECLINED
     return Several(tuple([_cut(x, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]))
 

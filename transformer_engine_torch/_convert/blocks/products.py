@@ -89,7 +89,10 @@ class Group:
         down = NO_DOWN if hidden is None else Down(*hidden[:2], own.weight, own.bias, down_history)
         _, _, _, weights, biases = zip(*layers, strict=True)
         passes_x = norm.kind != NO_NORM.kind and residual is None
-        return run_sublayer(recipe, x, norm, weights, biases, residual, down, history, None, widths, passes_x)
+        keeps_x = hidden is None and residual is not None and _ends_attention(own)
+        return run_sublayer(
+            recipe, x, norm, weights, biases, residual, down, history, None, widths, passes_x, keeps_x
+        )
 
     def _rehearse(
         self, x: Placeholder, normed: Any, hidden: Hidden | None, residual: Any, widths: Any
@@ -101,6 +104,11 @@ class Group:
         x.record(Fusion(layers, function, features, [normed, self.source if hidden else None]))
         makers = [[each.layer] for each in self.layers] if hidden is None else [layers]
         return [Placeholder(x.record, each) for each in makers * len(widths or [None])]
+
+
+def _ends_attention(layer: Dense) -> bool:
+    """Whether a layer before a residual is too narrow for an MLP's. A fused attention saves its input anyway."""
+    return bool(layer.weight.shape[1] <= 2 * layer.width)
 
 
 def _released(y: Any) -> Any:

@@ -10,9 +10,6 @@ bool te_cublaslt_takes_fp8(const te_context *context, const te_gemm_args *args);
 /* Whether it reads these operands without a copy: unscaled floats, each row-major or column-major. */
 bool te_cublaslt_takes_floats(const te_gemm_args *args);
 
-/* Whether it reads the residual without a copy. */
-bool te_cublaslt_takes_residual(const te_gemm_args *args);
-
 /* Scaled FP8 operands, or unscaled floats of one type. */
 te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
 

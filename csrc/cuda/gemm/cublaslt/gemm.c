@@ -52,12 +52,6 @@ bool te_cublaslt_takes_floats(const te_gemm_args *args) {
   return args->a.data.dtype == args->b.data.dtype && is_aligned_plain(&args->a) && is_aligned_plain(&args->b);
 }
 
-bool te_cublaslt_takes_residual(const te_gemm_args *args) {
-  const te_tensor *residual = &args->residual;
-  return residual->dtype == args->out.dtype && te_rows_aligned(residual, 16) &&
-         residual->stride[0] == args->out.stride[0] && residual->stride[1] == args->out.stride[1];
-}
-
 static int64_t cuda_type(te_dtype dtype) {
   static const cudaDataType types[] = {[TE_F32] = CUDA_R_32F,
                                        [TE_BF16] = CUDA_R_16BF,

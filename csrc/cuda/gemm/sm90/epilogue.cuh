@@ -173,7 +173,8 @@ __device__ __forceinline__ void store_elements(const te_sm90_params &params, con
 #pragma unroll 1
     for (int row = 0; row < rows; row++, offset += out.stride[1]) {
       const float value = reinterpret_cast<const float *>(box.at(row, lane() / 4))[lane() % 4];
-      store_float(out, offset, params.accumulate ? value + load_float(out, offset) : value);
+      store_float(out, offset,
+                  te_present(&params.addend) ? value + load_float(params.addend, offset) : value);
     }
     __syncwarp();
   }

@@ -38,10 +38,10 @@ typedef struct {
   te_sm90_scales a_scales, b_scales;
   te_tensor bias; /* float32, or absent. */
   te_tensor out;
+  te_tensor addend;     /* The residual, the output itself, or absent. It lies as the output does. */
   uint32_t *claimed;    /* Counts the tiles that blocks have claimed, from 0; NULL deals them out in turn. */
   bool has_out_map;     /* Otherwise elements are stored one by one. */
   bool overlaps_stores; /* The output has a map, 16 bits and no bias, so the main loop can write it. */
-  bool accumulate;
 } te_sm90_params;
 
 te_status te_sm90_launch(const te_context *context, const te_sm90_params *params, te_sm90_scaling scaling,

@@ -63,8 +63,8 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
                            .b_scales = scales_of(&args->b),
                            .bias = args->bias,
                            .out = args->out,
-                           .has_out_map = !config->accumulate && te_output_is_aligned(&args->out),
-                           .accumulate = config->accumulate};
+                           .addend = config->accumulate ? args->out : args->residual};
+  params.has_out_map = !te_present(&params.addend) && te_output_is_aligned(&args->out);
   params.overlaps_stores = params.has_out_map && args->out.dtype != TE_F32 && !te_present(&args->bias);
   TE_TRY(map_tensor(&args->a.data, TE_TILE, &params.a_map));
   TE_TRY(map_tensor(&args->b.data, TE_TILE, &params.b_map));

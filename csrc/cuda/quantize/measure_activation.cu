@@ -1,0 +1,111 @@
+// The amax of an activation or of its gradient, without computing most of it. Each patch has a cheap bound,
+// and is computed only if that exceeds the largest value that any block has found so far. The result is
+// exact.
+//
+// The activation's pass notes each patch's reach: the most by which it can magnify a gradient. So the
+// gradient's pass reads little but the gradient itself.
+#include "cuda/common/reduce.cuh"
+#include "cuda/quantize/scales.cuh"
+
+namespace te {
+namespace {
+
+constexpr float kMargin = 1.01F;    // For the rounding of approximate functions.
+constexpr float kSteepest = 1.13F;  // Of every activation but the square.
+
+template <typename T>
+__device__ __forceinline__ float patch_amax(const te_tensor &t, int64_t top, int64_t column, int rows) {
+  Patch<T> patch;
+#pragma unroll
+  for (int i = 0; i < kChunk; i++) patch[i] = load_chunk<T>(t, 0, top + i, column, i < rows);
+  return te_float(chunk_amax(column_amaxes(patch)));
+}
+
+__device__ __forceinline__ __nv_bfloat16 *reach_of(const te_tile_plan &plan, int64_t top, int64_t column) {
+  const int64_t across = (plan.args.input.shape[2] + kChunk - 1) / kChunk;
+  return reinterpret_cast<__nv_bfloat16 *>(plan.reach) + top / kChunk * across + column / kChunk;
+}
+
+// Neither the bound nor the reach is finite unless all of the patch is.
+template <typename T>
+__device__ __forceinline__ float bound_activation(const te_tile_plan &plan, int64_t top, int64_t column,
+                                                  int rows) {
+  const te_gate &gate = plan.args.gate;
+  const bool gated = te_present(&gate.up), squares = gate.activation == TE_RELU2;
+  const float g = patch_amax<T>(plan.args.input, top, column, rows);
+  const float up = gated ? patch_amax<T>(gate.up, top, column, rows) : 1.0F;
+  const float peak = squares ? g * g : g, slope = squares ? 2.0F * g : kSteepest;
+  const float reach = larger_or_nan(slope * up, gated ? peak : 0.0F * peak);
+  if (plan.reach && rows > 0) *reach_of(plan, top, column) = __float2bfloat16_ru(reach);
+  return peak * up;
+}
+
+template <typename T>
+__device__ __forceinline__ float bound_gradient(const te_tile_plan &plan, int64_t top, int64_t column,
+                                                int rows) {
+  const float reach = rows > 0 ? __bfloat162float(*reach_of(plan, top, column)) : 0.0F;
+  return reach * patch_amax<T>(plan.args.gate.gradient, top, column, rows);
+}
+
+template <typename T, bool kGradient>
+__device__ __forceinline__ uint32_t exact_amax(const te_quantize_args &args, int64_t row, int64_t column) {
+  Chunk<T> g = load_chunk<T>(args.input, 0, row, column, true), up = load_up<T>(args.gate, row, column, true);
+  const Chunk<T> gradient = load_chunk<T>(args.gate.gradient, 0, row, column, kGradient);
+  with_curve(args.gate, [&](te_gate_curve curve) {
+    if constexpr (kGradient) {
+      differentiate(curve, g, up, gradient, 1.0F);
+    } else {
+      g = activate(curve, g, up, 1.0F);
+    }
+  });
+  return max(chunk_amax(g), kGradient && te_present(&args.gate.up) ? chunk_amax(up) : 0);
+}
+
+// Raises `known` to the amax of the warp's patches. In each round, every eight lanes take one of their
+// patches that is still open, a row each.
+template <typename T, bool kGradient>
+__device__ __forceinline__ uint32_t settle_patches(const te_tile_plan &plan, const Tile &tile, uint32_t bound,
+                                                   uint32_t known) {
+  const int own = threadIdx.x % kChunk, team = threadIdx.x % kWarp - own;
+  while (const unsigned open = __ballot_sync(kAllLanes, bound > known)) {
+    const int chosen = __ffs(open >> team & 0xff) - 1;
+    const int row = patch_row() + own;
+    const int64_t column = tile.first_column + patch_column() + (chosen - own) * kChunk;
+    uint32_t amax = 0;
+    if (chosen >= 0 && row < tile.rows)
+      amax = exact_amax<T, kGradient>(plan.args, tile.first_row + row, column);
+    known = max(known, __reduce_max_sync(kAllLanes, amax));
+    if (own == chosen) bound = 0;
+  }
+  return known;
+}
+
+template <typename T, bool kGradient>
+__global__ void __launch_bounds__(kTileThreads, 8 / sizeof(T))
+    measure_activation(const __grid_constant__ te_tile_plan plan) {
+  __shared__ uint32_t found_before;
+  const Tile tile = locate_tile(plan, blockIdx.x);
+  const int64_t top = tile.first_row + patch_row(), column = tile.first_column + patch_column();
+  const int rows = readable_rows(plan, tile, column);
+  await_turn_and_admit_next();
+  const uint32_t found = threadIdx.x == 0 && !plan.flat ? __ldcg(plan.cells) : 0;
+  const float bound = kMargin * (kGradient ? bound_gradient<T>(plan, top, column, rows)
+                                           : bound_activation<T>(plan, top, column, rows));
+  if (threadIdx.x == 0) found_before = found;
+  __syncthreads();
+  const uint32_t amax = settle_patches<T, kGradient>(plan, tile, te_magnitude(bound), found_before);
+  if (plan.flat) return publish_amax<kTileThreads>(amax, {plan.cells, TE_FLAT_CELLS, plan.tiles}, blockIdx.x);
+  if (threadIdx.x % kWarp == 0 && amax > found_before) atomicMax(plan.cells, amax);
+}
+
+}  // namespace
+}  // namespace te
+
+te_status te_cuda_measure_activation(const te_context *context, const te_tile_plan *plan) {
+  using namespace te;
+  const auto kernel = with_float_type(plan->args.input.dtype, [&](auto type) {
+    using T = decltype(type);
+    return plan->source == TE_SOURCE_GATE ? measure_activation<T, false> : measure_activation<T, true>;
+  });
+  return launch_chained(context, "measure_activation", kernel, {plan->tiles, kTileThreads}, *plan);
+}
