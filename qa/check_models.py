@@ -30,9 +30,10 @@ _SIZES = {
     96: "intermediate_size ffn_dim n_inner d_ff dff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim d_inner "
     "dense_intermediate_size intermediate_size_mlp shared_intermediate_size",
     64: "hidden_size d_model n_embd emb_dim d_embed embedding_size word_embed_proj_dim lru_width",
-    32: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size q_lora_rank kv_lora_rank",
-    16: "head_dim v_head_dim global_head_dim kv_channels linear_key_head_dim linear_value_head_dim mamba_d_state "
-    "mamba_d_head mamba_head_dim mamba_chunk_size chunk_size ssm_state_size state_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size "
+    "q_lora_rank kv_lora_rank",
+    16: "head_dim v_head_dim global_head_dim kv_channels linear_key_head_dim linear_value_head_dim "
+    "mamba_d_state mamba_d_head mamba_head_dim mamba_chunk_size chunk_size ssm_state_size state_size",
     8: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_n_heads mamba_num_heads",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "num_experts num_local_experts n_routed_experts moe_num_experts num_experts_per_tok moe_topk moe_k "
@@ -164,9 +165,10 @@ def _document(rows: list[Row], unbuilt: list[str]) -> str:
         f"What `te.convert` does to each causal model type of transformers {transformers.__version__}. "
         "`python qa/check_models.py` writes this page.",
         "",
-        "Each model is built small and in float32, and converted with `min_features=1` and FP8 switched off. Its",
-        f"logits, gradients and generated logits then match the original's to a relative error under {TOLERANCE}.",
-        "A mark means that at least one layer gets that [fusion](convert.md#fusions); `te.report` says which.",
+        "Each model is built small and in float32, and converted with `min_features=1` and FP8 switched off.",
+        "Its logits, gradients and generated logits then match the original's to a relative error under",
+        f"{TOLERANCE}. A mark means that at least one layer gets that [fusion](convert.md#fusions);",
+        "`te.report` says which.",
         "",
         "| Model type | Layers converted | Merged projections | MLP or experts | Norm | Rotary | Residual |",
         "|---|---|---|---|---|---|---|",

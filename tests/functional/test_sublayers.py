@@ -3,8 +3,8 @@
 Without FP8 they agree to rounding error. With it, the last bit of a norm or an activation now and then moves
 an element to the next code, so they agree to about 1%, where a wrong scale costs at least FP8's own 4%.
 
-A GPU's FP8 sums are short, so they may also move the last bit of an MLP's largest 16-bit value. A float32 scale
-then moves too, and every element rounds anew. "tensor pow2" runs the same kernels without that effect.
+A GPU's FP8 sums are short, so they may also move the last bit of an MLP's largest 16-bit value. A float32
+scale then moves too, and every element rounds anew. "tensor pow2" runs the same kernels without that effect.
 """
 
 import itertools
@@ -232,6 +232,23 @@ def test_bounds_skip_nothing_that_sets_a_scale(device, activation, gated):
         case.dy /= 64
         for result, wanted in zip(case.step(None), step_on_an_empty_history(case), strict=True):
             assert relative_error(result, wanted.double()) < 2e-3, (tokens, dtype, shift)
+
+
+@pytest.mark.heavy
+def test_an_output_gradient_that_is_quantized_a_side_at_a_time(device):
+    case = Case(device, torch.bfloat16, (16400,), 2048, (16,), biased=(0,), activation="gelu")
+    for result, wanted in zip(case.step(None), step_on_an_empty_history(case), strict=True):
+        assert relative_error(result, wanted.double()) < 2e-3
+
+
+@pytest.mark.parametrize("recipe", STATELESS)
+def test_keeping_the_input_saves_no_copy_and_changes_nothing(device, recipe):
+    case = Case(device, torch.bfloat16, (150,), 136, (144,), None, (0,), "other")
+    expected = case.step(RECIPES[recipe])
+    given = case.x, NO_NORM, case.weights, case.biases, case.residual
+    case.fused = lambda recipe: run_sublayer(recipe, *given, keeps_x=True)[0]
+    assert_same_bits(case.step(RECIPES[recipe]), expected)
+    assert saved_bytes(case, RECIPES[recipe]) <= 64
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -22,7 +22,7 @@ def _check_number(name: str, value: object) -> float:
 
 @dataclass(frozen=True, eq=False)
 class NormSpec:
-    """An `"rms"` or `"layer"` norm over the last axis, in float32, times `weight + weight_offset`, plus `bias`."""
+    """An `"rms"` or `"layer"` norm of the last axis, times `weight + weight_offset`, plus `bias`."""
 
     weight: Tensor | None
     bias: Tensor | None = None

@@ -38,8 +38,8 @@ def grouping_obstacle(casts: tuple[Cast, ...]) -> str:
     for cast in (casts[0], casts[2], *casts[4:]):
         if (cast.rows, cast.columns) not in _GROUPED_BLOCKS:
             return (
-                f"recipe has the block {(cast.rows or None, cast.columns or None)} for an input or a gradient; "
-                "grouped layers need (None, None), (1, None), (1, 128) or (1, 32) there"
+                f"recipe has the block {(cast.rows or None, cast.columns or None)} for an input or a "
+                "gradient; grouped layers need (None, None), (1, None), (1, 128) or (1, 32) there"
             )
     return ""
 

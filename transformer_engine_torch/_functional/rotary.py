@@ -63,12 +63,13 @@ def _check_tables(q: Tensor, cos: Tensor, sin: Tensor) -> None:
     leading = list(zip(cos.shape[-2::-1], q.shape[-3::-1], strict=False))
     if not 2 <= cos.dim() < q.dim() or any(own != wanted and own != 1 for own, wanted in leading):
         raise ValueError(
-            f"cos has shape {shape_text(cos.shape)} and q {shape_text(q.shape)}; they must be [..., S, R] and "
-            "[..., S, heads, D], with leading axes that broadcast to those of q"
+            f"cos has shape {shape_text(cos.shape)} and q {shape_text(q.shape)}; they must be [..., S, R] "
+            "and [..., S, heads, D], with leading axes that broadcast to those of q"
         )
     if cos.shape[-1] % 2 or cos.shape[-1] > q.shape[-1]:
         raise ValueError(
-            f"cos has {int(cos.shape[-1])} channels; they must be even, and at most the {int(q.shape[-1])} of q"
+            f"cos has {int(cos.shape[-1])} channels; they must be even, and at most the "
+            f"{int(q.shape[-1])} of q"
         )
 
 

@@ -3,6 +3,8 @@
 
 #include "core/layers/sublayer.h"
 
+enum { LARGE_GRADIENT = 1 << 25 }; /* In elements. */
+
 /* Allocates the gradient of a vector, if it is wanted. */
 static te_status new_vector(te_run *run, int operand, int64_t length, te_tensor *vector) {
   if (!te_wants(run->layer, operand)) return te_ok();
@@ -91,33 +93,32 @@ static te_status quantize_inner(te_sublayer_call *call, te_tensor d_hidden, cons
   return te_ok();
 }
 
-/* `dy` was quantized before, and so has reported its amax. */
-static te_status late_down_gradient(te_sublayer_call *call, te_source dy, const te_operand *hidden_t) {
-  te_run *run = &call->run;
-  te_gradient down;
+/* Makes the columns of a `dy` that has reported its amax. */
+static te_status quantize_late(te_sublayer_call *call, te_source dy, te_gradient *down) {
   dy.args.amax_in = dy.args.amax_out;
   dy.args.trust_amax = true;
   dy.args.amax_out = dy.args.column_sums = (te_tensor){0};
-  TE_TRY(te_quantize_gradient(run, &call->down, dy, false, true, NULL, &down));
-  TE_TRY(te_weight_gradient_result(run, &call->down, &down.dy.columns, hidden_t, TE_DOWN));
-  te_give_back(run, down.dy.columns.scratch);
-  te_give_back(run, hidden_t->scratch);
-  return te_ok();
+  return te_quantize_gradient(&call->run, &call->down, dy, false, true, NULL, down);
 }
 
-/* The pass over the activation is the peak of a step's memory, so Q(dy^T) waits until after it. */
+/* The pass over the activation is the peak of a step's memory, so a large Q(dy^T) waits until after it. */
 static te_status backward_remaking_hidden(te_sublayer_call *call, te_source dy, te_gradient *inner) {
   te_run *run = &call->run;
+  const bool waits = te_elements(&dy.args.input) > LARGE_GRADIENT;
   te_source hidden = te_activated(run->layer, &call->saved, (te_tensor){0});
   te_operand hidden_t;
   te_gradient down;
   te_tensor d_hidden;
-  TE_TRY(te_take_matrix(run, TE_F32, 1, 2, &dy.args.amax_out));
-  TE_TRY(te_quantize_gradient(run, &call->down, dy, true, false, NULL, &down));
+  if (waits) TE_TRY(te_take_matrix(run, TE_F32, 1, 2, &dy.args.amax_out));
+  TE_TRY(te_quantize_gradient(run, &call->down, dy, true, !waits, NULL, &down));
   TE_TRY(te_hidden_gradient(run, &call->down, &down, &call->saved, &d_hidden));
   TE_TRY(te_plan_input_again(run, &call->down, &hidden, &hidden_t));
   TE_TRY(quantize_inner(call, d_hidden, &hidden, inner));
-  return late_down_gradient(call, dy, &hidden_t);
+  if (waits) TE_TRY(quantize_late(call, dy, &down));
+  TE_TRY(te_weight_gradient_result(run, &call->down, &down.dy.columns, &hidden_t, TE_DOWN));
+  te_give_back(run, down.dy.columns.scratch);
+  te_give_back(run, hidden_t.scratch);
+  return te_ok();
 }
 
 /* As far as the first product's output gradient, if that is wanted. */

@@ -5,7 +5,7 @@
 #include "cuda/gemm/portable/engine.h"
 #include "cuda/gemm/sm90/engine.h"
 
-enum { SMALL_DEPTH = 1024, FEW_ROWS = 4 };
+enum { SMALL_DEPTH = 1024 };
 
 static bool is_scaled_fp8(const te_quantized *q) {
   return te_is_fp8(q->data.dtype) && q->scale.dtype == TE_F32;
@@ -33,12 +33,10 @@ static bool sm90_is_faster(const te_context *context, const te_gemm_args *args) 
          100 * waves * TE_SM90_TILE_COLUMNS <= 106 * count_waves(context, &args->out, TE_TILE) * TE_TILE;
 }
 
-/* Our kernel adds to its sums an element at a time, which is slow for more rows than decoding has. */
 static te_engine preferred_engine(const te_context *context, const te_gemm_args *args,
                                   const te_gemm_config *config) {
-  const bool adds = config->accumulate || te_present(&args->residual);
-  const bool ours = (!adds || args->out.shape[1] <= FEW_ROWS) && te_sm90_takes(context, args) &&
-                    sm90_is_faster(context, args);
+  const bool ours =
+      te_sm90_adds_quickly(args, config) && te_sm90_takes(context, args) && sm90_is_faster(context, args);
   return ours ? TE_ENGINE_SM90 : TE_ENGINE_CUBLASLT;
 }
 

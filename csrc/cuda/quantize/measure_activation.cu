@@ -61,20 +61,23 @@ __device__ __forceinline__ uint32_t exact_amax(const te_quantize_args &args, int
   return max(chunk_amax(g), kGradient && te_present(&args.gate.up) ? chunk_amax(up) : 0);
 }
 
-// Raises `known` to the amax of the warp's patches. In each round, every eight lanes take one of their
-// patches that is still open, a row each.
+// Raises `known`, and the plan's one cell, to the amax of the warp's patches. In each round, every eight
+// lanes take one of their patches that is still open, a row each.
 template <typename T, bool kGradient>
 __device__ __forceinline__ uint32_t settle_patches(const te_tile_plan &plan, const Tile &tile, uint32_t bound,
                                                    uint32_t known) {
   const int own = threadIdx.x % kChunk, team = threadIdx.x % kWarp - own;
+  const bool speaks = threadIdx.x % kWarp == 0 && !plan.flat;
   while (const unsigned open = __ballot_sync(kAllLanes, bound > known)) {
     const int chosen = __ffs(open >> team & 0xff) - 1;
     const int row = patch_row() + own;
     const int64_t column = tile.first_column + patch_column() + (chosen - own) * kChunk;
+    const uint32_t news = speaks ? __ldcg(plan.cells) : 0;
     uint32_t amax = 0;
     if (chosen >= 0 && row < tile.rows)
       amax = exact_amax<T, kGradient>(plan.args, tile.first_row + row, column);
-    known = max(known, __reduce_max_sync(kAllLanes, amax));
+    known = max(known, __reduce_max_sync(kAllLanes, max(amax, news)));
+    if (speaks && known > news) atomicMax(plan.cells, known);
     if (own == chosen) bound = 0;
   }
   return known;
@@ -94,8 +97,7 @@ __global__ void __launch_bounds__(kTileThreads, 8 / sizeof(T))
   if (threadIdx.x == 0) found_before = found;
   __syncthreads();
   const uint32_t amax = settle_patches<T, kGradient>(plan, tile, te_magnitude(bound), found_before);
-  if (plan.flat) return publish_amax<kTileThreads>(amax, {plan.cells, TE_FLAT_CELLS, plan.tiles}, blockIdx.x);
-  if (threadIdx.x % kWarp == 0 && amax > found_before) atomicMax(plan.cells, amax);
+  if (plan.flat) publish_amax<kTileThreads>(amax, {plan.cells, TE_FLAT_CELLS, plan.tiles}, blockIdx.x);
 }
 
 }  // namespace

@@ -222,3 +222,23 @@ def test_every_forward_of_a_model_file_can_be_rewritten(package):
     ]
     derived = [derived_class("parent", each) for each in classes if can_derive(each)]
     assert sum(hasattr(each, "_te_block") for each in derived) > len(derived) / 2
+
+
+def test_a_large_block_saves_no_tensor_twice(device):
+    """The two norms' inputs, q, k, v, attention's output, and the gate and up outputs."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1}
+    original = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=8, **sizes)).to(device)
+    model, ids = (
+        te.convert(copy.deepcopy(original), min_features=1),
+        torch.randint(8, (16, 64), device=device),
+    )
+    saved, parameters = [], {each.data_ptr() for each in model.parameters()}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = model(ids, use_cache=False).last_hidden_state
+    held = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+    final_norm = 1
+    assert sum(held[each] for each in held.keys() - parameters) < (8.2 + final_norm) * y.nbytes
+    for each in model, original:
+        each(ids, use_cache=False).last_hidden_state[..., 0].sum().backward()
+    ours, theirs = (each.layers[0].self_attn.o_proj.weight.grad for each in (model, original))
+    assert relative_error(ours, theirs.double()) < 0.2

@@ -233,7 +233,7 @@ class Lowering:
         self.steps = outer
 
     def _settle_unbound(self, steps: list[Step], deferred: Names, bound: Names) -> Names:
-        """Where paths join, a variable that one of them left unset cannot be looked at to see what it holds."""
+        """Where paths join, a variable that one of them left unset cannot be looked into."""
         if deferred - bound:
             steps.append(Opaque(self._located(ast.Pass()), deferred, only_for=deferred - bound))
         return deferred & bound

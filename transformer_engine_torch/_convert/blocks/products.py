@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..._base.checks import PLAIN
 from ..._functional.norm import NO_NORM, Norm
@@ -17,6 +18,8 @@ from .deferred import Deferred, Normed, alias_of, computed, suits_residual
 from .placeholder import Fusion, Placeholder
 
 Span = tuple[int, int]
+
+_MANY_ELEMENTS = 1 << 18
 
 
 class Hidden(NamedTuple):
@@ -89,7 +92,10 @@ class Group:
         down = NO_DOWN if hidden is None else Down(*hidden[:2], own.weight, own.bias, down_history)
         _, _, _, weights, biases = zip(*layers, strict=True)
         passes_x = norm.kind != NO_NORM.kind and residual is None
-        keeps_x = hidden is None and residual is not None and _ends_attention(own)
+        # Too narrow for an MLP's, it ends an attention, which saves its own output anyway.
+        keeps_x = (
+            hidden is None and residual is not None and _is_worth_memory(x) and x.shape[-1] <= 2 * own.width
+        )
         return run_sublayer(
             recipe, x, norm, weights, biases, residual, down, history, None, widths, passes_x, keeps_x
         )
@@ -106,14 +112,14 @@ class Group:
         return [Placeholder(x.record, each) for each in makers * len(widths or [None])]
 
 
-def _ends_attention(layer: Dense) -> bool:
-    """Whether a layer before a residual is too narrow for an MLP's. A fused attention saves its input anyway."""
-    return bool(layer.weight.shape[1] <= 2 * layer.width)
+def _is_worth_memory(x: Any) -> bool:
+    """Whether backward will hold x, and its bytes are worth a launch. Compiled code always says so."""
+    return isinstance(x, Tensor) and x.requires_grad and (is_compiling() or x.numel() >= _MANY_ELEMENTS)
 
 
 def _released(y: Any) -> Any:
     """A view would keep the whole of a spent buffer until backward."""
-    return y.contiguous() if isinstance(y, Tensor) and y.requires_grad else y
+    return y.contiguous() if _is_worth_memory(y) else y
 
 
 @dataclass(eq=False)

@@ -84,7 +84,7 @@ class _Symbol:
 
 
 def _from_trace(function: FunctionType) -> ast.FunctionDef | None:
-    """For code that was typed at a prompt or passed to `exec`, if it is a line of calls, sums and products."""
+    """For code from a prompt or from `exec`, if it is a line of calls, sums and products."""
     code, signature = function.__code__, inspect.signature(function, follow_wrapped=False)
     if not is_straight(code) or len(signature.parameters) != code.co_argcount or code.co_posonlyargcount:
         return None

@@ -1,6 +1,6 @@
 """Rehearsing every module of a model, and keeping what each layer would run as."""
 
-import os
+import itertools
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
@@ -136,7 +136,8 @@ class Survey(ABC):
 
     def _record(self, fusion: Fusion) -> None:
         calls = list(self._calls_in(fusion))
-        shared = len(os.path.commonprefix([[id(each) for each in stack] for _, stack in calls]))  # type: ignore[type-var]
+        levels = zip(*[map(id, stack) for _, stack in calls], strict=False)
+        shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
         for layer in fusion.layers:
             outcome = self.outcomes[id(layer)]
             outcome.function = fusion.function or outcome.function

@@ -13,11 +13,12 @@ from torch.nn import functional
 
 _MODULES = (torch, nn, functional, math)
 # Functions and methods that are smooth or show their kink near zero, and that keep their gradient.
-_STEPS = frozenset(
+_STEP_NAMES = (
     "add sub mul div neg pow square sqrt rsqrt erf tanh sigmoid silu gelu relu mean var rms_norm layer_norm "
     "cat concat stack chunk split unbind unsqueeze flatten unflatten reshape view contiguous "
-    "to type type_as float dtype shape size".split()
+    "to type type_as float dtype shape size"
 )
+_STEPS = frozenset(_STEP_NAMES.split())
 _REFUSED_OPCODES = ("JUMP", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE", "IMPORT")
 _TESTS = ("COMPARE_OP", "IS_OP", "CONTAINS_OP", "MAKE_FUNCTION")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

@@ -57,6 +57,23 @@ __device__ __forceinline__ void add_bias(const te_tensor &bias, const Strip &str
       });
 }
 
+// Of an aligned bfloat16 residual.
+__device__ __forceinline__ void add_residual(const te_tensor &residual, const Strip &strip, Fragment &sums) {
+  const int column = strip.first_column + lane() % 4 * 2, columns = residual.shape[2] - column;
+#pragma unroll
+  for (int lower = 0; lower < 2; lower++) {
+    const int row = lane() / 4 + 8 * lower;
+    const uint32_t *pairs = static_cast<const uint32_t *>(residual.data) +
+                            te_offset(&residual, strip.matrix, strip.first_row + row, column) / 2;
+#pragma unroll
+    for (int group = 0; group < kGroups; group++) {
+      const uint32_t pair = row < strip.rows && 8 * group < columns ? pairs[4 * group] : 0;
+      sums[4 * group + 2 * lower] += Word<__nv_bfloat16>::get(pair, 0);
+      sums[4 * group + 2 * lower + 1] += Word<__nv_bfloat16>::get(pair, 1);
+    }
+  }
+}
+
 // Waits until TMA has read all but the last kPending boxes of this warp. Only one lane has any.
 template <int kPending>
 __device__ __forceinline__ void reclaim_boxes() {
@@ -186,6 +203,9 @@ __device__ __forceinline__ void write_strip(const te_sm90_params &params, const 
                                             StoreBox (&boxes)[Storage::kStoreBoxes]) {
   if constexpr (!Storage::kStagesScales) apply_scales(params, strip, work.owner, sums);
   if (te_present(&params.bias)) add_bias(params.bias, strip, work.b_matrix, sums);
+  if constexpr (Storage::kScaling == TE_SM90_FAST) {
+    if (params.has_out_map && te_present(&params.addend)) add_residual(params.addend, strip, sums);
+  }
   const bool whole = strip.rows >= TE_SM90_STORE_ROWS;
   if (params.has_out_map && params.out.dtype != TE_F32) {
     const Packed packed = pack(params, sums);

@@ -29,6 +29,12 @@ static te_sm90_scaling scaling_of(const te_gemm_args *args, const te_gemm_config
   return constant ? TE_SM90_PROMOTED : TE_SM90_COLUMNS;
 }
 
+/* Only the fast kernel has registers to spare for that. */
+bool te_sm90_adds_quickly(const te_gemm_args *args, const te_gemm_config *config) {
+  if (!te_present(&args->residual)) return !config->accumulate;
+  return args->out.dtype == TE_BF16 && scaling_of(args, config) == TE_SM90_FAST;
+}
+
 /* From the runtime rather than the linker, so that the binary loads without a driver. */
 static __typeof__(cuTensorMapEncodeTiled) *encode_tiled;
 
@@ -64,8 +70,9 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
                            .bias = args->bias,
                            .out = args->out,
                            .addend = config->accumulate ? args->out : args->residual};
-  params.has_out_map = !te_present(&params.addend) && te_output_is_aligned(&args->out);
-  params.overlaps_stores = params.has_out_map && args->out.dtype != TE_F32 && !te_present(&args->bias);
+  params.has_out_map = te_sm90_adds_quickly(args, config) && te_output_is_aligned(&args->out);
+  params.overlaps_stores = params.has_out_map && args->out.dtype != TE_F32 && !te_present(&args->bias) &&
+                           !te_present(&params.addend);
   TE_TRY(map_tensor(&args->a.data, TE_TILE, &params.a_map));
   TE_TRY(map_tensor(&args->b.data, TE_TILE, &params.b_map));
   if (params.has_out_map) TE_TRY(map_tensor(&args->out, TE_SM90_STORE_ROWS, &params.out_map));
