@@ -1,4 +1,8 @@
-"""A small byte-level transformer, dense or with experts."""
+"""A small byte-level transformer, dense or with experts.
+
+It calls `te.rotary` itself. `te.convert` then runs its layers, with their norms and residuals, as
+`te.multi_linear`, `te.linear` and `te.gated_mlp`.
+"""
 
 from dataclasses import dataclass
 
@@ -9,9 +13,10 @@ from torch.nn import functional
 import transformer_engine_torch as te
 
 VOCABULARY = 256
-WINDOW = 4  # A position embeds this many bytes side by side, which stands in for a position encoding.
+WINDOW = 4  # A position embeds this many bytes side by side, which lets a short run learn more.
 EXPERTS, TOP_K = 8, 2
 BALANCE_WEIGHT = 0.01
+HEAD_NORM = te.NormSpec(None)
 
 
 @dataclass(frozen=True)
@@ -22,22 +27,29 @@ class Shape:
     hidden: int
 
 
-def normalize(x: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):  # Autocast may widen the result to float32.
-        return functional.rms_norm(x, x.shape[-1:], eps=1e-6)
+def new_norm(shape: Shape) -> nn.Module:
+    return nn.RMSNorm(shape.width, eps=1e-6, elementwise_affine=False)
+
+
+def rotary_tables(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    speeds = 10000 ** -torch.arange(0, 1, 2 / width, device=x.device)
+    angles = torch.arange(x.shape[1], device=x.device)[:, None] * speeds.repeat(2)
+    return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
 
 
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.heads = shape.heads
-        self.qkv_proj = nn.Linear(shape.width, 3 * shape.width, bias=False)
-        self.o_proj = nn.Linear(shape.width, shape.width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            part.transpose(1, 2) for part in self.qkv_proj(x).unflatten(2, (3, self.heads, -1)).unbind(2)
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
+            nn.Linear(shape.width, shape.width, bias=False) for _ in range(4)
         )
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        heads = (x.shape[0], x.shape[1], self.heads, -1)
+        q, k, v = self.q_proj(x).view(heads), self.k_proj(x).view(heads), self.v_proj(x).view(heads)
+        q, k = te.rotary(q, k, cos, sin, q_norm=HEAD_NORM, k_norm=HEAD_NORM)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.o_proj(mixed.transpose(1, 2).flatten(2))
 
@@ -90,12 +102,13 @@ class Mixture(nn.Module):
 class Block(nn.Module):
     def __init__(self, shape: Shape, moe: bool) -> None:
         super().__init__()
+        self.attention_norm, self.mlp_norm = new_norm(shape), new_norm(shape)
         self.attention = Attention(shape)
         self.mlp = Mixture(shape) if moe else GatedMlp(shape)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attention(normalize(x))
-        return x + self.mlp(normalize(x))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cos, sin)
+        return x + self.mlp(self.mlp_norm(x))
 
 
 class Transformer(nn.Module):
@@ -104,7 +117,8 @@ class Transformer(nn.Module):
     def __init__(self, shape: Shape, moe: bool) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, shape.width // WINDOW)
-        self.blocks = nn.Sequential(*[Block(shape, moe) for _ in range(shape.layers)])
+        self.blocks = nn.ModuleList([Block(shape, moe) for _ in range(shape.layers)])
+        self.head_width, self.norm = shape.width // shape.heads, new_norm(shape)
         self.lm_head = nn.Linear(shape.width, VOCABULARY, bias=False)
 
     def mixtures(self) -> list[Mixture]:
@@ -113,6 +127,9 @@ class Transformer(nn.Module):
     def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of predicting each byte after the first WINDOW, and the objective, which also balances."""
         x = self.embedding(text[:, :-1]).bfloat16().unfold(1, WINDOW, 1).mT.flatten(2).contiguous()
-        logits = self.lm_head(normalize(self.blocks(x)))
+        cos, sin = rotary_tables(x, self.head_width)
+        for block in self.blocks:
+            x = block(x, cos, sin)
+        logits = self.lm_head(self.norm(x))
         loss = functional.cross_entropy(logits.flatten(0, 1).float(), text[:, WINDOW:].flatten())
         return loss, loss + BALANCE_WEIGHT * sum(mixture.imbalance for mixture in self.mixtures())

@@ -33,6 +33,15 @@ def test_trains_and_plots(device, options, runs, tmp_path):
     assert output.read_bytes().startswith(b"\x89PNG")
 
 
+def test_every_layer_of_the_blocks_is_fused(demo):
+    model = te.convert(demo.Transformer(demo.SETUPS["cpu"].shape, moe=False), min_features=1)
+    assert {each.reason for each in te.report(model) if each.converted} == {
+        "fused: multi_linear with norm",
+        "fused: linear with residual",
+        "fused: gated_mlp with norm, residual",
+    }
+
+
 def test_fails_if_nothing_was_converted(demo, monkeypatch):
     monkeypatch.setattr(te, "convert", lambda model, *_, **__: model)
     with pytest.raises(SystemExit, match="nothing was converted"):

@@ -91,7 +91,9 @@ def _quantize(x: Tensor, format: Format | None, pair: bool) -> list[Quantized]:
     check_tensor("x", x, FLOATS)
     _check_matrices("x", x)
     _check_format("format", format)
-    data, scale, data_t, scale_t = ops.quantize(_as_batch(x.detach()), pair, *cast_of(format))
+    data, scale, data_t, scale_t = ops.quantize(
+        _as_batch(x.detach()), pair, format.dtype, *cast_of(format)[1:]
+    )
     parts = [(data, scale), (data_t, scale if scale_t is None else scale_t)]
     return [_record(*part, x.shape[:-2], format) for part in parts[: 1 + pair]]
 

@@ -46,7 +46,7 @@ class _Setting(NamedTuple):
     kind: int
     activation: str
     norm: int
-    count: int
+    parts: int  # How many weights the first product has.
     first_index: int | None  # Of the first weight in the caller's list, for errors; None if it is alone.
     widths: tuple[int, ...] | None
     adds_x: bool
@@ -170,7 +170,7 @@ class _Sublayer(torch.autograd.Function):
 def _names(setting: _Setting, index: int) -> tuple[str, str]:
     """Of a weight and its bias, as the caller knows them."""
     if setting.kind != ops.PROJECTIONS:
-        role = "gate" if setting.count == 2 and index == 0 else "up"
+        role = "gate" if setting.parts == 2 and index == 0 else "up"
         return f"{role}_weight", f"{role}_bias"
     if setting.first_index is None:
         return "weight", "bias"
@@ -190,13 +190,13 @@ def _check_parameters(
 ) -> torch.dtype:
     """Returns the dtype of the products."""
     parameters: dict[str, Any] = {}
-    for index in range(setting.count):
+    for index in range(setting.parts):
         parameters.update(_check_product(_names(setting, index), weights[index], biases[index]))
         check_input_width(x, _names(setting, index)[0], weights[index])
     if setting.kind != ops.PROJECTIONS:
         parameters.update(_check_product(("down_weight", "down_bias"), down, down_bias))
-        check_shape("up_weight", weights[setting.count - 1], weights[0].shape)
-        joined = setting.kind == ops.GATED_MLP and setting.count == 1
+        check_shape("up_weight", weights[setting.parts - 1], weights[0].shape)
+        joined = setting.kind == ops.GATED_MLP and setting.parts == 1
         check_shape("down_weight", down, (down.shape[0], weights[0].shape[0] // (2 if joined else 1)))
     check_same_device("x", x, **parameters)
     return output_dtype(x, **parameters)
@@ -214,7 +214,7 @@ def _check(
     check_tensor("x", x, FLOATS)
     dtype = _check_parameters(setting, x, weights, biases, down, down_bias)
     check_affine("norm", "x", x, gain, shift)
-    rows = [each.shape[0] for each in weights[: setting.count]]
+    rows = [each.shape[0] for each in weights[: setting.parts]]
     widths = list(setting.widths or rows) if down is None else [down.shape[0]]
     sum_dtype = check_residual(x, x if setting.adds_x else residual, sum(widths), dtype)
     of_biases = gradient_types(*biases)
@@ -230,7 +230,7 @@ def _check(
         sum_dtype,
         activation=activation_code(setting.activation),
         norm=setting.norm,
-        column_major=setting.count == 1 and is_column_major(weights[0]),
+        column_major=setting.parts == 1 and is_column_major(weights[0]),
         down_column_major=down is not None and is_column_major(down),
         keeps_x=setting.keeps_x,
     )

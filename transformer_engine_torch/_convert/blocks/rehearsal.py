@@ -45,7 +45,8 @@ class Rehearsal:
     ) -> None:
         self.function, self.perform, self.unknown = function, perform, unknown
         self.variables: dict[str, Any] = {OPERATIONS: operations, "getattr": self._attribute}
-        self.has_returned, self.result = False, None
+        self.has_returned = False
+        self.result: Any = None
 
     def run(self, program: Program, *args: Any, **kwargs: Any) -> Any:
         signature = inspect.signature(self.function, follow_wrapped=False)

@@ -36,7 +36,7 @@ def _from_file(function: FunctionType) -> ast.FunctionDef | None:
             continue
         for node in ast.walk(statement):
             if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first_line = min(each.lineno for each in (node, *node.decorator_list))
+                first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
                 if first_line == code.co_firstlineno:
                     # A notebook compiles each statement alone, which gives other instructions.
                     return node if _compiles_to(statements, code) or _compiles_to([statement], code) else None

@@ -21,6 +21,7 @@ from .rotaries import RotaryForm, prove_rotary
 FUNCTIONS = (FunctionType, BuiltinFunctionType, functools.partial)
 _CONSTANTS = (type(None), bool, int, str, *FUNCTIONS)
 _TENSOR, _SHAPE = "tensor", "shape"  # These begin the settings that stand for one, before its sizes.
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _MOST_PROOFS = 256
 
 _readings: weakref.WeakKeyDictionary[Any, Reading] = weakref.WeakKeyDictionary()
@@ -48,11 +49,7 @@ def _remember(reading: Reading, key: Any, proof: Any) -> Any:
 def _setting(value: Any) -> Any:
     """A value as part of a key. NotImplemented if code that reads it cannot be proved."""
     if isinstance(value, Tensor):
-        return (
-            NotImplemented
-            if isinstance(value, nn.parameter.UninitializedTensorMixin)
-            else (_TENSOR, *value.shape)
-        )
+        return NotImplemented if isinstance(value, _LAZY) else (_TENSOR, *value.shape)
     if isinstance(value, float):
         if not torch.compiler.is_dynamo_compiling():
             return value
