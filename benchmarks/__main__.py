@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import dense, grouped, host, models, report, routing
+from . import dense, grouped, host, loss, models, report, routing
 
 WORKLOADS = {
     "cpu": dense.cpu,
@@ -21,6 +21,7 @@ WORKLOADS = {
     "chunk-sort": routing.chunk_sort,
     "grouped-kernels": grouped.kernels,
     "grouped-layers": grouped.layers,
+    "loss": loss.losses,
     "moe": models.moe,
     "llama": models.llama,
     "llama-compiled": models.llama_compiled,

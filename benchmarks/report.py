@@ -10,7 +10,7 @@ import torch
 import transformer_engine_torch as te
 
 from .measure import Result
-from .targets import BUDGETS, SHAPE_ALLOWANCE, TARGETS, Target
+from .targets import BUDGETS, TARGETS, Target
 
 
 def _verdict(target: Target, mean: float, ratios: list[float]) -> str:
@@ -18,7 +18,7 @@ def _verdict(target: Target, mean: float, ratios: list[float]) -> str:
         return ""
     power = -1 if target.is_memory else 1
     worst = min((ratio / target.required) ** power for ratio in ratios)
-    if (mean / target.required) ** power < 1 or worst < 1 - SHAPE_ALLOWANCE:
+    if (mean / target.required) ** power < 1 or worst < 1 - target.allowance:
         return "SHORT"
     return "goal" if (mean / target.goal) ** power >= 1 else "required"
 

@@ -10,6 +10,7 @@ class Target(NamedTuple):
     required: float | None = None
     goal: float | None = None
     is_memory: bool = False
+    allowance: float = 0.15  # How far a single shape may fall short of the required figure.
 
 
 TARGETS = {
@@ -45,15 +46,16 @@ TARGETS = {
     "Llama step (fused norms)": Target("bfloat16 with nn.RMSNorm, eager"),
     "Llama step, compiled": Target("torchao tensorwise, compiled", 0.97, 1.05),
     "Llama step (torchao)": Target("torchao tensorwise, compiled", 1.10, 1.20),
+    "linear_cross_entropy step": Target("compiled", 1.20, 1.40),
+    "linear_cross_entropy step, FP8 logits": Target("compiled", 1.45, 1.75),
     "CPU gemm": Target("float32 torch.mm", 0.50, 0.80),
     "Llama step, memory": Target("bfloat16, eager", 0.85, 0.70, is_memory=True),
     "Llama step, memory (fused norms)": Target("bfloat16 with nn.RMSNorm, eager", is_memory=True),
     "Llama step, memory (torchao)": Target("torchao tensorwise, compiled", 1.00, 0.85, is_memory=True),
     "MoE block step, memory": Target("bfloat16, eager", 1.00, 0.75, is_memory=True),
+    "linear_cross_entropy, scratch": Target("compiled", 0.85, 0.50, is_memory=True, allowance=1),
+    "linear_cross_entropy, scratch for 10x the tokens": Target("4 GiB", 1, 1, is_memory=True, allowance=0),
 }
-
-# No single shape may fall further than this short of the required figure.
-SHAPE_ALLOWANCE = 0.15
 
 # The most that each of host.py's counts should be.
 BUDGETS = {

@@ -80,8 +80,10 @@ def convert(model: Transformer, recipe: te.recipe.Recipe, min_features: int) -> 
     print(f"\n{report}")
     if not any(layer.converted for layer in report):
         raise SystemExit("nothing was converted")
-    for mixture in model.mixtures():  # Only dense layers hold a history.
-        mixture.recipe = RECIPES["current"] if isinstance(recipe, te.DelayedScaling) else recipe
+    # Only dense layers hold a history.
+    model.loss_recipe = RECIPES["current"] if isinstance(recipe, te.DelayedScaling) else recipe
+    for mixture in model.mixtures():
+        mixture.recipe = model.loss_recipe
     if model.mixtures():
         print(f"The experts call te.moe_mlp with {model.mixtures()[0].recipe}.")
 

@@ -1,7 +1,7 @@
 """A small byte-level transformer, dense or with experts.
 
-It calls `te.rotary` itself. `te.convert` then runs its layers, with their norms and residuals, as
-`te.multi_linear`, `te.linear` and `te.gated_mlp`.
+It calls `te.rotary` and `te.linear_cross_entropy` itself. `te.convert` runs its layers, with their norms and
+residuals, as `te.multi_linear`, `te.linear` and `te.gated_mlp`.
 """
 
 from dataclasses import dataclass
@@ -120,9 +120,15 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList([Block(shape, moe) for _ in range(shape.layers)])
         self.head_width, self.norm = shape.width // shape.heads, new_norm(shape)
         self.lm_head = nn.Linear(shape.width, VOCABULARY, bias=False)
+        self.loss_recipe: te.recipe.Recipe | None = None  # With one, the head and the loss run as one layer.
 
     def mixtures(self) -> list[Mixture]:
         return [module for module in self.modules() if isinstance(module, Mixture)]
+
+    def score(self, x: Tensor, target: Tensor) -> Tensor:
+        if self.loss_recipe is None:
+            return functional.cross_entropy(self.lm_head(x).flatten(0, 1).float(), target.flatten())
+        return te.linear_cross_entropy(x, self.lm_head.weight, target, recipe=self.loss_recipe)
 
     def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of predicting each byte after the first WINDOW, and the objective, which also balances."""
@@ -130,6 +136,5 @@ class Transformer(nn.Module):
         cos, sin = rotary_tables(x, self.head_width)
         for block in self.blocks:
             x = block(x, cos, sin)
-        logits = self.lm_head(self.norm(x))
-        loss = functional.cross_entropy(logits.flatten(0, 1).float(), text[:, WINDOW:].flatten())
+        loss = self.score(self.norm(x), text[:, WINDOW:])
         return loss, loss + BALANCE_WEIGHT * sum(mixture.imbalance for mixture in self.mixtures())

@@ -77,7 +77,7 @@ def load_model(options: argparse.Namespace, fp8: bool) -> Any:
     if longest is not None and options.sequence_length > longest:
         sys.exit(f"--sequence-length is {options.sequence_length}; the model takes at most {longest}")
     if fp8:
-        te.convert(model, RECIPES.get(options.recipe), min_features=options.min_features)
+        te.convert(model, RECIPES.get(options.recipe), min_features=options.min_features, fuse_loss=True)
         report = te.report(model)
         print(report)
         if not any(layer.converted for layer in report):

@@ -56,7 +56,7 @@ _PARTICULARS: dict[str, dict[str, Any]] = {
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
-_FEATURES = ("multi_linear", "mlp", "norm", "rotary", "residual")
+_FEATURES = ("multi_linear", "mlp", "norm", "rotary", "residual", "the loss")
 
 
 class Row(NamedTuple):
@@ -95,14 +95,32 @@ def _configs(model_type: str) -> Iterator[Any]:
             )
 
 
+def _gradients(model: nn.Module) -> Tensor:
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    return torch.cat([each.flatten() for each in gradients])
+
+
 def results(model: Any, ids: Tensor) -> list[Tensor]:
     """The logits, and every gradient in one vector."""
     model.zero_grad()
     torch.manual_seed(0)
     logits = model(input_ids=ids, use_cache=False).logits
     (logits * torch.randn(logits.shape, device=logits.device)).sum().backward()
-    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
-    return [logits.detach(), torch.cat([each.flatten() for each in gradients])]
+    return [logits.detach(), _gradients(model)]
+
+
+def _trained(model: Any, ids: Tensor) -> list[Tensor]:
+    """The loss, and every gradient in one vector."""
+    model.zero_grad()
+    torch.manual_seed(0)
+    loss = model.train()(input_ids=ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    return [loss.detach(), _gradients(model)]
+
+
+def _has_head(model: Any) -> bool:
+    is_decoder = model.can_generate() and not getattr(model.config, "is_encoder_decoder", False)
+    return is_decoder and isinstance(model.get_output_embeddings(), nn.Module)
 
 
 def small_model(model_type: str, ids: Tensor) -> nn.Module | None:
@@ -143,9 +161,11 @@ def check(model_type: str, device: str = "cpu") -> Row | None:
         return None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "te.convert converted nothing")
-        converted = te.convert(copy.deepcopy(model), EXACT, min_features=1)
+        converted = te.convert(copy.deepcopy(model), EXACT, min_features=1, fuse_loss=_has_head(model))
     report = te.report(converted)
     pairs = list(zip(results(converted, ids), results(model, ids), strict=True))
+    if "; fused: the loss" in str(report):
+        pairs += zip(*(_trained(each, ids) for each in (converted, model)), strict=True)
     expected = None
     with contextlib.suppress(Exception):  # Not every original generates.
         expected = _generated(model, ids)
@@ -165,13 +185,14 @@ def _document(rows: list[Row], unbuilt: list[str]) -> str:
         f"What `te.convert` does to each causal model type of transformers {transformers.__version__}. "
         "`python qa/check_models.py` writes this page.",
         "",
-        "Each model is built small and in float32, and converted with `min_features=1` and FP8 switched off.",
-        "Its logits, gradients and generated logits then match the original's to a relative error under",
-        f"{TOLERANCE}. A mark means that at least one layer gets that [fusion](convert.md#fusions);",
-        "`te.report` says which.",
+        "Each model is built small and in float32, and converted with `min_features=1`, `fuse_loss=True` and",
+        "FP8 switched off. Its logits, loss, gradients and generated logits then match the original's to a",
+        f"relative error under {TOLERANCE}. A mark means that at least one layer gets that",
+        "[fusion](convert.md#fusions); `te.report` says which.",
         "",
-        "| Model type | Layers converted | Merged projections | MLP or experts | Norm | Rotary | Residual |",
-        "|---|---|---|---|---|---|---|",
+        "| Model type | Layers converted | Merged projections | MLP or experts | Norm | Rotary | Residual "
+        "| Loss |",
+        "|---|---|---|---|---|---|---|---|",
     ]
     for row in rows:
         marks = ["yes" if each in row.fused else "" for each in _FEATURES]

@@ -38,6 +38,7 @@ MODELS = [
     "test_parents",
     "test_models",
     "test_blocks",
+    "test_causal_loss",
     "test_finetune",
     "test_host_counts",
 ]

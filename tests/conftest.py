@@ -12,6 +12,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 pytest.register_assert_rewrite("common")
 from common import ENGINES, forced_engine  # noqa: E402
+from ranks import Ranks  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 POISON_BYTES = 64 << 20
@@ -39,6 +40,13 @@ def engine_device(request):
     device, engine = request.param
     with forced_engine(engine) if device == "cuda" else contextlib.nullcontext():
         yield device
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def ranks(request):
+    group = Ranks(request.param)
+    yield group
+    group.stop()
 
 
 @pytest.fixture(autouse=True)

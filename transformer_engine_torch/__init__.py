@@ -12,6 +12,7 @@ from ._functional.einsum import einsum, scaled_dot_general
 from ._functional.fused import gated_mlp, mlp, multi_linear
 from ._functional.gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
 from ._functional.linear import grouped_linear, linear
+from ._functional.loss import linear_cross_entropy
 from ._functional.moe_mlp import moe_mlp
 from ._functional.norm import NormSpec
 from ._functional.quantize import Quantized, quantize, quantize_pair
@@ -59,6 +60,7 @@ __all__ = [
     "grouped_gemm",
     "grouped_linear",
     "linear",
+    "linear_cross_entropy",
     "mlp",
     "moe_mlp",
     "moe_permute",

@@ -25,6 +25,10 @@ def _torchao(model: Any) -> None:
     peers.to_torchao(model, "tensorwise", lambda _, name: name not in ("lm_head", "classifier"))
 
 
+def _ours(model: Any) -> None:
+    te.convert(model, fuse_loss=model.can_generate())
+
+
 def _liger(model: Any) -> None:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -36,18 +40,18 @@ CONTENDERS = {
     "compiled": Contender(compiled=True),
     "torchao": Contender(_torchao, compiled=True, package="torchao"),
     "liger": Contender(_liger, package="liger_kernel", takes_vision=False),
-    "ours": Contender(te.convert),
-    "ours-compiled": Contender(te.convert, compiled=True),
+    "ours": Contender(_ours),
+    "ours-compiled": Contender(_ours, compiled=True),
 }
 BEST_PEER_AMONG = ("compiled", "torchao")
 
 
-def _compile(model: Any) -> None:
-    """Each block, and the loss."""
+def _compile(model: Any, with_loss: bool) -> None:
     blocks = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
     for block in blocks:
         block.compile(dynamic=False)
-    model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    if with_loss:
+        model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
 
 def prepared_model(job: Job, contender: Contender, device: str, layers: int | None = None) -> Any:
@@ -56,5 +60,5 @@ def prepared_model(job: Job, contender: Contender, device: str, layers: int | No
         contender.change(model)
     adapted = with_adapters(job, model)
     if contender.compiled:
-        _compile(model)
+        _compile(model, with_loss=contender.change is not _ours)  # Replacing that function would unfuse it.
     return adapted

@@ -12,13 +12,6 @@ using backend::Tokens;
 
 constexpr te_buffer kAbsent{nullptr, -1};
 
-te_layer configured(Integers options, bool fast_accumulation, int64_t engine, bool spends_saved = false) {
-  te_layer layer = layer_of(options);
-  layer.config = {sizeof layer.config, fast_accumulation, false, static_cast<te_engine>(engine)};
-  layer.spends_saved = spends_saved;
-  return layer;
-}
-
 te_quantized plain(Tensor weight) { return {weight, {}, {}}; }
 
 te_tensor tokens_of(const te_layer &layer, Tokens tokens) {

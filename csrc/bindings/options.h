@@ -57,4 +57,12 @@ inline te_layer layer_of(const std::vector<int64_t> &options) {
   return layer;
 }
 
+inline te_layer configured(const std::vector<int64_t> &options, bool fast_accumulation, int64_t engine,
+                           bool spends_saved = false) {
+  te_layer layer = layer_of(options);
+  layer.config = {sizeof layer.config, fast_accumulation, false, static_cast<te_engine>(engine)};
+  layer.spends_saved = spends_saved;
+  return layer;
+}
+
 }  // namespace te::bindings

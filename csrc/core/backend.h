@@ -6,6 +6,7 @@
 #define TE_CORE_BACKEND_H
 
 #include "core/rotary.h"
+#include "core/softmax.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -99,6 +100,7 @@ struct te_backend {
   te_status (*rotate)(const te_context *, const te_rotary_args *);
   bool (*fuses_head_norm)(const te_rotary_args *, const te_heads *);
   const te_routing_ops *routing;
+  const te_softmax_ops *softmax;
 };
 
 typedef struct {

@@ -11,6 +11,7 @@ const te_backend *te_cpu_backend(void) {
                                      .normalize = te_cpu_normalize,
                                      .normalize_gradient = te_cpu_normalize_gradient,
                                      .rotate = te_cpu_rotate,
-                                     .routing = &te_cpu_routing};
+                                     .routing = &te_cpu_routing,
+                                     .softmax = &te_cpu_softmax};
   return &backend;
 }

@@ -63,5 +63,6 @@ te_status te_cpu_normalize_gradient(const te_context *context, const te_norm_gra
 te_status te_cpu_rotate(const te_context *context, const te_rotary_args *args);
 
 extern const te_routing_ops te_cpu_routing;
+extern const te_softmax_ops te_cpu_softmax;
 
 #endif

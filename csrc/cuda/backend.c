@@ -3,8 +3,11 @@
 #include "cuda/norm/norm.h"
 #include "cuda/quantize/quantize.h"
 #include "cuda/routing/routing.h"
+#include "cuda/softmax/softmax.h"
 
 const te_backend *te_cuda_backend(void) {
+  static const te_softmax_ops softmax = {te_cuda_tally, te_cuda_softmax, te_cuda_softmax_gradient,
+                                         te_cuda_scale_rows};
   static const te_backend backend = {.enter = te_cuda_enter,
                                      .plan_groups = te_cuda_plan_groups,
                                      .quantize = te_cuda_quantize,
@@ -17,6 +20,7 @@ const te_backend *te_cuda_backend(void) {
                                      .normalize_gradient = te_cuda_normalize_gradient,
                                      .rotate = te_cuda_rotate,
                                      .fuses_head_norm = te_cuda_fuses_head_norm,
-                                     .routing = &te_cuda_routing};
+                                     .routing = &te_cuda_routing,
+                                     .softmax = &softmax};
   return &backend;
 }

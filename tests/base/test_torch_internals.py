@@ -50,6 +50,12 @@ def test_dispatch_modes_are_counted():
     assert not internals.is_traced()
 
 
+def test_hooks_on_saved_tensors_are_noticed():
+    with torch.autograd.graph.save_on_cpu():
+        assert not internals.saves_privately()
+    assert internals.saves_privately()
+
+
 def test_a_function_applies_without_its_wrapper():
     x = torch.ones(1, requires_grad=True)
     assert torch.autograd.grad(internals.apply_eagerly(Doubling, True, x), x) == (2,)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ranks import LOOPBACK, WORLD_SIZES, Ranks
+from ranks import LOOPBACK, WORLD_SIZES
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -37,13 +37,6 @@ WIDTH, TOKENS = 48, 40
 GROUP_SIZES = [25, 0, 15]
 SAME_BYTES = 1e-5  # The same FP8 operands, summed in another order.
 FP8_NOISE = 0.15
-
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def ranks(request):
-    group = Ranks(request.param)
-    yield group
-    group.stop()
 
 
 def whole(tensor):

@@ -315,3 +315,16 @@ L, S = torch.ones(2, 4, 6), torch.ones(2, 4, 2)
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("block", [(None, None), (1, None), (1, 128), (1, 32), None], ids=str)
+@pytest.mark.parametrize("sides", [(16, 16), (128, 256)], ids=str)
+def test_both_ends_of_a_long_depth_count(block, sides):
+    """cuBLASLt splits such products along K, and some of its splits drop the end."""
+    for depth in [23_056, 51_216, *range(2064, 70_000, 1552)]:
+        a, b = (torch.ones(side, depth, device="cuda", dtype=torch.bfloat16) for side in sides)
+        a[:, 16:-16] = 0
+        if block:
+            a, b = (te.quantize(each, te.Format(block=block, scale="pow2")) for each in (a, b))
+        assert (te.gemm(a, b) == 32).all(), depth

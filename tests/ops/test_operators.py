@@ -49,6 +49,9 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
         norm = te.NormSpec(leaf((8,), device))
         sum(te.rotary(heads, heads * 2, table, table, q_norm=norm)).sum().backward()
         normalize(heads, check_spec("norm", norm), heads.dtype).sum().backward()
+        target = torch.arange(5, device=device).expand(2, 3, 5).mT
+        for reduction in ("mean", "none"):
+            te.linear_cross_entropy(heads, leaf((9, 8), device), target, reduction=reduction).sum().backward()
         ones = te.quantize(torch.ones(4, 4, device=device))
         te.gemm(ones, ones.dequantize())
         layer = te.Linear(8, 8, device=device, recipe=te.DelayedScaling(), fuse_wgrad_accumulation=True)
@@ -67,6 +70,8 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
         "normalize",
         "normalize_gradient",
         "rotate",
+        "loss_forward",
+        "loss_backward",
         *LAYER_OPERATORS,
         *["rotate_gradient"] * traced,
     }

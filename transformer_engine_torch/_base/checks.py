@@ -1,5 +1,6 @@
 """Argument checks shared by the public functions. They run before anything is launched."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import SupportsIndex
@@ -28,6 +29,14 @@ def check_count(name: str, value: object, lowest: int = 0, highest: int = 2**62)
     if count > highest:
         raise ValueError(f"{name} is {count}; it must be at most {highest}")
     return count
+
+
+def check_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} is {value!r}; it must be a number")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} is {value}; it must be finite")
+    return float(value)
 
 
 def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:

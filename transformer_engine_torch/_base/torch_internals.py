@@ -29,6 +29,7 @@ _count_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
 _is_func_transforming = _find("torch._C", "_are_functorch_transforms_active")
 _is_func_wrapper = _find("torch._C", "_functorch.is_functorch_wrapped_tensor")
 _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
+_saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
 
 
 def is_traced() -> bool:
@@ -71,6 +72,11 @@ def take_saved(ctx: Any) -> tuple[list[Any], bool]:
     return saved, True
 
 
+def saves_privately() -> bool:
+    """In forward: whether autograd alone will hold what is saved. A hook may give back memory of its own."""
+    return not is_traced() and _saving_hooks(True) is None
+
+
 def local_shard(dtensor: Any) -> Tensor:
     """The very tensor that it holds, of whatever class."""
     return dtensor._local_tensor
@@ -90,11 +96,11 @@ def is_class_forward(module: nn.Module, method: object) -> bool:
     )
 
 
-def is_hooked(module: nn.Module, by_forward_hooks: bool = True) -> bool:
+def is_hooked(module: nn.Module, by_forward_hooks: bool = True, by_pre_hooks: bool = True) -> bool:
     """Whether calling the module would run more than its class's `forward`."""
     return bool(
         (by_forward_hooks and module._forward_hooks)
-        or module._forward_pre_hooks
+        or (by_pre_hooks and module._forward_pre_hooks)
         or module._backward_hooks
         or module._backward_pre_hooks
         or torch_module._global_forward_hooks
@@ -115,6 +121,10 @@ def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
 
 
 class NotifiedOfLoads(nn.Module):

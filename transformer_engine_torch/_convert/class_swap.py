@@ -83,6 +83,16 @@ def follows_class(module: nn.Module) -> bool:
     return slot not in state or is_class_forward(module, state[slot])
 
 
+def forward_runs(module: nn.Module) -> bool:
+    """Whether a call reaches the `forward` of the module's derived class, if only through wrappers."""
+    ours = own_class(module)._te_forward
+
+    def is_ours(function: object) -> bool:
+        return getattr(function, "__func__", function) is ours
+
+    return is_ours(inspect.unwrap(getattr(module, forward_slot(module)), stop=is_ours))
+
+
 def set_class(module: nn.Module, cls: type) -> None:
     if own_class(module) is cls:
         return

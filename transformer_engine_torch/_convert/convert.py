@@ -8,24 +8,26 @@ from torch import nn
 
 from .._base.checks import check_count
 from .._functional.recipes import DENSE_DEFAULT, resolve
-from ..recipe import Recipe
+from ..recipe import DelayedScaling, Recipe
 from .blocks.fusions import possible_fusions
 from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, size_reason, widths_of
 from .huggingface.conventions import output_heads
 from .norms import norms_beside
 from .rule import FusionRule
-from .table import NORMS, PARENTS, RULES
+from .table import LOSSES, NORMS, PARENTS, RULES
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
 
 
-def _check_options(min_features: object, filter_fn: object, fuse: object) -> None:
+def _check_options(min_features: object, filter_fn: object, fuse: object, fuse_loss: object) -> None:
     check_count("min_features", min_features)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn is {filter_fn!r}; it must be None or a function of (module, name)")
     if not isinstance(fuse, bool):
         raise TypeError(f"fuse is {fuse!r}; it must be True or False")
+    if fuse_loss is not None and not isinstance(fuse_loss, bool):
+        raise TypeError(f"fuse_loss is {fuse_loss!r}; it must be True, False or None")
 
 
 def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: int, fuse: bool) -> list[str]:
@@ -66,6 +68,18 @@ def _neighbours(model: nn.Module, layers: list[Candidate], chosen: set[int]) -> 
     return [(rule, module) for rule, module in found if id(module) not in taken and not rule.obstacle(module)]
 
 
+def _scored_models(model: nn.Module, fuse_loss: bool | None) -> list[nn.Module]:
+    """Those whose loss is to be fused after this call."""
+    if not fuse_loss:
+        return [each for each in model.modules() if fuse_loss is None and LOSSES.is_applied(each)]
+    if found := LOSSES.models_in(model):
+        return found
+    raise ValueError(
+        f"fuse_loss is True, but the {type(model).__name__} holds no Hugging Face causal language model; "
+        "call te.linear_cross_entropy in its place"
+    )
+
+
 def convert(
     model: Model,
     recipe: Recipe | None = None,
@@ -73,6 +87,7 @@ def convert(
     min_features: int = 1024,
     filter_fn: Filter | None = None,
     fuse: bool = True,
+    fuse_loss: bool | None = None,
 ) -> Model:
     """Makes a model's `nn.Linear`, Hugging Face `Conv1D` and Hugging Face experts run in FP8, in place.
 
@@ -81,11 +96,15 @@ def convert(
     `fuse` runs layers that share an input as one product, and takes norms, activations, rotary embeddings and
     residuals into the kernels. The default recipe is current scaling for dense layers and block scaling for
     experts. `report` says what was done.
+
+    With `fuse_loss=True`, a Hugging Face causal language model that is training and gets `labels` computes
+    its loss by `linear_cross_entropy`, and returns `logits=None`. False undoes that; None leaves it as it is.
     """
     check_model(model)
     resolve(recipe, DENSE_DEFAULT)
-    _check_options(min_features, filter_fn, fuse)
+    _check_options(min_features, filter_fn, fuse, fuse_loss)
     # Everything is decided first, so that a filter that raises leaves the model as it was.
+    scored = _scored_models(model, fuse_loss)
     layers = candidates(model)
     if filter_fn is None:
         reasons = _default_reasons(model, layers, min_features, fuse)
@@ -98,8 +117,12 @@ def convert(
             _convert_layer(candidate, recipe, fuse)
         elif not candidate.converted:
             vars(candidate.layer)[NOTE] = reason
+    for module in filter(LOSSES.is_applied, model.modules()):
+        LOSSES.undo(module)
     for rule, module in neighbours:
         rule.apply(module, fuse)
+    for module in scored:
+        LOSSES.fuse(module, DENSE_DEFAULT if isinstance(recipe, DelayedScaling) else recipe or DENSE_DEFAULT)
     if not chosen:
         warnings.warn(
             f"te.convert converted nothing among {len(layers)} candidate layers; print(te.report(model)) "

@@ -6,16 +6,10 @@ from typing import Any
 from .blocks import operations
 from .blocks.callees import Block
 from .blocks.deferred import computed
-from .blocks.program import decorators_of, program_of, redecorated, rewritten
+from .blocks.program import decorators_of, program_of, redecorated, rewritten, with_own_code
 from .class_swap import Subclass, plain_forward
 from .huggingface.conventions import only_renames_keywords
 from .rule import FusionRule
-
-
-def _with_own_code(function: Any, original: type) -> Any:
-    """torch.compile counts recompilations for each code object, so each class gets its own."""
-    function.__code__ = function.__code__.replace(co_name=f"{original.__name__}_{function.__name__}")
-    return function
 
 
 def _block(original: type) -> Block | None:
@@ -29,7 +23,7 @@ def _block(original: type) -> Block | None:
     def finishing(*args: Any, **kwargs: Any) -> Any:
         return computed(deferring(*args, **kwargs))
 
-    closed = redecorated(chain, _with_own_code(finishing, original))
+    closed = redecorated(chain, with_own_code(finishing, original))
     opened = redecorated(chain, deferring) if all(map(only_renames_keywords, chain[:-1])) else None
     return Block(original, proven, chain[-1], chain[-1].__code__, program, closed, opened)
 
@@ -45,5 +39,5 @@ class ParentRule(FusionRule):
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             return (block.closed if block.is_current() else original.forward)(self, *args, **kwargs)
 
-        functools.update_wrapper(_with_own_code(forward, original), original.forward, updated=())
+        functools.update_wrapper(with_own_code(forward, original), original.forward, updated=())
         return (original,), {"forward": forward, "_te_block": block}

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from .._distributed.fsdp import gathered_modules
 from .._functional.recipes import resolve
 from ..recipe import Recipe
 from .blocks.fusions import fusion_notes
 from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, widths_of
 from .huggingface.conventions import output_heads
-from .table import NORMS
+from .table import LOSSES, NORMS
 
 _FAST_PATH = "not in FP8 on TransformerEncoderLayer's inference fast path"
 
@@ -52,13 +53,22 @@ def _block_notes(model: nn.Module, layers: list[Candidate]) -> dict[int, str]:
     return notes
 
 
-def _describe(candidate: Candidate, notes: dict[int, str]) -> LayerReport:
+def _loss_notes(model: nn.Module) -> dict[int, str]:
+    """By the id of each module in a head, how its loss is computed."""
+    notes, gathered = {}, gathered_modules(model)
+    for module in filter(LOSSES.is_applied, model.modules()):
+        notes.update(dict.fromkeys(output_heads(module), LOSSES.note(module, id(module) in gathered)))
+    return notes
+
+
+def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None) -> LayerReport:
     name, layer = candidate.names[0], candidate.layer
     stored = vars(layer).get(NOTE, "")
     if not candidate.converted:
-        return LayerReport(name, False, None, obstacle(candidate) or stored or "not converted")
+        why = obstacle(candidate) or stored or "not converted"
+        return LayerReport(name, False, None, "; ".join(filter(None, (why, loss_note))))
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
-    said = candidate.rule.note(layer), notes.get(id(layer)), stored
+    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), stored
     return LayerReport(name, True, recipe, "; ".join(filter(None, said)))
 
 
@@ -69,7 +79,7 @@ def report(model: nn.Module) -> list[LayerReport]:
     """
     check_model(model)
     layers = candidates(model)
-    notes = _block_notes(model, layers)
-    table = _ReportTable(_describe(candidate, notes) for candidate in layers)
+    notes, losses = _block_notes(model, layers), _loss_notes(model)
+    table = _ReportTable(_describe(each, notes, losses.get(id(each.layer))) for each in layers)
     table.fused_norms = tuple(name for name, module in model.named_modules() if NORMS.runs_fused(module))
     return table

@@ -1,23 +1,14 @@
 """What a norm is, and running one apart from any product."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor
+from .._base.checks import FLOATS, check_number, check_same_device, check_shape, check_tensor
 from .._ops import norm as ops
 from .layer_call import Call, checked_call, gradient_types, refuse_double_backward, run_layer
-
-
-def _check_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} is {value!r}; it must be a number")
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} is {value}; it must be finite")
-    return float(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +27,9 @@ class NormSpec:
                 raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor or None")
         if self.kind not in ops.NORM_KINDS[1:]:
             raise ValueError(f"kind is {self.kind!r}; it must be 'rms' or 'layer'")
-        if _check_number("eps", self.eps) < 0:
+        if check_number("eps", self.eps) < 0:
             raise ValueError(f"eps is {self.eps}; it must not be negative")
-        if _check_number("weight_offset", self.weight_offset) != 0 and self.weight is None:
+        if check_number("weight_offset", self.weight_offset) != 0 and self.weight is None:
             raise ValueError(f"weight_offset is {self.weight_offset}; without a weight it must be 0")
 
 

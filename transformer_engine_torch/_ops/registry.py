@@ -33,6 +33,25 @@ def native_op(name: str, fake: Callable[..., Any] = lambda *arguments: None) -> 
     return call
 
 
+def checking_values(op: Callable[..., Any]) -> Callable[..., Any]:
+    """For a native operator that refuses bad values on the host.
+
+    Newer versions of torch give every C++ exception the type `RuntimeError`.
+    """
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return op(*arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            if any(isinstance(each, torch.Tensor) and not each.is_cpu for each in arguments):
+                raise
+            raise ValueError(str(error)) from None
+
+    return call
+
+
 def traceable(signature: str) -> Callable[[Function], Function]:
     """Makes a function that calls native operators one node of a compiled graph.
 

@@ -7,7 +7,7 @@ list of ids; csrc/core/routing_map.h gives the layout. Arguments are positional.
 import torch
 from torch import Tensor
 
-from .registry import native_op, traceable
+from .registry import checking_values, native_op, traceable
 
 MAX_EXPERTS = 65536
 
@@ -18,7 +18,7 @@ _permute_probs = native_op("permute_probs")
 _unpermute_probs = native_op("unpermute_probs")
 _unpermute_gradient = native_op("unpermute_gradient")
 _order_chunks = native_op("order_chunks")
-_check_chunks = native_op("check_chunks")
+_check_chunks = checking_values(native_op("check_chunks"))
 _take_rows = native_op("take_rows")
 
 
@@ -137,22 +137,13 @@ def gather_probs(
     return out
 
 
-def _check_host_chunks(split_sizes: Tensor, sorted_index: Tensor, rows: int) -> None:
-    try:
-        _check_chunks(*[each if each.is_cpu else None for each in (split_sizes, sorted_index)], rows)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:  # Newer versions of torch give every C++ exception this type.
-        raise ValueError(str(error)) from None
-
-
 @traceable("(Tensor split_sizes, Tensor sorted_index, SymInt rows, Device device) -> (Tensor, Tensor)")
 def order_chunks(
     split_sizes: Tensor, sorted_index: Tensor, rows: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """The input row of each output row and the reverse, or -1. Checks the values that are on the host."""
     if split_sizes.is_cpu or sorted_index.is_cpu:
-        _check_host_chunks(split_sizes, sorted_index, rows)
+        _check_chunks(*[each if each.is_cpu else None for each in (split_sizes, sorted_index)], rows)
         split_sizes = split_sizes.to(device, non_blocking=True)
         sorted_index = sorted_index.to(device, non_blocking=True)
     source = split_sizes.new_empty((rows,), dtype=torch.int32)

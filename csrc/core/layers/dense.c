@@ -131,6 +131,28 @@ static te_status run_jobs(te_run *run, job_list *jobs) {
   return te_ok();
 }
 
+te_status te_cast_matrix(te_run *run, te_tensor matrix, te_cast rows, te_cast columns, te_pair *pair) {
+  const te_dense dense = {0};
+  const te_source source = {.args.input = matrix};
+  job_list jobs;
+  jobs.count = 0;
+  *pair = (te_pair){0};
+  if (rows.element && rows.element != matrix.dtype) {
+    pair->rows = te_plan_rows_of(rows, te_extent_of(&source));
+    TE_TRY(te_take_operand(run, &pair->rows));
+  }
+  if (columns.element && columns.element != matrix.dtype) {
+    pair->columns = te_plan_columns_of(columns, te_extent_of(&source), &dense.groups);
+    TE_TRY(te_take_operand(run, &pair->columns));
+  }
+  if (te_has(&pair->rows) || te_has(&pair->columns)) add_source(&jobs, &dense, &source, *pair);
+  if (rows.element == matrix.dtype)
+    pair->rows = (te_operand){.values.data = matrix, .depth = matrix.shape[2]};
+  if (columns.element == matrix.dtype)
+    pair->columns = (te_operand){.values.data = te_transposed(matrix), .depth = matrix.shape[1]};
+  return run_jobs(run, &jobs);
+}
+
 /* ---- Multiplying ---- */
 
 static bool scales_cover_padding(const te_quantized *q) {

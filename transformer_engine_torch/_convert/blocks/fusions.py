@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from ..._base.torch_internals import is_hooked
-from ..._distributed.fsdp import is_fully_sharded
+from ..._distributed.fsdp import gathered_modules
+from ..._functional.rotary import rotary
 from ..._layers.linear import DenseLayer
 from ..class_swap import follows_class, original_class, own_class, plain_forward, subclass_obstacle
 from ..huggingface.conventions import adapted_layer, only_renames_keywords
@@ -53,7 +54,9 @@ class _Possible(Survey):
 
     def rotary_of(self, function: Any, keywords: dict[str, Any]) -> RotaryForm | None:
         takes_tables = {"cos", "sin"} <= set(function.__code__.co_varnames) or "rot" in function.__name__
-        return super().rotary_of(function, keywords) or (_SOME_ROTARY if takes_tables else None)
+        return super().rotary_of(function, keywords) or (
+            _SOME_ROTARY if takes_tables and function is not rotary else None
+        )
 
 
 def _wrapped_layer(module: nn.Module) -> nn.Module | None:
@@ -82,8 +85,7 @@ class _Actual(Survey):
     def __init__(self, model: nn.Module, widths: dict[int, int]) -> None:
         self.causes: dict[int, str] = {}  # By the module that is in the way...
         self.causes_in: defaultdict[int, list[str]] = defaultdict(list)  # ...and by the one that calls it.
-        sharded = [module for module in model.modules() if is_fully_sharded(type(module))]
-        self.gathered = {id(each) for module in sharded for each in module.modules()}
+        self.gathered = gathered_modules(model)
         super().__init__(model, widths)
 
     def _refuse(self, callee: Any, why: str) -> None:
@@ -110,7 +112,6 @@ class _Actual(Survey):
         return None
 
     def _parameter_obstacle(self, module: nn.Module) -> str:
-        """FSDP2 gathers the weights of a module that it shards, for as long as that runs."""
         obstacles = map(weight_obstacle, module.parameters(recurse=False))
         return "" if id(self.stack[-1]) in self.gathered else next(filter(None, obstacles), "")
 

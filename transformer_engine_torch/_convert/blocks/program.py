@@ -121,18 +121,31 @@ def _like(function: FunctionType, code: Any, closure: list[CellType]) -> Functio
     return result
 
 
-def rewritten(function: FunctionType, program: Program, operations: ModuleType) -> FunctionType:
-    """It has the function's globals, cells and lines. Its input and its result may be deferred."""
+def recompiled(function: FunctionType, definition: ast.FunctionDef, operations: object) -> FunctionType:
+    """Another definition of the function, with its globals, cells and lines."""
     code = function.__code__
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells[OPERATIONS] = CellType(operations)
-    definition = copy.copy(program.definition)
-    definition.body, definition.decorator_list = _statements(program.steps), []
+    definition = copy.copy(definition)
+    definition.decorator_list = []
     outer: Any = ast.parse(f"def _te_outer({', '.join(cells)}): pass")
     outer.body[0].body = [definition]
     compiled = compile(ast.fix_missing_locations(outer), code.co_filename, "exec", dont_inherit=True)
     inner = next(each for each in nested_code(compiled) if each.co_name == definition.name)
     return _like(function, inner, [cells[name] for name in inner.co_freevars])
+
+
+def rewritten(function: FunctionType, program: Program, operations: ModuleType) -> FunctionType:
+    """Its input and its result may be deferred."""
+    definition = copy.copy(program.definition)
+    definition.body = _statements(program.steps)
+    return recompiled(function, definition, operations)
+
+
+def with_own_code(function: Any, original: type) -> Any:
+    """torch.compile counts recompilations for each code object, so each class gets its own."""
+    function.__code__ = function.__code__.replace(co_name=f"{original.__name__}_{function.__name__}")
+    return function
 
 
 def redecorated(chain: list[FunctionType], function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ ADAPTER_SUFFIX = r"\.(base_layer|original_module|modules_to_save\.[^.]+)"
 WRAPPED_FORWARD = "_old_forward"  # Where accelerate keeps the method that its hook wrapped.
 
 
-def _is_defined_as(function: object, module: str, name: str) -> bool:
+def is_defined_as(function: object, module: str, name: str) -> bool:
     """Unlike its `__name__`, a function's code and globals are not copied by a wrapper."""
     code = getattr(function, "__code__", None)
     return code is not None and code.co_name == name and function.__globals__.get("__name__") == module  # type: ignore[attr-defined]
@@ -18,17 +18,20 @@ def _is_defined_as(function: object, module: str, name: str) -> bool:
 
 def only_captures(hook: object) -> bool:
     """Whether this is a hook that `output_attentions` and the like leave behind, which only reads items."""
-    return _is_defined_as(hook, "transformers.utils.output_capturing", "output_capturing_hook")
+    return is_defined_as(hook, "transformers.utils.output_capturing", "output_capturing_hook")
 
 
 def only_renames_keywords(wrapper: object) -> bool:
     """Whether a decorator's wrapper passes on arguments and results without looking at them."""
-    return _is_defined_as(wrapper, "transformers.utils.deprecation", "wrapped_func")
+    return is_defined_as(wrapper, "transformers.utils.deprecation", "wrapped_func")
 
 
 def wraps_subclasses_only(cls: type) -> bool:
     """Whether the class's `__init_subclass__` is known to register nothing, and to allow for nesting."""
-    return (cls.__module__, cls.__name__) == ("transformers.modeling_layers", "GradientCheckpointingLayer")
+    return (cls.__module__, cls.__name__) in (
+        ("transformers.modeling_layers", "GradientCheckpointingLayer"),
+        ("transformers.modeling_utils", "PreTrainedModel"),
+    )
 
 
 def forward_slot(module: nn.Module) -> str:

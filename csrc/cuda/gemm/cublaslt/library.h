@@ -11,6 +11,7 @@
   X(GetVersion)                   \
   X(GetStatusName)                \
   X(Matmul)                       \
+  X(MatmulAlgoConfigGetAttribute) \
   X(MatmulAlgoGetHeuristic)       \
   X(MatmulDescCreate)             \
   X(MatmulDescDestroy)            \

@@ -75,15 +75,8 @@ static void release(const descriptors *d) {
   if (d->operation) d->lt->MatmulDescDestroy(d->operation);
 }
 
-static te_status ask_heuristic(descriptors *d, plan *p) {
-  CHECK(MatmulPreferenceCreate(&d->preference));
-  PREFER(MAX_WORKSPACE_BYTES, uint64_t, WORKSPACE_BYTES);
-  PREFER(REDUCTION_SCHEME_MASK, uint32_t,
-         CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE); /* Split K sums in float32. */
-  PREFER(MIN_ALIGNMENT_A_BYTES, uint32_t, 16);
-  PREFER(MIN_ALIGNMENT_B_BYTES, uint32_t, 16);
-  PREFER(MIN_ALIGNMENT_C_BYTES, uint32_t, 16);
-  PREFER(MIN_ALIGNMENT_D_BYTES, uint32_t, 16);
+static te_status ask_heuristic(const descriptors *d, uint32_t reductions, plan *p) {
+  PREFER(REDUCTION_SCHEME_MASK, uint32_t, reductions);
   cublasLtMatmulHeuristicResult_t best = {0};
   int found = 0;
   const cublasStatus_t status = d->lt->MatmulAlgoGetHeuristic(d->handle, d->operation, d->b, d->a, d->out,
@@ -95,6 +88,37 @@ static te_status ask_heuristic(descriptors *d, plan *p) {
   p->supported = status == CUBLAS_STATUS_SUCCESS && found > 0;
   p->workspace_bytes = best.workspaceSize;
   p->algorithm = best.algo;
+  return te_ok();
+}
+
+/* An algorithm that splits K into parts that do not divide it may drop the end of K: NVIDIA's known issue
+ * 6580689. */
+static te_status may_drop_depth(const descriptors *d, const plan *p, bool *may) {
+  const te_lt_matrix *a = &p->problem.a;
+  int32_t splits = 1;
+  size_t written;
+  if (p->supported) {
+    CHECK(MatmulAlgoConfigGetAttribute(&p->algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits, sizeof splits,
+                                       &written));
+  }
+  *may = splits > 1 && (a->transposed ? a->rows : a->columns) % splits != 0;
+  return te_ok();
+}
+
+static te_status choose_algorithm(descriptors *d, plan *p) {
+  bool unsafe;
+  CHECK(MatmulPreferenceCreate(&d->preference));
+  PREFER(MAX_WORKSPACE_BYTES, uint64_t, WORKSPACE_BYTES);
+  PREFER(MIN_ALIGNMENT_A_BYTES, uint32_t, 16);
+  PREFER(MIN_ALIGNMENT_B_BYTES, uint32_t, 16);
+  PREFER(MIN_ALIGNMENT_C_BYTES, uint32_t, 16);
+  PREFER(MIN_ALIGNMENT_D_BYTES, uint32_t, 16);
+  TE_TRY(ask_heuristic(d, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, p)); /* Split K sums in float32. */
+  TE_TRY(may_drop_depth(d, p, &unsafe));
+  if (!unsafe) return te_ok();
+  TE_TRY(ask_heuristic(d, CUBLASLT_REDUCTION_SCHEME_NONE, p));
+  TE_TRY(may_drop_depth(d, p, &unsafe));
+  p->supported &= !unsafe;
   return te_ok();
 }
 
@@ -117,7 +141,7 @@ static te_status find_plan(descriptors *d, const te_lt_problem *problem, plan *p
   pthread_mutex_unlock(&lock);
   if (memcmp(&p->problem, problem, sizeof *problem) == 0) return te_ok();
   p->problem = *problem;
-  TE_TRY(ask_heuristic(d, p));
+  TE_TRY(choose_algorithm(d, p));
   pthread_mutex_lock(&lock);
   *slot = *p;
   pthread_mutex_unlock(&lock);

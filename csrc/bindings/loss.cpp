@@ -1,0 +1,41 @@
+// Operators for the output head and its loss.
+#include "bindings/options.h"
+#include "torch_backend.h"
+
+namespace te::bindings {
+namespace {
+
+using backend::Integers;
+using backend::Tensor;
+using backend::Tokens;
+
+// Outputs are contiguous, so none of them is a copy.
+te_status loss_forward(const te_lender *lender, Tensor out, Tokens dx, Tensor dw, Tensor db, Tokens x,
+                       Tensor weight, Tensor bias, Tensor target, Tensor upstream, double scale,
+                       double softcap, double smoothing, int64_t ignore_index, int64_t reduction,
+                       int64_t chunk_tokens, Integers options, bool fast, int64_t engine) {
+  const te_layer layer = configured(options, fast, engine);
+  const te_loss_form form{static_cast<float>(scale), static_cast<float>(softcap),
+                          static_cast<float>(smoothing), ignore_index};
+  return te_forward_loss(lender, &layer,
+                         {x.rows(), weight, bias, target, upstream, form,
+                          static_cast<te_reduction>(reduction), chunk_tokens, out, dx.rows(), dw, db});
+}
+
+te_status loss_backward(const te_context *context, Tokens out, Tokens gradient, Tensor upstream) {
+  return te_backward_loss(context, gradient.rows(), upstream, out.rows());
+}
+
+}  // namespace
+
+TE_OPERATORS(registry) {
+  registry.add<loss_forward>(
+      "loss_forward",
+      "Tensor(a!)? out, Tensor(b!)? dx, Tensor(c!)? dw, Tensor(d!)? db, Tensor? x, Tensor? weight, "
+      "Tensor? bias, Tensor? target, Tensor? upstream, float scale, float softcap, float smoothing, "
+      "int ignore_index, int reduction, SymInt chunk_tokens, int[] options, bool fast_accumulation, int "
+      "engine");
+  registry.add<loss_backward>("loss_backward", "Tensor(a!)? out, Tensor? gradient, Tensor? upstream");
+}
+
+}  // namespace te::bindings

@@ -1,0 +1,39 @@
+/* One call of the loss, as loss.c and loss_gradients.c share it.
+ *
+ * The tokens go by in chunks, whose logits are all that is stored. A chunk's gradient goes by in slabs of the
+ * vocabulary, so that it exists in FP8 only a slab at a time. */
+#ifndef TE_CORE_LAYERS_HEAD_H
+#define TE_CORE_LAYERS_HEAD_H
+
+#include "core/layers/dense.h"
+
+enum { TE_MAX_SLABS = 32 };
+
+/* It points at itself, so it is never copied. */
+typedef struct {
+  te_run run;
+  te_layer layer;
+  te_loss loss;
+  te_operand transposed_slabs[TE_MAX_SLABS]; /* Of the weight, kept from the first chunk to the last. */
+} te_head;
+
+typedef struct {
+  int64_t first;
+  bool is_last;
+  te_tensor x;
+  te_softmax_args softmax;
+} te_chunk;
+
+/* `count` rows or columns from `first` on, of a tensor that may be absent. */
+te_tensor te_some_rows(te_tensor t, int64_t first, int64_t count);
+te_tensor te_some_columns(te_tensor t, int64_t first, int64_t count);
+
+/* The size, in whole tiles if `most` allows, of the fewest pieces of at most `most` that make `total`. */
+int64_t te_even_piece(int64_t total, int64_t most);
+
+te_status te_scale_rows(const te_context *context, te_scale_rows_args args);
+
+/* Writes the chunk's rows of dx, and adds its share to dw and db. It may overwrite the chunk's logits. */
+te_status te_chunk_gradients(te_head *head, const te_chunk *chunk);
+
+#endif

@@ -1,0 +1,167 @@
+/* The two gradient products of one chunk of tokens.
+ *
+ * One scale for the whole gradient would flush a confident token, and E4M3 would flush the small
+ * probabilities beside the target's entry. So a recipe whose gradients are E5M2 with one scale gets a scale
+ * for each token in dx, for free; any other gets blocks of at most 1x128, for a pass more. */
+#include "core/layers/head.h"
+
+/* A slab is long enough to hide its launches, and its FP8 copies stay small beside the logits. */
+enum { MOST_SLAB_WORDS = 1 << 15, MOST_SLAB_WEIGHTS = 1 << 26 };
+
+te_tensor te_some_rows(te_tensor t, int64_t first, int64_t count) {
+  if (te_elements(&t)) t.data = te_address(&t, 0, first, 0);
+  if (te_present(&t)) t.shape[1] = count;
+  return t;
+}
+
+te_tensor te_some_columns(te_tensor t, int64_t first, int64_t count) {
+  return te_transposed(te_some_rows(te_transposed(t), first, count));
+}
+
+int64_t te_even_piece(int64_t total, int64_t most) {
+  const int64_t pieces = te_max(te_ceil_div(total, most), 1);
+  return te_min(te_round_up(te_ceil_div(total, pieces), TE_TILE), most);
+}
+
+te_status te_scale_rows(const te_context *context, te_scale_rows_args args) {
+  return te_elements(&args.out) ? context->backend->softmax->scale_rows(context, &args) : te_ok();
+}
+
+/* ---- Formats ---- */
+
+static bool is_one_e5m2_scale(te_cast cast) {
+  return cast.element == TE_E5M2 && te_is_per_tensor(cast) && cast.format.scale != TE_SCALE_E8M0;
+}
+
+static bool casts_at_once(const te_recipe *recipe) {
+  return is_one_e5m2_scale(recipe->input_gradient.a) && is_one_e5m2_scale(recipe->weight_gradient.a);
+}
+
+/* A product whose result is not wanted gets no casts. */
+static te_casts casts_for(const te_head *head, te_casts casts, const te_tensor *result) {
+  te_format *format = &casts.a.format;
+  if (!te_present(result)) return (te_casts){0};
+  if (!te_is_fp8(casts.a.element)) {
+    casts.a.element = casts.b.element = te_gradient_type(head->layer.dtype);
+  } else if (!casts_at_once(&head->layer.recipe)) {
+    format->block_rows = 1;
+    if (format->block_columns == 0 || format->block_columns > TE_TILE) format->block_columns = TE_TILE;
+  }
+  return casts;
+}
+
+/* ---- A slab ---- */
+
+typedef struct {
+  const te_chunk *chunk;
+  te_casts for_input, for_weight;
+  te_operand x_t;
+  te_tensor dx_sum, column_sums;
+} slab_inputs;
+
+static te_status take_unless_unwanted(te_run *run, te_operand *operand) {
+  if (te_has(operand)) return te_take_operand(run, operand);
+  *operand = (te_operand){0};
+  return te_ok();
+}
+
+static te_status make_gradient(te_head *head, const slab_inputs *in, int64_t first, int64_t words,
+                               te_pair *dy) {
+  te_run *run = &head->run;
+  const te_softmax_args *softmax = &in->chunk->softmax;
+  te_softmax_gradient_args args = {.form = softmax->form,
+                                   .logits = te_some_columns(softmax->logits, first, words),
+                                   .first_word = first,
+                                   .tokens = softmax->tokens,
+                                   .amax = softmax->amax,
+                                   .in_place = !casts_at_once(&head->layer.recipe),
+                                   .column_sums = te_some_columns(in->column_sums, first, words)};
+  if (!args.in_place) {
+    const te_extent extent = {1, args.logits.shape[1], words, 1};
+    dy->rows = te_plan_rows_of(in->for_input.a, extent);
+    dy->columns = te_plan_columns_of(in->for_weight.a, extent, &(te_groups){0});
+    TE_TRY(take_unless_unwanted(run, &dy->rows));
+    TE_TRY(take_unless_unwanted(run, &dy->columns));
+    args.rows = dy->rows.values;
+    args.columns = dy->columns.values;
+  }
+  TE_TRY(run->context.backend->softmax->gradient(&run->context, &args));
+  te_end_loans(run);
+  args.logits.dtype = te_gradient_type(args.logits.dtype);
+  return args.in_place ? te_cast_matrix(run, args.logits, in->for_input.a, in->for_weight.a, dy) : te_ok();
+}
+
+/* With its scratch only in the last chunk, after which that is given back. */
+static te_status transposed_slab(te_head *head, const slab_inputs *in, int index, te_tensor weight,
+                                 te_operand *w_t) {
+  if (in->chunk->first == 0) {
+    te_pair made;
+    TE_TRY(te_cast_matrix(&head->run, weight, (te_cast){0}, in->for_input.b, &made));
+    head->transposed_slabs[index] = made.columns;
+  }
+  *w_t = head->transposed_slabs[index];
+  if (!in->chunk->is_last) w_t->scratch = NULL;
+  return te_ok();
+}
+
+static te_status multiply_slab(te_head *head, const slab_inputs *in, int index, int64_t first,
+                               int64_t words) {
+  te_run *run = &head->run;
+  const te_dense dense = {0};
+  const te_epilogue dx = {.out = in->dx_sum, .accumulate = index > 0};
+  const te_epilogue dw = {.out = te_some_rows(head->loss.dw, first, words),
+                          .accumulate = in->chunk->first > 0};
+  te_gradient gradient;
+  TE_TRY(make_gradient(head, in, first, words, &gradient.dy));
+  if (te_present(&dw.out)) TE_TRY(te_weight_gradient(run, &dense, &gradient.dy.columns, &in->x_t, dw));
+  te_give_back(run, gradient.dy.columns.scratch);
+  if (!te_present(&dx.out)) return te_ok();
+  TE_TRY(transposed_slab(head, in, index, te_some_rows(head->loss.weight, first, words), &gradient.w_t));
+  return te_input_gradient(run, &dense, &gradient, dx);
+}
+
+/* ---- A chunk ---- */
+
+static te_status multiply_slabs(te_head *head, const slab_inputs *in) {
+  const int64_t words = head->loss.weight.shape[1];
+  const int64_t wanted = te_min(MOST_SLAB_WORDS, MOST_SLAB_WEIGHTS / te_max(head->loss.weight.shape[2], 1));
+  const int64_t slab =
+      te_even_piece(words, te_round_up(te_max(wanted, te_ceil_div(words, TE_MAX_SLABS)), TE_TILE));
+  for (int index = 0; index * slab < words; index++)
+    TE_TRY(multiply_slab(head, in, index, index * slab, te_min(slab, words - index * slab)));
+  return te_ok();
+}
+
+static te_status finish(te_head *head, const slab_inputs *in) {
+  const te_chunk *chunk = in->chunk;
+  const int64_t tokens = chunk->x.shape[1];
+  te_scale_rows_args dx = {.input = in->dx_sum, .out = te_some_rows(head->loss.dx, chunk->first, tokens)};
+  const te_scale_rows_args db = {
+      .input = in->column_sums, .out = head->loss.db, .accumulate = chunk->first > 0};
+  if (casts_at_once(&head->layer.recipe)) {
+    dx.factors = te_matrix(&chunk->softmax.tokens->bound, TE_F32, 1, tokens);
+    dx.factors.stride[2] = sizeof(te_token) / sizeof(float);
+  }
+  TE_TRY(te_scale_rows(&head->run.context, dx));
+  return te_scale_rows(&head->run.context, db);
+}
+
+te_status te_chunk_gradients(te_head *head, const te_chunk *chunk) {
+  te_run *run = &head->run;
+  const te_loss *loss = &head->loss;
+  slab_inputs in = {.chunk = chunk,
+                    .for_input = casts_for(head, head->layer.recipe.input_gradient, &loss->dx),
+                    .for_weight = casts_for(head, head->layer.recipe.weight_gradient, &loss->dw)};
+  te_pair x;
+  TE_TRY(te_cast_matrix(run, chunk->x, (te_cast){0}, in.for_weight.b, &x));
+  in.x_t = x.columns;
+  if (te_present(&loss->dx))
+    TE_TRY(te_take_matrix(run, TE_F32, chunk->x.shape[1], chunk->x.shape[2], &in.dx_sum));
+  if (te_present(&loss->db)) TE_TRY(te_take_matrix(run, TE_F32, 1, loss->db.shape[2], &in.column_sums));
+  TE_TRY(multiply_slabs(head, &in));
+  TE_TRY(finish(head, &in));
+  te_give_back(run, in.column_sums.data);
+  te_give_back(run, in.dx_sum.data);
+  te_give_back(run, in.x_t.scratch);
+  return te_ok();
+}

@@ -1,0 +1,126 @@
+// Each token's loss from one read of its logits, a block to each row; and the sum of the losses. A thread
+// keeps its exponentials relative to the largest logit that it has seen so far.
+#include "core/softmax_numerics.h"
+#include "cuda/common/chain.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/softmax/softmax.h"
+
+namespace te {
+namespace {
+
+constexpr int kRowThreads = 256;
+constexpr int kTallyThreads = 1024;
+constexpr int kBytesInFlight = 64;  // For each thread.
+
+// Every thread gets the result, combined in a fixed order.
+template <int kThreads, typename Value, typename Combine>
+__device__ Value over_block(Value value, const Combine &combine) {
+  __shared__ Value warps[kThreads / kWarp];
+  for (int distance = 1; distance < kWarp; distance *= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  __syncthreads();  // An earlier call may still be reading.
+  if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = warps[0];
+  for (int warp = 1; warp < kThreads / kWarp; warp++) value = combine(value, warps[warp]);
+  return value;
+}
+
+template <int kThreads, typename Value>
+__device__ Value sum_over_block(Value value) {
+  return over_block<kThreads>(value, [](Value a, Value b) { return a + b; });
+}
+
+// `target` counts from the chunk's first word, and `words` are left from there on.
+template <bool kBends, typename T>
+__device__ __forceinline__ void add_rivals(const te_loss_form &form, const Chunk<T> &chunk, int target,
+                                           int words, te_rivals &rivals) {
+  float logits[kChunk];
+#pragma unroll
+  for (int j = 0; j < kChunk; j++) logits[j] = kBends ? te_logit_of(&form, chunk[j]).value : chunk[j];
+  if (static_cast<unsigned>(target) < kChunk || words < kChunk) {
+#pragma unroll
+    for (int j = 0; j < kChunk; j++) {
+      const bool is_rival = j != target && j < words;
+      rivals.sum += is_rival ? logits[j] : 0.0F;
+      if (!is_rival) logits[j] = -INFINITY;
+    }
+  } else {
+#pragma unroll
+    for (const float each : logits) rivals.sum += each;
+  }
+  const float top_before = rivals.top;
+#pragma unroll
+  for (const float each : logits) rivals.top = fmaxf(rivals.top, each);
+  rivals.exponentials *= te_exp(top_before - rivals.top);
+#pragma unroll
+  for (const float each : logits) rivals.exponentials += te_exp(each - rivals.top);
+}
+
+template <bool kBends, typename T>
+__device__ __forceinline__ te_rivals find_rivals(const te_loss_form &form, const T *row, int words,
+                                                 int target) {
+  constexpr int kAtOnce = kBytesInFlight / sizeof(Chunk<T>);
+  constexpr int kStep = kRowThreads * kChunk;
+  te_rivals own{-FLT_MAX, 0.0F, 0.0F};
+  for (int first = threadIdx.x * kChunk; first < words; first += kAtOnce * kStep) {
+    Chunk<T> chunks[kAtOnce];
+#pragma unroll
+    for (int k = 0; k < kAtOnce; k++)
+      chunks[k] = Chunk<T>::load(row + first + k * kStep, first + k * kStep < words);
+#pragma unroll
+    for (int k = 0; k < kAtOnce; k++) {
+      const int word = first + k * kStep;
+      if (word < words) add_rivals<kBends>(form, chunks[k], target - word, words - word, own);
+    }
+  }
+  const float top = over_block<kRowThreads>(own.top, [](float a, float b) { return fmaxf(a, b); });
+  return {top, sum_over_block<kRowThreads>(own.exponentials * te_exp(own.top - top)),
+          sum_over_block<kRowThreads>(own.sum)};
+}
+
+template <typename T, bool kBends>
+__global__ void __launch_bounds__(kRowThreads) softmax_rows(const __grid_constant__ te_softmax_args args) {
+  const int64_t row = blockIdx.x;
+  await_turn();
+  if (__syncthreads_or(threadIdx.x == 0 && te_admit_token(&args, row))) {
+    const int target = te_target_at(&args.target, row);
+    const int64_t offset = row * args.logits.stride[1];
+    const te_logit own = te_logit_of(&args.form, load_float(args.logits, offset + target));
+    const T *logits = static_cast<const T *>(args.logits.data) + offset;
+    const te_rivals rivals = find_rivals<kBends>(args.form, logits, args.logits.shape[2], target);
+    if (threadIdx.x == 0) te_finish_token(&args, row, own, rivals);
+  }
+  if (threadIdx.x == 0) atomicMax(args.amax, te_magnitude(args.tokens[row].bound));
+}
+
+__global__ void __launch_bounds__(kTallyThreads) tally_losses(const __grid_constant__ te_tally_args args) {
+  double sum = 0, count = 0;
+  await_turn();
+#pragma unroll 4
+  for (int64_t token = threadIdx.x; token < args.target.shape[2]; token += kTallyThreads) {
+    count += te_target_at(&args.target, token) != args.ignore_index;
+    if (args.losses) sum += args.losses[token];
+  }
+  sum = args.losses ? sum_over_block<kTallyThreads>(sum) : 1;
+  count = sum_over_block<kTallyThreads>(count);
+  if (threadIdx.x == 0) *args.out = static_cast<float>(args.mean ? sum / count : sum);
+}
+
+}  // namespace
+}  // namespace te
+
+te_status te_cuda_softmax(const te_context *context, const te_softmax_args *args) {
+  using namespace te;
+  const auto kernel = with_float_type(args->logits.dtype, [&](auto type) {
+    return te_bends(&args->form) ? softmax_rows<decltype(type), true> : softmax_rows<decltype(type), false>;
+  });
+  TE_TRY(te_cuda_check(cudaMemsetAsync(args->amax, 0, sizeof *args->amax, te_cuda_stream(context)),
+                       "cudaMemsetAsync"));
+  const auto rows = static_cast<unsigned>(args->logits.shape[1]);
+  return launch_chained(context, "softmax_rows", kernel, {rows, kRowThreads}, *args);
+}
+
+te_status te_cuda_tally(const te_context *context, const te_tally_args *args) {
+  return te::launch_chained(context, "tally_losses", te::tally_losses, {1, te::kTallyThreads}, *args);
+}

@@ -1,0 +1,147 @@
+"""The output head and its cross-entropy as one layer, whose logits exist only a chunk at a time."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.checks import INDICES, check_count, check_number, check_same_device, check_shape, check_tensor
+from .._base.formats import HIGH_PRECISION
+from .._base.layer_checks import check_layer
+from .._base.torch_internals import is_traced, saves_privately, take_saved
+from .._ops import loss as ops
+from .._ops.layers import LINEAR, Options
+from ..recipe import Recipe
+from .layer_call import Call, gradient_types, new_call, refuse_double_backward, run_layer
+from .recipes import DENSE_DEFAULT, resolve_stateless
+
+# The room for a chunk's logits. On a GPU it holds 4,096 tokens of the usual vocabularies, enough to keep
+# the products at full speed and to hide each chunk's pass over the weight's gradient.
+LOGIT_BYTES = {"cuda": 5 << 28, "cpu": 1 << 26}
+_TOKEN_STEP, _MOST_STEPS = 128, 128
+
+
+class LossForm(NamedTuple):
+    """In the order of the operator's arguments."""
+
+    scale: float  # Of the logits, ahead of the cap.
+    softcap: float  # 0 for none.
+    smoothing: float
+    ignore_index: int
+    reduction: int
+
+
+def _chunk_tokens(x: Tensor, words: int, dtype: torch.dtype) -> int:
+    steps = LOGIT_BYTES["cuda" if x.is_cuda else "cpu"] // (max(words, 1) * dtype.itemsize * _TOKEN_STEP)
+    return _TOKEN_STEP * min(max(steps, 1), _MOST_STEPS)
+
+
+def _finished(
+    call: Call, gradients: Any, upstream: Tensor | None, may_overwrite: bool
+) -> list[Tensor | None]:
+    return [
+        None if dtype is None else ops.loss_backward(each, upstream, dtype, may_overwrite)
+        for each, dtype in zip(gradients, call.plan[0], strict=True)
+    ]
+
+
+class _EarlyLoss(torch.autograd.Function):
+    """Works out the gradients in forward, while it has the logits. Backward only scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor
+    ) -> Tensor:
+        loss, *gradients = ops.loss_forward(x, weight, bias, target, None, call.wanted, *call.plan[1])
+        if True in call.wanted:
+            ctx.save_for_backward(*gradients)
+            ctx.call, ctx.is_private = call, saves_privately()
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        gradients, is_last_use = take_saved(ctx)
+        return None, *_finished(ctx.call, gradients, upstream, is_last_use and ctx.is_private), None
+
+
+class _LateLoss(torch.autograd.Function):
+    """Computes the logits again in backward, for a sum over tokens whose weights forward cannot know."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias, target)
+        ctx.call = call
+        return ops.loss_forward(x, weight, bias, target, None, (False, False, False), *call.plan[1])[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        call, (x, weight, bias, target) = ctx.call, ctx.saved_tensors
+        _, *gradients = ops.loss_forward(x, weight, bias, target, upstream, call.wanted, *call.plan[1])
+        return None, *_finished(call, gradients, None, not is_traced()), None
+
+
+def run_loss(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    form: LossForm,
+    recipe: Recipe,
+    fp8_logits: bool,
+) -> Tensor:
+    dtype = check_layer(x, weight, bias, 2)
+    check_tensor("target", target, INDICES)
+    check_shape("target", target, x.shape[:-1])
+    check_same_device("x", x, target=target)
+    casts = recipe._casts if fp8_logits else (HIGH_PRECISION, HIGH_PRECISION, *recipe._casts[2:])
+    types, chunk = gradient_types(x, weight, bias), _chunk_tokens(x, weight.shape[0], dtype)
+    call = new_call(Options(LINEAR, dtype, types), casts)
+    in_chunks = True if target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
+    call = call._replace(plan=(types, (in_chunks, *form, chunk, call.options)))
+    is_late = ops.REDUCTIONS[form.reduction] == "none" and True in call.wanted[1:]
+    return run_layer(_LateLoss if is_late else _EarlyLoss, call, x, weight, bias, target)
+
+
+def checked_form(
+    ignore_index: int, reduction: str, label_smoothing: float, softcap: float | None
+) -> LossForm:
+    if reduction not in ops.REDUCTIONS:
+        raise ValueError(f"reduction is {reduction!r}; it must be one of {ops.REDUCTIONS}")
+    smoothing = check_number("label_smoothing", label_smoothing)
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing is {smoothing}; it must be from 0 to 1")
+    cap = 0.0 if softcap is None else check_number("softcap", softcap)
+    if softcap is not None and not 1e-30 <= cap <= 1e30:
+        raise ValueError(f"softcap is {softcap}; it must be None or positive, from 1e-30 to 1e30")
+    ignored = check_count("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    return LossForm(1.0, cap, smoothing, ignored, ops.REDUCTIONS.index(reduction))
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    recipe: Recipe | None = None,
+    fp8_logits: bool = False,
+) -> Tensor:
+    """`F.cross_entropy(F.linear(x, weight, bias).float(), target)`, in bounded scratch memory.
+
+    `x` is [..., H] and `target` [...]. `softcap` makes the logits `softcap * tanh(z / softcap)`. The logits
+    keep the operands' precision unless `fp8_logits` is set; the two gradient products run in FP8. A target
+    outside the vocabulary raises on the CPU, and on CUDA makes that token's loss NaN.
+    """
+    recipe = resolve_stateless(recipe, DENSE_DEFAULT, "te.linear_cross_entropy")
+    if not isinstance(fp8_logits, bool):
+        raise TypeError(f"fp8_logits is {fp8_logits!r}; it must be True or False")
+    form = checked_form(ignore_index, reduction, label_smoothing, softcap)
+    return run_loss(x, weight, bias, target, form, recipe, fp8_logits)
