@@ -37,13 +37,15 @@ def small_chunks(monkeypatch):
 
 
 def problem(tokens, width, words, device, dtype=torch.float32, spread=2.0):
-    """The leaves x, weight and bias, and a target of which a tenth is ignored."""
+    """The leaves x, weight and bias, and a target of which a tenth is ignored.
+
+    A 16-bit bias is zero, since some of cuBLASLt's kernels round the product before they add one.
+    """
     x, weight = torch.randn(tokens, width), torch.randn(words, width) * spread / max(width, 1) ** 0.5
     target = torch.randint(max(words, 1), (tokens,))
     target[3::10] = -100
-    return [each.to(device, dtype).requires_grad_() for each in (x, weight, torch.randn(words))], target.to(
-        device
-    )
+    bias = torch.randn(words) * (dtype == torch.float32)
+    return [each.to(device, dtype).requires_grad_() for each in (x, weight, bias)], target.to(device)
 
 
 def exact_loss(leaves, target, logits=None, softcap=None, **options):
@@ -97,6 +99,14 @@ def test_the_loss_is_exact_and_the_gradients_are_fp8(engine_device, recipe, dtyp
     assert_near(ours, exact, 2e-5, FP8_NOISE)
     assert min(relative_error(ours[i], exact[i]) for i in (1, 2)) > 0.015
     assert relative_error(ours[3], exact[3]) < 1e-5 + torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("words", [5, 512, 517])
+def test_a_16_bit_bias(engine_device, dtype, words):
+    leaves, target = problem(100, 48, words, engine_device, dtype)
+    leaves[2].data.normal_(std=2)
+    assert_near(*results(leaves, words - 1 - target % 5, recipe=EXACT), 2e-3, 0.03)
 
 
 def test_the_products_are_those_of_the_quantized_operands(device):

@@ -1,4 +1,4 @@
-/* The output head and its cross-entropy: the checks, the logits of each chunk, and the reduction. */
+/* The output head and its cross-entropy: the checks, the loop over chunks, and the reduction. */
 #include <inttypes.h>
 #include <math.h>
 
@@ -111,19 +111,15 @@ static te_status run_chunks(te_head *head, void *losses) {
   const int64_t step = te_min(te_even_piece(tokens, loss->chunk_tokens), tokens);
   const bool fast = head->layer.config.fast_accumulation;
   te_softmax_args all;
-  te_pair weight;
-  TE_TRY(te_cast_matrix(run, loss->weight, head->layer.recipe.forward.b, (te_cast){0}, &weight));
+  TE_TRY(te_prepare_logits(head));
   TE_TRY(prepare_softmax(head, step, losses, &all));
-  const te_dense dense = {.weight = te_single_weight(weight.rows.values)};
   for (int64_t first = 0; first < tokens; first += step) {
     const te_chunk chunk = chunk_at(loss, all, first);
-    const te_epilogue logits = {.out = chunk.softmax.logits, .bias = loss->bias};
     head->layer.config.fast_accumulation = fast;
-    TE_TRY(te_dense_forward(run, &dense, (te_source){.args.input = chunk.x}, &(te_operand){0}, logits));
-    if (chunk.is_last) te_give_back(run, weight.rows.scratch);
+    TE_TRY(te_chunk_logits(head, &chunk));
     TE_TRY(run->context.backend->softmax->softmax(&run->context, &chunk.softmax));
     head->layer.config.fast_accumulation = false;
-    if (wants_gradients(loss) && te_elements(&logits.out)) TE_TRY(te_chunk_gradients(head, &chunk));
+    if (wants_gradients(loss) && te_elements(&all.logits)) TE_TRY(te_chunk_gradients(head, &chunk));
   }
   return te_ok();
 }

@@ -77,8 +77,7 @@ static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args,
 
 static te_status run_dequantized(const te_context *context, te_gemm_args *args, te_gemm_config *config) {
   const bool cublaslt = config->engine <= TE_ENGINE_DEQUANTIZED && args->grouping == TE_DENSE &&
-                        args->a.data.shape[2] > 0 && te_rows_aligned(&args->out, 16) &&
-                        te_pitch(&args->out) >= args->out.shape[2];
+                        args->a.data.shape[2] > 0 && te_output_is_aligned(&args->out);
   const bool as_they_are = cublaslt && te_cublaslt_takes_floats(args);
   if (!as_they_are) TE_TRY(te_cuda_dequantize_operands(context, args));
   if (args->a.data.dtype == TE_F32) te_count_path(TE_PATH_GEMM_FLOAT32);

@@ -69,13 +69,6 @@ static te_lt_matrix matrix_of(const te_tensor *given) {
                         te_pitch(&t),       t.stride[0], is_column_major(given)};
 }
 
-/* That of a product of floats may have any width, if its rows start aligned. */
-static te_lt_matrix output_of(const te_tensor *out) {
-  te_lt_matrix matrix = matrix_of(out);
-  matrix.columns = out->shape[2];
-  return matrix;
-}
-
 /* The bias has the output's type, except that FP8 products with float32 output want bfloat16. */
 static te_status prepare_bias(const te_context *context, const te_gemm_args *args, te_tensor *bias) {
   *bias = args->bias;
@@ -111,7 +104,7 @@ te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
   const te_lt_problem problem = {
       .a = matrix_of(&args->a.data),
       .b = matrix_of(&args->b.data),
-      .out = output_of(&args->out),
+      .out = matrix_of(&args->out),
       .device = context->device,
       .batch = args->out.shape[0],
       .a_scale_mode = a_mode,
