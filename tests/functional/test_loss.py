@@ -206,7 +206,7 @@ def test_frozen_operands(device, reduction, wanted, recipe, small_chunks):
 
 
 def test_a_frozen_head_never_computes_its_logits_twice():
-    (x, weight, _), target = problem(20, 16, 30, "cpu")
+    (x, weight, _), target = problem(20, 16, 32, "cpu")
     before = te.path_counts()["gemm_cpu"]
     losses = te.linear_cross_entropy(x, weight.detach(), target, reduction="none")
     (dx,) = torch.autograd.grad(losses, x, upstream := torch.randn(20))
