@@ -105,6 +105,7 @@ def results(model: Any, ids: Tensor) -> list[Tensor]:
     model.zero_grad()
     torch.manual_seed(0)
     logits = model(input_ids=ids, use_cache=False).logits
+    torch.manual_seed(0)  # Some models seed themselves from the clock.
     (logits * torch.randn(logits.shape, device=logits.device)).sum().backward()
     return [logits.detach(), _gradients(model)]
 

@@ -1,9 +1,9 @@
 /* What a back end does for the cross-entropy of a matrix of logits, with a token in each row. Only
- * layers/loss.c calls these, and it has checked their arguments. */
+ * the loss of layers.h calls these, and it has checked their arguments. */
 #ifndef TE_CORE_SOFTMAX_H
 #define TE_CORE_SOFTMAX_H
 
-#include "core/view.h"
+#include "core/norm.h"
 
 /* A product z becomes the logit scale * z, or softcap * tanh(scale * z / softcap) unless `softcap` is 0. */
 typedef struct {
@@ -20,7 +20,7 @@ typedef struct {
   float bound;
   int32_t
       target; /* Negative for a token that is ignored or invalid: each value is then its bound, 0 or NaN. */
-  float unused[2];
+  float sum, bounded_sum; /* Of the values, and of the gradient. Without a cap both are 0. */
 } te_token;
 
 /* out = the sum of `losses` in a fixed order, or 1 without them. With `mean`, over the tokens not ignored. */
@@ -68,12 +68,21 @@ typedef struct {
   bool accumulate;
 } te_scale_rows_args;
 
+/* The mean of some rows, and what makes a norm subtract it: a shift, and `count` moments that do nothing. */
+typedef struct {
+  te_tensor sample;
+  float *mean, *shift;
+  te_moments *moments;
+  int64_t count;
+} te_centre_args;
+
 /* All but `tally` are called only if there is something to write. */
 typedef struct {
   te_status (*tally)(const te_context *, const te_tally_args *);
   te_status (*softmax)(const te_context *, const te_softmax_args *);
   te_status (*gradient)(const te_context *, const te_softmax_gradient_args *);
   te_status (*scale_rows)(const te_context *, const te_scale_rows_args *);
+  te_status (*centre)(const te_context *, const te_centre_args *);
 } te_softmax_ops;
 
 TE_INLINE int64_t te_target_at(const te_tensor *target, int64_t token) {

@@ -32,6 +32,7 @@ typedef struct {
   float top;          /* The largest, and at least -FLT_MAX. */
   float exponentials; /* The sum of exp(logit - top). */
   float sum;
+  float sloped_exponentials, slopes; /* Sums with each term times its slope. Only a cap needs them. */
 } te_rivals;
 
 /* Whether a token's row is read. If not, this writes its loss and its record. */
@@ -39,7 +40,7 @@ TE_INLINE bool te_admit_token(const te_softmax_args *args, int64_t row) {
   const int64_t target = te_target_at(&args->target, row);
   const bool ignored = target == args->form.ignore_index;
   if (!ignored && target >= 0 && target < args->logits.shape[2]) return true;
-  const te_token token = {0, 0, 0, 0, ignored ? 0.0F : te_float(TE_NAN_BITS), -1, {0, 0}};
+  const te_token token = {0, 0, 0, 0, ignored ? 0.0F : te_float(TE_NAN_BITS), -1, 0, 0};
   args->tokens[row] = token;
   args->losses[row] = token.bound;
   return false;
@@ -61,13 +62,16 @@ TE_INLINE void te_finish_token(const te_softmax_args *args, int64_t row, te_logi
   const float at_target = (smoothing - floor - rest / all) * own.slope;
   const float largest = fmaxf(fmaxf(fabsf(at_target), best_rival / all), fmaxf(floor, 0x1p-100F));
   const float bound = largest * args->form.scale * te_factor_at(&args->weights, row);
+  const float sloped = rivals.sloped_exponentials * best_rival / all - floor * rivals.slopes + at_target;
+  const float sum = args->form.softcap != 0 ? sloped / largest : 0.0F;
   const te_token token = {rivals.top,
                           best_rival / all / largest,
                           floor / largest,
                           at_target / largest,
                           isnan(loss) ? loss : bound,
                           (int32_t)te_target_at(&args->target, row),
-                          {0, 0}};
+                          sum,
+                          sum * bound};
   args->tokens[row] = token;
   args->losses[row] = loss;
 }

@@ -21,22 +21,31 @@ static te_status tally(const te_context *context, const te_tally_args *args) {
 static te_rivals find_rivals(const te_softmax_args *args, int64_t row, int64_t target) {
   const int64_t words = args->logits.shape[2];
   float top = -FLT_MAX;
-  double exponentials = 0;
-  double sum = 0;
+  struct {
+    double exponentials, logits, sloped_exponentials, slopes;
+  } sums = {0};
   for (int64_t first = 0; first < words; first += SPAN) {
     const int64_t count = te_min(SPAN, words - first);
     const float top_before = top;
-    float logits[SPAN];
-    te_cpu_load(&args->logits, 0, row, first, count, logits);
+    float products[SPAN];
+    te_logit logits[SPAN];
+    te_cpu_load(&args->logits, 0, row, first, count, products);
     for (int64_t i = 0; i < count; i++) {
-      logits[i] = first + i == target ? -INFINITY : te_logit_of(&args->form, logits[i]).value;
-      if (first + i != target) sum += logits[i];
-      if (logits[i] > top) top = logits[i];
+      logits[i] = first + i == target ? (te_logit){-INFINITY, 0} : te_logit_of(&args->form, products[i]);
+      if (first + i != target) sums.logits += logits[i].value;
+      if (logits[i].value > top) top = logits[i].value;
     }
-    exponentials *= te_exp(top_before - top);
-    for (int64_t i = 0; i < count; i++) exponentials += te_exp(logits[i] - top);
+    sums.exponentials *= te_exp(top_before - top);
+    sums.sloped_exponentials *= te_exp(top_before - top);
+    for (int64_t i = 0; i < count; i++) {
+      const double exponential = te_exp(logits[i].value - top);
+      sums.exponentials += exponential;
+      sums.sloped_exponentials += exponential * logits[i].slope;
+      sums.slopes += logits[i].slope;
+    }
   }
-  return (te_rivals){top, (float)exponentials, (float)sum};
+  return (te_rivals){top, (float)sums.exponentials, (float)sums.logits, (float)sums.sloped_exponentials,
+                     (float)sums.slopes};
 }
 
 static void softmax_rows(int64_t begin, int64_t end, void *argument) {
@@ -124,7 +133,7 @@ static te_status gradient(const te_context *context, const te_softmax_gradient_a
   return te_ok();
 }
 
-/* ---- Scaling ---- */
+/* ---- Scaling and centring ---- */
 
 static void scale_some_rows(int64_t begin, int64_t end, void *argument) {
   const te_scale_rows_args *args = argument;
@@ -148,4 +157,20 @@ static te_status scale_rows(const te_context *context, const te_scale_rows_args 
   return te_ok();
 }
 
-const te_softmax_ops te_cpu_softmax = {tally, softmax, gradient, scale_rows};
+static te_status centre(const te_context *context, const te_centre_args *args) {
+  (void)context;
+  const int64_t *shape = args->sample.shape;
+  memset(args->mean, 0, (size_t)shape[2] * sizeof *args->mean);
+  for (int64_t row = 0; row < shape[1]; row++) {
+    te_cpu_load(&args->sample, 0, row, 0, shape[2], args->shift);
+    for (int64_t i = 0; i < shape[2]; i++) args->mean[i] += args->shift[i];
+  }
+  for (int64_t i = 0; i < shape[2]; i++) {
+    args->mean[i] /= (float)shape[1];
+    args->shift[i] = -args->mean[i];
+  }
+  for (int64_t i = 0; i < args->count; i++) args->moments[i] = (te_moments){0, 1};
+  return te_ok();
+}
+
+const te_softmax_ops te_cpu_softmax = {tally, softmax, gradient, scale_rows, centre};

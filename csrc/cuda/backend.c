@@ -7,7 +7,7 @@
 
 const te_backend *te_cuda_backend(void) {
   static const te_softmax_ops softmax = {te_cuda_tally, te_cuda_softmax, te_cuda_softmax_gradient,
-                                         te_cuda_scale_rows};
+                                         te_cuda_scale_rows, te_cuda_centre};
   static const te_backend backend = {.enter = te_cuda_enter,
                                      .plan_groups = te_cuda_plan_groups,
                                      .quantize = te_cuda_quantize,

@@ -116,7 +116,7 @@ def test_the_products_are_those_of_the_quantized_operands(device):
     x, weight, bias = (each.detach().double() for each in leaves)
     dz = functional.linear(x, weight, bias).softmax(-1) - functional.one_hot(target, 777)
     fx, fw, fdy = ROLES["current"]
-    dx = rounded(dz, (fdy[0], (1, None), fdy[2])) @ rounded(weight.T, fw).T
+    dx = rounded(dz, (fdy[0], (1, None), fdy[2])) @ rounded((weight - weight.mean(0)).T, fw).T
     dw = rounded(dz.T, fdy) @ rounded(x.T, fx).T
     ours = step(
         lambda: te.linear_cross_entropy(*leaves[:2], target, leaves[2], reduction="sum"), leaves, None
@@ -167,10 +167,23 @@ def test_rare_words_keep_their_gradients(device, recipe):
 def test_small_probabilities_add_up_beside_the_target(device, recipe):
     """They alone reach the first column of dx."""
     leaves, _ = problem(16, 32, LARGE, device, spread=1.0)
-    leaves[1].data[:, 0] = 1
-    leaves[1].data[:16, 0] = 0
+    sides = torch.randint(2, (LARGE,), device=device) * 2.0 - 1
+    sides[:16] = leaves[0].data[:, 0] = 0
+    leaves[1].data[:, 0], leaves[2].data = sides, 2 * sides
     ours, exact = results(leaves, torch.arange(16, device=device), recipe=RECIPES[recipe])
-    assert relative_error(ours[1][:, 0], exact[1][:, 0]) < 0.03
+    assert relative_error(ours[1][:, 0], exact[1][:, 0]) < 0.04
+
+
+@pytest.mark.parametrize("recipe", STATELESS)
+@pytest.mark.parametrize("options", [{}, {"softcap": 4.0}, {"softcap": 4.0, "label_smoothing": 0.3}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_what_all_words_have_in_common_adds_no_noise(device, recipe, options, dtype):
+    """Pretrained heads have such a part. Times the rounding errors of a token's row, it would swamp dx."""
+    leaves, target = problem(100, 48, 3000, device, dtype, spread=4)
+    leaves[0].data[:, 0], leaves[1].data[:, 0] = 0, 64
+    ours, exact = results(leaves, target, recipe=RECIPES[recipe], **options)
+    assert relative_error(ours[1][:, 1:], exact[1][:, 1:]) < FP8_NOISE
+    assert (ours[1][:, 0] - exact[1][:, 0]).norm() < 0.005 * exact[1].norm()
 
 
 @pytest.mark.parametrize("recipe", STATELESS)

@@ -131,9 +131,9 @@ static te_status run_jobs(te_run *run, job_list *jobs) {
   return te_ok();
 }
 
-te_status te_cast_matrix(te_run *run, te_tensor matrix, te_cast rows, te_cast columns, te_pair *pair) {
+te_status te_cast_matrix(te_run *run, te_source source, te_cast rows, te_cast columns, te_pair *pair) {
   const te_dense dense = {0};
-  const te_source source = {.args.input = matrix};
+  const te_tensor matrix = source.args.input;
   job_list jobs;
   jobs.count = 0;
   *pair = (te_pair){0};

@@ -57,9 +57,9 @@ te_status te_check_dense_history(const te_layer *layer, te_tensor *history);
 te_tensor te_weight_view(te_dtype dtype, int64_t matrices, int64_t features, int64_t width,
                          bool column_major);
 
-/* Q(matrix) and Q(matrix^T), each in scratch or, if it needs no cast, as a view. A cast without an element
- * leaves its operand absent. */
-te_status te_cast_matrix(te_run *run, te_tensor matrix, te_cast rows, te_cast columns, te_pair *pair);
+/* Both orientations of a source, each in scratch. One whose cast is to the input's own type is a view of
+ * that. A cast without an element leaves its operand absent. */
+te_status te_cast_matrix(te_run *run, te_source source, te_cast rows, te_cast columns, te_pair *pair);
 
 /* Quantizes `source`, into `x_t` too unless that is absent, and multiplies it by the weight. */
 te_status te_dense_forward(te_run *run, const te_dense *dense, te_source source, const te_operand *x_t,

@@ -21,6 +21,8 @@ typedef struct {
   te_layer layer;
   te_loss loss;
   te_words body, tail;
+  int64_t slab;                              /* The words in each but the last. */
+  te_centre_args centre;                     /* Without a `mean` if the weight is not centred. */
   te_operand transposed_slabs[TE_MAX_SLABS]; /* Of the weight, kept from the first chunk to the last. */
 } te_head;
 
@@ -42,6 +44,8 @@ te_status te_scale_rows(const te_context *context, te_scale_rows_args args);
 
 te_status te_prepare_logits(te_head *head);
 te_status te_chunk_logits(te_head *head, const te_chunk *chunk);
+
+te_status te_prepare_gradients(te_head *head);
 
 /* Writes the chunk's rows of dx, and adds its share to dw and db. It may overwrite the chunk's logits. */
 te_status te_chunk_gradients(te_head *head, const te_chunk *chunk);

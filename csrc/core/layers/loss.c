@@ -112,6 +112,7 @@ static te_status run_chunks(te_head *head, void *losses) {
   const bool fast = head->layer.config.fast_accumulation;
   te_softmax_args all;
   TE_TRY(te_prepare_logits(head));
+  TE_TRY(te_prepare_gradients(head));
   TE_TRY(prepare_softmax(head, step, losses, &all));
   for (int64_t first = 0; first < tokens; first += step) {
     const te_chunk chunk = chunk_at(loss, all, first);

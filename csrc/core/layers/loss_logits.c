@@ -19,7 +19,8 @@ te_status te_prepare_logits(te_head *head) {
   te_run *run = &head->run;
   const te_loss *loss = &head->loss;
   te_pair weight;
-  TE_TRY(te_cast_matrix(run, loss->weight, head->layer.recipe.forward.b, (te_cast){0}, &weight));
+  TE_TRY(te_cast_matrix(run, (te_source){.args.input = loss->weight}, head->layer.recipe.forward.b,
+                        (te_cast){0}, &weight));
   head->body = (te_words){weight.rows, loss->bias};
   const te_tensor all = weight.rows.values.data;
   const int64_t aligned = all.shape[1] / ALIGNED_WORDS * ALIGNED_WORDS;

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 && !kBends ? 3 : 
   if (threadIdx.x < TE_TILE) {
     const bool exists = static_cast<int>(threadIdx.x) < tile.rows;
     shared.tokens[threadIdx.x] =
-        exists ? args.tokens[tile.first_row + threadIdx.x] : te_token{0, 0, 0, 0, 0, -1, {}};
+        exists ? args.tokens[tile.first_row + threadIdx.x] : te_token{0, 0, 0, 0, 0, -1, 0, 0};
   }
   const te_gradient_scaling scaling = te_gradient_scaling_of(*args.amax);
   if (blockIdx.x == 0 && threadIdx.x == 0) te_store_gradient_scales(&args, scaling);

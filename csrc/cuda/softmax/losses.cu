@@ -31,30 +31,43 @@ __device__ Value sum_over_block(Value value) {
   return over_block<kThreads>(value, [](Value a, Value b) { return a + b; });
 }
 
+__device__ __forceinline__ void raise_top(te_rivals &rivals, float top) {
+  const float factor = te_exp(rivals.top - top);
+  rivals.exponentials *= factor;
+  rivals.sloped_exponentials *= factor;
+  rivals.top = top;
+}
+
 // `target` counts from the chunk's first word, and `words` are left from there on.
 template <bool kBends, typename T>
 __device__ __forceinline__ void add_rivals(const te_loss_form &form, const Chunk<T> &chunk, int target,
                                            int words, te_rivals &rivals) {
-  float logits[kChunk];
+  te_logit logits[kChunk];
 #pragma unroll
-  for (int j = 0; j < kChunk; j++) logits[j] = kBends ? te_logit_of(&form, chunk[j]).value : chunk[j];
+  for (int j = 0; j < kChunk; j++)
+    logits[j] = kBends ? te_logit_of(&form, chunk[j]) : te_logit{chunk[j], 1.0F};
   if (static_cast<unsigned>(target) < kChunk || words < kChunk) {
 #pragma unroll
     for (int j = 0; j < kChunk; j++) {
       const bool is_rival = j != target && j < words;
-      rivals.sum += is_rival ? logits[j] : 0.0F;
-      if (!is_rival) logits[j] = -INFINITY;
+      rivals.sum += is_rival ? logits[j].value : 0.0F;
+      if (!is_rival) logits[j] = {-INFINITY, 0.0F};
     }
   } else {
 #pragma unroll
-    for (const float each : logits) rivals.sum += each;
+    for (const te_logit each : logits) rivals.sum += each.value;
   }
-  const float top_before = rivals.top;
+  float top = rivals.top;
 #pragma unroll
-  for (const float each : logits) rivals.top = fmaxf(rivals.top, each);
-  rivals.exponentials *= te_exp(top_before - rivals.top);
+  for (const te_logit each : logits) top = fmaxf(top, each.value);
+  raise_top(rivals, top);
 #pragma unroll
-  for (const float each : logits) rivals.exponentials += te_exp(each - rivals.top);
+  for (const te_logit each : logits) {
+    const float exponential = te_exp(each.value - top);
+    rivals.exponentials += exponential;
+    rivals.sloped_exponentials += exponential * each.slope;
+    rivals.slopes += each.slope;
+  }
 }
 
 template <bool kBends, typename T>
@@ -62,7 +75,7 @@ __device__ __forceinline__ te_rivals find_rivals(const te_loss_form &form, const
                                                  int target) {
   constexpr int kAtOnce = kBytesInFlight / sizeof(Chunk<T>);
   constexpr int kStep = kRowThreads * kChunk;
-  te_rivals own{-FLT_MAX, 0.0F, 0.0F};
+  te_rivals own{-FLT_MAX, 0.0F, 0.0F, 0.0F, 0.0F};
   for (int first = threadIdx.x * kChunk; first < words; first += kAtOnce * kStep) {
     Chunk<T> chunks[kAtOnce];
 #pragma unroll
@@ -74,9 +87,10 @@ __device__ __forceinline__ te_rivals find_rivals(const te_loss_form &form, const
       if (word < words) add_rivals<kBends>(form, chunks[k], target - word, words - word, own);
     }
   }
-  const float top = over_block<kRowThreads>(own.top, [](float a, float b) { return fmaxf(a, b); });
-  return {top, sum_over_block<kRowThreads>(own.exponentials * te_exp(own.top - top)),
-          sum_over_block<kRowThreads>(own.sum)};
+  raise_top(own, over_block<kRowThreads>(own.top, [](float a, float b) { return fmaxf(a, b); }));
+  const auto sum = [](float value) { return sum_over_block<kRowThreads>(value); };
+  return {own.top, sum(own.exponentials), sum(own.sum), kBends ? sum(own.sloped_exponentials) : 0.0F,
+          kBends ? sum(own.slopes) : 0.0F};
 }
 
 template <typename T, bool kBends>

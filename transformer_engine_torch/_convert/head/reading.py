@@ -63,7 +63,7 @@ class _Rewriter(ast.NodeTransformer):
                 return self._capped(operand)
             case ast.Call(ast.Attribute(operand, "tanh"), [], []):
                 return self._capped(operand)
-            case ast.Call(ast.Attribute(operand, "float"), [], []):
+            case ast.Call(ast.Attribute(operand, "float" | "contiguous"), [], []):
                 return self._value(operand)
             case ast.Call(ast.Attribute(ast.Name(self.owner), name), [x], []):
                 self.heads.append(name)
