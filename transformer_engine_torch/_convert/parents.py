@@ -8,7 +8,7 @@ from .blocks.callees import Block
 from .blocks.deferred import computed
 from .blocks.program import decorators_of, program_of, redecorated, rewritten, with_own_code
 from .class_swap import Subclass, plain_forward
-from .huggingface.conventions import only_renames_keywords
+from .huggingface.conventions import passes_values_on
 from .rule import FusionRule
 
 
@@ -24,7 +24,7 @@ def _block(original: type) -> Block | None:
         return computed(deferring(*args, **kwargs))
 
     closed = redecorated(chain, with_own_code(finishing, original))
-    opened = redecorated(chain, deferring) if all(map(only_renames_keywords, chain[:-1])) else None
+    opened = redecorated(chain, deferring) if all(map(passes_values_on, chain[:-1])) else None
     return Block(original, proven, chain[-1], chain[-1].__code__, program, closed, opened)
 
 

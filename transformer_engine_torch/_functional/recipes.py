@@ -36,7 +36,11 @@ def resolve_stateless(recipe: Recipe | None, default: Recipe, caller: str) -> Re
 def grouping_obstacle(casts: tuple[Cast, ...]) -> str:
     """Why a grouped layer cannot take these casts, or "". The weight's may be any."""
     for cast in (casts[0], casts[2], *casts[4:]):
-        if (cast.rows, cast.columns) not in _GROUPED_BLOCKS:
+        # Not `in`: for symbolic sides, torch 2.16 takes minutes to put that into a guard's normal form.
+        for rows, columns in _GROUPED_BLOCKS:
+            if cast.rows == rows and cast.columns == columns:
+                break
+        else:
             return (
                 f"recipe has the block {(cast.rows or None, cast.columns or None)} for an input or a "
                 "gradient; grouped layers need (None, None), (1, None), (1, 128) or (1, 32) there"

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import types
 
 import pytest
 import torch
@@ -242,3 +243,17 @@ def test_a_large_block_saves_no_tensor_twice(device):
         each(ids, use_cache=False).last_hidden_state[..., 0].sum().backward()
     ours, theirs = (each.layers[0].self_attn.o_proj.weight.grad for each in (model, original))
     assert relative_error(ours, theirs.double()) < 0.2
+
+
+def test_a_kernel_from_the_hub_is_followed():
+    """With the `kernels` package, the rotary function is a module whose `forward` a model may replace."""
+    model, original = pair("llama")
+    for each in (model, original):
+        stand_ins = list(getattr(each.model.layers[1].self_attn, "_kernel_funcs", {}).values())
+        if not stand_ins:
+            pytest.skip("this transformers has no rotary function of a model's own")
+        stand_ins[0].forward = types.MethodType(lambda self, q, k, cos, sin: (2 * q, k), stand_ins[0])
+    assert_matches(model, original)
+    said = reasons(model)
+    assert "replaced by a kernel from the Hub" in said["model.layers.1.self_attn.q_proj"]
+    assert said["model.layers.0.self_attn.q_proj"] == "fused: multi_linear with norm, rotary"

@@ -10,7 +10,8 @@ from ..._distributed.fsdp import gathered_modules
 from ..._functional.rotary import rotary
 from ..._layers.linear import DenseLayer
 from ..class_swap import follows_class, original_class, own_class, plain_forward, subclass_obstacle
-from ..huggingface.conventions import adapted_layer, only_renames_keywords
+from ..huggingface.conventions import adapted_layer, passes_values_on
+from ..huggingface.hub_functions import hub_function, is_replaced_in
 from ..proofs.activations import Activation
 from ..proofs.meanings import module_meaning
 from ..proofs.norms import NormForm
@@ -47,7 +48,7 @@ class _Possible(Survey):
         chain = decorators_of(plain_forward(original_class(module)))
         if self.holds_layers(module) or (chain and {"chunk", "split"} & set(chain[-1].__code__.co_names)):
             is_direct = type(module).__call__ is nn.Module.__call__
-            opens = is_direct and chain and all(map(only_renames_keywords, chain[:-1]))
+            opens = is_direct and chain and all(map(passes_values_on, chain[:-1]))
             return self.code_of(module) if opens else None
         ranks = {0 if nn.parameter.is_lazy(each) else each.dim() for each in module.parameters()}
         return _SOME_NORM if ranks == {1} else None if ranks else _SOME_ACTIVATION
@@ -146,6 +147,11 @@ class _Actual(Survey):
         if form is None:
             self._refuse(function, "is not a known rotary embedding")
         return form
+
+    def reaches(self, module: nn.Module) -> bool:
+        if is_replaced := is_replaced_in(self.stack[-1], module):
+            self._refuse(hub_function(module), "is hooked, or replaced by a kernel from the Hub")
+        return not is_replaced
 
     def why_not(self, wanted: Outcome) -> str:
         causes = [

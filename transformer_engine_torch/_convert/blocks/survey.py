@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ..huggingface.hub_functions import hub_function
 from ..proofs.activations import Activation
 from ..proofs.meanings import function_rotary
 from ..proofs.norms import NormForm
@@ -72,6 +73,10 @@ class Survey(ABC):
     def rotary_of(self, function: Any, keywords: dict[str, Any]) -> RotaryForm | None:
         return function_rotary(function, keywords, 3) or function_rotary(function, keywords, 2)
 
+    def reaches(self, module: nn.Module) -> bool:
+        """Whether calling a module that has a `hub_function` runs that function."""
+        return True
+
     def holds_layers(self, module: nn.Module) -> bool:
         return any(id(each) in self.widths and each is not module for each in module.modules())
 
@@ -99,6 +104,8 @@ class Survey(ABC):
     def _call(self, live: Live, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(callee, nn.Module):
             return self._call_function(live, callee, args, kwargs)
+        if len(args) == 4 and (function := hub_function(callee)) is not None:
+            return self._call_function(live, function, args, kwargs) if self.reaches(callee) else DECLINED
         role = None if callee in self.stack else self.role_of(callee)
         if type(role) is tuple:
             given = [*args[1:], *(each for name, each in kwargs.items() if name != role[1].input_name)]

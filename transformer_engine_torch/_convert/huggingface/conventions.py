@@ -21,9 +21,11 @@ def only_captures(hook: object) -> bool:
     return is_defined_as(hook, "transformers.utils.output_capturing", "output_capturing_hook")
 
 
-def only_renames_keywords(wrapper: object) -> bool:
+def passes_values_on(wrapper: object) -> bool:
     """Whether a decorator's wrapper passes on arguments and results without looking at them."""
-    return is_defined_as(wrapper, "transformers.utils.deprecation", "wrapped_func")
+    home = getattr(wrapper, "__globals__", {}).get("__name__", "")
+    selects_kernels = home.startswith("kernels.") and is_defined_as(wrapper, home, "new_forward")
+    return selects_kernels or is_defined_as(wrapper, "transformers.utils.deprecation", "wrapped_func")
 
 
 def wraps_subclasses_only(cls: type) -> bool:
