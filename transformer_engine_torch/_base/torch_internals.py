@@ -68,7 +68,8 @@ def take_saved(ctx: Any) -> tuple[list[Any], bool]:
     if is_traced() or _retains_graph():
         return saved, False
     ctx.maybe_clear_saved_tensors()
-    saved[-2:] = [None if each is None else each.data for each in saved[-2:]]
+    for index in range(len(saved))[-2:]:
+        saved[index] = None if saved[index] is None else saved[index].data
     return saved, True
 
 
