@@ -379,22 +379,40 @@ def test_aligned_sublayers_take_no_slow_path(recipe):
         assert taken <= ({"gemm_dequantized"} if recipe == "exact" else {"gemm_cublaslt", "gemm_sm90"})
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("recipe", STATELESS)
-def test_steps_repeat_behind_a_busy_gpu_and_in_a_graph(recipe):
-    """When a whole step is queued, each chained kernel starts as early as it can."""
-    cases = [
+def chained_cases():
+    return [
         Case("cuda", torch.bfloat16, (3000,), 1024, (1024, 256, 256), "layer", (0, 1)),
         Case("cuda", torch.bfloat16, (200,), 1024, (256, 256), "rms", (), "x", "silu"),
     ]
-    graph, replayed = captured(lambda: [case.step(RECIPES[recipe]) for case in cases])
+
+
+def change_inputs(cases):
+    """What the last run left in memory is then wrong."""
     for case in cases:
-        case.x.data.copy_(case.x.data.flip(0) * 3)  # What the last run left in memory is now wrong.
-    graph.replay()
+        case.x.data.copy_(case.x.data.flip(0) * 3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("recipe", STATELESS)
+def test_steps_repeat_behind_a_busy_gpu(recipe):
+    """When a whole step is queued, each chained kernel starts as early as it can."""
+    cases = chained_cases()
+    for case in cases:
+        case.step(RECIPES[recipe])
+    change_inputs(cases)
     torch.cuda._sleep(40_000_000)
     queued = [case.step(RECIPES[recipe]) for case in cases]
-    assert_same_bits(queued, replayed)
     assert_same_bits(queued, [case.step(RECIPES[recipe]) for case in cases])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("recipe", STATELESS)
+def test_steps_repeat_in_a_cuda_graph(recipe):
+    cases = chained_cases()
+    graph, replayed = captured(lambda: [case.step(RECIPES[recipe]) for case in cases])
+    change_inputs(cases)
+    graph.replay()
+    assert_same_bits(replayed, [case.step(RECIPES[recipe]) for case in cases])
 
 
 @pytest.mark.parametrize("recipe", [name for name in PAIRS if name not in STATELESS])
