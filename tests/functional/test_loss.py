@@ -39,7 +39,7 @@ def small_chunks(monkeypatch):
 def problem(tokens, width, words, device, dtype=torch.float32, spread=2.0):
     """The leaves x, weight and bias, and a target of which a tenth is ignored.
 
-    A 16-bit bias is zero, since some of cuBLASLt's kernels round the product before they add one.
+    A 16-bit bias is zero, since some of cuBLASLt's kernels seem to round the product before adding one.
     """
     x, weight = torch.randn(tokens, width), torch.randn(words, width) * spread / max(width, 1) ** 0.5
     target = torch.randint(max(words, 1), (tokens,))
@@ -293,7 +293,7 @@ def test_degenerate_sizes(device, sizes, reduction, ignores_all):
             actual.double(),
             expected,
             rtol=0.2,
-            atol=0.15 * expected.abs().nan_to_num().sum().item() + 1e-6,
+            atol=0.15 * max(expected.abs().nan_to_num().flatten().tolist(), default=0) + 1e-6,
             equal_nan=True,
         )
 
