@@ -187,8 +187,8 @@ def _document(rows: list[Row], unbuilt: list[str]) -> str:
         "`python qa/check_models.py` writes this page.",
         "",
         "Each model is built small and in float32, and converted with `min_features=1`, `fuse_loss=True` and",
-        "FP8 switched off. Its logits, loss, gradients and generated logits then match the original's to a",
-        f"relative error under {TOLERANCE}. A mark means that at least one layer gets that",
+        "FP8 switched off. Its logits, gradients, generated logits and any fused loss match the original's",
+        f"to a relative error under {TOLERANCE}. A mark means that at least one layer gets that",
         "[fusion](convert.md#fusions); `te.report` says which.",
         "",
         "| Model type | Layers converted | Merged projections | MLP or experts | Norm | Rotary | Residual "
