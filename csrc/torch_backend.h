@@ -6,8 +6,7 @@
 //     te_status op(const te_context *, arguments...)   writes into its arguments, and returns nothing
 //     te_status op(const te_lender *, arguments...)    a layer: returns the tensors that it allocates
 //
-// whose arguments are int64_t, bool, double, or of the four types below. In its schema every tensor is
-// optional
+// whose arguments are int64_t, bool, double, or of the types below. In its schema every tensor is optional
 // (`Tensor?`, or `Tensor(a!)?` if it is written). The facade turns tensors into the core's views, checks that
 // they share a device, guards it, lends the call its stream, memory and threads, and raises a failed status.
 #pragma once
@@ -50,7 +49,11 @@ using Tensor = const te_tensor &;
 // A tensor of bytes that a layer's forward gave. The call may free it, by emptying the tensor.
 using Buffer = const te_buffer &;
 
-using Integers = const std::vector<int64_t> &;
+// `Tensor?[]`, each element as a Tensor.
+using Tensors = const std::vector<te_tensor> &;
+
+using Integers = const std::vector<int64_t> &;  // `int[]`
+using Numbers = const std::vector<double> &;    // `float[]`
 
 // A row for each token, such as a layer's input, in any number of axes; absent for None. Results of
 // TE_TOKEN_AXES get its leading ones.
@@ -59,7 +62,7 @@ class Tokens;
 namespace detail {
 
 constexpr int kHost = -1;  // In place of a CUDA device index.
-constexpr int kMaxResults = 9;
+constexpr int kMaxResults = 11;
 constexpr int64_t kSmallestFreed = 1 << 20;  // A smaller Buffer is not worth the host time of emptying it.
 
 using Sizes = std::vector<int64_t>;
@@ -395,6 +398,17 @@ struct Argument<Tensor> {
   using Passed = const std::optional<Native> &;
   static te_tensor convert(Call &call, Passed tensor) {
     return call.admit(tensor) ? view_of(*tensor) : te_tensor{};
+  }
+};
+
+template <>
+struct Argument<Tensors> {
+  using Passed = const std::vector<std::optional<Native>> &;
+  static std::vector<te_tensor> convert(Call &call, Passed tensors) {
+    std::vector<te_tensor> views;
+    views.reserve(tensors.size());
+    for (const auto &tensor : tensors) views.push_back(Argument<Tensor>::convert(call, tensor));
+    return views;
   }
 };
 
