@@ -7,30 +7,49 @@ namespace {
 
 using backend::Buffer;
 using backend::Integers;
+using backend::Numbers;
 using backend::Tensor;
+using backend::Tensors;
 using backend::Tokens;
 
 constexpr te_buffer kAbsent{nullptr, -1};
 
-te_quantized plain(Tensor weight) { return {weight, {}, {}}; }
+// One with a scale is FP8 already.
+te_quantized weight_of(Tensor data, Tensor scale) { return {data, scale, {TE_TILE, TE_TILE, TE_SCALE_FP32}}; }
+
+// `extras` holds a scale for each weight's slot, then an adapter's A for each, its B and its mask. Either
+// list may end early.
+te_sublayer with_extras(te_sublayer sublayer, Tensors extras, Numbers factors) {
+  constexpr size_t kSlots = TE_MAX_PARTS + 1;
+  for (size_t slot = 0; slot < kSlots; slot++) {
+    const auto extra = [&](size_t kind) {
+      return kind * kSlots + slot < extras.size() ? extras[kind * kSlots + slot] : te_tensor{};
+    };
+    const auto factor = static_cast<float>(slot < factors.size() ? factors[slot] : 1);
+    sublayer.scales[slot] = extra(0);
+    sublayer.adapters[slot] = {extra(1), extra(2), extra(3), factor};
+  }
+  return sublayer;
+}
 
 te_tensor tokens_of(const te_layer &layer, Tokens tokens) {
   return layer.kind == TE_BATCHED_LINEAR ? tokens.matrices() : tokens.rows();
 }
 
-te_status linear_forward(const te_lender *lender, Tokens x, Tensor weight, Tensor bias, Tensor group_sizes,
-                         Tensor history, Integers options, bool fast, int64_t engine) {
+te_status linear_forward(const te_lender *lender, Tokens x, Tensor weight, Tensor scale, Tensor bias,
+                         Tensor group_sizes, Tensor history, Integers options, bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine);
-  return te_forward_linear(lender, &layer, {tokens_of(layer, x), plain(weight), bias, group_sizes, history});
+  return te_forward_linear(lender, &layer,
+                           {tokens_of(layer, x), weight_of(weight, scale), bias, group_sizes, history});
 }
 
-te_status linear_backward(const te_lender *lender, Tokens dy, Tensor weight, Buffer records, Buffer input,
-                          Tensor history, Tensor main_grad, int64_t matrices, int64_t width, Integers options,
-                          bool fast, int64_t engine) {
+te_status linear_backward(const te_lender *lender, Tokens dy, Tensor weight, Tensor scale, Buffer records,
+                          Buffer input, Tensor history, Tensor main_grad, int64_t matrices, int64_t width,
+                          Integers options, bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine);
   return te_backward_linear(lender, &layer,
                             {tokens_of(layer, dy),
-                             plain(weight),
+                             weight_of(weight, scale),
                              matrices,
                              width,
                              {records, input, kAbsent, kAbsent},
@@ -41,8 +60,8 @@ te_status linear_backward(const te_lender *lender, Tokens dy, Tensor weight, Buf
 te_status sublayer_forward(const te_lender *lender, Tokens x, Tensor gain, Tensor shift, Tensor down,
                            Tensor down_bias, Tensor bias0, Tensor bias1, Tensor bias2, Tensor weight0,
                            Tensor weight1, Tensor weight2, Tokens residual, Tensor history,
-                           Tensor down_history, double epsilon, double gain_offset, Integers options,
-                           bool fast, int64_t engine) {
+                           Tensor down_history, double epsilon, double gain_offset, Tensors extras,
+                           Numbers factors, Integers options, bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine);
   const te_sublayer sublayer{x.rows(),
                              norm_of(layer.norm, gain, shift, epsilon, gain_offset),
@@ -52,14 +71,15 @@ te_status sublayer_forward(const te_lender *lender, Tokens x, Tensor gain, Tenso
                              down_bias,
                              history,
                              down_history};
-  return te_forward_sublayer(lender, &layer, sublayer, residual.rows());
+  return te_forward_sublayer(lender, &layer, with_extras(sublayer, extras, factors), residual.rows());
 }
 
 te_status sublayer_backward(const te_lender *lender, Tokens dy0, Tokens dy1, Tokens dy2, Tokens carried,
                             Tokens x, Tensor gain, Tensor shift, Tensor down, Tensor weight0, Tensor weight1,
                             Tensor weight2, Buffer records, Buffer input, Buffer inner, Buffer hidden,
                             bool spends_saved, Tensor history, Tensor down_history, double epsilon,
-                            double gain_offset, Integers options, bool fast, int64_t engine) {
+                            double gain_offset, Tensors extras, Numbers factors, Integers options, bool fast,
+                            int64_t engine) {
   const te_layer layer = configured(options, fast, engine, spends_saved);
   const te_sublayer sublayer{x.rows(),
                              norm_of(layer.norm, gain, shift, epsilon, gain_offset),
@@ -70,23 +90,27 @@ te_status sublayer_backward(const te_lender *lender, Tokens dy0, Tokens dy1, Tok
                              history,
                              down_history};
   return te_backward_sublayer(
-      lender, &layer, sublayer,
+      lender, &layer, with_extras(sublayer, extras, factors),
       {{dy0.rows(), dy1.rows(), dy2.rows()}, carried.rows(), {records, input, inner, hidden}});
 }
 
 te_status experts_forward(const te_lender *lender, Tokens x, Tensor top_k_weights, Tensor gate_up,
-                          Tensor down, Tensor top_k_index, Integers options, bool fast, int64_t engine) {
+                          Tensor down, Tensor gate_up_scale, Tensor down_scale, Tensor top_k_index,
+                          Integers options, bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine);
-  const te_experts experts{x.rows(), plain(gate_up), plain(down), top_k_index.shape[2]};
+  const te_experts experts{x.rows(), weight_of(gate_up, gate_up_scale), weight_of(down, down_scale),
+                           top_k_index.shape[2]};
   return te_forward_experts(lender, &layer, experts, top_k_index, top_k_weights);
 }
 
 te_status experts_backward(const te_lender *lender, Tokens dy, Tensor x, Tensor gate_up, Tensor down,
-                           int64_t top_k, Buffer records, Buffer input, Buffer inner, Buffer hidden,
-                           bool spends_saved, Integers options, bool fast, int64_t engine) {
+                           Tensor gate_up_scale, Tensor down_scale, int64_t top_k, Buffer records,
+                           Buffer input, Buffer inner, Buffer hidden, bool spends_saved, Integers options,
+                           bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine, spends_saved);
   const te_buffer saved[] = {records, input, inner, hidden};
-  return te_backward_experts(lender, &layer, {x, plain(gate_up), plain(down), top_k}, dy.rows(), saved);
+  const te_experts experts{x, weight_of(gate_up, gate_up_scale), weight_of(down, down_scale), top_k};
+  return te_backward_experts(lender, &layer, experts, dy.rows(), saved);
 }
 
 }  // namespace
@@ -96,33 +120,31 @@ TE_OPERATORS(registry) {
   const std::string saved =
       "Tensor? records, Tensor? input, Tensor(a!)? inner, Tensor(b!)? hidden, bool spends_saved, ";
   registry.add<linear_forward, 3>("linear_forward",
-                                  "Tensor? x, Tensor? weight, Tensor? bias, Tensor? group_sizes, "
-                                  "Tensor? history, " +
+                                  "Tensor? x, Tensor? weight, Tensor? scale, Tensor? bias, "
+                                  "Tensor? group_sizes, Tensor? history, " +
                                       common);
   registry.add<linear_backward, 3>(
       "linear_backward",
-      "Tensor? dy, Tensor? weight, Tensor? records, Tensor? input, "
+      "Tensor? dy, Tensor? weight, Tensor? scale, Tensor? records, Tensor? input, "
       "Tensor(a!)? history, Tensor(b!)? main_grad, SymInt matrices, SymInt width, " +
           common);
   const std::string weights = "Tensor? weight0, Tensor? weight1, Tensor? weight2, ";
-  const std::string norm = "float epsilon, float gain_offset, ";
+  const std::string rest = "float epsilon, float gain_offset, Tensor?[] extras, float[] factors, " + common;
+  const std::string experts = "Tensor? gate_up, Tensor? down, Tensor? gate_up_scale, Tensor? down_scale, ";
   registry.add<sublayer_forward, 5>(
       "sublayer_forward",
-      "Tensor? x, Tensor? gain, Tensor? shift, Tensor? down, Tensor? down_bias, Tensor? bias0, Tensor? "
-      "bias1, "
-      "Tensor? bias2, " +
-          weights + "Tensor? residual, Tensor? history, Tensor? down_history, " + norm + common);
+      "Tensor? x, Tensor? gain, Tensor? shift, Tensor? down, Tensor? down_bias, "
+      "Tensor? bias0, Tensor? bias1, Tensor? bias2, " +
+          weights + "Tensor? residual, Tensor? history, Tensor? down_history, " + rest);
   registry.add<sublayer_backward, TE_MAX_OPERANDS>(
       "sublayer_backward",
       "Tensor? dy0, Tensor? dy1, Tensor? dy2, Tensor? carried, Tensor? x, Tensor? gain, Tensor? shift, "
       "Tensor? down, " +
-          weights + saved + "Tensor(c!)? history, Tensor(d!)? down_history, " + norm + common);
+          weights + saved + "Tensor(c!)? history, Tensor(d!)? down_history, " + rest);
   registry.add<experts_forward, 5>(
-      "experts_forward",
-      "Tensor? x, Tensor? top_k_weights, Tensor? gate_up, Tensor? down, Tensor? top_k_index, " + common);
-  registry.add<experts_backward, 4>(
-      "experts_backward",
-      "Tensor? dy, Tensor? x, Tensor? gate_up, Tensor? down, SymInt top_k, " + saved + common);
+      "experts_forward", "Tensor? x, Tensor? top_k_weights, " + experts + "Tensor? top_k_index, " + common);
+  registry.add<experts_backward, 4>("experts_backward",
+                                    "Tensor? dy, Tensor? x, " + experts + "SymInt top_k, " + saved + common);
 }
 
 }  // namespace te::bindings

@@ -70,6 +70,19 @@ TE_INLINE bool te_is_fused(const te_quantize_job *job) {
          !te_is_fp8(te_element_type(args));
 }
 
+enum { TE_MAX_COPIES = 2 * TE_MAX_PARTS };
+
+/* One of several independent copies. `out` gets the input times `factor`, `shift` columns to the right, and
+ * zeros wherever the input, which may be absent, does not reach. FP8 codes go to their own type as they are,
+ * and take none of the options. */
+typedef struct {
+  te_tensor input, out;
+  float factor;
+  int64_t shift;
+  te_tensor mask; /* Optional, uint8 in the input's shape. Where it is 0, so is the input. */
+  bool accumulate;
+} te_copy_job;
+
 /* `route` sees a capacity of 1 to INT32_MAX. The others are called only if there is something to write. */
 typedef struct {
   te_status (*route)(const te_context *, const te_route_args *);
@@ -89,6 +102,7 @@ struct te_backend {
   te_status (*plan_groups)(const te_context *, const te_tensor *sizes, int64_t rows, const te_groups *);
   te_status (*quantize)(const te_context *, const te_quantize_job *, int count);
   te_status (*dequantize)(const te_context *, const te_quantized *, const te_tensor *out);
+  te_status (*copy)(const te_context *, const te_copy_job *, int count); /* No output is empty. */
   te_status (*record_amax)(const te_context *, const te_history_args *);
   /* A grouped product leaves the rows past the last group alone, and `zero_tail` zeroes them. */
   te_status (*gemm)(const te_context *, const te_gemm_args *, const te_gemm_config *);

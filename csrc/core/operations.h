@@ -1,5 +1,4 @@
-/* te_quantize and te_gemm for a caller in the core, which has entered the context. They change their
- * arguments. */
+/* The operations for a caller in the core, which has entered the context. They change their arguments. */
 #ifndef TE_CORE_OPERATIONS_H
 #define TE_CORE_OPERATIONS_H
 
@@ -13,6 +12,9 @@ te_extent te_extent_of(const te_quantize_job *job);
 
 /* Fills in each job's `extent`. None may read what another writes. */
 te_status te_run_quantize(const te_context *context, te_quantize_job *jobs, int count);
+
+/* At most TE_MAX_COPIES, of which none reads what another writes. */
+te_status te_run_copies(const te_context *context, te_copy_job *jobs, int count);
 
 /* With grouped rows, those of `out` past the last group are left alone. */
 te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config);

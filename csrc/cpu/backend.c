@@ -5,6 +5,7 @@ const te_backend *te_cpu_backend(void) {
                                      .plan_groups = te_cpu_plan_groups,
                                      .quantize = te_cpu_quantize,
                                      .dequantize = te_cpu_dequantize,
+                                     .copy = te_cpu_copy,
                                      .record_amax = te_cpu_record_amax,
                                      .gemm = te_cpu_gemm,
                                      .zero_tail = te_cpu_zero_tail,

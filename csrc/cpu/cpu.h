@@ -55,6 +55,7 @@ te_status te_cpu_plan_groups(const te_context *context, const te_tensor *sizes, 
                              const te_groups *groups);
 te_status te_cpu_quantize(const te_context *context, const te_quantize_job *jobs, int count);
 te_status te_cpu_dequantize(const te_context *context, const te_quantized *input, const te_tensor *out);
+te_status te_cpu_copy(const te_context *context, const te_copy_job *jobs, int count);
 te_status te_cpu_record_amax(const te_context *context, const te_history_args *args);
 te_status te_cpu_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
 te_status te_cpu_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out);

@@ -12,6 +12,7 @@ const te_backend *te_cuda_backend(void) {
                                      .plan_groups = te_cuda_plan_groups,
                                      .quantize = te_cuda_quantize,
                                      .dequantize = te_cuda_convert,
+                                     .copy = te_cuda_copy,
                                      .record_amax = te_cuda_record_amax,
                                      .gemm = te_cuda_gemm,
                                      .zero_tail = te_cuda_zero_tail,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.checks import PLAIN
+from .._base.checks import FLOATS, PLAIN, check_tensor
 from .._base.formats import Cast
 from .._base.layer_checks import autocast_dtype
 from .._base.torch_internals import apply_eagerly
@@ -46,6 +46,14 @@ def measures_again(weight: Tensor, casts: Casts) -> bool:
 def is_column_major(weight: Tensor) -> bool:
     """Such a weight gets its gradient in the same layout, or autograd would copy it."""
     return bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
+
+
+def stand_in(weight: Tensor, scale: Tensor | None, x: Tensor) -> Tensor:
+    """What checks see of a weight. One that is stored in FP8 suits an input of any dtype."""
+    if scale is None:
+        return weight
+    check_tensor("x", x, FLOATS)
+    return weight.new_empty((), dtype=x.dtype).expand(weight.shape)
 
 
 def check_grouping(casts: Casts) -> None:

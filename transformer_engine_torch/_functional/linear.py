@@ -10,6 +10,7 @@ from .._base.checks import FLOATS, PLAIN, check_tensor
 from .._base.layer_checks import check_layer
 from .._ops import layers as ops
 from .._ops.group_sizes import GroupSizes, sizes_beside
+from .._weights.frozen import operands_of
 from ..recipe import Recipe
 from . import main_grad
 from .layer_call import (
@@ -24,6 +25,7 @@ from .layer_call import (
     new_call,
     refuse_double_backward,
     run_layer,
+    stand_in,
 )
 from .norm import NormSpec, check_spec
 from .recipes import DENSE_DEFAULT, GROUPED_DEFAULT, resolve_stateless
@@ -43,14 +45,15 @@ class _Linear(torch.autograd.Function):
         call: Call,
         x: Tensor,
         weight: Tensor,
+        scale: Tensor | None,
         bias: Tensor | None,
         group_sizes: Tensor | None,
         history: Tensor | None,
         accumulator: Tensor | None,
     ) -> Tensor:
-        y, records, x_t = ops.linear_forward(x, weight, bias, group_sizes, history, call.options)
+        y, records, x_t = ops.linear_forward(x, weight, scale, bias, group_sizes, history, call.options)
         if True in call.wanted:
-            ctx.save_for_backward(weight if call.wanted[0] else None, records, x_t)
+            ctx.save_for_backward(*((weight, scale) if call.wanted[0] else (None, None)), records, x_t)
             shape = weight.shape
             ctx.others = history, accumulator, shape[0] if len(shape) == 3 else 1, shape[-1], call.options
         return y
@@ -60,7 +63,8 @@ class _Linear(torch.autograd.Function):
         refuse_double_backward()
         others = ctx.others
         backward = ops.LINEAR_BACKWARDS[others[0] is not None, others[1] is not None]
-        return None, *backward(dy, *ctx.saved_tensors, *others), None, None, None
+        dx, dw, db = backward(dy, *ctx.saved_tensors, *others)
+        return None, dx, dw, None, db, None, None, None
 
 
 def _options(
@@ -70,7 +74,8 @@ def _options(
     return ops.Options(kind, dtype, gradients, measures_again=again, column_major=is_column_major(weight))
 
 
-def _check_plain(setting: tuple[Casts, Recording], x: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
+def _check_plain(setting: tuple[Casts, Recording], x: Tensor, weight: Tensor, scale: Any, bias: Any) -> Call:
+    weight = stand_in(weight, scale, x)
     return new_call(
         _options(ops.LINEAR, check_layer(x, weight, bias, 2), setting[0], x, weight, bias), *setting
     )
@@ -85,18 +90,20 @@ def run_linear(
     fuses_accumulation: bool = False,
 ) -> Tensor:
     """`DelayedScaling` needs its `history`."""
+    scale = None
     if type(x) not in PLAIN or type(weight) not in PLAIN:
         for is_wrapped, run_wrapped in UNWRAPPERS:
             if is_wrapped(weight) or is_wrapped(x):
                 if fuses_accumulation:
                     main_grad.refuse(weight)
                 return run_wrapped(x, weight, bias, lambda a, w, b: run_linear(a, w, b, recipe, history))
+        weight, scale = operands_of(weight)
     recording = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
-    call = checked_call(_check_plain, (recipe._casts, recording), x, weight, bias)
+    call = checked_call(_check_plain, (recipe._casts, recording), x, weight, scale, bias)
     accumulator = None
     if fuses_accumulation and call.wanted[1]:
         weight, accumulator = main_grad.prepare(weight)
-    return run_layer(_Linear, call, x, weight, bias, None, history, accumulator)
+    return run_layer(_Linear, call, x, weight, scale, bias, None, history, accumulator)
 
 
 def linear(
@@ -126,10 +133,11 @@ def _check_batched(setting: tuple[Casts, torch.dtype], x: Tensor, weight: Tensor
 def batched_linear(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype) -> Tensor:
     """[B, M, K] by [B, N, K], which the caller has checked."""
     call = checked_call(_check_batched, (recipe._casts, dtype), x, weight)
-    return run_layer(_Linear, call, x, weight, None, None, None, None)
+    return run_layer(_Linear, call, x, weight, None, None, None, None, None)
 
 
-def _check_grouped(casts: Casts, x: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
+def _check_grouped(casts: Casts, x: Tensor, weight: Tensor, scale: Any, bias: Any) -> Call:
+    weight = stand_in(weight, scale, x)
     check_grouping(casts)
     check_tensor("x", x, FLOATS, axes=2)
     return new_call(
@@ -151,6 +159,7 @@ def grouped_linear(
     recipe is block scaling.
     """
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.grouped_linear")
-    call = checked_call(_check_grouped, recipe._casts, x, weight, bias)
+    weight, scale = operands_of(weight)
+    call = checked_call(_check_grouped, recipe._casts, x, weight, scale, bias)
     sizes = sizes_beside("x", x, group_sizes, weight.shape[0])
-    return run_layer(_Linear, call, x, weight, bias, sizes, None, None)
+    return run_layer(_Linear, call, x, weight, scale, bias, sizes, None, None)

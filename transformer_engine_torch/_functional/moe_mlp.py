@@ -9,6 +9,7 @@ from .._base.checks import FLOATS, INDICES, check_same_device, check_shape, chec
 from .._base.layer_checks import check_input_width, output_dtype
 from .._base.torch_internals import take_saved
 from .._ops import layers as ops
+from .._weights.frozen import operands_of
 from ..recipe import Recipe
 from .layer_call import (
     Call,
@@ -21,6 +22,7 @@ from .layer_call import (
     new_call,
     refuse_double_backward,
     run_layer,
+    stand_in,
 )
 from .recipes import GROUPED_DEFAULT, resolve_stateless
 
@@ -28,11 +30,20 @@ from .recipes import GROUPED_DEFAULT, resolve_stateless
 class _MoeMlp(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: Call, x: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor, index: Tensor
+        ctx: Any,
+        call: Call,
+        x: Tensor,
+        probs: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        gate_up_scale: Tensor | None,
+        down_scale: Tensor | None,
+        index: Tensor,
     ) -> Tensor:
-        y, *buffers = ops.experts_forward(x, probs, gate_up, down, index, call.options)
+        weights = gate_up, down, gate_up_scale, down_scale
+        y, *buffers = ops.experts_forward(x, probs, *weights, index, call.options)
         if True in call.wanted:
-            ctx.save_for_backward(x if call.wanted[2] else None, gate_up, down, *buffers)
+            ctx.save_for_backward(x if call.wanted[2] else None, *weights, *buffers)
             ctx.top_k, ctx.options = index.shape[1], call.options
         return y
 
@@ -40,7 +51,8 @@ class _MoeMlp(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         saved, spends = take_saved(ctx)
-        return None, *ops.experts_backward(dy, *saved[:3], ctx.top_k, *saved[3:], spends, ctx.options), None
+        gradients = ops.experts_backward(dy, *saved[:5], ctx.top_k, *saved[5:], spends, ctx.options)
+        return None, *gradients, None, None, None
 
 
 def _check(
@@ -49,8 +61,12 @@ def _check(
     probs: Tensor,
     gate_up_weight: Tensor,
     down_weight: Tensor,
+    gate_up_scale: Tensor | None,
+    down_scale: Tensor | None,
     index: Tensor,
 ) -> Call:
+    gate_up_weight = stand_in(gate_up_weight, gate_up_scale, x)
+    down_weight = stand_in(down_weight, down_scale, x)
     casts, code = setting[0], activation_code(setting[1])
     check_grouping(casts)
     check_tensor("x", x, FLOATS, axes=2)
@@ -93,5 +109,6 @@ def moe_mlp(
     `down_weight` [E, H, I]. An id outside [0, E) adds nothing and gets zero gradient.
     """
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.moe_mlp")
-    tensors = x, top_k_weights, gate_up_weight, down_weight, top_k_index
+    (gate_up, gate_up_scale), (down, down_scale) = operands_of(gate_up_weight), operands_of(down_weight)
+    tensors = x, top_k_weights, gate_up, down, gate_up_scale, down_scale, top_k_index
     return run_layer(_MoeMlp, checked_call(_check, (recipe._casts, activation), *tensors), *tensors)

@@ -21,7 +21,9 @@ LINEAR, BATCHED_LINEAR, GROUPED_LINEAR, EXPERTS, PROJECTIONS, MLP, GATED_MLP = r
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "quick_gelu", "relu", "relu2")  # te_activation
 MAX_PARTS = 3
 X, GAIN, SHIFT, DOWN, DOWN_BIAS, BIASES, WEIGHTS = range(7)  # A sublayer's operands.
-MAX_OPERANDS = WEIGHTS + MAX_PARTS
+ADAPTERS_A, ADAPTERS_B, MAX_OPERANDS = range(WEIGHTS + MAX_PARTS, WEIGHTS + MAX_PARTS + 3)
+SLOTS = MAX_PARTS + 1  # Of a sublayer's weights. The last is the down projection's.
+RANK_STEP = 8
 _DTYPES = (
     None,
     torch.float32,
@@ -50,6 +52,7 @@ class Options(NamedTuple):
     delayed: bool = False
     margin: int = 0
     most_recent: bool = False
+    ranks: int = 0  # The second begins at bit 31.
 
 
 def encode(options: Options, casts: Sequence[Cast]) -> tuple[int, ...]:
@@ -115,11 +118,11 @@ def _laid_out(dw: Tensor | None, column_major: bool) -> Tensor | None:
 
 
 def _fake_linear_forward(x: Tensor, weight: Tensor, *others: Any) -> Results:
-    return _fake_forward(x, weight.shape[-2], others[3], math.prod(weight.shape[:-2]))[:3]
+    return _fake_forward(x, weight.shape[-2], others[-3], math.prod(weight.shape[:-2]))[:3]
 
 
 def _fake_linear_backward(dy: Tensor, *others: Any) -> Results:
-    main_grad, matrices, width, codes = others[4:8]
+    main_grad, matrices, width, codes = others[-6:-2]
     options = _decode(codes)
     features = (dy.shape[-1],) if options.kind == LINEAR else (matrices, dy.shape[-1])
     dx, dw, db = _fake_gradients(dy, codes, (*dy.shape[:-1], width), (*features, width), features)
@@ -127,33 +130,36 @@ def _fake_linear_backward(dy: Tensor, *others: Any) -> Results:
 
 
 def _fake_sublayer_forward(x: Tensor, gain: Any, shift: Any, down: Tensor | None, *others: Any) -> Results:
-    weights, codes = others[4:7], others[12]
+    weights, codes = others[4:7], others[-3]
     if down is not None:
         return _fake_forward(x, down.shape[0], codes, 1, inner=down.shape[1])
     return _fake_forward(x, sum([each.shape[0] for each in weights if each is not None]), codes, 1)
 
 
 def _fake_sublayer_backward(dy: Tensor, *others: Any) -> Results:
-    down, weights, codes = others[6], [each for each in others[7:10] if each is not None], others[19]
+    down, weights, codes = others[6], [each for each in others[7:10] if each is not None], others[-3]
     options, width, rows = _decode(codes), weights[0].shape[1], [each.shape[0] for each in weights]
     down_shape = (0, 0) if down is None else down.shape
     shapes = (*dy.shape[:-1], width), (width,), (width,), down_shape, down_shape[:1], (sum(rows),)
-    results = _fake_gradients(dy, codes, *shapes) + [None] * MAX_PARTS
+    results = _fake_gradients(dy, codes, *shapes) + [None] * (MAX_OPERANDS - WEIGHTS)
     results[DOWN] = _laid_out(results[DOWN], options.down_column_major)
-    for begin, end in weight_runs(options.gradients[WEIGHTS:]):
+    for begin, end in weight_runs(options.gradients[WEIGHTS:ADAPTERS_A]):
         dw = dy.new_empty((sum(rows[begin:end]), width), dtype=options.gradients[WEIGHTS + begin])
         results[WEIGHTS + begin] = _laid_out(dw, options.column_major)
+    for kind, operand in enumerate((ADAPTERS_A, ADAPTERS_B), 1):
+        if dtype := options.gradients[operand]:
+            matrices = [each for each in others[-5][kind * SLOTS :][:SLOTS] if each is not None]
+            results[operand] = dy.new_empty(sum([each.numel() for each in matrices]), dtype=dtype)
     return tuple(results)
 
 
 def _fake_experts_forward(x: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> Results:
-    return _fake_forward(x, x.shape[1], others[1], down.shape[0], inner=down.shape[2], top_k=probs.shape[1])
+    return _fake_forward(x, x.shape[1], others[-3], down.shape[0], inner=down.shape[2], top_k=probs.shape[1])
 
 
-def _fake_experts_backward(
-    dy: Tensor, x: Any, gate_up: Tensor, down: Tensor, top_k: int, *others: Any
-) -> Results:
-    return tuple(_fake_gradients(dy, others[5], dy.shape, (dy.shape[0], top_k), gate_up.shape, down.shape))
+def _fake_experts_backward(dy: Tensor, x: Any, gate_up: Tensor, down: Tensor, *others: Any) -> Results:
+    probs_shape = dy.shape[0], others[2]
+    return tuple(_fake_gradients(dy, others[-3], dy.shape, probs_shape, gate_up.shape, down.shape))
 
 
 def _layer_op(
@@ -173,7 +179,7 @@ def _layer_op(
 linear_forward = _layer_op(
     "linear_forward",
     native_op("linear_forward", _fake_linear_forward),
-    "Tensor x, Tensor weight, Tensor? bias, Tensor? group_sizes, Tensor? history",
+    "Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor? group_sizes, Tensor? history",
     3,
 )
 
@@ -183,7 +189,7 @@ LINEAR_BACKWARDS = {
     (records, adds): _layer_op(
         "linear_backward" + "_recording" * records + "_adding" * adds,
         _linear_backward,
-        "Tensor dy, Tensor? weight, Tensor? records, Tensor? input, "
+        "Tensor dy, Tensor? weight, Tensor? scale, Tensor? records, Tensor? input, "
         f"Tensor{'(a!)' if records else '?'} history, Tensor{'(b!)' if adds else '?'} main_grad, "
         "SymInt matrices, SymInt width",
         3,
@@ -194,9 +200,9 @@ LINEAR_BACKWARDS = {
 
 # Traced code never spends what was saved, so these are functional.
 _SAVED = "Tensor? records, Tensor? input, Tensor? inner, Tensor? hidden, bool spends_saved"
-_EXPERTS = "Tensor gate_up, Tensor down"
+_EXPERTS = "Tensor gate_up, Tensor down, Tensor? gate_up_scale, Tensor? down_scale"
 _WEIGHTS = "Tensor weight0, Tensor? weight1, Tensor? weight2"
-_NORM = "float epsilon, float gain_offset"
+_REST = "float epsilon, float gain_offset, Tensor?[] extras, float[] factors"
 
 experts_forward = _layer_op(
     "experts_forward",
@@ -214,7 +220,7 @@ sublayer_forward = _layer_op(
     "sublayer_forward",
     native_op("sublayer_forward", _fake_sublayer_forward),
     "Tensor x, Tensor? gain, Tensor? shift, Tensor? down, Tensor? down_bias, Tensor? bias0, Tensor? bias1, "
-    f"Tensor? bias2, {_WEIGHTS}, Tensor? residual, Tensor? history, Tensor? down_history, {_NORM}",
+    f"Tensor? bias2, {_WEIGHTS}, Tensor? residual, Tensor? history, Tensor? down_history, {_REST}",
     5,
 )
 
@@ -226,7 +232,7 @@ SUBLAYER_BACKWARDS = [
         _sublayer_backward,
         "Tensor dy0, Tensor? dy1, Tensor? dy2, Tensor? carried, Tensor? x, Tensor? gain, Tensor? shift, "
         f"Tensor? down, {_WEIGHTS}, {_SAVED}, Tensor{'(a!)' if histories else '?'} history, "
-        f"Tensor{'(b!)' if histories == 2 else '?'} down_history, {_NORM}",
+        f"Tensor{'(b!)' if histories == 2 else '?'} down_history, {_REST}",
         MAX_OPERANDS,
     )
     for histories in range(3)

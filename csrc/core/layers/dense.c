@@ -12,14 +12,6 @@ te_status te_check_dense_history(const te_layer *layer, te_tensor *history) {
   return te_check_history(history, layer->delayed ? TE_ONLY_F32 : TE_OPTIONAL, HISTORY_ROWS);
 }
 
-te_status te_check_weight(const char *name, te_quantized *weight, int64_t matrices, int64_t rows,
-                          int64_t columns) {
-  const bool scaled = te_present(&weight->scale);
-  TE_TRY(te_check_tensor(name, &weight->data, scaled ? TE_FP8 : TE_FLOATS, matrices, rows, columns));
-  te_quantized checked = *weight;
-  return scaled ? te_check_quantized(name, &checked, checked.data.shape[0]) : te_ok();
-}
-
 te_dense te_dense_at(const te_saved *saved, int index, te_weight weight, te_tensor history) {
   return (te_dense){weight, te_matrix_at(saved->weight_amaxes, index), te_matrix_at(saved->x_amaxes, index),
                     history, saved->groups};
@@ -93,15 +85,17 @@ static te_source trusting(te_source source, te_tensor amax) {
 }
 
 static bool needs_no_cast(const te_weight *weight, te_cast cast) {
-  return te_present(&weight->scale) ||
-         (weight->parts.count == 1 && weight->parts.each[0].dtype == cast.element);
+  return weight->parts.count == 1 && weight->parts.each[0].dtype == cast.element;
+}
+
+static te_operand as_it_is(te_tensor matrix) {
+  return (te_operand){.values.data = matrix, .depth = matrix.shape[2]};
 }
 
 static te_status add_weight(te_run *run, job_list *jobs, const te_dense *dense, te_operand *w) {
   const te_weight *weight = &dense->weight;
   const te_cast cast = run->layer->recipe.forward.b;
-  *w = (te_operand){.values = {weight->parts.each[0], weight->scale, weight->format},
-                    .depth = weight->parts.each[0].shape[2]};
+  *w = as_it_is(weight->parts.each[0]);
   if (needs_no_cast(weight, cast)) return te_ok();
   te_source source = te_job_of_parts(weight->parts);
   source.args.amax_out = dense->weight_amax;
@@ -114,9 +108,8 @@ static te_status add_weight(te_run *run, job_list *jobs, const te_dense *dense, 
 static te_status add_transposed_weight(te_run *run, job_list *jobs, const te_dense *dense, te_operand *w_t) {
   const te_weight *weight = &dense->weight;
   const te_cast cast = run->layer->recipe.input_gradient.b;
-  const te_tensor data = te_transposed(weight->parts.each[0]);
-  const te_format swapped = {weight->format.block_columns, weight->format.block_rows, weight->format.scale};
-  *w_t = (te_operand){.values = {data, te_transposed(weight->scale), swapped}, .depth = data.shape[2]};
+  if (te_is_stored_in_fp8(weight)) return te_stored_transpose(run, weight, w_t);
+  *w_t = as_it_is(te_transposed(weight->parts.each[0]));
   if (needs_no_cast(weight, cast)) return te_ok();
   const te_source source = trusting(te_job_of_parts(weight->parts), dense->weight_amax);
   *w_t = te_plan_columns_of(cast, te_extent_of(&source), &(te_groups){0});
@@ -146,11 +139,18 @@ te_status te_cast_matrix(te_run *run, te_source source, te_cast rows, te_cast co
     TE_TRY(te_take_operand(run, &pair->columns));
   }
   if (te_has(&pair->rows) || te_has(&pair->columns)) add_source(&jobs, &dense, &source, *pair);
-  if (rows.element == matrix.dtype)
-    pair->rows = (te_operand){.values.data = matrix, .depth = matrix.shape[2]};
-  if (columns.element == matrix.dtype)
-    pair->columns = (te_operand){.values.data = te_transposed(matrix), .depth = matrix.shape[1]};
+  if (rows.element == matrix.dtype) pair->rows = as_it_is(matrix);
+  if (columns.element == matrix.dtype) pair->columns = as_it_is(te_transposed(matrix));
   return run_jobs(run, &jobs);
+}
+
+te_status te_store_source(te_run *run, te_source source, te_dtype dtype, te_tensor *stored) {
+  const te_extent extent = te_extent_of(&source);
+  TE_TRY(te_take_floats(run, dtype, extent.rows, extent.columns, stored));
+  source.args.data = *stored;
+  TE_TRY(te_run_quantize(&run->context, &source, 1));
+  te_end_loans(run);
+  return te_ok();
 }
 
 /* ---- Multiplying ---- */
@@ -189,6 +189,24 @@ static te_status apply_weight(te_run *run, const te_dense *dense, const te_opera
   return te_ok();
 }
 
+/* Joining parts that are FP8 already would cost a copy, so each is a product of its own. */
+static te_status apply_stored_weight(te_run *run, const te_dense *dense, const te_operand *tokens,
+                                     te_epilogue y) {
+  int64_t first = 0;
+  for (int i = 0; i < dense->weight.parts.count; i++) {
+    const int64_t count = dense->weight.parts.each[i].shape[1];
+    const te_epilogue some = {te_some_columns(y.out, first, count), te_some_columns(y.bias, first, count),
+                              te_some_columns(y.residual, first, count), y.accumulate};
+    te_operand part;
+    TE_TRY(te_stored_part(run, &dense->weight, i, &part));
+    TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, tokens, &part, some));
+    te_give_back(run, part.scratch);
+    first += count;
+  }
+  te_give_back(run, tokens->scratch);
+  return te_ok();
+}
+
 /* ---- The steps ---- */
 
 te_status te_dense_forward(te_run *run, const te_dense *dense, te_source source, const te_operand *x_t,
@@ -201,6 +219,10 @@ te_status te_dense_forward(te_run *run, const te_dense *dense, te_source source,
   source.args.amax_out = dense->x_amax;
   TE_TRY(te_take_operand(run, &x.rows));
   add_source(&jobs, dense, &source, x);
+  if (te_is_stored_in_fp8(&dense->weight)) {
+    TE_TRY(run_jobs(run, &jobs));
+    return apply_stored_weight(run, dense, &x.rows, y);
+  }
   TE_TRY(add_weight(run, &jobs, dense, &weight));
   TE_TRY(run_jobs(run, &jobs));
   return apply_weight(run, dense, &x.rows, &weight, y);
@@ -219,14 +241,26 @@ static te_status take_gradient(te_run *run, const te_dense *dense, te_extent ext
   return te_take_operand(run, &dy->columns);
 }
 
+/* Makes the source a copy in scratch, whose columns match the rows of the weight's transpose. */
+static te_status spread_gradient(te_run *run, const te_dense *dense, te_source *source) {
+  te_tensor stored;
+  TE_TRY(te_store_source(run, *source, source->args.input.dtype, &stored));
+  *source = (te_source){0};
+  TE_TRY(te_spread_over_gaps(run, &dense->weight, stored, &source->args.input));
+  te_give_back(run, stored.data);
+  return te_ok();
+}
+
 /* An activation's pass is a launch of its own and the peak of a layer's memory, so the weight waits until
  * after it. */
 te_status te_quantize_gradient(te_run *run, const te_dense *dense, te_source source, bool for_input,
                                bool for_weight, const te_quantize_job *beside, te_gradient *gradient) {
   const bool delayed = te_present(&dense->history);
+  const bool spreads = for_input && te_has_gaps(&dense->weight);
   job_list jobs;
   jobs.count = 0;
   *gradient = (te_gradient){0};
+  if (spreads) TE_TRY(spread_gradient(run, dense, &source));
   if (beside) jobs.each[jobs.count++] = *beside;
   if (delayed) source.args.amax_in = history_row(dense, GRADIENT_ROW);
   if (delayed) TE_TRY(te_take_matrix(run, TE_F32, 1, 2, &source.args.amax_out));
@@ -234,6 +268,7 @@ te_status te_quantize_gradient(te_run *run, const te_dense *dense, te_source sou
   add_source(&jobs, dense, &source, gradient->dy);
   if (for_input && !te_activates(&source)) TE_TRY(add_transposed_weight(run, &jobs, dense, &gradient->w_t));
   TE_TRY(run_jobs(run, &jobs));
+  if (spreads) te_give_back(run, source.args.input.data);
   if (!delayed) return te_ok();
   TE_TRY(record(run, dense, INPUT_ROW, dense->x_amax));
   return record(run, dense, GRADIENT_ROW, source.args.amax_out);

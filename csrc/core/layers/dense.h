@@ -9,21 +9,11 @@
 #define TE_CORE_LAYERS_DENSE_H
 
 #include "core/layers/saved.h"
+#include "core/layers/weight.h"
 
 /* Where a matrix comes from (an input, parts, a norm, a gather, an activation) and the sums that its pass
  * gives. The layer fills in the formats, the outputs, the amaxes and the groups. */
 typedef te_quantize_job te_source;
-
-/* Its parts lie one under the other. A single part may have a scale: it is then FP8, and is used as it is. */
-typedef struct {
-  te_parts parts;
-  te_tensor scale;
-  te_format format;
-} te_weight;
-
-static inline te_weight te_single_weight(te_quantized values) {
-  return (te_weight){{.count = 1, .each = {values.data}}, values.scale, values.format};
-}
 
 typedef struct {
   te_weight weight;
@@ -46,10 +36,6 @@ typedef struct {
   te_operand rows, columns;
 } te_pair;
 
-/* Checks a weight of `matrices` by `rows` by `columns`, any of which may be TE_ANY. */
-te_status te_check_weight(const char *name, te_quantized *weight, int64_t matrices, int64_t rows,
-                          int64_t columns);
-
 /* Checks a history, which is there if and only if the layer is delayed. */
 te_status te_check_dense_history(const te_layer *layer, te_tensor *history);
 
@@ -60,6 +46,10 @@ te_tensor te_weight_view(te_dtype dtype, int64_t matrices, int64_t features, int
 /* Both orientations of a source, each in scratch. One whose cast is to the input's own type is a view of
  * that. A cast without an element leaves its operand absent. */
 te_status te_cast_matrix(te_run *run, te_source source, te_cast rows, te_cast columns, te_pair *pair);
+
+/* The one matrix that a source gives, with its sums, as floats in scratch. Its `data` is what to give back.
+ */
+te_status te_store_source(te_run *run, te_source source, te_dtype dtype, te_tensor *stored);
 
 /* Quantizes `source`, into `x_t` too unless that is absent, and multiplies it by the weight. */
 te_status te_dense_forward(te_run *run, const te_dense *dense, te_source source, const te_operand *x_t,

@@ -1,15 +1,5 @@
 #include "core/layers/head.h"
 
-te_tensor te_some_rows(te_tensor t, int64_t first, int64_t count) {
-  if (te_elements(&t)) t.data = te_address(&t, 0, first, 0);
-  if (te_present(&t)) t.shape[1] = count;
-  return t;
-}
-
-te_tensor te_some_columns(te_tensor t, int64_t first, int64_t count) {
-  return te_transposed(te_some_rows(te_transposed(t), first, count));
-}
-
 int64_t te_even_piece(int64_t total, int64_t most) {
   const int64_t pieces = te_max(te_ceil_div(total, most), 1);
   return te_min(te_round_up(te_ceil_div(total, pieces), TE_TILE), most);

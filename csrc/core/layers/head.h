@@ -33,10 +33,6 @@ typedef struct {
   te_softmax_args softmax;
 } te_chunk;
 
-/* `count` rows or columns from `first` on, of a tensor that may be absent. */
-te_tensor te_some_rows(te_tensor t, int64_t first, int64_t count);
-te_tensor te_some_columns(te_tensor t, int64_t first, int64_t count);
-
 /* The size, in whole tiles if `most` allows, of the fewest pieces of at most `most` that make `total`. */
 int64_t te_even_piece(int64_t total, int64_t most);
 

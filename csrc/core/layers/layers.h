@@ -39,7 +39,9 @@ enum { TE_X = 0, TE_DOWN = 3 /* Of experts and MLPs. */ };
 enum { TE_LINEAR_WEIGHT = 1, TE_LINEAR_BIAS };
 enum { TE_EXPERTS_PROBS = 1, TE_EXPERTS_GATE_UP };
 enum { TE_GAIN = 1, TE_SHIFT, TE_DOWN_BIAS = 4, TE_BIASES, TE_WEIGHTS }; /* Of sublayers. */
-enum { TE_MAX_OPERANDS = TE_WEIGHTS + (int)TE_MAX_PARTS };
+enum { TE_ADAPTERS_A = TE_WEIGHTS + (int)TE_MAX_PARTS, TE_ADAPTERS_B, TE_MAX_OPERANDS };
+
+enum { TE_RANK_STEP = 8 };
 
 /* All that a call is, but for its tensors. Backward gets the same as forward, but has its own `config`. */
 typedef struct {
@@ -51,6 +53,7 @@ typedef struct {
   te_dtype gradients[TE_MAX_OPERANDS]; /* Of each operand; TE_NONE if it is not wanted. */
   te_activation activation;
   te_norm_kind norm; /* Of a sublayer. */
+  int ranks[2];      /* Of each of its products: the sum of the adapters', each in whole TE_RANK_STEPs. */
   int margin;        /* This and `most_recent` are those of te_history_args. */
   bool most_recent;
   bool delayed;        /* Each product has a history. */
@@ -63,7 +66,7 @@ typedef struct {
 /* ---- What forward saves ---- */
 
 typedef enum {
-  TE_SAVED_RECORDS = 0, /* What is small: amaxes, moments, the group plan and the routing. */
+  TE_SAVED_RECORDS = 0, /* What is small: amaxes, moments, x A^T, the group plan and the routing. */
   TE_SAVED_INPUT,       /* Q(x^T). */
   TE_SAVED_INNER,       /* What the activation reads: the gate and up outputs, side by side. */
   TE_SAVED_HIDDEN,      /* Q(hidden^T), where hidden is the activation; or only its `reach`. */
@@ -85,7 +88,7 @@ te_status te_saved_bytes(const te_layer *layer, te_layer_sizes sizes, int64_t by
 
 /* ---- The layers ----
  *
- * A weight that has a scale is FP8 already, and is used as it is. */
+ * A weight that has a scale is FP8 already. It is used as it is, and has no gradient. */
 
 /* x [M, K] by weight [N, K]; batched, [B, M, K] by [B, N, K]; grouped, [M, K] by [G, N, K]. The operands are
  * x, the weight and the bias. */
@@ -109,18 +112,29 @@ te_status te_forward_linear(const te_lender *lender, const te_layer *layer, te_l
 te_status te_backward_linear(const te_lender *lender, const te_layer *layer,
                              te_linear_gradient_inputs inputs);
 
+/* A low-rank adapter adds factor * (x * mask) A^T B^T to its weight's product, in the layer's type. */
+typedef struct {
+  te_tensor a, b; /* [rank, K] and [N, rank]; both absent if there is no adapter. */
+  te_tensor mask; /* Optional, uint8 [M, K]: what its dropout keeps. */
+  float factor;
+} te_adapter;
+
 /* Half of a transformer block: x [M, K] after an optional norm, times weights that count as one, and for an
  * MLP the activation and `down`. A gated MLP's first outputs are the gate's, and the other half are up's.
  *
  * Backward reads x only to differentiate a norm or if it `keeps_x`, and reads no bias. It gives the biases'
  * gradients side by side as TE_BIASES. Neighbours among the weights that want one type get theirs together
- * too, in the first's place. */
+ * too, in the first's place. Those of every adapter's A lie in one vector, each row by row, and so do B's. */
 typedef struct {
   te_tensor x;
   te_norm norm; /* Its kind is the layer's. */
   te_tensor weights[TE_MAX_PARTS], biases[TE_MAX_PARTS];
   te_tensor down, down_bias;
   te_tensor history, down_history; /* As in te_linear_forward_args. */
+  /* Optional, for each of `weights` and then for `down`. A scale is for a block of 128x128, and all of
+   * `weights` have one or none has. */
+  te_tensor scales[TE_MAX_PARTS + 1];
+  te_adapter adapters[TE_MAX_PARTS + 1];
 } te_sublayer;
 
 /* The outputs of projections lie side by side. `residual` is optional. */

@@ -80,13 +80,26 @@ te_status te_take_operand(te_run *run, te_operand *operand) {
   return te_ok();
 }
 
+te_status te_take_floats(te_run *run, te_dtype dtype, int64_t rows, int64_t columns, te_tensor *matrix) {
+  *matrix = plan_floats(dtype, 1, rows, columns);
+  return te_take(run, batch_bytes(matrix), &matrix->data);
+}
+
+te_tensor te_some_rows(te_tensor t, int64_t first, int64_t count) {
+  if (te_elements(&t)) t.data = te_address(&t, 0, first, 0);
+  if (te_present(&t)) t.shape[1] = count;
+  return t;
+}
+
+te_tensor te_some_columns(te_tensor t, int64_t first, int64_t count) {
+  return te_transposed(te_some_rows(te_transposed(t), first, count));
+}
+
 te_operand te_operand_rows(te_operand operand, int64_t first, int64_t count) {
   te_quantized *q = &operand.values;
-  if (te_elements(&q->data)) q->data.data = te_address(&q->data, 0, first, 0);
-  q->data.shape[1] = count;
-  if (te_elements(&q->scale))
-    q->scale.data = te_address(&q->scale, 0, te_block_of(first, q->format.block_rows), 0);
-  q->scale.shape[1] = te_block_count(count, q->format.block_rows);
+  const int64_t side = q->format.block_rows;
+  q->data = te_some_rows(q->data, first, count);
+  q->scale = te_some_rows(q->scale, te_block_of(first, side), te_block_count(count, side));
   return operand;
 }
 

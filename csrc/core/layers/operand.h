@@ -27,6 +27,13 @@ int64_t te_operand_room(const te_operand *operand);
 
 te_status te_take_operand(te_run *run, te_operand *operand);
 
+/* A matrix of a floating type in scratch, whose rows are aligned. Its `data` is what to give back. */
+te_status te_take_floats(te_run *run, te_dtype dtype, int64_t rows, int64_t columns, te_tensor *matrix);
+
+/* `count` rows or columns from `first` on, of a tensor that may be absent. */
+te_tensor te_some_rows(te_tensor t, int64_t first, int64_t count);
+te_tensor te_some_columns(te_tensor t, int64_t first, int64_t count);
+
 /* `count` rows from `first` on, where a block begins. */
 te_operand te_operand_rows(te_operand operand, int64_t first, int64_t count);
 

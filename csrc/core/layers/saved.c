@@ -60,9 +60,10 @@ static void lay_out_linear(const te_layer *layer, te_layer_sizes n, shelf *shelv
 
 bool te_remakes_hidden(const te_layer *layer) {
   const te_recipe *recipe = &layer->recipe;
-  return layer->kind >= TE_MLP && !layer->delayed && te_wants(layer, TE_DOWN) && te_wants_inner(layer) &&
-         te_is_per_tensor(recipe->forward.a) && te_is_per_tensor(recipe->input_gradient.a) &&
-         te_is_per_tensor(recipe->weight_gradient.a) && te_is_per_tensor(recipe->weight_gradient.b);
+  return layer->kind >= TE_MLP && !layer->delayed && !layer->ranks[0] && !layer->ranks[1] &&
+         te_wants(layer, TE_DOWN) && te_wants_inner(layer) && te_is_per_tensor(recipe->forward.a) &&
+         te_is_per_tensor(recipe->input_gradient.a) && te_is_per_tensor(recipe->weight_gradient.a) &&
+         te_is_per_tensor(recipe->weight_gradient.b);
 }
 
 /* A step of tokens is four rows of patches, and a patch has two bytes for its eight columns. */
@@ -74,7 +75,7 @@ static void *keep_reach(shelf *s, te_extent hidden) {
 /* What lies between the two products of an MLP, whose activation is `hidden`. */
 static void lay_out_inner(const te_layer *layer, te_extent hidden, shelf *shelves, te_saved *saved) {
   const bool gated = layer->kind != TE_MLP;
-  shelves[TE_SAVED_INNER].kept = te_wants_inner(layer);
+  shelves[TE_SAVED_INNER].kept = te_wants_inner(layer) || (layer->ranks[1] && te_wants(layer, TE_ADAPTERS_A));
   saved->inner =
       carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, hidden.rows, (1 + gated) * hidden.columns);
   saved->gate = saved->inner;
@@ -97,6 +98,10 @@ static void lay_out_sublayer(const te_layer *layer, te_layer_sizes n, shelf *she
   saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, 1);
   if (records->kept && (layer->delayed || reuses_amax || te_remakes_hidden(layer)))
     saved->x_amaxes = carve_tensor(records, TE_F32, 2, 1, 2);
+  for (int i = 0; i < 2; i++) {
+    if (layer->ranks[i] && te_wants(layer, TE_ADAPTERS_B))
+      saved->reduced[i] = carve_tensor(records, layer->dtype, 1, n.tokens, layer->ranks[i]);
+  }
   if (layer->norm) saved->moments = carve_tensor(records, TE_F32, 1, n.tokens, 2);
   if (te_wants_weights(layer) && !has_x)
     saved->x_t =

@@ -4,21 +4,23 @@
 
 #include "core/layers/operand.h"
 
-/* Whether an MLP's backward goes on past its down projection. */
-static inline bool te_wants_inner(const te_layer *layer) {
-  return te_wants_any(layer, TE_X, TE_DOWN - 1) || te_wants_any(layer, TE_BIASES, TE_MAX_OPERANDS - 1);
-}
-
 /* Whether a sublayer's backward goes on past its first product. */
 static inline bool te_wants_input(const te_layer *layer) { return te_wants_any(layer, TE_X, TE_SHIFT); }
 
 static inline bool te_wants_weights(const te_layer *layer) {
-  return te_wants_any(layer, TE_WEIGHTS, TE_MAX_OPERANDS - 1);
+  return te_wants_any(layer, TE_WEIGHTS, TE_ADAPTERS_A - 1);
+}
+
+/* Whether an MLP's backward goes on past its down projection. */
+static inline bool te_wants_inner(const te_layer *layer) {
+  return te_wants_any(layer, TE_X, TE_DOWN - 1) || te_wants(layer, TE_BIASES) || te_wants_weights(layer) ||
+         (layer->ranks[0] && te_wants_any(layer, TE_ADAPTERS_A, TE_ADAPTERS_B));
 }
 
 /* Whether a sublayer's backward is given x, from which it makes Q(x^T) again. */
 static inline bool te_has_x(const te_layer *layer) {
-  return (layer->norm && te_wants_input(layer)) || (layer->keeps_x && te_wants_weights(layer));
+  return (layer->norm && te_wants_input(layer)) || (layer->keeps_x && te_wants_weights(layer)) ||
+         (layer->ranks[0] && te_wants(layer, TE_ADAPTERS_A));
 }
 
 /* Whether an MLP's backward makes Q(hidden^T) from the read that gives the activation's gradient. */
@@ -28,6 +30,7 @@ bool te_remakes_hidden(const te_layer *layer);
 typedef struct {
   te_tensor weight_amaxes, x_amaxes; /* A matrix for each dense layer, in the order of forward. */
   te_tensor moments;
+  te_tensor reduced[2]; /* Each product's input times A^T, for the gradient of its adapters' B. */
   te_groups groups;
   te_tensor map, row_token, row_weight;
   te_operand x_t, hidden_t;

@@ -4,45 +4,73 @@
 
 #include <inttypes.h>
 
+/* Checks the weight at `slot`, and makes it the next part of `weight`. */
+static te_status add_part(te_sublayer_call *call, int slot, int64_t columns, te_weight *weight) {
+  const te_layer *layer = call->run.layer;
+  const bool is_down = slot == TE_MAX_PARTS;
+  const te_format format = {TE_TILE, TE_TILE, TE_SCALE_FP32};
+  te_quantized part = {is_down ? call->given.down : call->given.weights[slot], call->given.scales[slot],
+                       format};
+  const int index = weight->parts.count++;
+  TE_TRY(te_check_weight(is_down ? "down_weight" : "weight", &part, 1, TE_ANY, columns));
+  TE_REQUIRE(
+      !te_present(&part.scale) || !(layer->delayed || te_wants(layer, is_down ? TE_DOWN : TE_WEIGHTS + slot)),
+      "a weight that is FP8 already has no history and no gradient");
+  weight->parts.each[index] = part.data;
+  weight->scales[index] = part.scale;
+  weight->format = format;
+  TE_REQUIRE(part.data.dtype == weight->parts.each->dtype ||
+                 !(te_present(&part.scale) || te_is_stored_in_fp8(weight)),
+             "weights of one product are all of one FP8 type, or none is FP8");
+  return te_ok();
+}
+
 static te_status check_weights(te_sublayer_call *call) {
-  te_tensor *weights = call->given.weights;
-  TE_TRY(te_check_tensor("weight", weights, TE_FLOATS, 1, TE_ANY, TE_ANY));
-  call->weights = (te_parts){0};
+  const te_tensor *weights = call->given.weights;
   call->features = 0;
   for (int i = 0; i < TE_MAX_PARTS; i++) {
-    TE_TRY(te_check_tensor("weight", &weights[i], TE_OPTIONAL | (call->weights.count == i ? TE_FLOATS : 0), 1,
-                           TE_ANY, weights->shape[2]));
-    TE_REQUIRE(te_present(&weights[i]) || !te_wants(call->run.layer, TE_WEIGHTS + i),
-               "a weight that is absent has no gradient");
-    if (te_present(&weights[i])) call->weights.each[call->weights.count++] = weights[i];
+    if (i > 0 && !te_present(&weights[i])) {
+      TE_REQUIRE(!te_wants(call->run.layer, TE_WEIGHTS + i) && !te_present(&call->given.adapters[i].a),
+                 "a weight that is absent has no gradient and no adapter");
+      continue;
+    }
+    TE_REQUIRE(call->weights.parts.count == i, "a weight follows one that is absent");
+    TE_TRY(add_part(call, i, weights->shape[2], &call->weights));
     call->features += weights[i].shape[1];
   }
   return te_ok();
 }
 
-static te_status check_down(te_sublayer_call *call) {
+static te_status check_down(te_sublayer_call *call, int64_t tokens) {
   const te_layer *layer = call->run.layer;
   const int64_t halves = layer->kind == TE_GATED_MLP ? 2 : 1;
   TE_REQUIRE(call->features % halves == 0,
              "gate and up have %" PRId64 " rows in all; they must have as many each", call->features);
-  TE_TRY(te_check_tensor("down_weight", &call->given.down, TE_FLOATS, 1, TE_ANY, call->features / halves));
+  TE_TRY(add_part(call, TE_MAX_PARTS, call->features / halves, &call->down_weight));
+  TE_TRY(te_check_adapters(&call->given.adapters[TE_MAX_PARTS], &call->down_weight, tokens, layer->ranks[1],
+                           &call->adapters[1]));
   return te_check_dense_history(layer, &call->given.down_history);
 }
 
 te_status te_begin_sublayer(te_sublayer_call *call, const te_lender *lender, const te_layer *layer,
-                            const te_sublayer *sublayer) {
+                            const te_sublayer *sublayer, int64_t tokens) {
   te_sublayer *given = &call->given;
   *given = *sublayer;
   given->norm.kind = layer->norm;
+  call->weights = call->down_weight = (te_weight){0};
+  call->adapters[1] = (te_adapters){0};
   TE_TRY(te_begin_run(&call->run, lender, layer));
   TE_REQUIRE(layer->kind >= TE_PROJECTIONS, "the layer is not a sublayer");
   TE_TRY(check_weights(call));
+  TE_TRY(te_check_adapters(given->adapters, &call->weights, tokens, layer->ranks[0], &call->adapters[0]));
+  TE_REQUIRE(layer->ranks[0] || layer->ranks[1] || !te_wants_any(layer, TE_ADAPTERS_A, TE_ADAPTERS_B),
+             "adapters that are absent have no gradient");
   TE_TRY(te_check_norm(&given->norm, given->weights->shape[2]));
   TE_REQUIRE(layer->norm || !te_wants_any(layer, TE_GAIN, TE_SHIFT), "a norm that is absent has no gradient");
   TE_TRY(te_check_dense_history(layer, &given->history));
-  if (te_is_mlp(layer)) return check_down(call);
+  if (te_is_mlp(layer)) return check_down(call, tokens);
   TE_REQUIRE(!te_present(&given->down) && !te_present(&given->down_bias) &&
-                 !te_wants_any(layer, TE_DOWN, TE_DOWN_BIAS),
+                 !te_present(&given->adapters[TE_MAX_PARTS].a) && !te_wants_any(layer, TE_DOWN, TE_DOWN_BIAS),
              "only an MLP has a down projection");
   given->down = (te_tensor){0};
   return te_ok();
@@ -57,9 +85,9 @@ te_layer_sizes te_sublayer_sizes(const te_sublayer_call *call, int64_t tokens) {
 
 void te_compose_sublayer(te_sublayer_call *call) {
   const te_sublayer *given = &call->given;
-  call->first = te_dense_at(&call->saved, 0, (te_weight){.parts = call->weights}, given->history);
-  call->down = te_dense_at(&call->saved, 1, te_single_weight((te_quantized){.data = given->down}),
-                           given->down_history);
+  call->first = te_dense_at(&call->saved, 0, call->weights, given->history);
+  call->down = te_dense_at(&call->saved, 1, call->down_weight, given->down_history);
+  for (int i = 0; i < 2; i++) call->adapters[i].u = call->saved.reduced[i];
 }
 
 te_source te_sublayer_input(const te_sublayer_call *call) {

@@ -2,21 +2,23 @@
 #ifndef TE_CORE_LAYERS_SUBLAYER_H
 #define TE_CORE_LAYERS_SUBLAYER_H
 
+#include "core/layers/adapters.h"
 #include "core/layers/down.h"
 
 /* It points at itself, so it is never copied. */
 typedef struct {
   te_run run;
   te_sublayer given;
-  te_parts weights;
+  te_weight weights, down_weight;
   int64_t features; /* Of the first product. */
   te_saved saved;
   te_dense first, down;
+  te_adapters adapters[2]; /* Of those two. */
 } te_sublayer_call;
 
-/* Checks all of `sublayer` but x and the biases. */
+/* Checks all of `sublayer` but x and the biases, for a call on this many tokens. */
 te_status te_begin_sublayer(te_sublayer_call *call, const te_lender *lender, const te_layer *layer,
-                            const te_sublayer *sublayer);
+                            const te_sublayer *sublayer, int64_t tokens);
 
 static inline bool te_is_mlp(const te_layer *layer) { return layer->kind != TE_PROJECTIONS; }
 

@@ -25,10 +25,13 @@ static te_status input_gradients(te_sublayer_call *call, te_gradient *gradient, 
   te_norm_gradient_args args = {call->given.norm, call->given.x, call->saved.moments, .carried = carried};
   if (!run->layer->norm) {
     TE_TRY(new_dx(run, tokens, width, &args.dx));
-    return te_input_gradient(run, &call->first, gradient, (te_epilogue){.out = args.dx, .residual = carried});
+    TE_TRY(
+        te_input_gradient(run, &call->first, gradient, (te_epilogue){.out = args.dx, .residual = carried}));
+    return te_add_adapters_to_dx(run, &call->adapters[0], args.dx);
   }
   TE_TRY(te_take_matrix(run, run->layer->dtype, tokens, width, &args.dy));
   TE_TRY(te_input_gradient(run, &call->first, gradient, (te_epilogue){.out = args.dy}));
+  TE_TRY(te_add_adapters_to_dx(run, &call->adapters[0], args.dy));
   TE_TRY(new_dx(run, tokens, width, &args.dx));
   TE_TRY(new_vector(run, TE_GAIN, width, &args.gradients.gain));
   TE_TRY(new_vector(run, TE_SHIFT, width, &args.gradients.shift));
@@ -57,32 +60,40 @@ static te_status rows_gradient(te_sublayer_call *call, const te_operand *dy_t, c
   return te_dequantize(&run->context, &wanted.values, &dw);
 }
 
+/* Its input is absent unless the layer `te_has_x`. */
+static te_source saved_input(const te_sublayer_call *call) {
+  te_source x = te_sublayer_input(call);
+  x.has_moments = true;
+  return x;
+}
+
 static te_status weight_gradients(te_sublayer_call *call, const te_operand *dy_t) {
   const te_dtype *types = call->run.layer->gradients + TE_WEIGHTS;
   te_operand x_t = call->saved.x_t;
-  if (!te_has(&x_t)) {
-    te_source x = te_sublayer_input(call);
-    x.has_moments = true;
-    TE_TRY(te_quantize_input_again(&call->run, &call->first, x, &x_t));
-  }
+  if (!te_has(&x_t)) TE_TRY(te_quantize_input_again(&call->run, &call->first, saved_input(call), &x_t));
   int64_t first = 0;
-  for (int begin = 0, end = 0; begin < call->weights.count; begin = end) {
+  for (int begin = 0, end = 0; begin < call->weights.parts.count; begin = end) {
     int64_t count = 0;
-    while (end < call->weights.count && types[end] == types[begin])
-      count += call->weights.each[end++].shape[1];
+    while (end < call->weights.parts.count && types[end] == types[begin])
+      count += call->weights.parts.each[end++].shape[1];
     if (types[begin]) TE_TRY(rows_gradient(call, dy_t, &x_t, first, count, TE_WEIGHTS + begin));
     first += count;
   }
   return te_ok();
 }
 
-/* Quantizes the first product's output gradient, which also gives that of its biases. */
+/* Quantizes the first product's output gradient, which also gives those of its biases and adapters. */
 static te_status quantize_first(te_sublayer_call *call, te_source dy, const te_quantize_job *beside,
                                 te_gradient *gradient) {
   const te_layer *layer = call->run.layer;
+  const bool for_input = te_wants_input(layer);
+  const bool for_weights = te_wants_weights(layer);
   TE_TRY(new_vector(&call->run, TE_BIASES, call->features, &dy.args.column_sums));
-  return te_quantize_gradient(&call->run, &call->first, dy, te_wants_input(layer), te_wants_weights(layer),
-                              beside, gradient);
+  TE_TRY(te_adapter_gradients(&call->run, &call->adapters[0], saved_input(call), &dy, for_input));
+  if (for_input || for_weights || te_wants(layer, TE_BIASES) || layer->delayed)
+    TE_TRY(te_quantize_gradient(&call->run, &call->first, dy, for_input, for_weights, beside, gradient));
+  te_give_back(&call->run, call->adapters[0].stored_dy);
+  return te_ok();
 }
 
 static te_status quantize_inner(te_sublayer_call *call, te_tensor d_hidden, const te_quantize_job *beside,
@@ -123,11 +134,20 @@ static te_status backward_remaking_hidden(te_sublayer_call *call, te_source dy, 
 
 /* As far as the first product's output gradient, if that is wanted. */
 static te_status backward_mlp(te_sublayer_call *call, te_source dy, te_gradient *inner) {
-  te_tensor d_hidden;
-  TE_TRY(new_vector(&call->run, TE_DOWN_BIAS, call->given.down.shape[1], &dy.args.column_sums));
-  if (te_remakes_hidden(call->run.layer)) return backward_remaking_hidden(call, dy, inner);
-  TE_TRY(te_backward_down(&call->run, &call->down, dy, &call->saved, &d_hidden));
-  return te_wants_inner(call->run.layer) ? quantize_inner(call, d_hidden, NULL, inner) : te_ok();
+  te_run *run = &call->run;
+  te_adapters *adapters = &call->adapters[1];
+  const bool goes_on = te_wants_inner(run->layer);
+  te_tensor d_hidden = {0};
+  TE_TRY(new_vector(run, TE_DOWN_BIAS, call->given.down.shape[1], &dy.args.column_sums));
+  if (te_remakes_hidden(run->layer)) return backward_remaking_hidden(call, dy, inner);
+  TE_TRY(te_adapter_gradients(run, adapters, te_activated(run->layer, &call->saved, (te_tensor){0}), &dy,
+                              goes_on));
+  if (goes_on || te_wants_any(run->layer, TE_DOWN, TE_DOWN_BIAS) || run->layer->delayed)
+    TE_TRY(te_backward_down(run, &call->down, dy, &call->saved, &d_hidden));
+  te_give_back(run, adapters->stored_dy);
+  if (!goes_on) return te_ok();
+  TE_TRY(te_add_adapters_to_dx(run, adapters, d_hidden));
+  return quantize_inner(call, d_hidden, NULL, inner);
 }
 
 static te_status join_dy(const te_sublayer_call *call, te_tensor dy[TE_MAX_PARTS], te_source *joined) {
@@ -149,13 +169,14 @@ te_status te_backward_sublayer(const te_lender *lender, const te_layer *layer, t
   te_sublayer_call call;
   te_source dy;
   te_gradient gradient = {0};
-  TE_TRY(te_begin_sublayer(&call, lender, layer, &sublayer));
+  TE_TRY(te_begin_sublayer(&call, lender, layer, &sublayer, inputs.dy->shape[1]));
   TE_TRY(join_dy(&call, inputs.dy, &dy));
   const te_layer_sizes sizes = te_sublayer_sizes(&call, dy.args.input.shape[1]);
   TE_TRY(te_check_tensor("x", &call.given.x, x_types, 1, sizes.tokens, sizes.width));
   TE_TRY(te_check_tensor("carried", &inputs.carried, TE_FLOATS | TE_OPTIONAL, 1, sizes.tokens, sizes.width));
   TE_TRY(te_open_saved(&call.run, sizes, inputs.saved, &call.saved));
   te_compose_sublayer(&call);
+  TE_TRY(te_new_adapter_gradients(&call.run, call.adapters));
   TE_TRY(te_is_mlp(layer) ? backward_mlp(&call, dy, &gradient) : quantize_first(&call, dy, NULL, &gradient));
   if (te_wants_input(layer)) TE_TRY(input_gradients(&call, &gradient, inputs.carried));
   return te_wants_weights(layer) ? weight_gradients(&call, &gradient.dy.columns) : te_ok();

@@ -3,17 +3,17 @@
 
 /* The biases side by side, with zeros for a weight that has none; absent if none has one. */
 static te_status join_biases(te_sublayer_call *call, te_source *joined) {
-  te_parts parts = {.count = call->weights.count, .side_by_side = true};
+  te_parts parts = {.count = call->weights.parts.count, .side_by_side = true};
   te_dtype dtype = TE_NONE;
   for (int i = 0; i < TE_MAX_PARTS; i++) {
     parts.each[i] = call->given.biases[i];
     TE_TRY(te_check_tensor("bias", &parts.each[i], TE_OPTIONAL | (i < parts.count ? TE_FLOATS : 0), 1, 1,
-                           call->weights.each[i].shape[1]));
+                           call->weights.parts.each[i].shape[1]));
     if (te_present(&parts.each[i])) dtype = parts.each[i].dtype;
   }
   for (int i = 0; i < parts.count; i++) {
     if (!te_present(&parts.each[i]))
-      parts.each[i] = te_matrix(NULL, dtype, 1, call->weights.each[i].shape[1]);
+      parts.each[i] = te_matrix(NULL, dtype, 1, call->weights.parts.each[i].shape[1]);
   }
   *joined = te_job_of_parts(parts);
   return te_ok();
@@ -51,7 +51,7 @@ te_status te_forward_sublayer(const te_lender *lender, const te_layer *layer, te
   const te_saved *saved = &call.saved;
   te_source biases;
   te_epilogue y;
-  TE_TRY(te_begin_sublayer(&call, lender, layer, &sublayer));
+  TE_TRY(te_begin_sublayer(&call, lender, layer, &sublayer, sublayer.x.shape[1]));
   TE_TRY(te_check_tensor("x", &call.given.x, TE_FLOATS, 1, TE_ANY, sublayer.weights->shape[2]));
   TE_TRY(join_biases(&call, &biases));
   TE_TRY(plan_output(&call, residual, &y));
@@ -60,11 +60,13 @@ te_status te_forward_sublayer(const te_lender *lender, const te_layer *layer, te
   TE_TRY(store_biases(&call, biases, &y.bias));
   if (!te_is_mlp(layer)) {
     TE_TRY(te_new_result(run, 0, TE_TOKEN_AXES, &y.out));
-    return te_dense_forward(run, &call.first, te_sublayer_input(&call), &saved->x_t, y);
+    return te_adapted_forward(run, &call.first, &call.adapters[0], te_sublayer_input(&call), &saved->x_t, y);
   }
   const te_epilogue inner = {.out = saved->inner, .bias = y.bias};
-  TE_TRY(te_dense_forward(run, &call.first, te_sublayer_input(&call), &saved->x_t, inner));
+  TE_TRY(
+      te_adapted_forward(run, &call.first, &call.adapters[0], te_sublayer_input(&call), &saved->x_t, inner));
   y.bias = call.given.down_bias;
   TE_TRY(te_new_result(run, 0, TE_TOKEN_AXES, &y.out));
-  return te_dense_forward(run, &call.down, te_activated(layer, saved, (te_tensor){0}), &saved->hidden_t, y);
+  return te_adapted_forward(run, &call.down, &call.adapters[1], te_activated(layer, saved, (te_tensor){0}),
+                            &saved->hidden_t, y);
 }

@@ -12,7 +12,9 @@ from torch.nn import functional
 from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
+from ..._functional.extras import Adapter
 from ..._layers.linear import Linear
+from ..._weights.frozen import FrozenWeight
 from ...recipe import DelayedScaling, Recipe
 from ..huggingface.conv1d import transposed_forward
 from ..huggingface.conventions import only_captures
@@ -21,6 +23,8 @@ from .program import Program
 # As they are before anyone patches them.
 _LINEAR_FORWARD, _DROPOUT_FORWARD, _IDENTITY_FORWARD = Linear.forward, nn.Dropout.forward, nn.Identity.forward
 DROPOUT = functional.dropout
+
+_WEIGHTS = (*PLAIN, FrozenWeight)
 
 
 class Dense(NamedTuple):
@@ -31,6 +35,8 @@ class Dense(NamedTuple):
     width: int
     weight: Any = None  # [out, in]
     bias: Tensor | None = None
+    adapter: Adapter | None = None
+    wrapper: Any = None  # With an adapter, the module whose call adds it.
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Block:
 
 
 def weight_obstacle(weight: object) -> str:
-    if weight is None or type(weight) in PLAIN:
+    if weight is None or type(weight) in _WEIGHTS:
         return ""
     return "is sharded" if is_distributed(weight) else f"has a parameter that is a {type(weight).__name__}"
 
@@ -77,7 +83,7 @@ def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
         return "is compiled under DelayedScaling"
     weight, bias = weight_and_bias(layer) if cls is Linear else (layer.weight, layer.bias)
     is_transposed = cls.forward is transposed_forward
-    if type(weight) in PLAIN and (bias is None or type(bias) in PLAIN):
+    if type(weight) in _WEIGHTS and (bias is None or type(bias) in PLAIN):
         weight = weight.t() if is_transposed else weight
         return Dense(layer, recipe, weight.shape[0], weight, bias)
     if will_be_gathered and is_distributed(weight):
@@ -85,12 +91,13 @@ def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
     return weight_obstacle(weight) or weight_obstacle(bias) or "has no weight"
 
 
-def passes_input(module: Any) -> bool:
-    """Whether its `forward` now returns its very argument."""
+def dropout_rate(module: Any) -> float | None:
+    """What its `forward` now drops, if it does nothing else. At 0 it returns its very argument."""
     forward = type(module).forward
-    if forward is _DROPOUT_FORWARD:
-        return functional.dropout is DROPOUT and (not module.training or module.p == 0)
-    return forward is _IDENTITY_FORWARD
+    if forward is _DROPOUT_FORWARD and functional.dropout is DROPOUT:
+        rate = module.p if module.training else 0
+        return None if rate != 0 and (module.inplace or not 0 < rate <= 1) else rate
+    return 0 if forward is _IDENTITY_FORWARD else None
 
 
 def block_obstacle(module: Any, block: Block) -> str:

@@ -10,18 +10,31 @@ from ..._distributed.fsdp import gathered_modules
 from ..._functional.rotary import rotary
 from ..._layers.linear import DenseLayer
 from ..class_swap import follows_class, original_class, own_class, plain_forward, subclass_obstacle
+from ..frozen_state import is_frozen
 from ..huggingface.conventions import adapted_layer, passes_values_on
 from ..huggingface.hub_functions import hub_function, is_replaced_in
+from ..huggingface.lora import LORA_MODULE, active_parts
 from ..proofs.activations import Activation
 from ..proofs.meanings import module_meaning
 from ..proofs.norms import NormForm
 from ..proofs.rotaries import RotaryForm
-from .callees import Dense, as_dense, block_obstacle, passes_input, weight_obstacle
+from .adapted import as_adapted
+from .callees import Dense, as_dense, block_obstacle, dropout_rate, weight_obstacle
 from .program import decorators_of, program_of
 from .survey import PASSES_INPUT, Code, Outcome, Survey
 
 _SOME_ACTIVATION, _SOME_NORM = Activation("silu", False), NormForm(None, None, 1, 0.0, 0.0, None)
 _SOME_ROTARY = RotaryForm(True, False, False)
+_SOME_ADAPTER: Any = ()
+
+
+def _is_lora(module: nn.Module) -> bool:
+    return type(module).__module__ == LORA_MODULE
+
+
+def _adds_adapter(module: nn.Module) -> bool:
+    found = active_parts(module) if _is_lora(module) else (module, None)
+    return isinstance(found, str) or found[1] is not None
 
 
 class _Possible(Survey):
@@ -40,7 +53,8 @@ class _Possible(Survey):
     def role_of(self, module: nn.Module) -> object:
         layer = self.layer_in(module)
         if id(layer) in self.widths:
-            return Dense(layer, None, self.widths[id(layer)])
+            adapter = _SOME_ADAPTER if _adds_adapter(module) else None
+            return Dense(layer, None, self.widths[id(layer)], adapter=adapter)
         if isinstance(module, (nn.Dropout, nn.Identity)):
             return PASSES_INPUT if not module.training or getattr(module, "p", 0) == 0 else None
         if meaning := module_meaning(module):
@@ -122,6 +136,9 @@ class _Actual(Survey):
             return dense, dense if isinstance(dense, str) else ""
         if id(module) in self.widths:
             return None, "is not converted"
+        if _is_lora(module) and id(adapted_layer(module)) in self.widths:
+            dense = as_adapted(module, id(self.stack[-1]) in self.gathered)
+            return dense, dense if isinstance(dense, str) else ""
         if id(_wrapped_layer(module)) in self.widths:
             return None, "is wrapped by an adapter" if adapted_layer(module) else "is wrapped"
         if block := getattr(type(module), "_te_block", None):
@@ -133,7 +150,7 @@ class _Actual(Survey):
         if meaning := module_meaning(module):
             return meaning, self._parameter_obstacle(module)
         if isinstance(module, (nn.Dropout, nn.Identity)):
-            return PASSES_INPUT, "" if passes_input(module) else "is active or patched"
+            return PASSES_INPUT, "" if dropout_rate(module) == 0 else "is active or patched"
         return None, "is not a known norm or activation"
 
     def role_of(self, module: nn.Module) -> object:
@@ -157,9 +174,13 @@ class _Actual(Survey):
         causes = [
             self.causes[id(each)] for each in (*wanted.parts, *wanted.parents) if id(each) in self.causes
         ]
-        recipes = [each.recipe for each in wanted.parts if isinstance(each, DenseLayer)]
+        inner = [adapted_layer(each) or each for each in wanted.parts if isinstance(each, nn.Module)]
+        layers = [each for each in inner if isinstance(each, DenseLayer)]
+        recipes = [each.recipe for each in layers]
         if any(each != recipes[0] for each in recipes):
             causes.append("the layers have different recipes")
+        if len({is_frozen(each) for each in layers}) > 1:
+            causes.append("only some of the weights are stored in FP8")
         nearby = (self.causes_in[id(each)] for each in reversed(wanted.parents))
         return ", ".join(
             dict.fromkeys(causes or next(filter(None, nearby), ["a module nearby is in the way"]))

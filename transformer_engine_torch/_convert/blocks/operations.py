@@ -16,10 +16,13 @@ from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked
 from ..._layers.linear import DenseLayer
 from ..._ops.layers import MAX_PARTS
+from ..._weights.frozen import FrozenWeight
 from ..huggingface.hub_functions import hub_function, is_replaced_now
+from ..huggingface.lora import LORA_MODULE
 from ..proofs.activations import Activation
 from ..proofs.meanings import function_activation, function_rotary, module_meaning
-from .callees import DROPOUT, Dense, as_dense, block_obstacle, passes_input
+from .adapted import as_adapted
+from .callees import DROPOUT, Dense, as_dense, block_obstacle, dropout_rate
 from .deferred import Deferred, Normed, Several, computed, settle
 from .heads import SWAPS, Rearranged, rotated
 from .placeholder import Placeholder
@@ -61,7 +64,9 @@ def project(live: Live, dense: Dense, x: Any) -> Any:
         if type(each) is Product and each.source is x:
             group = each.group
             is_open = group.outputs is None and not group.spans and len(group.layers) < MAX_PARTS
-            if is_open and group.layers[0].recipe == dense.recipe:
+            first = group.layers[0]
+            is_like = (type(first.weight) is FrozenWeight) == (type(dense.weight) is FrozenWeight)
+            if is_open and is_like and first.recipe == dense.recipe:
                 group.layers.append(dense)
                 return Product(x, group, len(group.layers) - 1)
     is_tensor = isinstance(x, (Deferred, Placeholder)) or type(x) in PLAIN
@@ -138,8 +143,8 @@ def call(live: Live, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(callee, nn.Module):
         return call_function(live, callee, args, kwargs)
     is_simple = len(args) == 1 and not kwargs
-    if isinstance(callee, DenseLayer):
-        dense = as_dense(callee)
+    if (is_dense := isinstance(callee, DenseLayer)) or type(callee).__module__ == LORA_MODULE:
+        dense = as_dense(callee) if is_dense else as_adapted(callee)
         return DECLINED if isinstance(dense, str) or not is_simple else project(live, dense, args[0])
     block = getattr(type(callee), "_te_block", None)
     if block is not None:
@@ -150,7 +155,7 @@ def call(live: Live, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         return DECLINED
     meaning = module_meaning(callee)
     if meaning is None:
-        return args[0] if passes_input(callee) else DECLINED
+        return args[0] if dropout_rate(callee) == 0 else DECLINED
     if isinstance(meaning, Activation):
         return activate(live, meaning, callee.forward, args[0])
     return Normed(args[0], callee, meaning)

@@ -71,7 +71,7 @@ class Group:
         if residual is not None and not (type(x) in PLAIN and suits_residual(residual, x, own.width)):
             return None
         is_bare = operands is None and hidden is None and widths is None and residual is None
-        if (is_bare and len(self.layers) == 1) or type(x) not in PLAIN:
+        if (is_bare and len(self.layers) == 1 and own.adapter is None) or type(x) not in PLAIN:
             return self._run_apart(widths)
         outputs = self._launch(x, NO_NORM if operands is None else operands[0], hidden, residual, widths)
         if normed is not None and operands is not None and residual is None:
@@ -80,7 +80,7 @@ class Group:
 
     def _run_apart(self, widths: tuple[int, ...] | None) -> Any:
         x = computed(self.source)
-        outputs = [each.layer.forward(x) for each in self.layers]
+        outputs = [(each.layer if each.adapter is None else each.wrapper).forward(x) for each in self.layers]
         return outputs if widths is None else outputs[0].split(widths, -1)
 
     def _launch(self, x: Tensor, norm: Norm, hidden: Hidden | None, residual: Any, widths: Any) -> Any:
@@ -90,23 +90,39 @@ class Group:
             history = history_of(layers[0].layer, recipe, x.device)
             down_history = None if hidden is None else history_of(own.layer, recipe, x.device)
         down = NO_DOWN if hidden is None else Down(*hidden[:2], own.weight, own.bias, down_history)
-        _, _, _, weights, biases = zip(*layers, strict=True)
+        _, _, _, weights, biases, adapters, _ = zip(*layers, strict=True)
+        adapters += (*(None,) * (MAX_PARTS - len(layers)), None if hidden is None else own.adapter)
+        adapters = () if adapters.count(None) == len(adapters) else adapters
         passes_x = norm.kind != NO_NORM.kind and residual is None
         # Too narrow for an MLP's, it ends an attention, which saves its own output anyway.
         keeps_x = (
             hidden is None and residual is not None and _is_worth_memory(x) and x.shape[-1] <= 2 * own.width
         )
         return run_sublayer(
-            recipe, x, norm, weights, biases, residual, down, history, None, widths, passes_x, keeps_x
+            recipe,
+            x,
+            norm,
+            weights,
+            biases,
+            residual,
+            down,
+            history,
+            None,
+            widths,
+            passes_x,
+            keeps_x,
+            adapters,
         )
 
     def _rehearse(
         self, x: Placeholder, normed: Any, hidden: Hidden | None, residual: Any, widths: Any
     ) -> Any:
-        layers = [each.layer for each in (*(hidden.layers if hidden else ()), *self.layers)]
+        members = (*(hidden.layers if hidden else ()), *self.layers)
+        layers = [each.layer for each in members]
         function = "multi_linear" if len(layers) > 1 else "linear"
         function = function if hidden is None else "mlp" if hidden.kind == MLP else "gated_mlp"
         features = ["norm"] * (normed is not None) + ["residual"] * (residual is not None)
+        features += ["LoRA"] * any(each.adapter is not None for each in members)
         x.record(Fusion(layers, function, features, [normed, self.source if hidden else None]))
         makers = [[each.layer] for each in self.layers] if hidden is None else [layers]
         return [Placeholder(x.record, each) for each in makers * len(widths or [None])]

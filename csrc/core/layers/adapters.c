@@ -1,0 +1,230 @@
+#include "core/layers/adapters.h"
+
+#include <inttypes.h>
+
+static te_status check_adapter(te_adapter *adapter, int64_t tokens, int64_t features, int64_t width) {
+  const bool present = te_present(&adapter->a);
+  if (!present) adapter->a = (te_tensor){0};
+  TE_TRY(te_check_tensor("an adapter's A", &adapter->a, TE_FLOATS | TE_OPTIONAL, 1, TE_ANY, width));
+  TE_TRY(te_check_tensor("an adapter's B", &adapter->b, present ? TE_FLOATS : TE_OPTIONAL, 1, features,
+                         adapter->a.shape[1]));
+  return te_check_tensor("an adapter's mask", &adapter->mask, TE_OPTIONAL | (present ? 1U << TE_U8 : 0), 1,
+                         tokens, width);
+}
+
+te_status te_check_adapters(const te_adapter *given, const te_weight *weight, int64_t tokens, int rank,
+                            te_adapters *adapters) {
+  *adapters = (te_adapters){.count = weight->parts.count, .width = weight->parts.each->shape[2]};
+  for (int i = 0; i < adapters->count; i++) {
+    te_adapter_part *part = &adapters->parts[i];
+    part->given = given[i];
+    part->features = (te_range){adapters->features, weight->parts.each[i].shape[1]};
+    TE_TRY(check_adapter(&part->given, tokens, part->features.count, adapters->width));
+    part->ranks = (te_range){adapters->rank, te_round_up(part->given.a.shape[1], TE_RANK_STEP)};
+    adapters->features += part->features.count;
+    adapters->rank += part->ranks.count;
+  }
+  TE_REQUIRE(adapters->rank == rank, "the adapters' ranks come to %" PRId64 "; the layer has %d",
+             adapters->rank, rank);
+  return te_ok();
+}
+
+static te_tensor rows_in(te_tensor t, te_range range) { return te_some_rows(t, range.first, range.count); }
+static te_tensor columns_in(te_tensor t, te_range range) {
+  return te_some_columns(t, range.first, range.count);
+}
+
+/* out = a b^T */
+static te_status multiply(te_run *run, te_tensor a, te_tensor b, te_tensor out, bool accumulate) {
+  te_gemm_args args = {.size = sizeof args, .a.data = a, .b.data = b, .out = out};
+  te_gemm_config config = run->layer->config;
+  config.accumulate = accumulate;
+  TE_TRY(te_run_gemm(&run->context, &args, &config));
+  te_end_loans(run);
+  return te_ok();
+}
+
+static te_status pack(te_run *run, te_adapters *adapters) {
+  te_copy_job jobs[TE_MAX_COPIES];
+  TE_TRY(te_take_floats(run, run->layer->dtype, adapters->rank, adapters->width, &adapters->a));
+  TE_TRY(te_take_floats(run, run->layer->dtype, adapters->features, adapters->rank, &adapters->b));
+  for (int i = 0; i < adapters->count; i++) {
+    const te_adapter_part *part = &adapters->parts[i];
+    jobs[i] = (te_copy_job){part->given.a, rows_in(adapters->a, part->ranks), .factor = 1};
+    jobs[adapters->count + i] = (te_copy_job){part->given.b, rows_in(adapters->b, part->features),
+                                              part->given.factor, part->ranks.first};
+  }
+  return te_run_copies(&run->context, jobs, 2 * adapters->count);
+}
+
+/* The source's matrix in the layer's type, and the scratch that holds it, if any. Unless that is rounded, the
+ * source then reads it. */
+static te_status in_layers_type(te_run *run, te_source *source, te_tensor *matrix, void **scratch) {
+  const bool exact = source->args.input.dtype == run->layer->dtype;
+  te_source without_sums = *source;
+  *matrix = source->args.input;
+  *scratch = NULL;
+  if (exact && !te_has_source(source)) return te_ok();
+  without_sums.args.column_sums = (te_tensor){0};
+  TE_TRY(te_store_source(run, without_sums, run->layer->dtype, matrix));
+  *scratch = matrix->data;
+  source->has_moments = true;
+  if (exact) *source = (te_source){.args = {.input = *matrix, .column_sums = source->args.column_sums}};
+  return te_ok();
+}
+
+/* ---- The three products with x ---- */
+
+/* One of them, for the adapters in `ranks`. `matrix` has the shape of x. */
+typedef te_status (*product_with_x)(te_run *, const te_adapters *, te_range ranks, te_tensor mask,
+                                    te_tensor matrix, te_tensor out);
+
+/* Once for all adapters, or once for each if they read x through masks. */
+static te_status for_each_reader(te_run *run, const te_adapters *adapters, product_with_x product,
+                                 te_tensor matrix, te_tensor out) {
+  bool masked = false;
+  for (int i = 0; i < adapters->count; i++) masked |= te_present(&adapters->parts[i].given.mask);
+  if (!masked) return product(run, adapters, (te_range){0, adapters->rank}, (te_tensor){0}, matrix, out);
+  for (int i = 0; i < adapters->count; i++) {
+    const te_adapter_part *part = &adapters->parts[i];
+    if (part->ranks.count) TE_TRY(product(run, adapters, part->ranks, part->given.mask, matrix, out));
+  }
+  return te_ok();
+}
+
+/* With a mask, `x` becomes a copy in scratch. */
+static te_status apply_mask(te_run *run, te_tensor mask, te_tensor *x) {
+  te_copy_job job = {.input = *x, .factor = 1, .mask = mask};
+  if (!te_present(&mask)) return te_ok();
+  TE_TRY(te_take_floats(run, x->dtype, x->shape[1], x->shape[2], &job.out));
+  *x = job.out;
+  return te_run_copies(&run->context, &job, 1);
+}
+
+static te_status reduce(te_run *run, const te_adapters *adapters, te_range ranks, te_tensor mask, te_tensor x,
+                        te_tensor u) {
+  TE_TRY(apply_mask(run, mask, &x));
+  TE_TRY(multiply(run, x, rows_in(adapters->a, ranks), columns_in(u, ranks), false));
+  if (te_present(&mask)) te_give_back(run, x.data);
+  return te_ok();
+}
+
+static te_status gradient_of_a(te_run *run, const te_adapters *adapters, te_range ranks, te_tensor mask,
+                               te_tensor x, te_tensor da) {
+  TE_TRY(apply_mask(run, mask, &x));
+  TE_TRY(multiply(run, te_transposed(columns_in(adapters->du, ranks)), te_transposed(x), rows_in(da, ranks),
+                  false));
+  if (te_present(&mask)) te_give_back(run, x.data);
+  return te_ok();
+}
+
+static te_status add_to_dx(te_run *run, const te_adapters *adapters, te_range ranks, te_tensor mask,
+                           te_tensor du, te_tensor dx) {
+  const te_tensor a_t = te_transposed(rows_in(adapters->a, ranks));
+  te_copy_job job = {.out = dx, .factor = 1, .mask = mask, .accumulate = true};
+  if (!te_present(&mask)) return multiply(run, columns_in(du, ranks), a_t, dx, true);
+  TE_TRY(te_take_floats(run, run->layer->dtype, dx.shape[1], dx.shape[2], &job.input));
+  TE_TRY(multiply(run, columns_in(du, ranks), a_t, job.input, false));
+  TE_TRY(te_run_copies(&run->context, &job, 1));
+  te_give_back(run, job.input.data);
+  return te_ok();
+}
+
+/* ---- Forward ---- */
+
+te_status te_adapted_forward(te_run *run, const te_dense *dense, te_adapters *adapters, te_source x,
+                             const te_operand *x_t, te_epilogue y) {
+  te_tensor matrix;
+  void *scratch;
+  if (!adapters->rank) return te_dense_forward(run, dense, x, x_t, y);
+  if (!te_present(&adapters->u))
+    TE_TRY(te_take_floats(run, run->layer->dtype, y.out.shape[1], adapters->rank, &adapters->u));
+  TE_TRY(pack(run, adapters));
+  TE_TRY(in_layers_type(run, &x, &matrix, &scratch));
+  TE_TRY(for_each_reader(run, adapters, reduce, matrix, adapters->u));
+  TE_TRY(te_dense_forward(run, dense, x, x_t, y));
+  te_give_back(run, scratch);
+  return multiply(run, adapters->u, adapters->b, y.out, true);
+}
+
+/* ---- Backward ---- */
+
+/* Gives each adapter's gradient its place in the vector, which need have no data. Returns their length. */
+static int64_t place_gradients(te_adapters sets[2], int operand, te_tensor vector) {
+  int64_t length = 0;
+  for (int i = 0; i < 2 * TE_MAX_PARTS; i++) {
+    te_adapter_part *part = &sets[i / TE_MAX_PARTS].parts[i % TE_MAX_PARTS];
+    const te_tensor *like = operand == TE_ADAPTERS_A ? &part->given.a : &part->given.b;
+    te_tensor *gradient = operand == TE_ADAPTERS_A ? &part->da : &part->db;
+    if (!te_present(like)) continue;
+    *gradient = te_dense_view(vector.dtype, 1, like->shape[1], like->shape[2]);
+    if (vector.data) gradient->data = te_address(&vector, 0, 0, length);
+    length += te_elements(like);
+  }
+  return length;
+}
+
+te_status te_new_adapter_gradients(te_run *run, te_adapters sets[2]) {
+  for (int operand = TE_ADAPTERS_A; operand <= TE_ADAPTERS_B; operand++) {
+    if (!te_wants(run->layer, operand)) continue;
+    te_tensor vector =
+        te_dense_view(run->layer->gradients[operand], 1, 1, place_gradients(sets, operand, (te_tensor){0}));
+    TE_TRY(te_new_result(run, operand, 1, &vector));
+    place_gradients(sets, operand, vector);
+  }
+  return te_ok();
+}
+
+/* From the joint gradients, each absent unless it is wanted. */
+static te_status unpack(te_run *run, const te_adapters *adapters, te_tensor da, te_tensor db) {
+  te_copy_job jobs[TE_MAX_COPIES];
+  int count = 0;
+  for (int i = 0; i < adapters->count; i++) {
+    const te_adapter_part *part = &adapters->parts[i];
+    const te_range ranks = {part->ranks.first, part->given.a.shape[1]};
+    if (te_present(&part->da)) jobs[count++] = (te_copy_job){rows_in(da, ranks), part->da, .factor = 1};
+    if (te_present(&part->db))
+      jobs[count++] =
+          (te_copy_job){columns_in(rows_in(db, part->features), ranks), part->db, part->given.factor};
+  }
+  return te_run_copies(&run->context, jobs, count);
+}
+
+static te_status joint_gradient_of_a(te_run *run, const te_adapters *adapters, te_source x, te_tensor *da) {
+  te_tensor matrix;
+  void *scratch;
+  TE_TRY(te_take_floats(run, TE_F32, adapters->rank, adapters->width, da));
+  TE_TRY(in_layers_type(run, &x, &matrix, &scratch));
+  TE_TRY(for_each_reader(run, adapters, gradient_of_a, matrix, *da));
+  te_give_back(run, scratch);
+  return te_ok();
+}
+
+te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, te_source *dy,
+                               bool for_input) {
+  const bool for_a = te_wants(run->layer, TE_ADAPTERS_A);
+  const bool for_b = te_wants(run->layer, TE_ADAPTERS_B);
+  te_tensor matrix;
+  te_tensor da = {0};
+  te_tensor db = {0};
+  if (!adapters->rank || !(for_input || for_a || for_b)) return te_ok();
+  TE_TRY(in_layers_type(run, dy, &matrix, &adapters->stored_dy));
+  if (for_input || for_a) {
+    TE_TRY(pack(run, adapters));
+    TE_TRY(te_take_floats(run, run->layer->dtype, matrix.shape[1], adapters->rank, &adapters->du));
+    TE_TRY(multiply(run, matrix, te_transposed(adapters->b), adapters->du, false));
+  }
+  if (for_b) {
+    TE_TRY(te_take_floats(run, TE_F32, adapters->features, adapters->rank, &db));
+    TE_TRY(multiply(run, te_transposed(matrix), te_transposed(adapters->u), db, false));
+  }
+  if (for_a) TE_TRY(joint_gradient_of_a(run, adapters, x, &da));
+  TE_TRY(unpack(run, adapters, da, db));
+  te_give_back(run, da.data);
+  te_give_back(run, db.data);
+  return te_ok();
+}
+
+te_status te_add_adapters_to_dx(te_run *run, const te_adapters *adapters, te_tensor dx) {
+  return adapters->rank ? for_each_reader(run, adapters, add_to_dx, adapters->du, dx) : te_ok();
+}

@@ -1,0 +1,88 @@
+"""Storing the frozen weights of a converted model in FP8; docs/frozen.md describes it."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._base.checks import FLOATS, PLAIN
+from .._distributed.tensor_parallel import is_distributed
+from .._weights.frozen import FrozenWeight, quantized
+from ..recipe import Float8BlockScaling
+from .candidates import NOTE, Candidate, candidates, check_model
+from .frozen_state import install, is_frozen
+from .huggingface.conventions import forward_slot
+from .huggingface.saving import guard_saving
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _identity(tensor: Tensor) -> tuple[torch.device, int]:
+    """Parameters are tied if they are one object, or begin at one address."""
+    return tensor.device, (
+        type(tensor) in PLAIN and tensor.layout == torch.strided and tensor.data_ptr()
+    ) or id(tensor)
+
+
+def _holders(model: nn.Module) -> Counter[tuple[torch.device, int]]:
+    return Counter(
+        _identity(each)
+        for module in model.modules()
+        for each in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    )
+
+
+def _freezable_names(candidate: Candidate, holders: Counter[tuple[torch.device, int]]) -> Iterator[str]:
+    layer = candidate.layer
+    for name, weight in layer.named_parameters(recurse=False):
+        is_matrix = name in candidate.rule.weight_names and not name.endswith("bias")
+        is_offloaded = weight.is_meta and forward_slot(layer) != "forward"
+        if not is_matrix or weight.requires_grad or holders[_identity(weight)] > 1 or is_offloaded:
+            continue
+        if is_distributed(weight) and not is_frozen(layer):
+            raise ValueError(
+                f"the weight of {candidate.names[0]} is sharded; call te.quantize_frozen before fully_shard, "
+                "and not with tensor parallelism"
+            )
+        if type(weight) in PLAIN and weight.dtype in FLOATS:
+            yield name
+
+
+def freeze(candidate: Candidate, name: str, weight: FrozenWeight) -> None:
+    """Gives a converted layer this weight."""
+    install(candidate.layer, name, weight)
+    candidate.rule.set_recipe(candidate.layer, Float8BlockScaling())
+    vars(candidate.layer).pop(NOTE, None)
+
+
+def update_guards(model: nn.Module) -> None:
+    """After any of its weights was frozen or thawed."""
+    for module in model.modules():
+        guard_saving(module, lambda each: any(map(is_frozen, each.modules())))
+
+
+def quantize_frozen(model: Model) -> Model:
+    """Stores in FP8 each converted layer's weight that needs no gradient and is not tied, in place.
+
+    Such a weight takes half the memory of a 16-bit one, and is never quantized again. Its layer then uses
+    `Float8BlockScaling`. Reading the weight gives its true values, and changing it raises until `revert`.
+    """
+    check_model(model)
+    layers, holders = [each for each in candidates(model) if each.converted], _holders(model)
+    chosen = [(each, name) for each in layers for name in _freezable_names(each, holders)]
+    try:
+        for candidate, name in chosen:
+            weight = getattr(candidate.layer, name)
+            freeze(candidate, name, quantized(weight, weight.dtype))
+    finally:
+        update_guards(model)
+    if not any(is_frozen(each.layer) for each in layers):
+        warnings.warn(
+            f"te.quantize_frozen found no frozen, untied weight among {len(layers)} converted layers; "
+            "call it after te.convert, and after requires_grad_(False) or get_peft_model",
+            stacklevel=2,
+        )
+    return model

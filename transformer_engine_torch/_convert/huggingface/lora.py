@@ -1,0 +1,86 @@
+"""PEFT's LoRA layers: what one adds to its base layer now, where that is a plain low-rank product."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..._base.torch_internals import constant_when_compiled
+from ..proofs.probes import agrees, isolated, normal
+from .conventions import is_defined_as
+
+LORA_MODULE = "peft.tuners.lora.layer"
+
+Parts = tuple[nn.Module, nn.Module, nn.Module, float]  # The dropout, A, B and the scaling.
+
+_proofs: weakref.WeakKeyDictionary[Callable[..., Any], bool] = weakref.WeakKeyDictionary()
+
+
+class _Matrix:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight)
+
+
+def _prove(cls: Any) -> bool:
+    """Runs `forward` on a layer that has only the state that `active_parts` reads, so any other raises."""
+    x, mask, w, a, b = (
+        normal(3, 5),
+        normal(3, 5, seed=1),
+        normal(4, 5, seed=2),
+        normal(2, 5, seed=3),
+        normal(4, 2),
+    )
+    base = x.double() @ w.double().T
+    adapted = base + 0.75 * (x * mask).double() @ a.double().T @ b.double().T
+
+    def run(active: str = "one", disabled: bool = False, merged: tuple[str, ...] = ()) -> Tensor:
+        layer = cls.__new__(cls)
+        vars(layer).update(base_layer=_Matrix(w), lora_A={"one": _Matrix(a)}, lora_B={"one": _Matrix(b)})
+        vars(layer).update(lora_dropout={"one": mask.mul}, scaling={"one": 0.75}, lora_variant={})
+        vars(layer).update(_active_adapter=[active], _disable_adapters=disabled, merged_adapters=list(merged))
+        with torch.no_grad():
+            return cls.forward(layer, x)
+
+    idle = run("another"), run(disabled=True), run(merged=("one",))
+    return agrees(run(), adapted) and all(agrees(each, base) for each in idle)
+
+
+@constant_when_compiled
+def _is_known(cls: Any) -> bool:
+    forward = cls.forward
+    if not is_defined_as(forward, LORA_MODULE, "forward"):
+        return False
+    if forward not in _proofs:
+        _proofs[forward] = bool(isolated(_prove, cls))
+    return _proofs[forward]
+
+
+def active_parts(layer: Any) -> tuple[nn.Module, Parts | None] | str:
+    """The base layer, and the adapter that a call would add, if any. Or else why the layer must be called.
+
+    Hooks are the caller's concern.
+    """
+    if not _is_known(type(layer)):
+        return "is an adapter whose forward is patched or not known"
+    if layer.disable_adapters and layer.merged:
+        return "has an adapter to unmerge"
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    if not names or layer.disable_adapters or layer.merged:
+        return layer.base_layer, None
+    if len(names) > 1:
+        return "has several active adapters"
+    name = names[0]
+    if name in layer.lora_variant:
+        return f"has an adapter that is a {type(layer.lora_variant[name]).__name__}, not plain LoRA"
+    return layer.base_layer, (
+        layer.lora_dropout[name],
+        layer.lora_A[name],
+        layer.lora_B[name],
+        layer.scaling[name],
+    )

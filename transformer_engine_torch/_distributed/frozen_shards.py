@@ -1,0 +1,119 @@
+"""Frozen weights under FSDP2, which shards and gathers their codes. Each rank keeps all the scales."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.callers import is_called_from
+from .._base.subclass_internals import new_wrapper, tree_map_only
+from .._base.torch_internals import local_shard
+from .._weights.frozen import CODES, HANDLERS, FrozenWeight, empty_scale, keeps_codes
+from .._weights.sealed import Arguments, Keywords, Sealed
+from .tensor_parallel import is_distributed
+
+aten = torch.ops.aten
+
+_ON_BYTES = {aten.new_zeros.default, aten.empty_like.default, aten._to_copy.default, aten._pin_memory.default}
+
+
+class FrozenShard(Sealed):
+    """Some of a `FrozenWeight`'s codes. It does not know which, so it has no values."""
+
+    codes: Tensor  # As uint8, which every collective takes.
+    scale: Tensor
+
+    def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> "FrozenShard":
+        shard = new_wrapper(cls, codes, dtype)
+        shard.codes, shard.scale = codes, scale
+        return shard
+
+    def read(self) -> Tensor:
+        raise RuntimeError(
+            "a shard of a weight that is stored in FP8 has no values by itself; use the model's "
+            "state_dict, or call te.revert before fully_shard"
+        )
+
+    def serve(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if op is aten.copy_.default and type(args[0]) is FrozenShard:
+            self.codes.copy_(args[0].codes)
+            self.scale.copy_(args[0].scale)
+            return self
+        if op is aten.is_pinned.default:
+            return self.codes.is_pinned()
+        dtype = kwargs.get("dtype") or self.dtype
+        if not ((op.is_view and op is not aten.view.dtype) or op in _ON_BYTES) or not keeps_codes(dtype):
+            return NotImplemented
+        result = op(self.codes, *args, **{name: each for name, each in kwargs.items() if name != "dtype"})
+        return tree_map_only(
+            Tensor, lambda codes: FrozenShard(codes, self._scale_beside(codes), dtype), result
+        )
+
+    def _scale_beside(self, codes: Tensor) -> Tensor:
+        if self.scale.device == codes.device:
+            return self.scale
+        scale = empty_scale(self.scale.shape, codes.device)
+        return scale if self.scale.is_meta else scale.copy_(self.scale)
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, shape: torch.Size, strides: Any, module: Any, policy: Any
+    ) -> Any:
+        if self.shape[1:] != shape[1:]:
+            raise ValueError("a weight that is stored in FP8 can be sharded only along its first axis")
+        missing = -(-shape[0] // mesh.size()) - self.shape[0]
+        padded = torch.cat([self.codes, self.codes.new_zeros(missing, *shape[1:])]) if missing else self.codes
+        return (padded,), shape
+
+    def fsdp_post_all_gather(
+        self, gathered: tuple[Tensor], shape: torch.Size, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        """FSDP2 refills the same memory each time. The scale may be a copy, and loaded anew since."""
+        if out is not None:
+            if out.scale.device != self.scale.device:
+                out.scale.copy_(self.scale)
+            return None
+        codes = gathered[0][: shape[0]].view(CODES)
+        return FrozenWeight(codes, self._scale_beside(codes), dtype), ()
+
+    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
+        return ["codes", "scale"], self.dtype
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], dtype: torch.dtype, *unused: Any) -> "FrozenShard":
+        return FrozenShard(tensors["codes"], tensors["scale"], dtype)
+
+
+def _like(weight: Any, local: Tensor) -> Tensor:
+    mesh, placements = weight.device_mesh, weight.placements
+    return type(weight).from_local(local, mesh, placements, shape=weight.shape, stride=weight.stride())
+
+
+def stored_shard(weight: Any) -> tuple[Tensor, Tensor]:
+    """For `state_dict`: the codes as a DTensor, and all the scales."""
+    shard: Any = local_shard(weight)
+    return _like(weight, shard.codes.view(CODES)), shard.scale
+
+
+def loaded_shard(key: str, given: Any, scale: Tensor | None, weight: Any) -> Tensor | str:
+    """The reverse, for tensors whose types and shapes are checked. Or else an error."""
+    is_alike = is_distributed(given) and is_distributed(weight) and given.placements == weight.placements
+    if not is_alike or scale is None:
+        return f"{key} and its parameter must be sharded alike, in FP8; load other forms before sharding"
+    codes = local_shard(given).view(torch.uint8)
+    return _like(
+        weight, FrozenShard(codes, empty_scale(scale.shape, codes.device).copy_(scale), weight.dtype)
+    )
+
+
+def _when_sharding(op: Any) -> Any:
+    """FSDP2 cuts and pads a parameter by operators that must give anyone else plain values."""
+
+    def handler(weight: FrozenWeight, *args: Any, **kwargs: Any) -> Any:
+        if not is_called_from("torch.distributed.fsdp._fully_shard._fsdp_param", "_init_sharded_param"):
+            return NotImplemented
+        return FrozenShard(weight.codes.view(torch.uint8), weight.scale, weight.dtype).serve(op, args, kwargs)
+
+    return handler
+
+
+HANDLERS.update({op: _when_sharding(op) for op in (aten.split.Tensor, aten.new_zeros.default)})

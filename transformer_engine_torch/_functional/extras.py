@@ -1,0 +1,88 @@
+"""What a sublayer's weights may bring with them: scales if they are stored in FP8, and low-rank adapters.
+
+The core takes those as one list, with a slot for each weight: the scales, then each A, each B and each mask.
+The list is empty if there is nothing, and ends after the scales if there is no adapter.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor
+from .._ops.layers import ADAPTERS_A, ADAPTERS_B, MAX_PARTS, RANK_STEP, SLOTS
+from .._weights.frozen import FrozenWeight, operands_of
+
+# For the A and then for the B: the place in the list, the shape, and whether it is wanted, of each gradient.
+Layout = list[list[tuple[int, torch.Size, bool]]]
+
+
+class Adapter(NamedTuple):
+    """It adds `scaling * linear(linear(dropout(x), a), b)` to its layer's output."""
+
+    a: Tensor
+    b: Tensor
+    scaling: float
+    dropout: float
+
+
+def unwrapped(weights: Sequence[Any], down: Any) -> tuple[list[Any], list[Any]]:
+    """What is in each slot, and its scale. Frozen weights that share a product with others read as values."""
+    are_frozen = all([type(each) is FrozenWeight for each in weights])  # noqa: C419
+    pairs = [operands_of(each) if are_frozen else (each, None) for each in weights]
+    slots: list[tuple[Any, Any]] = [*pairs, *[(None, None)] * (MAX_PARTS - len(weights)), operands_of(down)]
+    return [each[0] for each in slots], [each[1] for each in slots]
+
+
+def adapter_operands(x: Tensor, adapters: Sequence[Adapter | None]) -> tuple[list[Any], list[float]]:
+    """Given one or None for each slot: the rest of the list, with fresh masks, and each adapter's factor."""
+    tensors: list[Any] = [None] * (3 * SLOTS)
+    factors = [0.0] * SLOTS
+    for slot, adapter in enumerate(adapters):
+        if adapter is None:
+            continue
+        tensors[slot], tensors[SLOTS + slot], scaling, dropout = adapter
+        factors[slot] = scaling / (1 - dropout) if dropout < 1 else 0.0
+        if dropout > 0:
+            shape = math.prod(x.shape[:-1]), adapter.a.shape[1]
+            tensors[2 * SLOTS + slot] = x.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout)
+    return tensors, factors
+
+
+def check_adapters(x: Tensor, weights: Sequence[Any], extras: Sequence[Any]) -> list[int]:
+    """Returns te_layer's ranks."""
+    ranks = [0, 0]
+    for slot, (a, b) in enumerate(zip(extras[SLOTS : 2 * SLOTS], extras[2 * SLOTS :], strict=False)):
+        if a is None:
+            continue
+        check_tensor("an adapter's A", a, FLOATS, axes=2)
+        check_tensor("an adapter's B", b, FLOATS)
+        check_shape("an adapter's A", a, (a.shape[0], weights[slot].shape[1]))
+        check_shape("an adapter's B", b, (weights[slot].shape[0], a.shape[0]))
+        check_same_device("x", x, **{"an adapter's A": a, "an adapter's B": b})
+        ranks[slot // MAX_PARTS] += -(-int(a.shape[0]) // RANK_STEP) * RANK_STEP
+    return ranks
+
+
+def adapter_layout(extras: Sequence[Any]) -> Layout:
+    if len(extras) <= SLOTS:
+        return []
+    places = [range(kind * SLOTS, (kind + 1) * SLOTS) for kind in (1, 2)]
+    return [
+        [(i, extras[i].shape, extras[i].requires_grad) for i in each if extras[i] is not None]
+        for each in places
+    ]
+
+
+def extras_gradients(layout: Layout, results: Sequence[Any]) -> list[Tensor | None]:
+    """For a list with adapters. Their gradients share the memory of the core's two vectors."""
+    gradients: list[Tensor | None] = [None] * (4 * SLOTS)
+    for vector, members in zip((results[ADAPTERS_A], results[ADAPTERS_B]), layout, strict=True):
+        if vector is None:
+            continue
+        pieces = vector.unsafe_split_with_sizes([shape[0] * shape[1] for _, shape, _ in members])
+        for piece, (place, shape, is_wanted) in zip(pieces, members, strict=True):
+            gradients[place] = piece.view(shape) if is_wanted else None
+    return gradients

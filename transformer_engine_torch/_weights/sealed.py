@@ -1,0 +1,96 @@
+"""Tensors whose values can be read, but not changed: a write would reach only a dequantized copy."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._base.subclass_internals import NO_TORCH_FUNCTION, new_wrapper, tree_map_only, written_arguments
+
+Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+
+
+def refuse(action: str) -> NoReturn:
+    raise RuntimeError(
+        f"{action} is not possible for a weight that is stored in FP8; te.revert(model) gives back plain "
+        "weights"
+    )
+
+
+class Sealed(Tensor):
+    """An operator gets `read()` in its place, unless the subclass `serve`s that operator itself."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    def read(self) -> Tensor:
+        raise NotImplementedError
+
+    def serve(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """For an operator whose first argument it is. NotImplemented leaves it to the general rules."""
+        return NotImplemented
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, op: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        result = op.decompose(*args, **kwargs)  # Under inference mode, composite operators arrive whole.
+        if result is NotImplemented and args and isinstance(args[0], Sealed):
+            result = args[0].serve(op, args[1:], kwargs)
+        return _run_on_values(op, args, kwargs) if result is NotImplemented else result
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.read().numpy(force=force)
+        values.flags.writeable = False
+        return values
+
+
+class ReadOnlyView(Sealed):
+    """A view of a weight's dequantized values."""
+
+    inner: Tensor
+
+    def __new__(cls, inner: Tensor) -> "ReadOnlyView":
+        view = new_wrapper(cls, inner, inner.dtype)
+        view.inner = inner
+        return view
+
+    def read(self) -> Tensor:
+        return self.inner
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.inner.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.inner.clone()
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], *unused: Any) -> "ReadOnlyView":
+        return ReadOnlyView(tensors["inner"])
+
+
+def _run_on_values(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if op.namespace == "c10d":
+        _check_collective(op, args[0])
+    if any(isinstance(each, Sealed) for each in written_arguments(op, args, kwargs)):
+        refuse(f"{op}, which writes in place,")
+    args, kwargs = tree_map_only(Sealed, lambda each: each.read(), (args, kwargs))
+    result = op(*args, **kwargs)
+    return tree_map_only(Tensor, ReadOnlyView, result) if op.is_view else result
+
+
+def _check_collective(op: Any, written: Any) -> None:
+    """Their schemas do not say that they write. DDP broadcasts a flat view, and then copies that back."""
+    allowed = ReadOnlyView if op is torch.ops.c10d.broadcast_.default else ()
+    for each in written if isinstance(written, list) else [written]:
+        if isinstance(each, Sealed) and not isinstance(each, allowed):
+            refuse(f"{op}, which writes in place,")
