@@ -1,7 +1,7 @@
 """Converting a model in place, and undoing that; docs/convert.md describes both."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -13,7 +13,9 @@ from .blocks.fusions import possible_fusions
 from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, size_reason, widths_of
 from .huggingface.conventions import output_heads
 from .norms import norms_beside
+from .rollback import all_or_nothing
 from .rule import FusionRule
+from .skipping import skipped_modules
 from .table import LOSSES, NORMS, PARENTS, RULES
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -80,6 +82,53 @@ def _scored_models(model: nn.Module, fuse_loss: bool | None) -> list[nn.Module]:
     )
 
 
+def _undo(modules: Iterable[tuple[str, nn.Module]], caller: str) -> None:
+    stuck = []
+    for name, module in modules:
+        vars(module).pop(NOTE, None)
+        stuck += [name for rule in RULES if rule.is_applied(module) and not rule.undo(module)]
+    if stuck:
+        warnings.warn(
+            f"{caller} left {stuck} in FP8, because their forward was replaced after converting; remove "
+            "that wrapper and try again",
+            stacklevel=3,
+        )
+
+
+def _reasons(
+    model: nn.Module, layers: list[Candidate], skipped: dict[int, str], choice: Filter | int, fuse: bool
+) -> dict[int, str]:
+    """By layer id, why it is left alone, or "". `choice` is `filter_fn`, or else `min_features`."""
+    kept = [each for each in layers if id(each.layer) not in skipped]
+    if callable(choice):
+        reasons = [_filtered_reason(each, choice) for each in kept]
+    else:
+        reasons = _default_reasons(model, kept, choice, fuse)
+    by_pattern = {key: f"matches skip={pattern!r}" for key, pattern in skipped.items()}
+    return by_pattern | {id(each.layer): reason for each, reason in zip(kept, reasons, strict=True)}
+
+
+def _apply(
+    model: nn.Module,
+    layers: list[Candidate],
+    reasons: dict[int, str],
+    recipe: Recipe | None,
+    fuse: bool,
+) -> None:
+    chosen = {key for key, reason in reasons.items() if not reason}
+    neighbours = _neighbours(model, layers, chosen)
+    for candidate in layers:
+        if id(candidate.layer) in chosen:
+            _convert_layer(candidate, recipe, fuse)
+        elif not candidate.converted:
+            vars(candidate.layer)[NOTE] = reasons[id(candidate.layer)]
+    for module in filter(LOSSES.is_applied, model.modules()):
+        LOSSES.undo(module)
+    for rule, module in neighbours:
+        if id(module) not in reasons:
+            rule.apply(module, fuse)
+
+
 def convert(
     model: Model,
     recipe: Recipe | None = None,
@@ -88,61 +137,56 @@ def convert(
     filter_fn: Filter | None = None,
     fuse: bool = True,
     fuse_loss: bool | None = None,
+    skip: str | Iterable[str] = (),
 ) -> Model:
     """Makes a model's `nn.Linear`, Hugging Face `Conv1D` and Hugging Face experts run in FP8, in place.
 
-    Parameters, ties, hooks and `state_dict` keys stay as they are. The output head, routers, and dense layers
-    whose smaller side is under `min_features` are skipped, unless `filter_fn(module, name)` chooses instead.
-    `fuse` runs layers that share an input as one product, and takes norms, activations, rotary embeddings and
-    residuals into the kernels. The default recipe is current scaling for dense layers and block scaling for
-    experts. `report` says what was done.
+    Parameters, ties, hooks and `state_dict` keys stay as they are. Output and task heads, routers, and dense
+    layers whose smaller side is under `min_features` are skipped, unless `filter_fn(module, name)` chooses
+    instead. So is each module whose full name matches a glob in `skip`, with all inside it; if it was
+    converted, it is reverted. `fuse` runs layers that share an input as one product, and takes norms,
+    activations, rotary embeddings and residuals into the kernels. `report` says what was done. If this
+    function raises, the model is as it was.
 
     With `fuse_loss=True`, a Hugging Face causal language model that is training and gets `labels` computes
     its loss by `linear_cross_entropy`, and returns `logits=None`. False undoes that; None leaves it as it is.
+
+    The default recipe is current scaling for dense layers and block scaling for experts. With one scale for a
+    whole tensor (`Float8CurrentScaling`, `DelayedScaling`), a token's logits depend on later tokens and on
+    the other sequences in its batch, by a few percent. Where log-probabilities are compared, as in DPO, GRPO
+    and evaluation, use `Float8RowScaling` or `Float8BlockScaling`, which have no such dependence. Convert a
+    reference model exactly as its policy, or their difference will include FP8's rounding.
     """
     check_model(model)
     resolve(recipe, DENSE_DEFAULT)
     _check_options(min_features, filter_fn, fuse, fuse_loss)
-    # Everything is decided first, so that a filter that raises leaves the model as it was.
-    scored = _scored_models(model, fuse_loss)
-    layers = candidates(model)
-    if filter_fn is None:
-        reasons = _default_reasons(model, layers, min_features, fuse)
-    else:
-        reasons = [_filtered_reason(each, filter_fn) for each in layers]
-    chosen = {id(each.layer) for each, reason in zip(layers, reasons, strict=True) if not reason}
-    neighbours = _neighbours(model, layers, chosen)
-    for candidate, reason in zip(layers, reasons, strict=True):
-        if not reason:
-            _convert_layer(candidate, recipe, fuse)
-        elif not candidate.converted:
-            vars(candidate.layer)[NOTE] = reason
-    for module in filter(LOSSES.is_applied, model.modules()):
-        LOSSES.undo(module)
-    for rule, module in neighbours:
-        rule.apply(module, fuse)
-    for module in scored:
-        LOSSES.fuse(module, DENSE_DEFAULT if isinstance(recipe, DelayedScaling) else recipe or DENSE_DEFAULT)
-    if not chosen:
-        warnings.warn(
-            f"te.convert converted nothing among {len(layers)} candidate layers; print(te.report(model)) "
-            "says why, and min_features or filter_fn changes the choice",
-            stacklevel=2,
-        )
+    skipped, unmatched = skipped_modules(model, skip)
+    scored = [each for each in _scored_models(model, fuse_loss) if id(each) not in skipped]
+    with all_or_nothing(model):  # The warnings too, which may be errors.
+        _undo([each for each in model.named_modules() if id(each[1]) in skipped], "te.convert's skip")
+        layers = candidates(model)
+        reasons = _reasons(model, layers, skipped, min_features if filter_fn is None else filter_fn, fuse)
+        _apply(model, layers, reasons, recipe, fuse)
+        for module in scored:
+            LOSSES.fuse(
+                module, DENSE_DEFAULT if isinstance(recipe, DelayedScaling) else recipe or DENSE_DEFAULT
+            )
+        if unmatched:
+            warnings.warn(
+                f"te.convert's skip has patterns that match no module's full name: {unmatched}", stacklevel=2
+            )
+        if all(reasons.values()):
+            warnings.warn(
+                f"te.convert converted nothing among {len(layers)} candidate layers; print(te.report(model)) "
+                "says why, and min_features, filter_fn or skip changes the choice",
+                stacklevel=2,
+            )
     return model
 
 
 def revert(model: Model) -> Model:
     """Undoes `convert`, in place. A layer that was built as a `te.Linear` gets its own recipe back."""
     check_model(model)
-    stuck = []
-    for name, module in model.named_modules():
-        vars(module).pop(NOTE, None)
-        stuck += [name for rule in RULES if rule.is_applied(module) and not rule.undo(module)]
-    if stuck:
-        warnings.warn(
-            f"te.revert left {stuck} in FP8, because their forward was replaced after converting; remove "
-            "that wrapper and revert again",
-            stacklevel=2,
-        )
+    with all_or_nothing(model):
+        _undo(model.named_modules(), "te.revert")
     return model
