@@ -3,8 +3,11 @@
 from . import recipe
 from ._base.extension import build_info, path_counts
 from ._base.formats import Format
+from ._base.publishing import publish as _publish
 from ._convert.class_swap import _new_converted
 from ._convert.convert import convert, revert
+from ._convert.diagnosis.diagnose import diagnose
+from ._convert.diagnosis.table import LayerDiagnosis, _DiagnosisTable
 from ._convert.huggingface.experts import _ExpertsConfig
 from ._convert.report import LayerReport, _ReportTable, report
 from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
@@ -47,6 +50,7 @@ __all__ = [
     "FormatRecipe",
     "GemmConfig",
     "GroupedLinear",
+    "LayerDiagnosis",
     "LayerReport",
     "Linear",
     "MXFP8BlockScaling",
@@ -54,6 +58,7 @@ __all__ = [
     "Quantized",
     "build_info",
     "convert",
+    "diagnose",
     "einsum",
     "gated_mlp",
     "gemm",
@@ -83,11 +88,12 @@ __all__ = [
     "support",
 ]
 
-# Classes pickle under the package's own name, so that moving a file breaks no stored model.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
-
-# Private, but named by stored models and reports, so they stay here for ever.
-for _stored in (_ExpertsConfig, _ReportTable, _new_converted):
-    _stored.__module__ = __name__
+_publish(
+    __name__,
+    *[globals()[name] for name in __all__ if isinstance(globals()[name], type)],
+    # Private, but named by stored models and reports, so they stay here for ever.
+    _DiagnosisTable,
+    _ExpertsConfig,
+    _ReportTable,
+    _new_converted,
+)

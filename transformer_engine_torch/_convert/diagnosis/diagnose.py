@@ -1,0 +1,136 @@
+"""Observing every FP8 layer of a model for one step; docs/diagnose.md describes the result."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._functional.recipes import GROUPED_DEFAULT, resolve
+from ..._layers.grouped import GroupedLinear
+from ...recipe import DelayedScaling
+from ..blocks.fusions import possible_fusions
+from ..candidates import Candidate, candidates, check_model, widths_of
+from ..rule import LayerRule
+from .backward import differentiate
+from .measures import largest
+from .observer import FORWARD, Observer, Run, observer_of
+from .preserve import preserved, restore_attributes
+from .table import LayerDiagnosis, _DiagnosisTable, badness
+
+_UNOBSERVED, _BYPASSED = "has products that could not be observed", "was called, but no FP8 product was seen"
+
+
+class _Layer(NamedTuple):
+    name: str
+    module: Any
+    rule: LayerRule | None  # None for a `GroupedLinear`, which nothing converts or fuses.
+    history: Tensor | None = None  # That of another layer, which this one uses.
+
+
+def _shared_histories(model: nn.Module, layers: list[Candidate]) -> dict[int, Tensor | None]:
+    """By layer id. Layers that run as one product use the first one's history, and have none of their own."""
+    delayed = [each for each in layers if isinstance(getattr(each.layer, "recipe", None), DelayedScaling)]
+    if not delayed:
+        return {}
+    survey, modules = possible_fusions(model, widths_of(delayed)), {id(each.layer) for each in delayed}
+    found = {}
+    for each in delayed:
+        layer: Any = each.layer
+        if id(layer) in survey.merged_widths and layer._amax_history is None:
+            first = next((part for part in survey.outcomes[id(layer)].parts if id(part) in modules), layer)
+            found[id(layer)] = first._amax_history if first.recipe == layer.recipe else None
+    return found
+
+
+def _fp8_layers(model: nn.Module) -> list[_Layer]:
+    converted = [each for each in candidates(model) if each.converted]
+    histories = _shared_histories(model, converted)
+    layers = [
+        _Layer(each.names[0], each.layer, each.rule, histories.get(id(each.layer))) for each in converted
+    ]
+    grouped = [
+        _Layer(name, each, None) for name, each in model.named_modules() if isinstance(each, GroupedLinear)
+    ]
+    return layers + grouped
+
+
+def _observe(stack: contextlib.ExitStack, layer: _Layer, run: Run) -> Observer:
+    """Until `stack` closes, the layer runs by itself, with an observer for its recipe."""
+    module, rule, attributes = layer.module, layer.rule, dict(vars(layer.module))
+    stack.callback(restore_attributes, module, attributes)
+    default = GROUPED_DEFAULT if rule is None else rule.default_recipe
+    observer = observer_of(resolve(getattr(module, "recipe", None), default), run)
+    if rule is not None:
+        rule.apply(module, observer, fuse=False)
+    vars(module).update(attributes | vars(module), recipe=observer)  # With the history that `apply` drops.
+    if layer.history is not None:
+        module._amax_history = layer.history
+    stack.enter_context(
+        module.register_forward_pre_hook(observer.pre_hook)
+    )  # No parent fuses a hooked layer.
+    return observer
+
+
+def _note(observer: Observer) -> str:
+    if observer.missed_products:
+        return _UNOBSERVED
+    if not observer.tallies[FORWARD]:
+        return _BYPASSED if observer.was_called else "was not called"
+    return "" if observer.rows else "got no tokens"
+
+
+def _diagnosis(name: str, observer: Observer) -> LayerDiagnosis:
+    """A layer with several weights has the figures of the worst."""
+    output, dx, dw = (largest(each.error for each in tallies.values()) for tallies in observer.tallies)
+    underflow = largest(each.underflow for tallies in observer.tallies for each in tallies.values())
+    return LayerDiagnosis(name, output, dx, dw, underflow or 0.0, _note(observer))
+
+
+def _check(model: nn.Module, step: object) -> None:
+    check_model(model)
+    if not callable(step):
+        raise TypeError(f"step is a {type(step).__name__}; it must be a function that returns the loss")
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} is lazy, and step would create it; run the model once, then diagnose")
+
+
+def _warn_of_gaps(table: _DiagnosisTable) -> None:
+    if not table:
+        message = "found no converted layer; call te.convert first, and te.report says what it skips"
+    elif missed := [each.name for each in table if each.note in (_UNOBSERVED, _BYPASSED)]:
+        message = f"could not measure every product of {missed}; see their notes, and te.report"
+    elif all(each.output_error is None for each in table):
+        message = "saw no layer run in FP8; step must call the model that is diagnosed"
+    else:
+        return
+    warnings.warn(f"te.diagnose {message}", stacklevel=3)
+
+
+def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> _DiagnosisTable:
+    """What FP8 costs each converted layer in `step()`, which runs the model and returns a scalar loss.
+
+    The loss is differentiated, and each of a layer's three products is compared with the exact product of the
+    same operands. The list of `LayerDiagnosis` is sorted worst first, prints as a table and has `.plot()`.
+    Parameters, `.grad`, buffers, scaling histories and the random state are as before, even if `step` raises.
+
+    The step runs eagerly and unfused, so layers that share a scale when fused are measured with their own.
+    """
+    _check(model, step)
+    layers = _fp8_layers(model)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(preserved(model))
+        run = Run()
+        observers = [_observe(stack, layer, run) for layer in layers]
+        differentiate(model, step(), run)
+    rows = [_diagnosis(layer.name, observer) for layer, observer in zip(layers, observers, strict=True)]
+    table = _DiagnosisTable(sorted(rows, key=badness, reverse=True))
+    _warn_of_gaps(table)
+    return table

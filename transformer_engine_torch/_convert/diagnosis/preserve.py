@@ -1,0 +1,86 @@
+"""Putting a model and the random generators back as they were."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.checks import PLAIN
+from ..._base.torch_internals import local_shard
+from ..._distributed.fsdp import is_fully_sharded
+from ..._distributed.tensor_parallel import is_distributed
+
+
+def restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+def _keep_random_state(stack: contextlib.ExitStack, tensors: list[Tensor]) -> None:
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    if numpy := sys.modules.get("numpy"):
+        stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+    current = {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
+    for index in current | {each.device.index for each in tensors if each.is_cuda}:
+        stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(index), index)
+
+
+def _keep_values(stack: contextlib.ExitStack, tensor: Tensor) -> None:
+    """On the host. Only what has changed is written, since a tensor may be expanded or read-only."""
+    tensor = local_shard(tensor) if is_distributed(tensor) else tensor
+    if type(tensor) not in PLAIN or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+        return
+    memory, values = tensor.data, tensor.data.to("cpu", copy=True)
+
+    def restore() -> None:
+        if tensor.device != memory.device or not tensor.is_set_to(memory):
+            tensor.data = memory
+        if not torch.equal(memory.cpu(), values):
+            memory.copy_(values)
+
+    stack.callback(restore)
+
+
+def _keep_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
+    """With the attributes beside them, which may describe them, as a cached length does a rotary table."""
+    before = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+    attributes, known = dict(vars(module)), set(dir(module))
+
+    def restore() -> None:
+        now = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+        for name in before.keys() | now.keys():
+            if name not in known:
+                delattr(module, name)
+            elif now.get(name) is not before.get(name):
+                setattr(module, name, before.get(name))
+        if before or now:
+            restore_attributes(module, attributes)
+        module.training = attributes["training"]
+
+    stack.callback(restore)
+
+
+@contextlib.contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Meanwhile the parameters have no `.grad`."""
+    sharded: list[Any] = [module for module in model.modules() if is_fully_sharded(type(module))]
+    for module in sharded:
+        module.reshard()  # Backward would free the memory of a weight that is gathered now.
+    parameters = list(model.parameters())
+    gradients = [each.grad for each in parameters if each.grad is not None]
+    tensors = [*parameters, *gradients, *model.buffers()]
+    with contextlib.ExitStack() as stack:
+        _keep_random_state(stack, tensors)
+        for parameter in parameters:
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        for tensor in tensors:
+            _keep_values(stack, tensor)
+        for module in model.modules():
+            _keep_buffers(stack, module)
+        yield
