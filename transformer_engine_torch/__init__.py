@@ -8,7 +8,10 @@ from ._convert.class_swap import _new_converted
 from ._convert.convert import convert, revert
 from ._convert.diagnosis.diagnose import diagnose
 from ._convert.diagnosis.table import LayerDiagnosis, _DiagnosisTable
+from ._convert.frozen import quantize_frozen
+from ._convert.frozen_state import _load_frozen, _save_frozen
 from ._convert.huggingface.experts import _ExpertsConfig
+from ._convert.huggingface.saving import _refuse_saving
 from ._convert.report import LayerReport, _ReportTable, report
 from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
 from ._functional.einsum import einsum, scaled_dot_general
@@ -32,6 +35,7 @@ from ._functional.routing import (
 )
 from ._layers.grouped import GroupedLinear
 from ._layers.linear import Linear
+from ._weights.frozen import _new_frozen
 from .recipe import (
     DelayedScaling,
     Float8BlockScaling,
@@ -78,6 +82,7 @@ __all__ = [
     "multi_linear",
     "path_counts",
     "quantize",
+    "quantize_frozen",
     "quantize_pair",
     "recipe",
     "report",
@@ -95,5 +100,9 @@ _publish(
     _DiagnosisTable,
     _ExpertsConfig,
     _ReportTable,
+    _load_frozen,
     _new_converted,
+    _new_frozen,
+    _refuse_saving,
+    _save_frozen,
 )

@@ -70,7 +70,9 @@ te_status sublayer_forward(const te_lender *lender, Tokens x, Tensor gain, Tenso
                              down,
                              down_bias,
                              history,
-                             down_history};
+                             down_history,
+                             {},
+                             {}};
   return te_forward_sublayer(lender, &layer, with_extras(sublayer, extras, factors), residual.rows());
 }
 
@@ -88,7 +90,9 @@ te_status sublayer_backward(const te_lender *lender, Tokens dy0, Tokens dy1, Tok
                              down,
                              {},
                              history,
-                             down_history};
+                             down_history,
+                             {},
+                             {}};
   return te_backward_sublayer(
       lender, &layer, with_extras(sublayer, extras, factors),
       {{dy0.rows(), dy1.rows(), dy2.rows()}, carried.rows(), {records, input, inner, hidden}});

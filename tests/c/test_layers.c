@@ -74,7 +74,7 @@ static void test_a_weight_that_is_fp8_already(void) {
 static void test_bad_layers_allocate_no_result(void) {
   const te_lender host = lender(true);
   const te_linear_inputs good = {integers(4, 6), plain(integers(5, 6))};
-  te_layer layers[6];
+  te_layer layers[7];
   for (int i = 0; i < LENGTH(layers); i++) layers[i] = layer_of(TE_LINEAR, per_tensor());
   layers[0].kind = TE_EXPERTS;
   layers[1].recipe.weight_gradient.b.element = TE_BF16;
@@ -82,6 +82,7 @@ static void test_bad_layers_allocate_no_result(void) {
   layers[3].dtype = TE_I32;
   layers[4].delayed = true;
   layers[5].kind = TE_GROUPED_LINEAR;
+  layers[6].ranks[0] = TE_RANK_STEP;
   for (int i = 0; i < LENGTH(layers); i++)
     CHECK(te_forward_linear(&host, &layers[i], good).code == TE_INVALID);
   for (int i = 0; i < RESULTS; i++) CHECK(results[i].dtype == TE_NONE);
@@ -119,6 +120,67 @@ static void test_projections_with_a_frozen_weight(te_cast cast) {
   check_product(results[TE_X], transposed(dy_t), transposed(weight));
   check_product(results[TE_WEIGHTS + 1], rows_of(dy_t, FROZEN, FEATURES - FROZEN), transposed(sublayer.x));
   CHECK(results[TE_WEIGHTS].dtype == TE_NONE && results[TE_WEIGHTS + 2].dtype == TE_NONE);
+  end_test();
+}
+
+/* ---- Adapters, on weights that are FP8 already ---- */
+
+/* a * b^T */
+static te_tensor product(te_tensor a, te_tensor b) {
+  const te_tensor out = new_tensor(TE_F32, 1, a.shape[1], b.shape[1]);
+  for (int64_t i = 0; i < a.shape[1] * b.shape[1]; i++) {
+    float sum = 0;
+    for (int64_t k = 0; k < a.shape[2]; k++) sum += at(a, i / b.shape[1], k) * at(b, i % b.shape[1], k);
+    ((float *)out.data)[i] = sum;
+  }
+  return out;
+}
+
+static te_quantized in_fp8(te_tensor values) {
+  const te_context context = cpu_context();
+  const int64_t *shape = values.shape;
+  const te_quantize_args args = {
+      sizeof args,
+      values,
+      {TE_TILE, TE_TILE, TE_SCALE_POW2},
+      new_tensor(TE_E4M3, 1, shape[1], shape[2]),
+      new_tensor(TE_F32, 1, te_ceil_div(shape[1], TE_TILE), te_ceil_div(shape[2], TE_TILE))};
+  CHECK_OK(te_quantize(&context, &args));
+  return (te_quantized){args.data, args.scale, args.format};
+}
+
+/* Only the second weight has an adapter, and it begins within a block. */
+static void test_an_adapter_adds_to_its_weight(bool masked) {
+  enum { FIRST = 30, SECOND = FEATURES - FIRST, RANK = 3 };
+  const te_casts casts = {pow2(TE_E4M3, 1, 128), pow2(TE_E4M3, 128, 128)};
+  const te_layer layer = {{casts, casts, casts},
+                          .kind = TE_PROJECTIONS,
+                          .dtype = TE_F32,
+                          .ranks = {TE_RANK_STEP},
+                          .gradients = {[TE_X] = TE_F32, [TE_ADAPTERS_A] = TE_F32, TE_F32}};
+  const te_tensor weight = integers(FEATURES, WIDTH);
+  const te_tensor dy_t = integers(FEATURES, TOKENS);
+  const te_quantized parts[] = {in_fp8(rows_of(weight, 0, FIRST)), in_fp8(rows_of(weight, FIRST, SECOND))};
+  const te_tensor mask =
+      masked ? new_tensor(TE_U8, 1, TOKENS, WIDTH) : (te_tensor){0}; /* Poison keeps all. */
+  const te_adapter adapter = {integers(RANK, WIDTH), integers(SECOND, RANK), mask, 1};
+  const te_sublayer sublayer = {integers(TOKENS, WIDTH), .weights = {parts[0].data, parts[1].data},
+                                .scales = {parts[0].scale, parts[1].scale}, .adapters = {[1] = adapter}};
+  const te_tensor delta = product(adapter.b, transposed(adapter.a));
+  for (int i = 0; i < SECOND * WIDTH; i++)
+    ((float *)weight.data)[FIRST * WIDTH + i] += ((float *)delta.data)[i];
+  te_sublayer_gradient_inputs back = {{transposed(dy_t)}};
+  te_lender host = lender(true);
+  CHECK_OK(te_forward_sublayer(&host, &layer, sublayer, (te_tensor){0}));
+  check_product(results[0], sublayer.x, weight);
+  take_saved(back.saved);
+  host = lender(true);
+  CHECK_OK(te_backward_sublayer(&host, &layer, sublayer, back));
+  const te_tensor dw = product(rows_of(dy_t, FIRST, SECOND), transposed(sublayer.x));
+  check_product(results[TE_X], transposed(dy_t), transposed(weight));
+  check_product(te_matrix(results[TE_ADAPTERS_A].data, TE_F32, RANK, WIDTH), transposed(adapter.b),
+                transposed(dw));
+  check_product(te_matrix(results[TE_ADAPTERS_B].data, TE_F32, SECOND, RANK), dw, adapter.a);
   end_test();
 }
 
@@ -216,6 +278,8 @@ int main(void) {
   test_projections_with_a_frozen_weight(per_tensor().forward.a);
   test_projections_with_a_frozen_weight(pow2(TE_E4M3, 7, 5));
   test_projections_with_a_frozen_weight((te_cast){TE_F32});
+  test_an_adapter_adds_to_its_weight(false);
+  test_an_adapter_adds_to_its_weight(true);
   const te_layer_kind kinds[] = {TE_GATED_MLP, TE_EXPERTS};
   for (int i = 0; i < LENGTH(kinds); i++) {
     test_giving_back_lowers_the_peak_and_changes_nothing(kinds[i], per_tensor());

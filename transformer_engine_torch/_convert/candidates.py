@@ -15,6 +15,7 @@ from .._distributed.tensor_parallel import is_distributed
 from .bypassed import bypassed_children
 from .class_swap import original_class
 from .huggingface.conventions import ADAPTER_SUFFIX, HEAD_NAME
+from .huggingface.lora import is_adapter
 from .rule import LayerRule
 from .table import LAYER_RULES
 
@@ -78,6 +79,7 @@ def _tensor_obstacle(name: str, tensor: Any) -> str:
 
 def _obstacles(candidate: Candidate) -> Iterator[str]:
     layer, rule = candidate.layer, candidate.rule
+    yield "an adapter, whose products stay in high precision" if any(map(is_adapter, candidate.names)) else ""
     yield rule.obstacle(layer)
     for parent, attribute in candidate.parents:
         if "weight" in rule.weight_names and attribute in bypassed_children(original_class(parent)):

@@ -8,9 +8,11 @@ from torch import nn
 
 from .._base.checks import check_count
 from .._functional.recipes import DENSE_DEFAULT, resolve
-from ..recipe import DelayedScaling, Recipe
+from ..recipe import DelayedScaling, Float8BlockScaling, Recipe
 from .blocks.fusions import possible_fusions
 from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, size_reason, widths_of
+from .frozen import thawing
+from .frozen_state import is_frozen
 from .huggingface.conventions import output_heads
 from .norms import norms_beside
 from .rollback import all_or_nothing
@@ -52,6 +54,8 @@ def _filtered_reason(candidate: Candidate, filter_fn: Filter) -> str:
 def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> None:
     layer, rule = candidate.layer, candidate.rule
     vars(layer).pop(NOTE, None)
+    if is_frozen(layer):
+        recipe = Float8BlockScaling()
     if recipe is not None and (unsuited := rule.recipe_obstacle(recipe)):
         recipe = DENSE_DEFAULT
         vars(layer)[NOTE] = f"current scaling in place of {unsuited}"
@@ -162,8 +166,9 @@ def convert(
     _check_options(min_features, filter_fn, fuse, fuse_loss)
     skipped, unmatched = skipped_modules(model, skip)
     scored = [each for each in _scored_models(model, fuse_loss) if id(each) not in skipped]
-    with all_or_nothing(model):  # The warnings too, which may be errors.
-        _undo([each for each in model.named_modules() if id(each[1]) in skipped], "te.convert's skip")
+    reverted = [each for each in model.named_modules() if id(each[1]) in skipped]
+    with thawing(model, reverted), all_or_nothing(model):  # The warnings too, which may be errors.
+        _undo(reverted, "te.convert's skip")
         layers = candidates(model)
         reasons = _reasons(model, layers, skipped, min_features if filter_fn is None else filter_fn, fuse)
         _apply(model, layers, reasons, recipe, fuse)
@@ -185,8 +190,8 @@ def convert(
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place. A layer that was built as a `te.Linear` gets its own recipe back."""
+    """Undoes `convert` and `quantize_frozen`, in place. A `te.Linear` gets its own recipe back."""
     check_model(model)
-    with all_or_nothing(model):
+    with thawing(model, list(model.named_modules())), all_or_nothing(model):
         _undo(model.named_modules(), "te.revert")
     return model

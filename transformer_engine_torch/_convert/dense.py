@@ -52,6 +52,9 @@ class DenseRule(LayerRule):
         state["recipe"] = recipe
         state.pop("_amax_history", None)
 
+    def set_recipe(self, layer: Any, recipe: Recipe) -> None:
+        self.apply(layer, recipe, True)
+
     def undo(self, layer: Any) -> bool:
         """A wrapper that holds on to the layer's FP8 `forward` keeps it converted."""
         state = vars(layer)

@@ -1,5 +1,6 @@
 """Storing the frozen weights of a converted model in FP8; docs/frozen.md describes it."""
 
+import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from .._distributed.tensor_parallel import is_distributed
 from .._weights.frozen import FrozenWeight, quantized
 from ..recipe import Float8BlockScaling
 from .candidates import NOTE, Candidate, candidates, check_model
-from .frozen_state import install, is_frozen
+from .frozen_state import frozen_weights, install, is_frozen, thaw
 from .huggingface.conventions import forward_slot
 from .huggingface.saving import guard_saving
 
@@ -62,6 +63,22 @@ def update_guards(model: nn.Module) -> None:
     """After any of its weights was frozen or thawed."""
     for module in model.modules():
         guard_saving(module, lambda each: any(map(is_frozen, each.modules())))
+
+
+@contextlib.contextmanager
+def thawing(model: nn.Module, modules: list[tuple[str, nn.Module]]) -> Iterator[None]:
+    """Gives these modules of the model plain weights, one at a time, once the body has succeeded."""
+    frozen = [(name, module) for name, module in modules if is_frozen(module)]
+    for name, module in frozen:
+        if any(map(is_distributed, frozen_weights(module).values())):
+            raise ValueError(
+                f"the weight of {name} is stored in FP8 and sharded, so it cannot be reverted; load the "
+                "model's state_dict into one that is not sharded, and revert that"
+            )
+    yield
+    for _, module in frozen:
+        thaw(module)
+    update_guards(model)
 
 
 def quantize_frozen(model: Model) -> Model:

@@ -9,6 +9,7 @@ from .._functional.recipes import resolve
 from ..recipe import Recipe
 from .blocks.fusions import fusion_notes
 from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, widths_of
+from .frozen_state import is_frozen
 from .huggingface.conventions import output_heads
 from .table import LOSSES, NORMS
 
@@ -68,7 +69,12 @@ def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None
         why = obstacle(candidate) or stored or "not converted"
         return LayerReport(name, False, None, "; ".join(filter(None, (why, loss_note))))
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
-    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), stored
+    said = (
+        candidate.rule.note(layer),
+        loss_note or notes.get(id(layer)),
+        stored,
+        "stored in FP8" * is_frozen(layer),
+    )
     return LayerReport(name, True, recipe, "; ".join(filter(None, said)))
 
 

@@ -57,6 +57,10 @@ class LayerRule(Rule):
     @abstractmethod
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None: ...
 
+    def set_recipe(self, layer: Any, recipe: Recipe) -> None:
+        """Of a converted layer, until it is reverted."""
+        vars(layer)["recipe"] = recipe
+
     def note(self, layer: Any) -> str:
         """How a converted layer runs, where that depends on the layer alone."""
         return ""

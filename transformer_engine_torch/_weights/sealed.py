@@ -33,11 +33,10 @@ class Sealed(Tensor):
     def __torch_dispatch__(
         cls, op: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        result = op.decompose(*args, **kwargs)  # Under inference mode, composite operators arrive whole.
-        if result is NotImplemented and args and isinstance(args[0], Sealed):
-            result = args[0].serve(op, args[1:], kwargs)
-        return _run_on_values(op, args, kwargs) if result is NotImplemented else result
+        if op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            with torch.inference_mode(False):  # A view must be the same kind of tensor as its base.
+                return _dispatch(op, args, kwargs or {})
+        return _dispatch(op, args, kwargs or {})
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -76,6 +75,13 @@ class ReadOnlyView(Sealed):
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], *unused: Any) -> "ReadOnlyView":
         return ReadOnlyView(tensors["inner"])
+
+
+def _dispatch(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    result = op.decompose(*args, **kwargs)  # Under inference mode, composite operators arrive whole.
+    if result is NotImplemented and args and isinstance(args[0], Sealed):
+        result = args[0].serve(op, args[1:], kwargs)
+    return _run_on_values(op, args, kwargs) if result is NotImplemented else result
 
 
 def _run_on_values(op: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -1,5 +1,6 @@
 """PEFT's LoRA layers: what one adds to its base layer now, where that is a plain low-rank product."""
 
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,11 @@ LORA_MODULE = "peft.tuners.lora.layer"
 Parts = tuple[nn.Module, nn.Module, nn.Module, float]  # The dropout, A, B and the scaling.
 
 _proofs: weakref.WeakKeyDictionary[Callable[..., Any], bool] = weakref.WeakKeyDictionary()
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a module's full name is that of an adapter's A or B."""
+    return re.search(r"(^|\.)lora_[AB]\.[^.]+$", name) is not None
 
 
 class _Matrix:

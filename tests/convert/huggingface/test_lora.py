@@ -1,0 +1,334 @@
+"""PEFT's LoRA inside fused blocks, on plain weights and on weights that are stored in FP8."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from common import RECIPES, assert_same_bits, relative_error
+from torch import nn
+
+import transformer_engine_torch as te
+from benchmarks.counts import autograd_nodes
+
+transformers = pytest.importorskip("transformers", minversion="5")
+peft = pytest.importorskip("peft")
+from qa import check_models  # noqa: E402
+
+EXACT, BLOCK = te.FormatRecipe(None, None, None), te.Float8BlockScaling()
+names_revert = pytest.raises(RuntimeError, match=r"te\.revert")
+
+
+def tokens(device="cpu"):
+    generator = torch.Generator().manual_seed(3)
+    return torch.randint(3, check_models.VOCABULARY, (2, 11), generator=generator).to(device)
+
+
+def base(family="llama", device="cpu"):
+    torch.manual_seed(0)
+    return check_models.small_model(family, tokens(device))
+
+
+def config_of(model, targets="all-linear", **options):
+    options = {"r": 4, "lora_alpha": 2, "init_lora_weights": False, **options}
+    return peft.LoraConfig(
+        target_modules=targets, fan_in_fan_out=model.config.model_type == "gpt2", **options
+    )
+
+
+def adapted(model, *args, **options):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, config_of(model, *args, **options))
+
+
+def convert(model, recipe=EXACT):
+    return te.convert(model, recipe, min_features=1)
+
+
+def frozen(model):
+    return te.quantize_frozen(convert(model))
+
+
+def results(model, call=None, **options):
+    """The logits, and every gradient in one vector."""
+    ids = tokens(model.device)
+    model.zero_grad()
+    output = (model if call is None else call)(input_ids=ids, labels=ids, use_cache=False, **options)
+    gradients = [each for each in model.parameters() if each.requires_grad]
+    if gradients:
+        output.loss.backward()
+    gradients = [each.grad.flatten() for each in gradients if each.grad is not None]
+    return output.logits.detach(), *([torch.cat(gradients)] if gradients else [])
+
+
+def assert_near(actual, expected, tolerance=1e-4):
+    for one, other in zip(actual, expected, strict=True):
+        assert relative_error(one, other.double()) < tolerance
+
+
+def reasons(model):
+    return [each.reason for each in te.report(model) if each.converted]
+
+
+def is_all_fused(model):
+    return all(each.startswith("fused: ") for each in reasons(model))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "phi3", "olmo2", "gpt2", "opt"])
+@pytest.mark.parametrize("converts_first", [False, True])
+def test_adapters_unfuse_nothing(device, family, converts_first):
+    original = adapted(base(family, device))
+    model = (
+        adapted(convert(base(family, device))) if converts_first else convert(adapted(base(family, device)))
+    )
+    without = [
+        each.removeprefix("fused: ").split(" ")[0] or "linear" for each in reasons(convert(base(family)))
+    ]
+    assert [each.removeprefix("fused: ").split(" ")[0] or "linear" for each in reasons(model)] == without
+    assert all("LoRA" in each for each in reasons(model)) or family == "opt"
+    assert not any(each.converted for each in te.report(model) if "lora_" in each.name)
+    assert_near(results(model), results(original))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"targets": ["q_proj", "v_proj"]},
+        {"targets": ["down_proj"]},
+        {"targets": ["up_proj", "o_proj"], "layers_to_transform": [1]},
+        {"use_rslora": True, "r": 9},
+        {"rank_pattern": {"k_proj": 1, "up_proj": 17}, "alpha_pattern": {"v_proj": 7}},
+    ],
+    ids=str,
+)
+def test_plain_variants_stay_fused(device, options):
+    model = convert(adapted(base(device=device), **options))
+    assert is_all_fused(model)
+    assert_near(results(model), results(adapted(base(device=device), **options)))
+
+
+def test_a_block_has_few_autograd_nodes():
+    states = frozen(adapted(base()))(tokens(), output_hidden_states=True, use_cache=False).hidden_states
+    assert autograd_nodes(states[2]) - autograd_nodes(states[1]) <= 45
+
+
+def test_dropout_is_fused_unbiased_and_only_for_training(device):
+    original = adapted(base(device=device), lora_dropout=0.3)
+    model = convert(copy.deepcopy(original)).train()
+    assert is_all_fused(model)
+    with torch.no_grad():
+        draws, theirs = (
+            torch.stack([each.train()(tokens(device)).logits for _ in range(40)])
+            for each in (model, original)
+        )
+    assert 0.85 < draws.std(0).mean() / theirs.std(0).mean() < 1.15
+    assert (draws.mean(0) - theirs.mean(0)).std() < 0.3 * theirs.std(0).mean()
+    assert_near(results(model.eval()), results(original.eval()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_masks(device, reentrant):
+    model = frozen(adapted(base(device=device), lora_dropout=0.3)).train()
+    torch.manual_seed(2)
+    expected = results(model)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.enable_input_require_grads()
+    torch.manual_seed(2)
+    assert_near(results(model), expected, 1e-6)
+
+
+def test_disabling_switching_scaling_and_merging_stay_fused(device):
+    original = adapted(base(device=device))
+    original.add_adapter("other", config_of(original, ["q_proj", "down_proj"], r=2))
+    model = convert(copy.deepcopy(original))
+
+    def check():
+        assert is_all_fused(model)
+        with torch.no_grad():
+            assert_near(*[[each(tokens(device)).logits] for each in (model, original)])
+
+    with model.disable_adapter(), original.disable_adapter():
+        check()
+        assert not any("LoRA" in each for each in reasons(model))
+    for change in (
+        lambda each: each.set_adapter("other"),
+        lambda each: each.model.model.layers[0].mlp.down_proj.set_scale("other", 3.0),
+        lambda each: each.merge_adapter(),
+    ):
+        change(model), change(original)
+        check()
+    with model.disable_adapter(), original.disable_adapter():  # The next call unmerges.
+        assert_near(*[[each(tokens(device)).logits] for each in (model, original)])
+
+
+def first_layer(model):
+    return model.model.model.layers[0].self_attn.q_proj
+
+
+def activate_two(model):
+    torch.manual_seed(4)
+    model.add_adapter("other", config_of(model))
+    model.base_model.set_adapter(["default", "other"])
+
+
+def doubling(module):
+    module.register_forward_hook(lambda module, args, y: 2 * y)
+
+
+UNFUSED = {
+    "DoraLinearVariant": ({"use_dora": True}, lambda model: None),
+    "with a bias": ({"lora_bias": True}, lambda model: None),
+    "several active": ({}, activate_two),
+    "q_proj is hooked": ({}, lambda model: doubling(first_layer(model))),
+    "adapter that is hooked": ({}, lambda model: doubling(first_layer(model).lora_B["default"])),
+    "dropout or scaling": ({}, lambda model: first_layer(model).lora_dropout.update({"default": nn.Tanh()})),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+@pytest.mark.parametrize("cause", UNFUSED)
+def test_anything_else_keeps_its_meaning_and_is_reported(cause):
+    options, change = UNFUSED[cause]
+    original, model = adapted(base(), **options), convert(adapted(base(), **options))
+    change(original), change(model)
+    assert reasons(model)[0].startswith("unfused: ")
+    assert cause in reasons(model)[0]
+    assert_near(results(model), results(original))
+
+
+@pytest.mark.parametrize("patched", [peft.tuners.lora.Linear, nn.Linear])
+def test_a_patched_class_is_honoured(monkeypatch, patched):
+    original, model = adapted(base()), convert(adapted(base()))
+    forward = patched.forward
+    monkeypatch.setattr(
+        patched, "forward", lambda self, x: forward(self, x) * (1.5 if len(x[0, 0]) == 4 else 1)
+    )
+    assert not is_all_fused(model)
+    assert_near(results(model), results(original))
+
+
+def test_a_batch_of_mixed_adapters():
+    original, model = adapted(base()).eval(), convert(adapted(base())).eval()
+    logits = [each(tokens(), adapter_names=["default", "__base__"]).logits for each in (model, original)]
+    assert_near(logits[:1], logits[1:])
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_every_recipe(device, recipe):
+    model = convert(adapted(base(device=device)), recipe)
+    assert is_all_fused(model)
+    for _ in range(2):
+        assert_near(results(model), results(adapted(base(device=device))), 0.3)
+
+
+def test_no_filter_converts_an_adapter():
+    model = te.convert(adapted(base()), filter_fn=lambda module, name: "lm_head" not in name)
+    assert is_all_fused(model)
+    assert all(
+        "adapter" in each.reason and not each.converted for each in te.report(model) if "lora_" in each.name
+    )
+
+
+# ---- On weights that are stored in FP8 ----
+
+
+def is_stored(model):
+    return any(each.dtype == torch.float8_e4m3fn for each in model.state_dict().values())
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_freezing_before_or_after_peft(device, family, dtype):
+    targets = ["q_proj", "o_proj"] if family in ("qwen3_moe", "gpt_oss") else "all-linear"
+    models = [base(family, device).to(dtype) for _ in range(3)]
+    before = adapted(frozen(models[0].requires_grad_(False)), targets)
+    after = frozen(adapted(models[1], targets))
+    assert all("stored in FP8" in each for each in reasons(before) + reasons(after))
+    assert all(each.startswith("fused: ") or family == "gpt_oss" for each in reasons(after))
+    assert {each.dtype for each in before.parameters() if each.requires_grad} == {torch.float32}
+    assert_same_bits(results(before), results(after))
+    assert_near(results(after), results(adapted(models[2], targets)), 0.35)
+
+
+def test_dora_reads_the_true_values():
+    model = frozen(adapted(base(), use_dora=True))
+    thawed = te.convert(te.revert(copy.deepcopy(model)), BLOCK, min_features=1, fuse=False)
+    assert_near(results(te.convert(model, min_features=1, fuse=False)), results(thawed))
+
+
+def test_weights_that_are_only_partly_frozen_are_not_joined():
+    model = base().requires_grad_(False)
+    model.model.layers[0].self_attn.k_proj.requires_grad_()
+    expected = results(model)
+    te.quantize_frozen(convert(model, BLOCK))
+    assert "only some of the weights are stored in FP8" in reasons(model)[1]
+    assert_near(results(model), expected, 0.3)
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_merging_raises_and_works_after_revert(safe_merge):
+    model = frozen(adapted(base()))
+    before = results(model)
+    with names_revert:
+        model.merge_and_unload(safe_merge=safe_merge)
+    assert_same_bits(results(model), before)
+    expected = te.revert(model)(tokens()).logits
+    assert_near([model.merge_and_unload(safe_merge=safe_merge)(tokens()).logits], [expected])
+
+
+def test_adapters_are_saved_and_loaded_unrounded(tmp_path):
+    model = frozen(adapted(base()))
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(frozen(base().requires_grad_(False)), tmp_path, is_trainable=True)
+    assert_same_bits(*[list(peft.get_peft_model_state_dict(each).values()) for each in (model, loaded)])
+    assert_same_bits(results(loaded), results(model))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies_and_generate(device, duplicate):
+    model = frozen(adapted(base(device=device))).eval()
+    twin = duplicate(model)
+    assert is_stored(twin)
+    assert_same_bits(results(twin), results(model))
+    made = twin.generate(tokens(device), max_new_tokens=3, min_new_tokens=3, do_sample=False)
+    assert torch.equal(made[:, 11], model(tokens(device)).logits[:, -1].argmax(-1))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_save_pretrained_raises_until_revert(tmp_path, whole):
+    model = convert(base().requires_grad_(False))
+    te.quantize_frozen(model if whole else model.model.layers[0])
+    with pytest.raises(RuntimeError, match=r"te\.save_fp8"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict() if whole else None)
+    assert not list(tmp_path.glob("*.safetensors"))
+    te.revert(model).save_pretrained(tmp_path)
+    assert_same_bits(
+        type(model).from_pretrained(tmp_path).eval()(tokens()).logits, model.eval()(tokens()).logits
+    )
+
+
+def test_the_trainer_learns_and_resumes(tmp_path):
+    pytest.importorskip("accelerate")
+    rows = [{"input_ids": each, "labels": each} for each in tokens()]
+
+    def train(resume):
+        model = te.quantize_frozen(te.convert(adapted(base()), min_features=1, fuse_loss=True))
+        options = {"max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 1e-2}
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], **options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        trainer.train(resume_from_checkpoint=resume)
+        return [each["loss"] for each in trainer.state.log_history if "loss" in each]
+
+    losses = train(None)
+    assert losses[-1] < losses[0] - 0.05
+    assert train(str(tmp_path / "checkpoint-3")) == pytest.approx(losses, rel=1e-3)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("family", "dropout"), [("llama", 0.0), ("llama", 0.2), ("gpt2", 0.0)])
+def test_compiled(device, family, dropout):
+    model = frozen(adapted(base(family, device), lora_dropout=dropout)).train()
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    steps = [(torch.manual_seed(2), results(model, call))[1] for call in (compiled, model)]
+    assert_near(*steps, 0.1)

@@ -1,0 +1,260 @@
+"""Layers whose weights are stored in FP8 or have low-rank adapters, against float64."""
+
+import random
+
+import pytest
+import reference
+import torch
+from common import (
+    FLOATS,
+    assert_product,
+    assert_same_bits,
+    layouts,
+    leaf,
+    paths_taken,
+    relative_error,
+    step,
+    uneven,
+)
+
+import transformer_engine_torch as te
+from transformer_engine_torch._functional.extras import Adapter
+from transformer_engine_torch._functional.norm import check_spec
+from transformer_engine_torch._functional.sublayer import NO_DOWN, Down, run_sublayer
+from transformer_engine_torch._ops.layers import GATED_MLP, MLP
+from transformer_engine_torch._weights.frozen import quantized
+
+BLOCK, EXACT = te.Float8BlockScaling(), te.FormatRecipe(None, None, None)
+
+
+def frozen(weight):
+    return quantized(weight, weight.dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(256, 384), (200, 136), (17, 9), (1, 300), (130, 1), (0, 8), (8, 0)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_frozen_weight_multiplies_as_if_it_were_quantized_now(engine_device, dtype, shape, is_transposed):
+    weight, x = uneven(shape, engine_device, dtype), leaf((3, 23, shape[1]), engine_device, dtype)
+    dy = uneven((3, 23, shape[0]), engine_device, dtype)
+    stored = frozen(weight.T.contiguous()).T if is_transposed else frozen(weight)
+    actual = step(lambda: te.linear(x, stored, recipe=BLOCK), [x], dy)
+    expected = reference.linear(x.flatten(0, 1), weight, None, dy.flatten(0, 1), "block")
+    for one, other in zip(actual, expected, strict=False):
+        assert_product(one.flatten(0, 1), other)
+
+
+@pytest.mark.parametrize("rows", [(256, 128, 128), (200, 72, 72), (128, 5), (3, 0, 130)])
+def test_frozen_weights_that_share_an_input_keep_their_own_blocks(engine_device, rows):
+    x, biases = leaf((70, 136), engine_device), [leaf((each,), engine_device) for each in rows]
+    weights = [uneven((each, 136), engine_device) for each in rows]
+    dys = [uneven((70, each), engine_device) for each in rows]
+    ys = te.multi_linear(x, list(map(frozen, weights)), biases, recipe=BLOCK)
+    dx, *dbs = torch.autograd.grad(ys, [x, *biases], dys)
+    expected = [reference.linear(x, *each, "block") for each in zip(weights, biases, dys, strict=True)]
+    assert_product(dx, sum(each[1] for each in expected))
+    for y, db, each in zip(ys, dbs, expected, strict=True):
+        assert_product(y, each[0], 4e-3 if y.is_cuda else None)  # The bias may be rounded.
+        assert_product(db, each[3])
+
+
+def test_a_frozen_weight_beside_a_plain_one_counts_as_its_values(device):
+    x, stored, plain = leaf((9, 40), device), frozen(uneven((24, 40), device)), leaf((16, 40), device)
+    assert_same_bits(te.multi_linear(x, [stored, plain]), te.multi_linear(x, [stored.clone(), plain]))
+
+
+def test_frozen_experts_give_the_same_bits(device):
+    x, probs = leaf((50, 136), device), leaf((50, 2), device)
+    index, dy = torch.randint(4, (50, 2), device=device), uneven((50, 136), device)
+    gate_up, down = uneven((3, 144, 136), device), uneven((3, 136, 72), device)
+    sizes = torch.tensor([20, 0, 25], device=device)
+
+    def results(store):
+        mixture = step(lambda: te.moe_mlp(x, index, probs, store(gate_up), store(down)), [x, probs], dy)
+        transposed = store(gate_up[:, :136].contiguous()).mT
+        return *mixture, *step(lambda: te.grouped_linear(x, transposed, sizes), [x], dy)
+
+    assert_same_bits(results(frozen), results(lambda each: each))
+
+
+@pytest.mark.cuda
+def test_usual_shapes_take_no_slow_path():
+    case = Case("gated", "cuda", torch.bfloat16, 512, 1024, 2048, [16, 16, None, 16], stored=True)
+    with paths_taken() as taken:
+        case.actual(BLOCK)
+    assert not {name for name in taken if "portable" in name or "realigned" in name or "float32" in name}
+
+
+class Case:
+    """A sublayer with a norm and a bias, and a rank or None for each of its four slots."""
+
+    def __init__(self, kind, device, dtype, tokens, width, inner, ranks, dropout=0.0, stored=False):
+        self.kind, self.stored = kind, stored
+        rows = {"projections": (inner, width, 8), "plain": (inner,), "gated": (inner, inner)}[kind]
+        shapes = [(each, width) for each in rows] + [None] * (3 - len(rows))
+        shapes.append(None if kind == "projections" else (width, inner))
+        self.weights = [each and uneven(each, device, dtype) / each[1] ** 0.5 for each in shapes]
+        self.x, self.gain = leaf((2, tokens, width), device, dtype), leaf((width,), device, dtype)
+        self.biases = [leaf((rows[0],), device, dtype), *[None] * (len(rows) - 1)]
+        self.adapters = [
+            Adapter(
+                leaf((rank, shape[1]), device),
+                leaf((shape[0], rank), device),
+                0.5 + slot,
+                dropout * (slot != 1),
+            )
+            if rank and shape
+            else None
+            for slot, (rank, shape) in enumerate(zip(ranks, shapes, strict=True))
+        ]
+        self.dy = uneven((2, tokens, sum(rows) if kind == "projections" else width), device, dtype)
+
+    def leaves(self):
+        matrices = [matrix for each in self.adapters if each for matrix in each[:2]]
+        return [
+            self.x,
+            self.gain,
+            self.biases[0],
+            *matrices,
+            *[each for each in self.weights if each is not None],
+        ]
+
+    def _step(self, function):
+        torch.manual_seed(5)
+        y = function()
+        return y, *torch.autograd.grad(
+            y, [each for each in self.leaves() if each.requires_grad], self.dy.to(y.dtype)
+        )
+
+    def forward(self, recipe):
+        weights = [frozen(each) if self.stored and each is not None else each for each in self.weights]
+        kind = {"plain": MLP, "gated": GATED_MLP}.get(self.kind)
+        down = NO_DOWN if kind is None else Down(kind, "silu", weights[3], None)
+        norm, residual = check_spec("norm", te.NormSpec(self.gain)), None if kind is None else self.x
+        first = weights[: len(self.biases)]
+        return torch.cat(
+            run_sublayer(recipe, self.x, norm, first, self.biases, residual, down, adapters=self.adapters), -1
+        )
+
+    def actual(self, recipe):
+        return self._step(lambda: self.forward(recipe))
+
+    def _product(self, slot, x, pairs):
+        y, adapter = reference.Product.apply(x, self.weights[slot].double(), pairs), self.adapters[slot]
+        if adapter is None:
+            return y
+        if adapter.dropout:
+            x = (
+                x
+                * torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - adapter.dropout)
+                / (1 - adapter.dropout)
+            )
+        return y + adapter.scaling * x @ adapter.a.double().T @ adapter.b.double().T
+
+    def expected(self, pairs=(None, None, None)):
+        def forward():
+            x = reference.norm(self.x.double(), te.NormSpec(self.gain)).flatten(0, 1)
+            ys = [self._product(slot, x, pairs) for slot in range(len(self.biases))]
+            ys[0] = ys[0] + self.biases[0]
+            if self.kind == "projections":
+                return torch.cat(ys, -1).view(self.dy.shape)
+            hidden = torch.nn.functional.silu(ys[0]) * (ys[1] if self.kind == "gated" else 1)
+            return self.x + self._product(3, hidden, pairs).view(self.dy.shape)
+
+        return self._step(forward)
+
+
+def assert_near(actual, expected, tolerance):
+    for index, (one, other) in enumerate(zip(actual, expected, strict=True)):
+        assert one.shape == other.shape
+        assert relative_error(one, other.detach().double()) <= tolerance, index
+
+
+KINDS = ["projections", "plain", "gated"]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_adapters_and_any_choice_of_gradients(device, seed):
+    rng = random.Random(seed)
+    sizes = rng.randint(1, 70), rng.choice([16, 37, 136]), rng.choice([24, 51, 256])
+    ranks = [rng.choice([None, 1, 5, 8, 16, 20]) for _ in range(4)]
+    case = Case(KINDS[seed % 3], device, torch.float32, *sizes, ranks, rng.choice([0, 0.3]))
+    for each in case.leaves():
+        each.requires_grad_(rng.random() < 0.5)
+    rng.choice(case.leaves()).requires_grad_()
+    assert_near(case.actual(EXACT), case.expected(), 1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("wanted", range(3, 9))
+def test_one_adapter_matrix_alone(device, kind, wanted):
+    case = Case(kind, device, torch.float32, 9, 40, 24, [4, 4, 4, 4], 0.2)
+    for index, each in enumerate(case.leaves()):
+        each.requires_grad_(index == wanted)
+    assert_near(case.actual(EXACT), case.expected(), 1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("under_autocast", [False, True])
+def test_float32_adapters_beside_16_bit_layers(device, kind, dtype, under_autocast):
+    case = Case(kind, device, torch.float32 if under_autocast else dtype, 33, 64, 96, [8, 16, None, 8], 0.1)
+    for adapter in filter(None, case.adapters):
+        adapter.a.data /= 8
+    with torch.autocast(device, dtype, enabled=under_autocast):
+        actual = case.actual(EXACT)
+    assert [each.dtype for each in actual[1:]] == [each.dtype for each in case.leaves() if each.requires_grad]
+    assert_near(actual, case.expected(), 3 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("inner", [128, 200])
+@pytest.mark.parametrize("dropout", [0, 0.25])
+def test_adapters_on_frozen_weights(device, kind, inner, dropout):
+    case = Case(kind, device, torch.float32, 40, 136, inner, [8, 3, 16, 8], dropout, stored=True)
+    for adapter in filter(None, case.adapters):
+        adapter.a.data /= 16
+    # What is left is the few elements that lie at the edge between two codes.
+    assert_near(
+        case.actual(BLOCK), case.expected(reference.pairs_of("block")), 0.02 if device == "cuda" else 2e-3
+    )
+
+
+@pytest.mark.parametrize("recipe", [BLOCK, te.Float8CurrentScaling()])
+def test_an_adapter_is_not_rounded_to_fp8(device, recipe):
+    case = Case("projections", device, torch.float32, 40, 136, 72, [8, 8, 8, None])
+    case.weights = [None if each is None else torch.zeros_like(each) for each in case.weights]
+    case.biases[0].data.zero_()
+    assert_near(case.actual(recipe), case.expected(), 1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_tokens_give_zero_gradients(device, kind):
+    results = Case(kind, device, torch.float32, 0, 40, 24, [4, 4, 4, 4], 0.1, stored=True).actual(BLOCK)
+    assert results[0].shape[:2] == (2, 0)
+    assert all(not each.any() for each in results)
+
+
+def test_the_layout_of_an_adapter_changes_nothing(device):
+    case = Case("gated", device, torch.bfloat16, 9, 40, 24, [8, 8, None, 8])
+    expected, adapter = case.actual(BLOCK), case.adapters[0]
+    for a, b in zip(layouts(adapter.a.detach()), layouts(adapter.b.detach()), strict=True):
+        case.adapters[0] = adapter._replace(a=a.requires_grad_(), b=b.requires_grad_())
+        assert_same_bits(case.actual(BLOCK), expected)
+
+
+def test_a_misshapen_adapter_is_named():
+    case = Case("gated", "cpu", torch.float32, 9, 40, 24, [8, 8, None, 8])
+    case.adapters[3] = case.adapters[0]
+    with pytest.raises(ValueError, match=r"adapter's A has shape \[8, 40\]; it must have shape \[8, 24\]"):
+        case.actual(BLOCK)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["projections", "gated"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled(device, kind, dynamic):
+    case = Case(kind, device, torch.float32, 20, 40, 24, [8, 3, None, 8])
+    torch.compiler.reset()
+    compiled = torch.compile(case.forward, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    assert_near(case._step(lambda: compiled(BLOCK)), case.actual(BLOCK), 1e-6)
