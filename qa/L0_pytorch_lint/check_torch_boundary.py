@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import bisect
 import codecs
+import fnmatch
 import io
 import itertools
 import mmap
@@ -17,8 +18,9 @@ import os
 import posixpath
 import re
 import struct
+import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,18 +30,33 @@ SOURCE_NAME = re.compile(
     re.IGNORECASE,
 )
 NAMESPACES = frozenset({"at", "c10", "c10d", "caffe2", "torch"})
-TORCH_HEADER = re.compile(r"(?:^|/include/)(?:torch|aten|c10|c10d|caffe2|thc)/", re.IGNORECASE)
 
 # AT_ is shared with POSIX (AT_FDCWD), ELF (AT_PAGESZ) and English (AT_END), so torch's
 # families are listed. The other prefixes are torch's alone, apart from include guards.
 TORCH_MACRO = re.compile(
-    r"""(?!\w+_(?:H|HPP|CUH)_*$)
-    (?: _?(?:(?:STABLE_|STD_|AOTI_|MAKE_)?TORCH|C10D?|THO|CAFFE2)_\w+
-      | ATEN_(?:FN2?|OP2?|CUB_\w+) | RECORD_(?:FUNCTION|USER_SCOPE)\w* | CUDA_KERNEL_ASSERT\w*
+    r"""(?!\w+_(?:H|HH|HPP|HXX|CUH|INCLUDED)_*$)
+    (?: _?(?:(?:STABLE_|STD_|AOTI_|MAKE_)?TORCH|C10D?|THO|CAFFE2|AOTI_RUNTIME)_\w+
+      | ATEN_(?:FN2?|OP2?|CUB_\w+) | CAFFE_(?:ENFORCE|THROW|(?:DECLARE_|DEFINE_)?KNOWN_TYPE)\w*
+      | RECORD_(?:FUNCTION|USER_SCOPE|TORCHSCRIPT_FUNCTION|PARAM_COMMS|KERNEL_FUNCTION_DTYPE)\w*
+      | (?:CUDA|SYCL)_KERNEL_ASSERT\w* | STD_CUDA_(?:KERNEL_LAUNCH_)?CHECK
+      | (?:(?:END_)?HANDLE|CATCH)_TH_ERRORS\w*
       | AT_(?:DISPATCH|FORALL|PRIVATE|PARALLEL|CUDA|CUDNN|BLAS|MKL|BUILD_WITH|USE|QINT|INSTANTIATE)_\w+
-      | AT_\w+_(?:ENABLED|TYPES|TYPES_\w+)
+      | AT_(?=\w+$)\w+_(?:ENABLED|TYPES|TYPES_\w+)
       | AT_(?:ASSERTM?|CHECK|ERROR|INDEX_ERROR|WARN|EXPAND|WRAP|DISALLOW_COPY_AND_ASSIGN)
     )""",
+    re.VERBOSE,
+)
+# What torch declares outside its namespaces: its Python objects, the old TH and THC
+# libraries, and compiled models. THP also means transparent huge pages (THP_SIZE, THPMode).
+TORCH_GLOBAL = re.compile(
+    r"""TH[CX]?P[A-Z]{1,2}[a-z][A-Za-z]*_\w+ | THP_(?:Py[A-Z]\w+|(?:en|de)code\w*Buffer|nativeByteOrder)
+    | (?:get)?TH[CX]?P(?: Variable | Dtype | Device | Layout | MemoryFormat | QScheme | Generator | Storage
+                        | Stream | Event | (?:Cpp)?Function | GradientEdge | (?:F|I|DType)Info | SizeType
+                        | (?:Code|Frame)?ObjectPtr | Pointer | ByteOrder )(?:[A-Z]\w*)?
+    | TH(?:C|Cuda)?(?:Byte|Char|Short|Int|Long|Half|Float|Double|Bool)?(?:Tensor|Storage)(?:_\w+)?
+    | THC(?:State|CachingAllocator|CachingHostAllocator)(?:_\w+)? | THCuda(?:Check|Malloc|Free)
+    | THCCeilDiv | THArgCheck
+    | AOTInductor[A-Z]\w+ | AOTIModel(?:ContainerRunner|PackageLoader)\w*""",
     re.VERBOSE,
 )
 # Users name their own things torch_version or torch_dtype, so the torch_ functions of
@@ -54,7 +71,7 @@ TORCH_SHIM = re.compile(
               | set_(?:current_cuda_stream|requires_grad) | string_(?:c_str|length) )
     | (?: Aten(?:Tensor|Generator|RecordFunction) | AOTI(?:ProxyExecutor|Metal\w+) | C10IValue | IValueMap
         | StableList | TorchLibrary | (?:CUDA|XPU)(?:Stream)?Guard | DeviceGuard )(?:Handle|Opaque)
-    | RAIIAtenTensorHandle | AOTITorchError | StableIValue""",
+    | RAII(?:AtenTensor|AtenRecordFunction|C10IValue)Handle | AOTI(?:Torch|Runtime)Error | StableIValue""",
     re.VERBOSE,
 )
 
@@ -64,12 +81,17 @@ class MisuseError(Exception):
 
 
 class Violation(NamedTuple):
-    """Lines and columns count from 1, in characters; line 0 stands for the whole file."""
+    """The path is `located`. Lines and columns count from 1, in characters; line 0 is the whole file."""
 
     path: Path
     line: int
     column: int
     message: str
+
+
+def located(path: Path) -> Path:
+    """Absolute, through no link to a folder. Slow in a deep tree, where the sources are so already."""
+    return path.parent.resolve() / path.name
 
 
 # ---- Reading text ----
@@ -82,6 +104,7 @@ WIDE_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 CONTINUATION = re.compile(r"\\[ \t]*\n")  # Compilers allow blanks after the backslash.
+QUOTED = {quote: re.compile(rf"{quote}(?:[^{quote}\\\n]+|\\.)*(?P<closer>{quote})?") for quote in "\"'"}
 
 
 def decode(data: bytes) -> str:
@@ -111,10 +134,20 @@ class Source:
         self.joins = list(itertools.accumulate(len(piece) for piece in pieces[:-1]))
         self.text = "".join(pieces)
         self.line_starts = sorted([0, *self.joins, *(m.end() for m in re.finditer("\n", self.text))])
+        self.unclosed_until = dict.fromkeys(QUOTED, 0)
 
     def position(self, offset: int) -> tuple[int, int]:
         line = bisect.bisect_right(self.line_starts, offset)
         return line, offset - self.line_starts[line - 1] + 1
+
+    def literal_end(self, start: int) -> int | None:
+        """Once a quote finds no partner, no later one on its line can: searching again is quadratic."""
+        quote = self.text[start]
+        if start >= self.unclosed_until[quote] and (match := QUOTED[quote].match(self.text, start)):
+            if match["closer"]:
+                return match.end()
+            self.unclosed_until[quote] = match.end()
+        return None
 
     def raw_string_end(self, start: int, closer: str) -> int:
         """A continuation is literal inside a raw string, so a closer that spans one is no closer."""
@@ -138,7 +171,7 @@ TOKEN = re.compile(
     | (?P<raw>     (?:u8|[uUL])?R"(?P<delimiter>[^\s()\\]{0,16})\( )
     | (?P<number>  \d(?:[eEpP][+-]|'\w|[\w.])* )
     | (?P<name>    [\w$]+ )
-    | (?P<literal> "(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*' | <(?!//)[\w.+-]*[/\\][\w.+/\\-]*> )
+    | (?P<literal> <(?!//)[\w.+-]*[/\\][\w.+/\\-]*> )
     | (?P<mark>    :: | -> | \S )
     )""",
     re.VERBOSE,
@@ -163,7 +196,10 @@ def tokenize(source: Source) -> Iterator[Token]:
     offset, line_is_empty, in_directive = 0, True, False
     while offset < len(source.text) and (match := TOKEN.match(source.text, offset)):
         kind, offset = str(match.lastgroup), match.end()
-        token = Token(kind, match[kind], match.start(kind))
+        start = match.start(kind)
+        if match["mark"] in QUOTED and (end := source.literal_end(start)):
+            kind, offset = "literal", end
+        token = Token(kind, source.text[start:offset], start)
         if kind == "newline":
             if in_directive:
                 yield token
@@ -174,6 +210,72 @@ def tokenize(source: Source) -> Iterator[Token]:
             in_directive = in_directive or (line_is_empty and token.text == "#")
             line_is_empty = False
             yield token
+
+
+# ---- Headers ----
+
+TORCH_FOLDER = re.compile(r"(?:torch|aten|c10|c10d|caffe2|thc)/", re.IGNORECASE)
+# Many projects have a torch/ folder. These paths are torch's under any prefix...
+DISTINCTIVE_HEADER = re.compile(
+    r"""(?:^|/)(?: (?:ATen|c10|c10d|caffe2|THC)/
+              | torch/(?:csrc|headeronly|nativert)/
+              | torch/(?:extension|library|script|custom_class|torch|all)\.h$ )""",
+    re.VERBOSE,
+)
+# ...and these, its C++ frontend, only without one.
+FRONTEND_HEADER = re.compile(
+    r"""(?:\.\./)*torch/(?: arg | autograd | cuda | data | detail | enum | expanding_array | fft | imethod
+    | jit | linalg | mps | nested | nn | optim | ordered_dict | python | serialize | sparse | special
+    | types | utils | version | xpu )(?:\.h$|/)""",
+    re.VERBOSE,
+)
+COPY_OF_TORCH = re.compile(
+    r"(?:^|/)(?:(?:pytorch|libtorch)[^/]*|site-packages|dist-packages|aten/src)(?:/include)?/"
+    + TORCH_FOLDER.pattern,
+    re.IGNORECASE,
+)
+INSTALLED_HEADER = re.compile(r"(?:^|(?:^|/)include/)" + TORCH_FOLDER.pattern, re.IGNORECASE)
+
+
+def looks_like_torch(header: str) -> bool:
+    return bool(
+        INSTALLED_HEADER.search(header) or DISTINCTIVE_HEADER.search(header) or FRONTEND_HEADER.match(header)
+    )
+
+
+class Headers:
+    """Tells torch's headers from the project's own.
+
+    Only a file that the lint reads can be the project's own, so any torch in it is still reported.
+    """
+
+    def __init__(self, root: Path, sources: Sequence[Path], facades: Sequence[Path]) -> None:
+        self.root = root.as_posix()
+        self.facades = [facade.as_posix() for facade in facades]
+        self.own = {source.as_posix() for source in sources}
+
+    def is_torch(self, includer: Path, literal: str) -> bool:
+        header = posixpath.normpath(literal[1:-1].replace("\\", "/"))
+        if any(facade.endswith("/" + header) for facade in self.facades):
+            return False  # A facade may itself live in a folder named torch/.
+        if COPY_OF_TORCH.search(header):
+            return True
+        if not looks_like_torch(header):
+            return False
+        folders = self.search_path(includer.parent.as_posix(), header, quoted=literal[0] == '"')
+        return not any(posixpath.normpath(f"{folder}/{header}") in self.own for folder in folders)
+
+    def search_path(self, folder: str, header: str, quoted: bool) -> Iterator[str]:
+        """A compiler looks beside the file first. Its -I folders are a guess, which torch's names outrank."""
+        if quoted:
+            yield folder
+        if TORCH_FOLDER.match(header) and (
+            not quoted or DISTINCTIVE_HEADER.match(header) or FRONTEND_HEADER.match(header)
+        ):
+            return
+        while len(folder) >= len(self.root):
+            yield from (folder, folder + "/include")
+            folder = folder.rpartition("/")[0]
 
 
 # ---- Source rules ----
@@ -188,18 +290,33 @@ KEYWORD = re.compile(
     re.VERBOSE,
 )
 INCLUDE_DIRECTIVES = frozenset({"include", "include_next", "import"})
+INCLUDE_TESTS = frozenset({"__has_include", "__has_include_next"})
+MACRO_DIRECTIVES = frozenset({"ifdef", "ifndef", "elifdef", "elifndef", "define", "undef", "endif"})
+# Over tokens joined by blanks. `#ifndef X`, `#define X`, `#endif` guards nothing: it sets X.
+INCLUDE_GUARD = re.compile(
+    r"""\#\ (?:ifndef|if\ !\ defined(?:\ \()?)\ (\w+)(?:\ \))?\n (?:\#\ pragma\ once\n)?
+    \#\ define\ \1(?:\ 1)?\n (?!\#\ (?:endif|el))""",
+    re.VERBOSE,
+)
+MOST_PARTS = 16  # Of a qualified name, in a message.
+
+
+def include_guards(tokens: Sequence[Token]) -> set[str]:
+    text = " ".join(token.text for token in tokens).replace(" \n", "\n").replace("\n ", "\n")
+    return set(INCLUDE_GUARD.findall(text))
 
 
 class Scanner:
     """Finds torch in one file's tokens, without preprocessing: every #if branch is checked."""
 
-    def __init__(self, source: Source, facades: Sequence[Path]) -> None:
+    def __init__(self, source: Source, is_torch_header: Callable[[str], bool]) -> None:
         self.tokens = list(tokenize(source))
-        self.facades = facades
+        self.is_torch_header = is_torch_header
+        self.guards = include_guards(self.tokens)
         self.aliases: set[str] = set()
         self.header_macros: dict[str, str] = {}
-        self.braces: list[bool] = []  # One for each open brace: does it open a named namespace?
-        self.braces_at_if: list[list[bool]] = []
+        self.depth = 0  # Open braces, from the outermost named namespace inwards.
+        self.depth_at_if: list[int] = []
 
     def token(self, i: int) -> Token:
         return self.tokens[i] if 0 <= i < len(self.tokens) else NO_TOKEN
@@ -222,21 +339,21 @@ class Scanner:
 
     def track_braces(self, i: int) -> None:
         text = self.tokens[i].text
-        if text == "{":
-            self.braces.append(self.opens_named_namespace(i))
-        elif text == "}":
-            del self.braces[-1:]
+        if text == "{" and (self.depth or self.opens_named_namespace(i)):
+            self.depth += 1
+        elif text == "}" and self.depth:
+            self.depth -= 1
         elif text == "#":
             self.track_conditional(self.token(i + 1).text)
 
     def track_conditional(self, directive: str) -> None:
         """Both branches of an #if may open the same brace; it must count once."""
         if directive in ("if", "ifdef", "ifndef"):
-            self.braces_at_if.append(self.braces.copy())
-        elif directive in ("else", "elif", "elifdef", "elifndef") and self.braces_at_if:
-            self.braces = self.braces_at_if[-1].copy()
+            self.depth_at_if.append(self.depth)
+        elif directive in ("else", "elif", "elifdef", "elifndef") and self.depth_at_if:
+            self.depth = self.depth_at_if[-1]
         elif directive == "endif":
-            del self.braces_at_if[-1:]
+            del self.depth_at_if[-1:]
 
     def opens_named_namespace(self, brace: int) -> bool:
         i = brace - 1
@@ -247,28 +364,31 @@ class Scanner:
     def check_name(self, i: int, name: str) -> str | None:
         if name in NAMESPACES or name in self.aliases:
             return self.check_namespace(i, name)
+        if name in self.guards and self.names_a_macro(i):
+            return None
         if TORCH_MACRO.fullmatch(name):
             return f"torch macro {name}"
         if TORCH_SHIM.fullmatch(name):
             return f"torch C shim symbol {name}"
-        if name in self.header_macros:
-            return self.check_header(i, self.header_macros[name])
+        if TORCH_GLOBAL.fullmatch(name):
+            return f"torch global symbol {name}"
+        if name in self.header_macros and self.is_included(i):
+            return f"torch include {self.header_macros[name]}"
         return None
 
-    def check_header(self, i: int, literal: str) -> str | None:
-        if not self.is_torch_header(literal):
-            return None
-        if self.follows(i - 1, "#", "define"):
-            self.header_macros[self.token(i - 1).text] = literal
-        included = self.token(i - 1).text in INCLUDE_DIRECTIVES or self.follows(i, "__has_include", "(")
-        return f"torch include {literal}" if included else None
+    def names_a_macro(self, i: int) -> bool:
+        """As opposed to expanding it, which nothing does to an include guard."""
+        before = self.token(i - 1).text
+        return before in MACRO_DIRECTIVES or before == "defined" or self.follows(i, "defined", "(")
 
-    def is_torch_header(self, literal: str) -> bool:
-        header = posixpath.normpath(literal[1:-1].replace("\\", "/"))
-        if not TORCH_HEADER.search(header):
-            return False
-        # A facade may itself live in a folder named torch/.
-        return not any(facade.as_posix().endswith("/" + header) for facade in self.facades)
+    def is_included(self, i: int) -> bool:
+        tested = self.follows(i, "(") and self.token(i - 2).text in INCLUDE_TESTS
+        return tested or self.token(i - 1).text in INCLUDE_DIRECTIVES
+
+    def check_header(self, i: int, literal: str) -> str | None:
+        if self.follows(i - 1, "#", "define") and self.is_torch_header(literal):
+            self.header_macros[self.token(i - 1).text] = literal
+        return f"torch include {literal}" if self.is_included(i) and self.is_torch_header(literal) else None
 
     def check_namespace(self, i: int, name: str) -> str | None:
         head = i - 1 if self.follows(i, "::") else i
@@ -281,7 +401,7 @@ class Scanner:
             self.aliases.add(self.token(head - 2).text)
             return f"{what} aliased: namespace {self.token(head - 2).text} = {self.spelling(i)}"
         if self.follows(head, "namespace"):
-            own = any(self.braces) or self.token(i + 1).text == "="
+            own = self.depth or self.token(i + 1).text == "="
             return None if own else f"{what} opened: namespace {self.spelling(i)}"
         self.note_macro_alias(head, i)
         return f"{what} used: {self.spelling(i)}" if self.token(i + 1).text == "::" else None
@@ -303,19 +423,63 @@ class Scanner:
 
     def spelling(self, i: int) -> str:
         parts = [self.tokens[i].text]
-        while self.token(i + 1).text == "::" and self.token(i + 2).kind == "name":
+        while len(parts) < MOST_PARTS and self.follows(i + 2, "::") and self.token(i + 2).kind == "name":
             i += 2
             parts.append(self.tokens[i].text)
         return "::".join(parts)
 
 
-def check_source(path: Path, facades: Sequence[Path]) -> list[Violation]:
+def check_source(path: Path, headers: Headers) -> list[Violation]:
     source = Source(read_text(path))
-    found = Scanner(source, facades).scan()
+    found = Scanner(source, lambda literal: headers.is_torch(path, literal)).scan()
     return [Violation(path, *source.position(offset), message) for offset, message in found]
 
 
+# ---- What git ignores ----
+
+# Git sets these for a hook. They would misplace the top of the work tree from any other folder.
+HOOK_VARIABLES = frozenset({"GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE"})
+
+
+def git(folder: Path, *args: str) -> subprocess.CompletedProcess[bytes]:
+    environment = {name: value for name, value in os.environ.items() if name not in HOOK_VARIABLES}
+    return subprocess.run(["git", *args], cwd=folder, env=environment, capture_output=True, check=False)
+
+
+def is_repository(folder: Path) -> bool:
+    return os.path.exists(folder / ".git")
+
+
+def ask_git(folder: Path) -> set[Path]:
+    """A folder that is itself ignored can only be ROOT. It was asked for, so all of it is read."""
+    if not is_repository(folder) and git(folder, "check-ignore", "-q", f"../{folder.name}").returncode == 0:
+        return set()
+    done = git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    if done.returncode:
+        raise OSError(os.fsdecode(done.stderr).partition("\n")[0])
+    return {folder / os.fsdecode(name) for name in done.stdout.split(b"\0") if name}
+
+
+def ignored_by_git(folder: Path) -> set[Path]:
+    """The files and folders under `folder`, short of those in submodules and nested repositories."""
+    try:
+        return ask_git(folder)
+    except OSError as error:
+        warning = f"cannot ask git what it ignores in {folder}, so ignored files are checked too"
+        print(f"torch boundary: warning: {warning}: {error}", file=sys.stderr)
+        return set()
+
+
 # ---- The tree and the allowlist ----
+
+
+def expand_glob(given: str) -> list[str]:
+    """Patterns for fnmatch, to which `**/` would mean at least one folder."""
+    glob = posixpath.normpath(given.replace("\\", "/"))
+    if glob.split("/")[0] in ("", ".", "..") or os.path.isabs(glob):
+        raise MisuseError(f"--exclude {given!r}: a glob must name paths below ROOT, relative to it")
+    first, *rest = glob.split("**/")
+    return [first + "".join(tail) for tail in itertools.product(*((part, "*/" + part) for part in rest))]
 
 
 def is_skipped(folder: Path) -> bool:
@@ -324,14 +488,24 @@ def is_skipped(folder: Path) -> bool:
     return (folder / "pyvenv.cfg").is_file() or (folder / "conda-meta").is_dir()
 
 
-def find_sources(folder: Path) -> Iterator[Path]:
+def find_sources(root: Path, excluded: Sequence[str]) -> Iterator[Path]:
     """Links to folders are not followed. An unreadable folder raises: it is not clean."""
-    for path in sorted(folder.iterdir()):
-        if path.is_dir():
-            if not path.is_symlink() and not is_skipped(path):
-                yield from find_sources(path)
-        elif SOURCE_NAME.search(path.name) and path.is_file():
-            yield path
+    ignored: set[Path] = set()
+    in_work_tree = any(map(is_repository, root.parents))
+    pending = [(root, "")]
+    while pending:
+        folder, prefix = pending.pop()
+        if is_repository(folder) or (in_work_tree and not prefix):
+            ignored |= ignored_by_git(folder)
+        for entry in list(os.scandir(folder)):
+            path, relative = folder / entry.name, prefix + entry.name
+            if path in ignored or any(fnmatch.fnmatchcase(relative, pattern) for pattern in excluded):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                if not is_skipped(path):
+                    pending.append((path, relative + "/"))
+            elif SOURCE_NAME.search(entry.name) and path.is_file():
+                yield path
 
 
 def find_facade(root: Path, given: Path) -> Path:
@@ -341,14 +515,19 @@ def find_facade(root: Path, given: Path) -> Path:
     raise MisuseError(f"--facade {given}: no such file under {root} or the working directory")
 
 
-def check_tree(root: Path, facades: Sequence[Path]) -> dict[Path, list[Violation]]:
+def is_facade(path: Path, facades: Sequence[Path]) -> bool:
+    return (path.resolve() if path.is_symlink() else path) in facades
+
+
+def check_tree(root: Path, facades: Sequence[Path], excluded: Sequence[str]) -> dict[Path, list[Violation]]:
     """Map every source but the facades to its violations, clean sources included."""
     if not root.is_dir():
         raise MisuseError(f"{root} is not a folder; ROOT is the top of the source tree")
-    sources = list(find_sources(root))
+    sources = sorted(find_sources(root, excluded))
     if not sources:
-        raise MisuseError(f"no C, C++ or CUDA sources under {root}")
-    return {path: check_source(path, facades) for path in sources if path.resolve() not in facades}
+        raise MisuseError(f"no C, C++ or CUDA sources under {root} that are not excluded or ignored")
+    headers = Headers(root, sources, facades)
+    return {path: check_source(path, headers) for path in sources if not is_facade(path, facades)}
 
 
 def allowlist_entries(allowlist: Path) -> Iterator[tuple[int, str]]:
@@ -356,6 +535,11 @@ def allowlist_entries(allowlist: Path) -> Iterator[tuple[int, str]]:
         entry = re.sub(r"(^|\s)#.*", "", text).strip()
         if entry:
             yield line, posixpath.normpath(entry.replace("\\", "/"))
+
+
+def as_file_name(entry: str) -> str:
+    """Under an ASCII locale, Python lists a name outside ASCII as its escaped bytes."""
+    return os.fsdecode(entry.encode()) if sys.getfilesystemencoding() == "ascii" else entry
 
 
 def why_stale(path: Path, results: dict[Path, list[Violation]]) -> str | None:
@@ -371,10 +555,11 @@ def check_allowlist(
     allowed: set[Path] = set()
     stale = []
     for line, entry in allowlist_entries(allowlist):
-        path = root / entry
+        path = root / as_file_name(entry)
         reason = "is listed twice" if path in allowed else why_stale(path, results)
         if reason:
-            stale.append(Violation(allowlist, line, 1, f"allowlist entry {entry} {reason}; remove it"))
+            message = f"allowlist entry {entry} {reason}; remove it"
+            stale.append(Violation(located(allowlist), line, 1, message))
         else:
             allowed.add(path)
     return allowed, stale
@@ -402,13 +587,15 @@ MANGLED_NAMESPACES = tuple(f"{len(name)}{name}" for name in NAMESPACES)
 
 
 def is_torch_symbol(symbol: str) -> bool:
-    """True for torch's members and for signatures with its types, but not for `mylib::at`."""
+    """True for torch's members and globals and for signatures with its types, but not for `mylib::at`."""
     offset = 0
     while symbol.startswith("_Z") and (part := MANGLED_PART.search(symbol, offset)):
         offset = part.end() + int(part["length"] or 0)
         if part["nested"] and symbol.startswith(MANGLED_NAMESPACES, offset):
             return True
-    return False
+        if part["length"] and TORCH_GLOBAL.fullmatch(symbol[part.end() : offset]):
+            return True
+    return bool(TORCH_GLOBAL.fullmatch(symbol))
 
 
 def section_bytes(image: mmap.mmap, offset: int, size: int) -> bytes:
@@ -442,7 +629,7 @@ def check_binary(path: Path) -> list[Violation]:
         except (struct.error, LookupError, OverflowError) as error:
             raise MisuseError(f"--binary {path}: truncated or corrupt ELF file") from error
     imported = sorted(set(filter(is_torch_symbol, symbols)))
-    return [Violation(path, 0, 0, f"imports C++ torch symbol {symbol}") for symbol in imported]
+    return [Violation(located(path), 0, 0, f"imports C++ torch symbol {symbol}") for symbol in imported]
 
 
 # ---- Output ----
@@ -453,8 +640,7 @@ GITHUB_PROPERTY_ESCAPES = {**GITHUB_MESSAGE_ESCAPES, ord(":"): "%3A", ord(","): 
 
 def display_path(path: Path, base: Path) -> str:
     """Relative to `base` for a file under it, otherwise absolute."""
-    path = path.parent.resolve() / path.name
-    return (path.relative_to(base) if path.is_relative_to(base) else path).as_posix()
+    return path.as_posix().removeprefix(base.as_posix().rstrip("/") + "/")
 
 
 def format_text(violation: Violation, root: Path) -> str:
@@ -507,6 +693,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--allowlist", metavar="FILE", type=Path, help="files excused for now, one a line, relative to ROOT")
     add(
+        "--exclude",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="files or folders to skip, relative to ROOT, where * also matches /; repeatable",
+    )
+    add(
         "--binary",
         metavar="LIB",
         type=Path,
@@ -522,7 +715,8 @@ def run(args: argparse.Namespace) -> int:
     root = args.root.resolve()
     facades = [find_facade(root, given) for given in args.facade] or [(root / DEFAULT_FACADE).resolve()]
     imports = [violation for library in args.binary for violation in check_binary(library)]
-    results = check_tree(root, facades)
+    excluded = [pattern for glob in args.exclude for pattern in expand_glob(glob)]
+    results = check_tree(root, facades, excluded)
     allowed, stale = check_allowlist(args.allowlist, root, results) if args.allowlist else (set(), [])
     uses = [violation for path, found in results.items() if path not in allowed for violation in found]
     violations = uses + stale + imports
