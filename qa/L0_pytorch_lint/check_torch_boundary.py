@@ -63,12 +63,17 @@ TORCH_GLOBAL = re.compile(
 # torch/csrc/stable/c/shim.h are listed. Extend this when a torch release adds to them.
 TORCH_SHIM = re.compile(
     r"""aoti_torch_\w+
-    | torch_(?: c10_\w+ | call_dispatcher | cuda_stream_synchronize | from_blob | library_impl
+    | torch_(?: c10_\w+ | (?:call_dispatcher|library_impl)(?:_v2)? | cuda_stream_synchronize | from_blob
               | dtype_float[48]_e\w+ | delete_(?:list|string) | new_(?:list_reserve_size|string_handle)
               | get_(?:const|mutable)_data_ptr | get_(?:num_threads|thread_idx)
-              | get_(?:cuda_stream_from_pool|current_cuda_blas_handle)
+              | get_(?:cuda_stream_from_pool|current_cuda_blas_handle(?:_v2)?)
               | list_(?:get_item|set_item|push_back|size) | parallel_for | parse_device_string
-              | set_(?:current_cuda_stream|requires_grad) | string_(?:c_str|length) )
+              | set_(?:current_cuda_stream|requires_grad) | string_(?:c_str|length)
+              | \w+_pyobject | (?:cpublas|symint|tag|transpose_type|get_cpu_capability)_\w+
+              | (?:in|de)cref_symint | (?:create|delete)_inference_mode_guard | (?:new|delete)_stable_ivalue
+              | new_generator_handle | delete_generator | generator_get_device | exception_get_what\w*
+              | has_storage | is_(?:conj|neg|inference|inference_mode_enabled|warn_always_enabled)
+              | library_(?:def_with_tags|set_python_module) | mps_set_arg_bytes | stream_native_handle )
     | (?: Aten(?:Tensor|Generator|RecordFunction) | AOTI(?:ProxyExecutor|Metal\w+) | C10IValue | IValueMap
         | StableList | TorchLibrary | (?:CUDA|XPU)(?:Stream)?Guard | DeviceGuard )(?:Handle|Opaque)
     | RAII(?:AtenTensor|AtenRecordFunction|C10IValue)Handle | AOTI(?:Torch|Runtime)Error | StableIValue""",

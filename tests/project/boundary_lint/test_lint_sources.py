@@ -2,8 +2,10 @@
 
 import re
 import time
+from pathlib import Path
 
 import pytest
+import torch
 from lint_samples import DIRTY
 
 # "@" marks where each report must point; a snippet without one is clean.
@@ -139,3 +141,13 @@ def test_time_is_linear_in_the_text(lint, piece, count):
         return time.process_time() - start
 
     assert seconds("whole", 1) < 3 * seconds("parts", 8) + 0.2
+
+
+def test_every_function_of_the_stable_c_shim_is_known(lint):
+    if torch.__version__ >= "2.17":
+        pytest.skip("the lint lists the shim up to torch 2.16")
+    folder = Path(torch.__file__).parent / "include/torch/csrc/stable/c"
+    headers = "".join(path.read_text() for path in folder.glob("*.h"))
+    names = sorted(set(re.findall(r"\b(torch_\w+)\(", headers)))
+    assert "torch_call_dispatcher" in names
+    assert [line.split()[-1] for line in lint({"a.c": "\n".join(names)}).lines] == names
