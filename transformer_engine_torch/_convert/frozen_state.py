@@ -31,6 +31,8 @@ def is_frozen(layer: nn.Module) -> bool:
 
 def install(layer: nn.Module, name: str, weight: FrozenWeight) -> None:
     setattr(layer, name, nn.Parameter(weight, requires_grad=False))
+    # torch.distributed.checkpoint wants an attribute for each key. The weight's values include their scales.
+    vars(layer)[name + SCALE_SUFFIX] = None
     if _HOOKS not in vars(layer):
         saving = layer.register_state_dict_post_hook(_save_frozen)
         vars(layer)[_HOOKS] = saving, layer.register_load_state_dict_pre_hook(_load_frozen)
@@ -40,6 +42,7 @@ def thaw(layer: nn.Module) -> None:
     """Gives a layer that is not sharded plain weights again."""
     for name, weight in frozen_weights(layer).items():
         setattr(layer, name, nn.Parameter(weight.read(), weight.requires_grad))
+        vars(layer).pop(name + SCALE_SUFFIX, None)
     for handle in vars(layer).pop(_HOOKS, ()):
         handle.remove()
 

@@ -14,7 +14,13 @@ from .tensor_parallel import is_distributed
 
 aten = torch.ops.aten
 
-_ON_BYTES = {aten.new_zeros.default, aten.empty_like.default, aten._to_copy.default, aten._pin_memory.default}
+_ON_BYTES = {
+    aten.new_zeros.default,
+    aten.new_empty.default,
+    aten.empty_like.default,
+    aten._to_copy.default,
+    aten._pin_memory.default,
+}
 
 
 class FrozenShard(Sealed):
@@ -69,8 +75,8 @@ class FrozenShard(Sealed):
     ) -> Any:
         """FSDP2 refills the same memory each time. The scale may be a copy, and loaded anew since."""
         if out is not None:
-            if out.scale.device != self.scale.device:
-                out.scale.copy_(self.scale)
+            if out.scale.data_ptr() != self.scale.data_ptr():
+                out.scale.data.copy_(self.scale)  # Autograd may have saved it, and must see no change.
             return None
         codes = gathered[0][: shape[0]].view(CODES)
         return FrozenWeight(codes, self._scale_beside(codes), dtype), ()

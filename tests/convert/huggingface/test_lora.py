@@ -328,6 +328,7 @@ def test_the_trainer_learns_and_resumes(tmp_path):
 @pytest.mark.parametrize(("family", "dropout"), [("llama", 0.0), ("llama", 0.2), ("gpt2", 0.0)])
 def test_compiled(device, family, dropout):
     model = frozen(adapted(base(family, device), lora_dropout=dropout)).train()
+    model.get_base_model().loss_type = "ForCausalLM"  # Or transformers logs, which breaks the graph.
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     steps = [(torch.manual_seed(2), results(model, call))[1] for call in (compiled, model)]
