@@ -100,6 +100,18 @@ def test_a_grouped_layer(device, recipe):
     assert figures(row) == near(expected(calls, reference.pairs_of(recipe)), device)
 
 
+class Batched(te.GroupedLinear):
+    def forward(self, x):
+        return te.einsum("etk,enk->etn", x, self.weight, recipe=self.recipe)
+
+
+def test_a_layer_of_batched_products(device):
+    layer = Batched(3, 40, 24, device=device, recipe=RECIPES["current"])
+    x, dy = spiked((150, 40), device).view(3, 50, 40), spiked((150, 24), device).view(3, 50, 24)
+    (row,) = te.diagnose(layer, lone_step(layer, x.requires_grad_(), dy))
+    assert figures(row) == near(expected(list(zip(x, layer.weight, dy, strict=True))), device)
+
+
 def test_a_layer_that_is_called_twice(device):
     layer = te.Linear(64, 48, device=device)
     xs = [make((40, 64), device).requires_grad_() for make in (uneven, spiked)]

@@ -1,7 +1,7 @@
 """A stand-in for a layer's recipe, which runs the layer's products and measures them.
 
-`run_linear` and `grouped_linear` hand their operands to a recipe's `_observe`. So an observer sees a product
-wherever its layer makes one, and needs to know no kind of layer.
+`run_linear`, `batched_linear` and `grouped_linear` hand their operands to a recipe's `_observe`. So an
+observer sees a product wherever its layer makes one, and needs to know no kind of layer.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from ..._base.checks import PLAIN
 from ..._base.formats import HIGH_PRECISION, Cast
 from ..._base.layer_checks import autocast_dtype
 from ..._functional.layer_call import refuse_double_backward
-from ..._functional.linear import grouped_linear, run_linear
+from ..._functional.linear import batched_linear, grouped_linear, run_linear
 from ..._ops.group_sizes import GroupSizes
 from ...recipe import DelayedScaling, Recipe
 from .measures import Operand, Tally
@@ -43,8 +43,9 @@ class Observer(Recipe):
         self.recipe, self.run = recipe, run
         self.rows = 0
         self.was_called = self.missed_products = False
-        # By product, and by the shape of the weight, which tells the projections of one layer apart.
-        self.tallies: list[dict[torch.Size, Tally]] = [defaultdict(Tally) for _ in PRODUCTS]
+        # By product, and by projection: a layer's are told apart by their order in a call.
+        self.tallies: list[dict[int, Tally]] = [defaultdict(Tally) for _ in PRODUCTS]
+        self.projections: Iterator[int] = itertools.repeat(0)
 
     @property
     def _casts(self) -> tuple[Cast, ...]:  # type: ignore[override]
@@ -53,17 +54,26 @@ class Observer(Recipe):
         return self.recipe._casts
 
     def pre_hook(self, layer: object, arguments: object) -> None:
-        self.was_called = True
+        self.was_called, self.projections = True, itertools.count()
 
     def _observe(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, sizes: GroupSizes | None, history: Tensor | None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        sizes: GroupSizes | None = None,
+        history: Tensor | None = None,
+        batched_dtype: torch.dtype | None = None,
     ) -> Tensor:
         wants = any(isinstance(each, Tensor) and each.requires_grad for each in (x, weight, bias))
         anchor = self.run.anchor if wants and torch.is_grad_enabled() else None
         self.run.is_anchored |= anchor is not None
         self.run.ran_without_grad |= not torch.is_grad_enabled()
         sizes = sizes.clone() if isinstance(sizes, Tensor) else sizes
-        return _Observed.apply(_Call(self, sizes, history), x, weight, bias, anchor)
+        if batched_dtype is not None:
+            sizes = [x.shape[1]] * len(x)
+        call = _Call(self, next(self.projections), sizes, history, batched_dtype)
+        return _Observed.apply(call, x, weight, bias, anchor)
 
 
 class _DelayedObserver(Observer, DelayedScaling):  # type: ignore[override]
@@ -81,12 +91,16 @@ def _matrix(tensor: Tensor) -> Tensor:
 @dataclass
 class _Call:
     observer: Observer
-    sizes: GroupSizes | None
+    projection: int
+    sizes: GroupSizes | None  # Of the groups of rows, or of the matrices in a batch.
     history: Tensor | None
+    batched_dtype: torch.dtype | None
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """As the layer does, but it writes to no history and no `main_grad`."""
         recipe = self.observer.recipe
+        if self.batched_dtype is not None:
+            return batched_linear(x, weight, recipe, self.batched_dtype)
         if self.sizes is not None:
             return grouped_linear(x, weight, self.sizes, bias, recipe=recipe)
         return run_linear(x, weight, bias, recipe, None if self.history is None else self.history.clone())
@@ -101,7 +115,7 @@ class _Call:
         """A recomputation is measured and dropped: selective checkpointing needs the same operators again."""
         observer = self.observer
         is_repeat = product == FORWARD and observer.run.is_recomputing
-        tally = Tally() if is_repeat else observer.tallies[product][weight.shape]
+        tally = Tally() if is_repeat else observer.tallies[product][self.projection]
         first, second = observer.recipe._casts[2 * product : 2 * product + 2]
         of_weight = second if type(weight) in PLAIN else HIGH_PRECISION  # It is stored in FP8 already.
         x_amax, _, dy_amax = (0.0,) * 3 if self.history is None else self.history[:, 0].tolist()
