@@ -154,6 +154,24 @@ def _generated(model: Any, ids: Tensor) -> Tensor:
     )
 
 
+def _untrue_rows(converted: nn.Module, ids: Tensor) -> list[str]:
+    """Layers listed in FP8 though only their weight is used, or as bypassed though they are called."""
+    report, model, called = te.report(converted), copy.deepcopy(converted), set()
+    for module in model.modules():
+        module.register_forward_pre_hook(lambda module, arguments: called.add(module))
+    results(model, ids)
+    called |= {each.out_proj for each in called if isinstance(each, nn.MultiheadAttention)}
+    untrue = []
+    for row in report:
+        layer = model.get_submodule(row.name)
+        is_used = any(each.grad is not None for each in layer.parameters())
+        is_claimed = row.converted and "without calling" not in row.reason
+        is_denied = not row.converted and ("without calling" in row.reason or "not in FP8" in row.reason)
+        if is_denied if layer in called else is_claimed and is_used:
+            untrue.append(row.name)
+    return untrue
+
+
 def check(model_type: str, device: str = "cpu") -> Row | None:
     """None for a type that does not build small."""
     ids = torch.randint(3, VOCABULARY, (2, 11), generator=torch.Generator().manual_seed(0)).to(device)
@@ -164,6 +182,8 @@ def check(model_type: str, device: str = "cpu") -> Row | None:
         warnings.filterwarnings("ignore", "te.convert converted nothing")
         converted = te.convert(copy.deepcopy(model), EXACT, min_features=1, fuse_loss=_has_head(model))
     report = te.report(converted)
+    if untrue := _untrue_rows(converted, ids):
+        raise AssertionError(f"the report is not true of {untrue}")
     pairs = list(zip(results(converted, ids), results(model, ids), strict=True))
     if "; fused: the loss" in str(report):
         pairs += zip(*(_trained(each, ids) for each in (converted, model)), strict=True)
@@ -189,7 +209,8 @@ def _document(rows: list[Row], unbuilt: list[str]) -> str:
         "Each model is built small and in float32, and converted with `min_features=1`, `fuse_loss=True` and",
         "FP8 switched off. Its logits, gradients, generated logits and any fused loss match the original's",
         f"to a relative error under {TOLERANCE}. A mark means that at least one layer gets that",
-        "[fusion](convert.md#fusions); `te.report` says which.",
+        "[fusion](convert.md#fusions); `te.report` says which. The report is checked against the layers",
+        "that a step really calls.",
         "",
         "| Model type | Layers converted | Merged projections | MLP or experts | Norm | Rotary | Residual "
         "| Loss |",

@@ -1,4 +1,4 @@
-"""`skip`, and that `convert` changes a model wholly or not at all."""
+"""`skip`, tied weights, and that `convert` changes a model wholly or not at all."""
 
 import copy
 import warnings
@@ -10,6 +10,8 @@ from torch import nn
 
 import transformer_engine_torch as te
 from transformer_engine_torch._convert import table
+
+LINEAR = next(rule for rule in table.RULES if rule.kind == "linear")
 
 
 class Norm(nn.Module):
@@ -80,7 +82,7 @@ def test_skip_must_hold_strings(skip):
         convert(stack(), skip=skip)
 
 
-@pytest.mark.parametrize("rule", [table.LAYER_RULES[0], table.PARENTS, table.NORMS], ids=type)
+@pytest.mark.parametrize("rule", [LINEAR, table.PARENTS, table.NORMS], ids=type)
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("converts_first", [False, True])
 def test_a_failure_midway_changes_nothing(monkeypatch, rule, error, converts_first):
@@ -106,3 +108,14 @@ def test_a_warning_that_is_an_error_changes_nothing():
         with pytest.raises(UserWarning):
             convert(model, skip="absent")
     assert state_of(model) == before
+
+
+@pytest.mark.parametrize("tie", ["parameter", "memory", "meta"])
+def test_a_layer_that_is_tied_to_an_embedding_is_skipped(tie):
+    with torch.device("meta" if tie == "meta" else "cpu"):
+        model = nn.ModuleDict(
+            {"table": nn.Embedding(8, 8), "body": nn.Linear(8, 8), "output": nn.Linear(8, 8)}
+        )
+    model.output.weight = nn.Parameter(model.table.weight.data) if tie == "memory" else model.table.weight
+    assert reasons(convert(model)) == {"body": "", "output": "tied to an embedding"}
+    assert converted_names(convert(model, filter_fn=lambda module, name: True)) == ["body", "output"]

@@ -255,6 +255,109 @@ class ChangingWeights(Siblings):
         return q + self.k(x) * self.v(x)
 
 
+def gated(self, x, factor=1):
+    return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) * factor
+
+
+class PartialMethod(Mlp):
+    forward = functools.partialmethod(gated, factor=3)
+
+
+class DispatchingFunction(Mlp):
+    forward = functools.singledispatch(gated)
+    forward.register(Mlp, functools.partial(gated, factor=2))
+
+
+class Property(Mlp):
+    @property
+    def forward(self):
+        return functools.partial(gated, self, factor=2 + self.training)
+
+
+class Descriptor:
+    def __get__(self, instance, owner):
+        return gated if instance is None else lambda x: -gated(instance, x)
+
+
+class Described(Mlp):
+    forward = Descriptor()
+
+
+class BoundInInit(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.forward = self.other
+
+    def other(self, x):
+        return -Mlp.forward(self, x)
+
+
+class OwnCall(Mlp):
+    def __call__(self, x):
+        return super().__call__(x.flip(-1)) + 1
+
+
+class OwnCallImpl(Mlp):
+    def _call_impl(self, x):
+        return self.forward(x.flip(-1)) + 1
+
+
+class OwnLookup(Mlp):
+    def __getattribute__(self, name):
+        return (
+            functools.partial(gated, self, factor=2) if name == "forward" else super().__getattribute__(name)
+        )
+
+
+class Recursive(Mlp):
+    def forward(self, x, depth=2):
+        y = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return self.forward(y, depth - 1) + type(self).forward(self, x, 0) if depth else y
+
+
+class CallingForward(Mlp):
+    def forward(self, x):
+        return self.down_proj.forward(self.act_fn(self.gate_proj.forward(x)) * self.up_proj.__call__(x))
+
+
+class SuperOfType(Mlp):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.up_proj(super(type(self), self).forward(x))))
+
+
+class SuperOfClass(Mlp):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.up_proj(super(self.__class__, self).forward(x))))
+
+
+class AskingItsType(Mlp):
+    def forward(self, x):
+        y = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+        return y if type(self) is AskingItsType else -y
+
+
+class AskingTypes(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.inner = Mlp()
+
+    def forward(self, x):
+        x = x * {Mlp: 2}.get(type(self.inner), 3)
+        return self.inner(x) + (self.up_proj(x) if self.up_proj.__class__ == nn.Linear else 0)
+
+
+def nested(cls):
+    """Inside a parent that is rewritten too."""
+    return nn.Sequential(nn.LayerNorm(WIDTH), cls(), nn.Linear(WIDTH, WIDTH))
+
+
+WAYS_OF_CALLING = [
+    *(PartialMethod, DispatchingFunction, Property, Described, BoundInInit, OwnCall, OwnCallImpl, OwnLookup),
+    *(Recursive, CallingForward, SuperOfType, SuperOfClass, AskingItsType, AskingTypes),
+]
+WAYS_OF_CALLING += [functools.partial(nested, each) for each in (Dispatching, *WAYS_OF_CALLING)]
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()
@@ -337,7 +440,8 @@ def pair(make, device="cpu", recipe=EXACT):
 
 
 def reasons(model):
-    return [each.reason for each in te.report(model)]
+    notes = [each.reason.split("; ") for each in te.report(model)]
+    return ["; ".join(note for note in each if "recipe has no formats" not in note) for each in notes]
 
 
 def layer_nodes(model, device="cpu"):
@@ -409,6 +513,7 @@ def test_mlps_fuse(device, make):
         *(ChangedTwice, ChangedThroughAnAlias, Remembering, HiddenUsedTwice, UnusedInPlace, SetInOneBranch),
         *(Captured, WithoutGradient, Inheriting, LookingAtLocals, Dispatching),
         *(Scaled, JoinedUpFirst, Overlapping, CutAndWhole, CutAlongTokens),
+        *WAYS_OF_CALLING,
         *(Siblings, Interrupted, ChangingWeights, Parallel, AddingInPlace, Broadcasting, NormChanged),
         *(functools.partial(Mlp, act) for act in (nn.Tanh(), nn.ReLU6(), nn.LeakyReLU(1e-6), nn.Softmax(-1))),
         functools.partial(without_source, Branching),
@@ -421,6 +526,47 @@ def test_other_code_keeps_its_meaning(device, make, training):
     torch.testing.assert_close(model(x.clone()), original(x.clone()), rtol=1e-3, atol=1e-3)
     if make not in (ChangedThroughAnAlias, Interrupted, NormChanged):  # These change what backward reads.
         assert_matches(model, original, device)
+
+
+def test_a_parent_whose_exact_class_matters_says_so():
+    assert reasons(convert(AskingItsType()))[0].endswith("exact class used by the forward of AskingItsType")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "x.data.mul_(3)",
+        "x.data *= 3",
+        "x.data = x.data * 3",
+        "x.data[0] = 1",
+        "x *= 3",
+        "x += x",
+        "_ = x.numpy().fill(2)",
+        "torch.mul(x, 3, out=x)",
+        "torch.add(x, x, out=x)",
+        "functional.relu(x, inplace=True)",
+        "self.relu(x)",
+        "self.triple(x)",
+        "[each.mul_(3) for each in (x.data,)]",
+        "assert x.data.mul_(3) is not None",
+    ],
+)
+@pytest.mark.parametrize("source", ["x", "self.norm(x)"])
+def test_a_change_in_place_between_two_layers_is_seen(tmp_path, change, source):
+    path, namespace = tmp_path / "changing.py", dict(globals())
+    path.write_text(
+        "class Changing(Siblings):\n"
+        "    def triple(self, x): x.data.mul_(3)\n"
+        f"    def forward(self, x):\n        x = {source}\n        q = self.q(x)\n        {change}\n"
+        "        return q + self.k(x) * self.v(x)\n"
+    )
+    exec(compile(path.read_text(), str(path), "exec"), namespace)
+    original, x = namespace["Changing"](), torch.randn(5, WIDTH)
+    original.relu, original.norm = nn.ReLU(inplace=True), nn.LayerNorm(WIDTH)
+    model = convert(copy.deepcopy(original))
+    assert type(model) is not type(original)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x.clone()), original(x.clone()), rtol=1e-3, atol=1e-3)
 
 
 def test_a_block_of_ones_own_is_three_nodes(device):
@@ -475,7 +621,8 @@ class ReadsTerms(Mlp):
 @pytest.mark.parametrize("cls", [ReadsInputs, ReadsTerms])
 def test_a_layer_with_nothing_to_fuse_with_has_no_note(cls):
     model = convert(cls())
-    assert [(layer.converted, layer.reason) for layer in te.report(model)] == [(True, "")] * 3
+    assert [layer.converted for layer in te.report(model)] == [True] * 3
+    assert reasons(model) == [""] * 3
     assert type(model) is cls
 
 

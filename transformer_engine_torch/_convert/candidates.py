@@ -12,11 +12,12 @@ from torch.nn.utils import parametrize
 from .._base.checks import FLOATS, PLAIN
 from .._base.torch_internals import FakeTensor, local_shard
 from .._distributed.tensor_parallel import is_distributed
-from .bypassed import bypassed_children
-from .class_swap import original_class
-from .huggingface.conventions import ADAPTER_SUFFIX, HEAD_NAME
-from .rule import LayerRule
+from .._layers.detours import is_foreign
+from .class_swap import PINNED_BY, subclass_obstacle
+from .huggingface.conventions import ADAPTER_SUFFIX, HEAD_NAME, output_heads, task_heads
+from .rule import HEIGHT, LayerRule
 from .table import LAYER_RULES
+from .usage.bypassed import Callers
 
 NOTE = "_te_note"  # The attribute in which `convert` leaves `report` what the layer itself does not show.
 
@@ -26,12 +27,18 @@ _WRAPPER_SUFFIX = re.compile(rf"({ADAPTER_SUFFIX}|\._orig_mod|\._(checkpoint|fsd
 
 @dataclass
 class Candidate:
-    """A layer that is registered in several places has several names and parents."""
+    """A layer that is registered in several places has several names, and ancestors for each."""
 
     layer: nn.Module
     rule: LayerRule
+    callers: Callers
     names: list[str] = field(default_factory=list)
-    parents: list[tuple[nn.Module, str]] = field(default_factory=list)
+    ancestors: list[list[nn.Module]] = field(default_factory=list)
+
+    @property
+    def listed(self) -> nn.Module:
+        """The module that has these names."""
+        return self.layer.get_submodule(self.rule.listed_as)
 
     @property
     def converted(self) -> bool:
@@ -43,26 +50,31 @@ def check_model(model: object) -> None:
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
 
 
-def candidates(model: nn.Module) -> list[Candidate]:
-    modules = dict(model.named_modules(remove_duplicate=False))
+def candidates(model: nn.Module, callers: Callers | None = None) -> list[Candidate]:
+    modules, callers = dict(model.named_modules(remove_duplicate=False)), callers or Callers()
     found: dict[int, Candidate] = {}
+    stand_ins: set[int] = set()
     for name, module in modules.items():
-        if rule := next((each for each in LAYER_RULES if each.matches(module)), None):
-            candidate = found.setdefault(id(module), Candidate(module, rule))
-            candidate.names.append(name)
-            path, _, attribute = name.rpartition(".")
-            if name:
-                candidate.parents.append((modules[path], attribute))
+        if id(module) not in stand_ins and (
+            rule := next((e for e in LAYER_RULES if e.matches(module)), None)
+        ):
+            candidate = found.setdefault(id(module), Candidate(module, rule, callers))
+            path = name.split(".") if name else []
+            candidate.names.append(".".join(filter(None, (name, rule.listed_as))))
+            candidate.ancestors.append([modules[".".join(path[:end])] for end in range(len(path))])
+            stand_ins.update(map(id, candidate.listed.modules() if rule.listed_as else ()))
     return list(found.values())
 
 
-def _stored_tensors(layer: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def _stored_tensors(layer: nn.Module, names: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     """Evaluates no parametrization, since some of them update their state."""
     for name in names:
-        if parametrize.is_parametrized(layer, name):
-            yield from ((name, each) for each in layer.parametrizations[name].parameters(recurse=False))
-        elif getattr(layer, name, None) is not None:
-            yield name, getattr(layer, name)
+        path, _, last = name.rpartition(".")
+        owner: Any = layer.get_submodule(path)
+        if parametrize.is_parametrized(owner, last):
+            yield from ((name, each) for each in owner.parametrizations[last].parameters(recurse=False))
+        elif isinstance(tensor := getattr(owner, last, None), torch.Tensor):
+            yield name, tensor
 
 
 def _tensor_obstacle(name: str, tensor: Any) -> str:
@@ -76,15 +88,25 @@ def _tensor_obstacle(name: str, tensor: Any) -> str:
     return "" if tensor.layout == torch.strided else f"{name} is sparse"
 
 
+def _bypass(candidate: Candidate) -> str:
+    layer, height = candidate.layer, vars(candidate.layer).get(HEIGHT, 0)
+    callers, places = candidate.callers, candidate.ancestors
+    bypasses = [callers.bypass(layer, each, height if len(places) == 1 else 0) for each in places]
+    is_called = any(
+        callers.height(layer, each) and not why for each, why in zip(places, bypasses, strict=True)
+    )
+    return "" if is_called else next(filter(None, bypasses), "")
+
+
 def _obstacles(candidate: Candidate) -> Iterator[str]:
     layer, rule = candidate.layer, candidate.rule
     yield rule.obstacle(layer)
-    for parent, attribute in candidate.parents:
-        if "weight" in rule.weight_names and attribute in bypassed_children(original_class(parent)):
-            yield f"{type(parent).__name__} uses its weight without calling it"
+    yield _bypass(candidate)
+    if PINNED_BY in vars(layer):
+        yield f"it {subclass_obstacle(layer)}"
     for name, tensor in _stored_tensors(layer, rule.weight_names):
         yield _tensor_obstacle(name, tensor)
-    if hasattr(layer, "recipe"):
+    if hasattr(layer, "recipe") and HEIGHT not in vars(layer):
         yield "it has its own attribute `recipe`"
 
 
@@ -93,19 +115,52 @@ def obstacle(candidate: Candidate) -> str:
     return "" if candidate.converted else next(filter(None, _obstacles(candidate)), "")
 
 
-def role_of(candidate: Candidate, heads: set[int]) -> str:
-    """The part in the model for which the default rules skip a layer, or ""."""
-    if candidate.rule.sides(candidate.layer) is None:
-        return ""
-    names = {_WRAPPER_SUFFIX.sub("", name).rpartition(".")[2] for name in candidate.names}
-    if id(candidate.layer) in heads or HEAD_NAME in names:
-        return "output head"
-    return "router" if names & {"router", "gate"} else ""
+def _lapses(candidate: Candidate) -> Iterator[str]:
+    layer, rule = candidate.layer, candidate.rule
+    if not any(rule.is_fp8_forward(layer, each) for each in candidate.callers.uses(layer).functions):
+        yield "its forward was replaced" if "forward" in vars(layer) else "its class is patched or replaced"
+    yield rule.lapse(layer)
+    for name, tensor in _stored_tensors(layer, rule.weight_names):
+        if is_foreign(tensor):
+            yield f"{name} is a {type(tensor).__name__}, not a plain tensor"
+    yield _bypass(candidate)
+
+
+def lapse(candidate: Candidate) -> str:
+    """Why a converted layer does not run in FP8 now, or ""."""
+    return next(filter(None, _lapses(candidate)), "")
+
+
+def _memory_of(weight: Any) -> object:
+    """Equal for tied weights, be they one parameter or two over the same memory."""
+    has_address = type(weight) in PLAIN and weight.layout == torch.strided and weight.data_ptr()
+    return (weight.device, weight.data_ptr()) if has_address else id(weight)
+
+
+def roles(model: nn.Module, layers: list[Candidate]) -> dict[int, str]:
+    """By layer id, the part in the model for which the default rules skip it, or ""."""
+    heads, tasks = output_heads(model), task_heads(model)
+    tables = [each for each in model.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag))]
+    embeddings = {_memory_of(weight) for each in tables for weight in each.parameters()}
+
+    def role_of(candidate: Candidate) -> str:
+        layer = candidate.layer
+        if candidate.rule.sides(layer) is None:
+            return ""
+        names = {_WRAPPER_SUFFIX.sub("", name).rpartition(".")[2] for name in candidate.names}
+        if id(layer) in heads or HEAD_NAME in names:
+            return "output head"
+        if any(_memory_of(weight) in embeddings for _, weight in _stored_tensors(layer, ("weight",))):
+            return "tied to an embedding"
+        return "task head" if id(layer) in tasks else "router" if names & {"router", "gate"} else ""
+
+    return {id(each.layer): role_of(each) for each in layers}
 
 
 def widths_of(layers: Iterable[Candidate]) -> dict[int, int]:
-    """By id, how many outputs each dense one has."""
-    return {id(each.layer): sides[1] for each in layers if (sides := each.rule.sides(each.layer))}
+    """By id, how many outputs each has that is called on one tensor, as a dense layer is."""
+    dense = [each for each in layers if not each.rule.listed_as]
+    return {id(each.layer): sides[1] for each in dense if (sides := each.rule.sides(each.layer))}
 
 
 def size_reason(candidate: Candidate, merged_widths: dict[int, int], min_features: int) -> str:

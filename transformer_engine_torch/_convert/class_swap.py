@@ -5,6 +5,7 @@ replaced is the one inside theirs.
 """
 
 import abc
+import contextlib
 import copyreg
 import inspect
 from collections.abc import Callable
@@ -20,7 +21,10 @@ from .huggingface.conventions import WRAPPED_FORWARD, forward_slot, wraps_subcla
 Subclass = tuple[tuple[type, ...], dict[str, Any]]  # Its bases and its attributes.
 BUILDERS: dict[str, Callable[[Any], Subclass]] = {}  # By kind, from the table of rules.
 
-_CLASS_HOOKS = ("__init_subclass__", "__reduce__", "__reduce_ex__")
+# On a module whose exact class matters to a `forward`, as `convert` last found: the name of that one's class.
+PINNED_BY = "_te_pinned_by"
+
+_CLASS_HOOKS = ("__init_subclass__", "__reduce__", "__reduce_ex__", "__getattribute__")
 
 
 def _is_wrapper(cls: type) -> bool:
@@ -61,6 +65,15 @@ def written_forward(cls: Any) -> Any:
             forward = vars(base)["forward"]
             return written_forward(base._te_original) if forward is vars(base).get("_te_forward") else forward
     return None
+
+
+def captured(function: Any) -> dict[str, Any]:
+    """What a function's closure holds, by name."""
+    values = {}
+    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with contextlib.suppress(ValueError):  # An empty cell.
+            values[function.__code__.co_freevars[index]] = cell.cell_contents
+    return values
 
 
 def _subclasses(cls: type) -> list[type]:
@@ -105,7 +118,7 @@ def set_class(module: nn.Module, cls: type) -> None:
 
 
 def can_derive(cls: type) -> bool:
-    """False if making a subclass would run the class's own code, or if it pickles in its own way."""
+    """False if a subclass would run the class's own code, or it pickles or finds methods in its own way."""
     bases = [
         base for base in cls.__mro__ if base not in (object, Generic) and not wraps_subclasses_only(base)
     ]
@@ -116,6 +129,8 @@ def can_derive(cls: type) -> bool:
 def subclass_obstacle(module: nn.Module) -> str:
     if not follows_class(module):
         return "has its forward replaced"
+    if PINNED_BY in vars(module):
+        return f"has its exact class used by the forward of {vars(module)[PINNED_BY]}"
     return "" if can_derive(original_class(module)) else "cannot be subclassed safely"
 
 

@@ -10,13 +10,23 @@ from .._base.checks import check_count
 from .._functional.recipes import DENSE_DEFAULT, resolve
 from ..recipe import DelayedScaling, Recipe
 from .blocks.fusions import possible_fusions
-from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, size_reason, widths_of
-from .huggingface.conventions import output_heads
+from .candidates import (
+    NOTE,
+    Candidate,
+    candidates,
+    check_model,
+    obstacle,
+    roles,
+    size_reason,
+    widths_of,
+)
+from .class_swap import PINNED_BY
 from .norms import norms_beside
 from .rollback import all_or_nothing
-from .rule import FusionRule
+from .rule import HEIGHT, FusionRule
 from .skipping import skipped_modules
 from .table import LOSSES, NORMS, PARENTS, RULES
+from .usage.bypassed import Callers
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -33,8 +43,8 @@ def _check_options(min_features: object, filter_fn: object, fuse: object, fuse_l
 
 
 def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: int, fuse: bool) -> list[str]:
-    heads = output_heads(model)
-    reasons = ["" if each.converted else obstacle(each) or role_of(each, heads) for each in layers]
+    parts = roles(model, layers)
+    reasons = ["" if each.converted else obstacle(each) or parts[id(each.layer)] for each in layers]
     eligible = [each for each, reason in zip(layers, reasons, strict=True) if not reason]
     merged = possible_fusions(model, widths_of(eligible)).merged_widths if fuse else {}
     return [
@@ -46,7 +56,9 @@ def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: in
 def _filtered_reason(candidate: Candidate, filter_fn: Filter) -> str:
     if reason := obstacle(candidate):
         return reason
-    return "" if all(filter_fn(candidate.layer, name) for name in candidate.names) else "refused by filter_fn"
+    return (
+        "" if all(filter_fn(candidate.listed, name) for name in candidate.names) else "refused by filter_fn"
+    )
 
 
 def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> None:
@@ -55,6 +67,7 @@ def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> N
     if recipe is not None and (unsuited := rule.recipe_obstacle(recipe)):
         recipe = DENSE_DEFAULT
         vars(layer)[NOTE] = f"current scaling in place of {unsuited}"
+    vars(layer).setdefault(HEIGHT, candidate.callers.height(layer, candidate.ancestors[0]))
     rule.apply(layer, resolve(recipe, rule.default_recipe), fuse)
 
 
@@ -85,14 +98,28 @@ def _scored_models(model: nn.Module, fuse_loss: bool | None) -> list[nn.Module]:
 def _undo(modules: Iterable[tuple[str, nn.Module]], caller: str) -> None:
     stuck = []
     for name, module in modules:
-        vars(module).pop(NOTE, None)
-        stuck += [name for rule in RULES if rule.is_applied(module) and not rule.undo(module)]
+        state = vars(module)
+        state.pop(NOTE, None)
+        state.pop(PINNED_BY, None)
+        if not all(rule.undo(module) for rule in RULES if rule.is_applied(module)):
+            stuck.append(name)
+        elif state.pop(HEIGHT, None) is not None and not any(rule.is_applied(module) for rule in RULES):
+            for leftover in ("recipe", "_te_own_recipe", "_amax_history"):  # If its class was replaced.
+                state.pop(leftover, None)
     if stuck:
         warnings.warn(
             f"{caller} left {stuck} in FP8, because their forward was replaced after converting; remove "
             "that wrapper and try again",
             stacklevel=3,
         )
+
+
+def _pin_classes(model: nn.Module, callers: Callers) -> None:
+    users = callers.classified(model)
+    for module in model.modules():
+        vars(module).pop(PINNED_BY, None)
+        if id(module) in users:
+            vars(module)[PINNED_BY] = users[id(module)]
 
 
 def _reasons(
@@ -139,7 +166,7 @@ def convert(
     fuse_loss: bool | None = None,
     skip: str | Iterable[str] = (),
 ) -> Model:
-    """Makes a model's `nn.Linear`, Hugging Face `Conv1D` and Hugging Face experts run in FP8, in place.
+    """Makes a model's linear layers, `nn.MultiheadAttention` and Hugging Face experts run in FP8, in place.
 
     Parameters, ties, hooks and `state_dict` keys stay as they are. Output and task heads, routers, and dense
     layers whose smaller side is under `min_features` are skipped, unless `filter_fn(module, name)` chooses
@@ -160,11 +187,13 @@ def convert(
     check_model(model)
     resolve(recipe, DENSE_DEFAULT)
     _check_options(min_features, filter_fn, fuse, fuse_loss)
-    skipped, unmatched = skipped_modules(model, skip)
+    skipped, unmatched = skipped_modules(model, skip, candidates(model))
     scored = [each for each in _scored_models(model, fuse_loss) if id(each) not in skipped]
     with all_or_nothing(model):  # The warnings too, which may be errors.
         _undo([each for each in model.named_modules() if id(each[1]) in skipped], "te.convert's skip")
-        layers = candidates(model)
+        callers = Callers()
+        _pin_classes(model, callers)
+        layers = candidates(model, callers)
         reasons = _reasons(model, layers, skipped, min_features if filter_fn is None else filter_fn, fuse)
         _apply(model, layers, reasons, recipe, fuse)
         for module in scored:

@@ -1,12 +1,13 @@
 """Converting a dense layer and back, by changing its class: `nn.Linear` and its subclasses."""
 
 from abc import abstractmethod
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
 from .._functional.recipes import DENSE_DEFAULT
-from .._layers.linear import Linear
+from .._layers.linear import STOCK_FORWARD, Linear, follows_patch
 from ..recipe import Recipe
 from .class_swap import (
     Subclass,
@@ -17,6 +18,7 @@ from .class_swap import (
     own_class,
     set_class,
 )
+from .huggingface.conventions import is_defined_as
 from .rule import LayerRule
 
 # Present on each layer that `convert` changed: the recipe that it was built with, or None if it had none.
@@ -34,10 +36,23 @@ class DenseRule(LayerRule):
     def matches(self, module: nn.Module) -> bool:
         return isinstance(module, self.base())
 
+    def forward_obstacle(self, cls: Any) -> str:
+        base = self.base()
+        if cls.forward is not base.forward:
+            return f"{cls.__name__} has its own forward"
+        return (
+            ""
+            if is_defined_as(base.forward, base.__module__, "forward")
+            else f"{base.__name__}.forward is patched"
+        )
+
+    def lapse(self, layer: Any) -> str:
+        return f"{layer._te_replaces[0].__name__}.forward is patched" if follows_patch(layer) else ""
+
     def obstacle(self, layer: Any) -> str:
         cls = own_class(layer)
-        if cls.forward is not self.base().forward:
-            return f"{cls.__name__} has its own forward"
+        if why := self.forward_obstacle(cls):
+            return why
         if not follows_class(layer):
             return "its forward was replaced"
         return "" if can_derive(cls) else f"{cls.__name__} cannot be subclassed safely"
@@ -81,6 +96,9 @@ class LinearRule(DenseRule):
 
     def is_applied(self, module: Any) -> bool:
         return isinstance(module, Linear)
+
+    def is_fp8_forward(self, layer: Any, function: FunctionType) -> bool:
+        return function is STOCK_FORWARD
 
     def sides(self, layer: Any) -> tuple[int, int]:
         return layer.in_features, layer.out_features

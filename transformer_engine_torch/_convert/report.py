@@ -8,11 +8,12 @@ from .._distributed.fsdp import gathered_modules
 from .._functional.recipes import resolve
 from ..recipe import Recipe
 from .blocks.fusions import fusion_notes
-from .candidates import NOTE, Candidate, candidates, check_model, obstacle, role_of, widths_of
+from .candidates import NOTE, Candidate, candidates, check_model, lapse, obstacle, roles, widths_of
 from .huggingface.conventions import output_heads
 from .table import LOSSES, NORMS
 
 _FAST_PATH = "not in FP8 on TransformerEncoderLayer's inference fast path"
+_NO_FORMATS = "not in FP8: the recipe has no formats"
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,23 @@ class _ReportTable(list[LayerReport]):
             rows.append((layer.name or "(root)", recipe, layer.reason))
         names, recipes = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = [f"{name:<{names}}  {recipe:<{recipes}}  {reason}".rstrip() for name, recipe, reason in rows]
-        converted = sum(layer.converted for layer in self)
+        converted = sum(layer.converted and _NO_FORMATS not in layer.reason for layer in self)
         norms = [f"norms that run as one kernel: {len(self.fused_norms)}"] if self.fused_norms else []
         return "\n".join([*lines, *norms, f"{converted} of {len(self)} layers run in FP8"])
 
 
+def _joined(*notes: str | None) -> str:
+    return "; ".join(filter(None, notes))
+
+
 def _block_notes(model: nn.Module, layers: list[Candidate]) -> dict[int, str]:
     """By layer id, how its parents run it."""
-    heads = output_heads(model)
-    eligible = [each for each in layers if each.converted or not role_of(each, heads)]
+    parts = roles(model, layers)
+    eligible = [each for each in layers if each.converted or not parts[id(each.layer)]]
     notes = fusion_notes(model, widths_of(eligible))
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
-            notes.update(dict.fromkeys(map(id, module.children()), _FAST_PATH))
+            notes.update({id(each): _joined(notes.get(id(each)), _FAST_PATH) for each in module.children()})
     return notes
 
 
@@ -61,15 +66,26 @@ def _loss_notes(model: nn.Module) -> dict[int, str]:
     return notes
 
 
+def _caveat(candidate: Candidate, recipe: Recipe) -> str:
+    if not any(cast.dtype for cast in recipe._casts):
+        return _NO_FORMATS
+    users = (candidate.callers.partial_bypass(candidate.layer, each) for each in candidate.ancestors)
+    user = next(filter(None, users), "")
+    return user and f"not in FP8 where {user} multiplies by its weight without calling it"
+
+
 def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None) -> LayerReport:
     name, layer = candidate.names[0], candidate.layer
     stored = vars(layer).get(NOTE, "")
     if not candidate.converted:
-        why = obstacle(candidate) or stored or "not converted"
-        return LayerReport(name, False, None, "; ".join(filter(None, (why, loss_note))))
+        return LayerReport(
+            name, False, None, _joined(obstacle(candidate) or stored or "not converted", loss_note)
+        )
+    if why := lapse(candidate):
+        return LayerReport(name, False, None, _joined(f"not in FP8: {why}", loss_note))
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
-    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), stored
-    return LayerReport(name, True, recipe, "; ".join(filter(None, said)))
+    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), stored, _caveat(candidate, recipe)
+    return LayerReport(name, True, recipe, _joined(*said))
 
 
 def report(model: nn.Module) -> list[LayerReport]:

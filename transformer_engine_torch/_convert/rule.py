@@ -1,6 +1,7 @@
 """What a rule is. table.py lists them, and `convert`, `revert` and `report` know nothing else of modules."""
 
 from abc import ABC, abstractmethod
+from types import FunctionType
 from typing import Any, ClassVar
 
 from torch import nn
@@ -16,6 +17,9 @@ from .class_swap import (
     set_class,
     subclass_obstacle,
 )
+
+# On each layer that `convert` changed: how far up the module was that called it. See `Callers.height`.
+HEIGHT = "_te_height"
 
 
 class Rule(ABC):
@@ -42,6 +46,7 @@ class LayerRule(Rule):
 
     default_recipe: ClassVar[Recipe]
     weight_names: ClassVar[tuple[str, ...]]
+    listed_as: ClassVar[str] = ""  # A child that stands for the layer, in the report and before `filter_fn`.
 
     @abstractmethod
     def matches(self, module: nn.Module) -> bool: ...
@@ -57,9 +62,36 @@ class LayerRule(Rule):
     @abstractmethod
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None: ...
 
+    def is_fp8_forward(self, layer: Any, function: FunctionType) -> bool:
+        """Whether this is what a call of a converted layer must reach, through any wrappers."""
+        return function is vars(own_class(layer)).get("_te_forward")
+
+    def lapse(self, layer: Any) -> str:
+        """Why that function does not run a converted layer in FP8 now, or ""."""
+        return ""
+
     def note(self, layer: Any) -> str:
         """How a converted layer runs, where that depends on the layer alone."""
         return ""
+
+
+class DerivingRule(LayerRule):
+    """For a layer that needs no more than a subclass and a recipe."""
+
+    def obstacle(self, module: Any) -> str:
+        why = subclass_obstacle(module)
+        return why and f"it {why}"
+
+    def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
+        set_class(layer, derived_class(self.kind, original_class(layer)))
+        vars(layer)["recipe"] = recipe
+
+    def undo(self, layer: Any) -> bool:
+        if not follows_class(layer):
+            return False
+        set_class(layer, original_class(layer))
+        del vars(layer)["recipe"]
+        return True
 
 
 class FusionRule(Rule):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .candidates import Candidate
+
 # What torch's wrappers add inside a name. A pattern need not know of them.
 _WRAPPER_PART = re.compile(r"(^|\.)(_orig_mod|_(checkpoint|fsdp)_wrapped_module)(?=\.|$)")
 
@@ -23,8 +25,9 @@ def _checked(skip: object) -> list[str]:
     return patterns
 
 
-def skipped_modules(model: nn.Module, skip: object) -> Skipped:
+def skipped_modules(model: nn.Module, skip: object, layers: list[Candidate]) -> Skipped:
     modules = list(model.named_modules(remove_duplicate=False))
+    modules += [(name, each.layer) for each in layers if each.rule.listed_as for name in each.names]
     skipped = Skipped({}, [])
     for pattern in _checked(skip):
         matched = [

@@ -1,17 +1,30 @@
 """The table of rules. A new kind of layer or fusion is one entry here."""
 
 from . import class_swap
+from .attention import AttentionRule
 from .dense import LinearRule
+from .huggingface.batched_experts import BatchedExpertsRule
 from .huggingface.causal_loss import LossRule
 from .huggingface.conv1d import Conv1DRule
 from .huggingface.experts import ExpertsRule
+from .huggingface.falcon import WrittenOutLinearRule
 from .norms import NormRule
 from .parents import ParentRule
+from .replaced import ReplacedRule
 from .rule import LayerRule, Rule
 
 PARENTS, NORMS, LOSSES = ParentRule(), NormRule(), LossRule()
 
-LAYER_RULES: tuple[LayerRule, ...] = (LinearRule(), Conv1DRule(), ExpertsRule())
+# A module belongs to the first that matches it.
+LAYER_RULES: tuple[LayerRule, ...] = (
+    WrittenOutLinearRule(),
+    LinearRule(),
+    Conv1DRule(),
+    AttentionRule(),
+    BatchedExpertsRule(),
+    ExpertsRule(),
+    ReplacedRule(),
+)
 RULES: tuple[Rule, ...] = (*LAYER_RULES, PARENTS, NORMS, LOSSES)
 
 class_swap.BUILDERS.update({rule.kind: rule.subclass for rule in RULES if rule.kind})

@@ -40,12 +40,23 @@ CONFIGS = {
     "mixtral": {**SIZES, "num_local_experts": EXPERTS, "num_experts_per_tok": 2},
     "gpt_oss": {**SIZES, "num_local_experts": EXPERTS, "num_experts_per_tok": 2},
 }
+OTHER_CONFIGS = {
+    "falcon": {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4, "bias": True},
+    "llama4_text": {
+        **SIZES,
+        "intermediate_size_mlp": 96,
+        "num_local_experts": EXPERTS,
+        "num_experts_per_tok": EXPERTS,
+    },
+}
 ROOT = Path(__file__).parents[3]
 every_family = pytest.mark.parametrize("family", CONFIGS)
 
 
 def build(family, device="cpu", **changes):
-    config = transformers.AutoConfig.for_model(family, **{**TOKENS, **CONFIGS[family], **changes})
+    config = transformers.AutoConfig.for_model(
+        family, **{**TOKENS, **(CONFIGS | OTHER_CONFIGS)[family], **changes}
+    )
     return transformers.AutoModelForCausalLM.from_config(config).to(device)
 
 
@@ -154,6 +165,96 @@ def test_experts_fall_back_from_a_recipe_and_say_so(device, recipe):
     assert type(recipe).__name__ in layer.reason
     assert_tracks(step(model, ids), expected)
     assert type(recipe).__name__ not in last_reason(convert(model))
+
+
+@pytest.mark.parametrize("family", OTHER_CONFIGS)
+def test_falcons_layers_and_llama_4s_experts(device, family):
+    model, ids = build(family, device), tokens(device)
+    before, expected = [(type(each), set(vars(each))) for each in model.modules()], step(model, ids)
+    exact = step(convert(model, te.FormatRecipe(None, None, None)), ids)
+    assert error(exact[1], expected[1]) < 1e-4
+    assert_tracks(step(convert(model), ids), expected)
+    assert {each.name.split(".")[-1] for each in te.report(model) if not each.converted} <= {
+        "lm_head",
+        "router",
+    }
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, model(ids).logits)
+    assert [(type(each), set(vars(each))) for each in te.revert(model).modules()] == before
+
+
+def test_falcons_layer_is_te_linear_unless_it_is_patched(monkeypatch):
+    model, x = convert(build("falcon")), torch.randn(5, WIDTH)
+    layer = model.transformer.h[0].mlp.dense_h_to_4h
+    assert torch.equal(layer(x), te.linear(x, layer.weight, layer.bias))
+    assert last_reason(model).startswith("fused: mlp")
+    monkeypatch.setattr(transformers.models.falcon.modeling_falcon.FalconLinear, "forward", lambda self, x: x)
+    assert layer(x) is x
+    assert not any(each.converted for each in te.report(model))
+
+
+def test_a_layer_that_only_resembles_falcons_is_skipped():
+    class Twice(nn.Linear):
+        def forward(self, x):
+            y = x @ self.weight.T
+            return y if self.bias is None else y + self.bias + self.bias
+
+    assert te.report(Twice(4, 4))[0].reason == "Twice has its own forward"
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_each_of_llama_4s_experts_is_two_fp8_layers(device, compiles):
+    experts = convert(build("llama4_text", device)).model.layers[0].feed_forward.experts
+    x, expected = torch.randn(EXPERTS, 9, WIDTH, device=device), []
+    for rows, gate_up, down in zip(x, experts.gate_up_proj, experts.down_proj, strict=True):
+        gate, up = te.linear(rows, gate_up.T, recipe=te.Float8BlockScaling()).chunk(2, -1)
+        expected.append(te.linear(up * experts.act_fn(gate), down.T, recipe=te.Float8BlockScaling()))
+    call = torch.compile(experts, fullgraph=True, backend="aot_eager") if compiles else experts
+    assert error(call(x.flatten(0, 1)).detach(), torch.cat(expected).detach()) < 1e-3
+
+
+class KernelExperts(nn.Module):
+    """As a kernel library has them."""
+
+    def forward(self, hidden_states, *routing):
+        return hidden_states
+
+
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+@pytest.mark.parametrize("way", ["instance", "class", "patch", "module"])
+def test_experts_that_another_library_replaced_are_listed_as_not_in_fp8(monkeypatch, family, way):
+    model = convert(build(family))
+    name, experts = next(each for each in model.named_modules() if each[0].endswith("experts"))
+    if way == "instance":
+        experts.forward = KernelExperts.forward.__get__(experts)
+    elif way == "class":
+        experts.__class__ = KernelExperts
+    elif way == "patch":
+        monkeypatch.setattr(
+            next(each for each in type(experts).__mro__[::-1] if each.__name__.endswith("Experts")),
+            "forward",
+            KernelExperts.forward,
+        )
+    else:
+        model.set_submodule(name, other := KernelExperts())
+        other.gate_up_proj, other.down_proj = experts.gate_up_proj, experts.down_proj
+    assert [each.converted for each in te.report(model) if each.name == name] == [False]
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "heads"),
+    [
+        ("vit", "ImageClassification", {"classifier"}),
+        ("llama", "SequenceClassification", {"score"}),
+        ("llama", "QuestionAnswering", {"qa_outputs"}),
+        ("roberta", "SequenceClassification", {"classifier.dense", "classifier.out_proj"}),
+    ],
+)
+def test_task_heads_are_skipped(family, task, heads):
+    config = transformers.AutoConfig.for_model(family, **TOKENS, **SIZES, image_size=32, num_labels=WIDTH)
+    model = te.convert(getattr(transformers, f"AutoModelFor{task}").from_config(config), min_features=1)
+    assert {(each.name, each.reason) for each in te.report(model) if not each.converted} == {
+        (name, "task head") for name in heads
+    }
 
 
 def test_a_model_that_shares_the_config_is_untouched():

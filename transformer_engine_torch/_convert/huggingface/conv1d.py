@@ -21,7 +21,8 @@ class Conv1DRule(DenseRule):
         return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
     def subclass(self, original: Any) -> Subclass:
-        return (original, DenseLayer), {"forward": transposed_forward}
+        replaced = self.base(), None if self.forward_obstacle(self.base()) else self.base().forward
+        return (original, DenseLayer), {"forward": transposed_forward, "_te_replaces": replaced}
 
     def sides(self, layer: Any) -> tuple[int, int]:
         return layer.nx if hasattr(layer, "nx") else layer.weight.shape[0], layer.nf

@@ -1,12 +1,18 @@
 """How Hugging Face's libraries name and wrap things, for the rules that are not their own."""
 
 import contextlib
+import re
+import sys
 
 from torch import nn
 
 HEAD_NAME = "lm_head"
 # A pattern for what PEFT adds to the name of a layer that it wraps.
 ADAPTER_SUFFIX = r"\.(base_layer|original_module|modules_to_save\.[^.]+)"
+_TASK_HEAD = re.compile(
+    r"(\w+_)?(heads?|classifier|score|predictor|predictions)|cls|qa_outputs|logits_proj|sequence_summary"
+    r"|(start|end)_logits|answer_class|(class|bbox)_embed"
+)
 WRAPPED_FORWARD = "_old_forward"  # Where accelerate keeps the method that its hook wrapped.
 
 
@@ -54,4 +60,16 @@ def output_heads(model: nn.Module) -> set[int]:
         if hasattr(type(module), "get_output_embeddings"):
             with contextlib.suppress(AttributeError, NotImplementedError):
                 heads.update(map(id, module.get_output_embeddings().modules()))  # type: ignore[operator]
+    return heads
+
+
+def task_heads(model: nn.Module) -> set[int]:
+    """Ids of the modules in each head that a Hugging Face model has for its task, beside its base model."""
+    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    heads: set[int] = set()
+    for module in model.modules():
+        for name, child in module.named_children() if isinstance(module, pretrained) else ():
+            # A base model's own `head` pools, and can be as large as a block.
+            if _TASK_HEAD.fullmatch(name) and (name != "head" or module.base_model is not module):
+                heads.update(map(id, child.modules()))
     return heads

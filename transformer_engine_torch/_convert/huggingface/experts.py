@@ -4,13 +4,14 @@ Such a module looks up its implementation in `self.config`, which the whole mode
 converted one gets a view of that config which names ours.
 """
 
-import contextlib
 import importlib
 import sys
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ..._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor
 from ..._base.torch_internals import is_class_forward, is_hooked
@@ -20,9 +21,10 @@ from ..._functional.moe_mlp import moe_mlp
 from ..._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
 from ..._functional.routing import moe_unpermute
 from ..._functional.routing_autograd import permute_rows
+from ..._layers.detours import is_foreign
 from ..._ops.routing import route_top_k
 from ...recipe import DelayedScaling, Recipe
-from ..class_swap import follows_class
+from ..class_swap import captured, follows_class
 from ..proofs.meanings import activation_of
 from ..rule import LayerRule
 
@@ -30,6 +32,9 @@ _MOE = "transformers.integrations.moe"
 _IMPLEMENTATION = "_transformer_engine_torch"
 _DEFAULT_GATE = "_default_apply_gate"
 _LAYOUT = ("config", "has_gate", "has_bias", "is_transposed")
+WEIGHT_NAMES = tuple(
+    name + end for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj") for end in ("", "_bias")
+)
 
 
 class _ExpertsConfig:
@@ -58,39 +63,44 @@ class _ExpertsConfig:
         return type(self), (self._te_config, self._te_fuse)
 
 
-def _captured(function: Any) -> list[Any]:
-    values = []
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # An empty cell.
-            values.append(cell.cell_contents)
-    return values
+def looks_like_experts(module: nn.Module) -> bool:
+    """Whatever its class, since a kernel library may have replaced that."""
+    names = {
+        name for name, each in module.named_parameters(recurse=False) if not is_lazy(each) and each.dim() == 3
+    }
+    return bool(names) and (
+        type(module).__name__.endswith("Experts") or {"gate_up_proj", "down_proj"} <= names
+    )
+
+
+def _dispatches(function: Any) -> bool:
+    interface = getattr(sys.modules.get(_MOE), "ALL_EXPERTS_FUNCTIONS", None)
+    return interface is not None and any(value is interface for value in captured(function).values())
 
 
 class ExpertsRule(LayerRule):
     default_recipe = GROUPED_DEFAULT
-    weight_names = tuple(
-        name + end for name in ("gate_up_proj", "up_proj", "down_proj") for end in ("", "_bias")
-    )
+    weight_names = WEIGHT_NAMES
 
     def matches(self, module: nn.Module) -> bool:
         """Includes those that cannot be converted, so that `report` can say why."""
-        if _MOE in sys.modules and all(name in vars(module) for name in _LAYOUT):
-            return True
-        cls = type(module)
-        named = cls.__module__.startswith("transformers") and cls.__name__.endswith("Experts")
-        return named and any(weight.dim() == 3 for weight in module.parameters(recurse=False))
+        has_layout = _MOE in sys.modules and all(name in vars(module) for name in _LAYOUT)
+        return has_layout or looks_like_experts(module)
 
     def obstacle(self, module: Any) -> str:
         """Why the module would not call an implementation that we register."""
-        interface = getattr(sys.modules.get(_MOE), "ALL_EXPERTS_FUNCTIONS", module)
-        dispatches = any(value is interface for value in _captured(type(module).forward))
-        if not dispatches or not all(name in vars(module) for name in _LAYOUT):
+        if not _dispatches(type(module).forward) or not all(name in vars(module) for name in _LAYOUT):
             return "its forward does not go through transformers' ExpertsInterface"
-        wraps = any(is_class_forward(module, value) for value in _captured(vars(module).get("forward")))
+        wraps = any(
+            is_class_forward(module, value) for value in captured(vars(module).get("forward")).values()
+        )
         return "" if follows_class(module) or wraps else "its forward was replaced"
 
     def is_applied(self, module: Any) -> bool:
         return isinstance(vars(module).get("config"), _ExpertsConfig)
+
+    def is_fp8_forward(self, layer: Any, function: FunctionType) -> bool:
+        return _dispatches(function)
 
     def recipe_obstacle(self, recipe: Any) -> str:
         if isinstance(recipe, DelayedScaling):
@@ -176,6 +186,12 @@ def _experts_forward(
     up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     if is_distributed(up) or is_distributed(down):
         raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
+    for weight in (up, down):
+        if is_foreign(weight):
+            raise TypeError(
+                f"a weight of the experts is a {type(weight).__name__}; FP8 experts need plain tensors, so "
+                "call te.revert on them"
+            )
     if _fusion_obstacle(module):
         y = _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down)
     else:

@@ -1,0 +1,72 @@
+"""`nn.MultiheadAttention`, which computes with the weights of its projections and calls no layer."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._functional.recipes import DENSE_DEFAULT
+from .._layers.attention import attention_forward
+from ..recipe import DelayedScaling, Recipe
+from .class_swap import Subclass, original_class, plain_forward
+from .huggingface.conventions import is_defined_as
+from .rule import DerivingRule
+
+_HOME = nn.MultiheadAttention.__module__
+
+
+def _is_stock(cls: type) -> bool:
+    return is_defined_as(plain_forward(cls), _HOME, "forward")
+
+
+class AttentionRule(DerivingRule):
+    kind = "attention"
+    default_recipe = DENSE_DEFAULT
+    weight_names = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight", "out_proj.weight")
+    listed_as = "out_proj"
+
+    def matches(self, module: nn.Module) -> bool:
+        """In a subclass with its own `forward`, `out_proj` is a layer like any other."""
+        if not isinstance(module, nn.MultiheadAttention) or not hasattr(module, "out_proj"):
+            return False
+        return self.is_applied(module) or original_class(module).forward is nn.MultiheadAttention.forward
+
+    def obstacle(self, module: Any) -> str:
+        return super().obstacle(module) or self.lapse(module)
+
+    def lapse(self, layer: Any) -> str:
+        return "" if _is_stock(original_class(layer)) else "MultiheadAttention.forward is patched"
+
+    def sides(self, layer: Any) -> tuple[int, int]:
+        return layer.embed_dim, layer.embed_dim
+
+    def recipe_obstacle(self, recipe: Recipe) -> str:
+        return "DelayedScaling, which needs a dense layer" if isinstance(recipe, DelayedScaling) else ""
+
+    def subclass(self, original: Any) -> Subclass:
+        stock = original.forward if _is_stock(original) else None
+
+        def forward(
+            self: Any,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            key_padding_mask: Tensor | None = None,
+            need_weights: bool = True,
+            attn_mask: Tensor | None = None,
+            average_attn_weights: bool = True,
+            is_causal: bool = False,
+        ) -> Any:
+            run = attention_forward if original.forward is stock else original.forward
+            return run(
+                self,
+                query,
+                key,
+                value,
+                key_padding_mask=key_padding_mask,
+                need_weights=need_weights,
+                attn_mask=attn_mask,
+                average_attn_weights=average_attn_weights,
+                is_causal=is_causal,
+            )
+
+        return (original,), {"forward": forward}

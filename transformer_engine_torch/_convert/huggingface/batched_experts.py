@@ -1,0 +1,99 @@
+"""Experts that give every expert as many rows, and multiply them by `torch.bmm`, as Llama 4's do.
+
+The module's own `forward` runs, with each such product by one of its weights in FP8.
+"""
+
+import ast
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._distributed.tensor_parallel import is_distributed
+from ..._functional.einsum import einsum
+from ..._functional.recipes import GROUPED_DEFAULT
+from ..._layers.detours import is_foreign
+from ...recipe import DelayedScaling, Recipe
+from ..blocks.inert import operation
+from ..blocks.program import decorators_of, program_of, recompiled, redecorated, with_own_code
+from ..class_swap import Subclass, original_class, own_class, plain_forward
+from ..rule import DerivingRule
+from .experts import WEIGHT_NAMES, looks_like_experts
+
+
+def product(module: Any, rows: Tensor, weight: Tensor) -> Tensor:
+    if is_distributed(weight):
+        raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
+    return (
+        torch.bmm(rows, weight)
+        if is_foreign(weight)
+        else einsum("etk,ekn->etn", rows, weight, recipe=module.recipe)
+    )
+
+
+class _Products(ast.NodeTransformer):
+    def __init__(self, module: str) -> None:
+        self.module, self.count = module, 0
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if ast.unparse(node.func) != "torch.bmm" or len(node.args) != 2 or node.keywords:
+            return node
+        if ast.unparse(node.args[1]).split(".")[:2] not in [[self.module, name] for name in WEIGHT_NAMES]:
+            return node
+        self.count += 1
+        return ast.copy_location(operation("product", ast.Name(self.module, ast.Load()), *node.args), node)
+
+
+def _fp8_forward(original: type) -> Callable[..., Any] | None:
+    forward = plain_forward(original)
+    chain = decorators_of(forward)
+    if (
+        chain is None
+        or "bmm" not in chain[-1].__code__.co_names
+        or chain[-1].__globals__.get("torch") is not torch
+    ):
+        return None
+    program, products = program_of(forward), _Products(chain[-1].__code__.co_varnames[0])
+    if isinstance(program, str):
+        return None
+    definition = products.visit(copy.deepcopy(program.definition))
+    return (
+        redecorated(chain, recompiled(chain[-1], definition, sys.modules[__name__]))
+        if products.count
+        else None
+    )
+
+
+class BatchedExpertsRule(DerivingRule):
+    kind = "batched experts"
+    default_recipe = GROUPED_DEFAULT
+    weight_names = WEIGHT_NAMES
+
+    def matches(self, module: nn.Module) -> bool:
+        if self.is_applied(module):
+            return True
+        is_free = "is_transposed" not in vars(module) and looks_like_experts(module)  # Of the interface.
+        return is_free and _fp8_forward(original_class(module)) is not None
+
+    def recipe_obstacle(self, recipe: Recipe) -> str:
+        return "DelayedScaling, which needs a dense layer" if isinstance(recipe, DelayedScaling) else ""
+
+    def lapse(self, layer: Any) -> str:
+        is_current = original_class(layer).forward is vars(own_class(layer)).get("_te_proven")
+        return "" if is_current else f"{type(layer).__name__}.forward is patched"
+
+    def subclass(self, original: Any) -> Subclass:
+        proven, in_fp8 = original.forward, _fp8_forward(original)
+        if in_fp8 is None:  # A stored model names a class whose code has changed.
+            return (original,), {}
+
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return (in_fp8 if original.forward is proven else original.forward)(self, *args, **kwargs)
+
+        functools.update_wrapper(with_own_code(forward, original), proven, updated=())
+        return (original,), {"forward": forward, "_te_proven": proven}
