@@ -26,6 +26,7 @@ class Recipe:
     """The base of the recipes, for annotations and `isinstance`."""
 
     _casts: ClassVar[tuple[Cast, ...]]  # Of x and w; of dy and w^T; of dy^T and x^T.
+    _observe: Any = None  # In the stand-ins of `diagnose`, what runs a linear layer's product.
 
 
 def _by_role(input: Format, weight: Format, gradient: Format) -> tuple[Cast, ...]:

@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._base.checks import FLOATS, PLAIN
 from .._distributed.tensor_parallel import is_distributed
 from .._weights.frozen import FrozenWeight, quantized
 from ..recipe import Float8BlockScaling
-from .candidates import NOTE, Candidate, candidates, check_model
+from .candidates import NOTE, Candidate, candidates, check_model, lapse, memory_of
 from .frozen_state import frozen_weights, install, is_frozen, thaw
 from .huggingface.conventions import forward_slot
 from .huggingface.saving import guard_saving
@@ -21,27 +20,20 @@ from .huggingface.saving import guard_saving
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _identity(tensor: Tensor) -> tuple[torch.device, int]:
-    """Parameters are tied if they are one object, or begin at one address."""
-    return tensor.device, (
-        type(tensor) in PLAIN and tensor.layout == torch.strided and tensor.data_ptr()
-    ) or id(tensor)
-
-
-def _holders(model: nn.Module) -> Counter[tuple[torch.device, int]]:
+def _holders(model: nn.Module) -> Counter[object]:
     return Counter(
-        _identity(each)
+        memory_of(each)
         for module in model.modules()
         for each in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     )
 
 
-def _freezable_names(candidate: Candidate, holders: Counter[tuple[torch.device, int]]) -> Iterator[str]:
+def _freezable_names(candidate: Candidate, holders: Counter[object]) -> Iterator[str]:
     layer = candidate.layer
     for name, weight in layer.named_parameters(recurse=False):
         is_matrix = name in candidate.rule.weight_names and not name.endswith("bias")
         is_offloaded = weight.is_meta and forward_slot(layer) != "forward"
-        if not is_matrix or weight.requires_grad or holders[_identity(weight)] > 1 or is_offloaded:
+        if not is_matrix or weight.requires_grad or holders[memory_of(weight)] > 1 or is_offloaded:
             continue
         if is_distributed(weight) and not is_frozen(layer):
             raise ValueError(
@@ -88,7 +80,10 @@ def quantize_frozen(model: Model) -> Model:
     `Float8BlockScaling`. Reading the weight gives its true values, and changing it raises until `revert`.
     """
     check_model(model)
-    layers, holders = [each for each in candidates(model) if each.converted], _holders(model)
+    layers = [
+        each for each in candidates(model) if each.converted and each.rule.takes_frozen and not lapse(each)
+    ]
+    holders = _holders(model)
     chosen = [(each, name) for each in layers for name in _freezable_names(each, holders)]
     try:
         for candidate, name in chosen:

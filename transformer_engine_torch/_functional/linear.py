@@ -90,14 +90,16 @@ def run_linear(
     fuses_accumulation: bool = False,
 ) -> Tensor:
     """`DelayedScaling` needs its `history`."""
-    scale = None
-    if type(x) not in PLAIN or type(weight) not in PLAIN:
+    is_plain = type(x) in PLAIN and type(weight) in PLAIN
+    if not is_plain:
         for is_wrapped, run_wrapped in UNWRAPPERS:
             if is_wrapped(weight) or is_wrapped(x):
                 if fuses_accumulation:
                     main_grad.refuse(weight)
                 return run_wrapped(x, weight, bias, lambda a, w, b: run_linear(a, w, b, recipe, history))
-        weight, scale = operands_of(weight)
+    if recipe._observe is not None:
+        return recipe._observe(x, weight, bias, history=history)
+    weight, scale = (weight, None) if is_plain else operands_of(weight)
     recording = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
     call = checked_call(_check_plain, (recipe._casts, recording), x, weight, scale, bias)
     accumulator = None
@@ -132,8 +134,11 @@ def _check_batched(setting: tuple[Casts, torch.dtype], x: Tensor, weight: Tensor
 
 def batched_linear(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype) -> Tensor:
     """[B, M, K] by [B, N, K], which the caller has checked."""
+    if recipe._observe is not None:
+        return recipe._observe(x, weight, None, batched_dtype=dtype)
+    weight, scale = operands_of(weight)
     call = checked_call(_check_batched, (recipe._casts, dtype), x, weight)
-    return run_layer(_Linear, call, x, weight, None, None, None, None, None)
+    return run_layer(_Linear, call, x, weight, scale, None, None, None, None)
 
 
 def _check_grouped(casts: Casts, x: Tensor, weight: Tensor, scale: Any, bias: Any) -> Call:
@@ -159,6 +164,8 @@ def grouped_linear(
     recipe is block scaling.
     """
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.grouped_linear")
+    if recipe._observe is not None:
+        return recipe._observe(x, weight, bias, sizes=group_sizes)
     weight, scale = operands_of(weight)
     call = checked_call(_check_grouped, recipe._casts, x, weight, scale, bias)
     sizes = sizes_beside("x", x, group_sizes, weight.shape[0])
