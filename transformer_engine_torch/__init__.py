@@ -35,6 +35,7 @@ from ._functional.routing import (
 )
 from ._layers.grouped import GroupedLinear
 from ._layers.linear import Linear
+from ._ops.products import PRODUCT_OPS
 from ._weights.frozen import _new_frozen
 from .recipe import (
     DelayedScaling,
@@ -46,6 +47,7 @@ from .recipe import (
 )
 
 __all__ = [
+    "PRODUCT_OPS",
     "DelayedScaling",
     "Float8BlockScaling",
     "Float8CurrentScaling",

@@ -105,6 +105,27 @@ def test_both_the_option_and_the_buffer_are_needed(device):
     assert torch.equal(bufferless.weight.grad, plain.weight.grad)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize(
+    "asks", ["grad of x", "grad of the weight", "backward to x", "backward to the weight"]
+)
+def test_only_a_pass_that_would_write_grad_adds(device, hooked, asks):
+    fused, plain = new_layers(device)
+    if hooked:
+        fused.weight.grad_added_to_main_grad = False
+    x, results = torch.randn(32, WIDTH, device=device, requires_grad=True), []
+    for layer in (fused, plain):
+        run = torch.autograd.grad if asks.startswith("grad") else torch.autograd.backward
+        results.append(run(layer(x).square().sum(), inputs=[x if asks.endswith("x") else layer.weight]))
+    adds = asks == "backward to the weight"
+    assert getattr(fused.weight, "grad_added_to_main_grad", adds) == adds
+    if adds:
+        assert_accumulated(fused, plain)
+    else:
+        assert (fused.weight.main_grad == 1).all()
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_a_frozen_weight_adds_nothing(device):
     fused, plain = new_layers(device)
     fused.weight.requires_grad_(False)

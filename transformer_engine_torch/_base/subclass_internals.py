@@ -6,6 +6,7 @@ from torch import Tensor
 from .torch_internals import _find
 
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
+_will_execute = _find("torch._C", "_will_engine_execute_node")
 NO_TORCH_FUNCTION = _find("torch._C", "_disabled_torch_function_impl")
 
 
@@ -20,3 +21,11 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     given = dict(zip([each.name for each in parameters], args, strict=False)) | kwargs
     written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
     return [item for each in written for item in (each if isinstance(each, (list, tuple)) else [each])]
+
+
+def will_accumulate(node: Any) -> bool:
+    """In backward: whether this pass adds to the `.grad` of the leaf that has this node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # `autograd.grad` returns that leaf's gradient instead.
+        return False

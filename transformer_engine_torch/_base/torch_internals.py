@@ -111,6 +111,7 @@ def is_hooked(module: nn.Module, by_forward_hooks: bool = True, by_pre_hooks: bo
         or ("forward" in module.__dict__ and not is_class_forward(module, module.__dict__["forward"]))
         or module._compiled_call_impl is not None
         or type(module).__call__ is not nn.Module.__call__
+        or type(module)._call_impl is not nn.Module._call_impl
     )
 
 

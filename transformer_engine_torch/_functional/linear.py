@@ -49,7 +49,7 @@ class _Linear(torch.autograd.Function):
         bias: Tensor | None,
         group_sizes: Tensor | None,
         history: Tensor | None,
-        accumulator: Tensor | None,
+        accumulator: main_grad.Accumulator | None,
     ) -> Tensor:
         y, records, x_t = ops.linear_forward(x, weight, scale, bias, group_sizes, history, call.options)
         if True in call.wanted:
@@ -61,9 +61,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        others = ctx.others
-        backward = ops.LINEAR_BACKWARDS[others[0] is not None, others[1] is not None]
-        dx, dw, db = backward(dy, *ctx.saved_tensors, *others)
+        history, accumulator, *others = ctx.others
+        target = None if accumulator is None else accumulator.target()
+        backward = ops.LINEAR_BACKWARDS[history is not None, target is not None]
+        dx, dw, db = backward(dy, *ctx.saved_tensors, history, target, *others)
         return None, dx, dw, None, db, None, None, None
 
 

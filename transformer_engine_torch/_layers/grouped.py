@@ -10,6 +10,7 @@ from .._functional.linear import grouped_linear
 from .._functional.recipes import GROUPED_DEFAULT, resolve_stateless
 from .._ops.group_sizes import GroupSizes
 from ..recipe import Recipe
+from .linear import refuse_misplaced_recipe
 
 
 class GroupedLinear(nn.Module):
@@ -27,6 +28,7 @@ class GroupedLinear(nn.Module):
         recipe: Recipe | None = None,
     ) -> None:
         super().__init__()
+        refuse_misplaced_recipe(bias=bias, device=device, dtype=dtype)
         num_groups = check_count("num_groups", num_groups)
         in_features = check_count("in_features", in_features)
         out_features = check_count("out_features", out_features)

@@ -1,13 +1,17 @@
 """The dense FP8 layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from .._base.checks import check_count
+from .._base.checks import PLAIN, check_count
 from .._base.torch_internals import NotifiedOfLoads, is_fake
 from .._functional.linear import run_linear
 from .._functional.recipes import DENSE_DEFAULT, resolve
 from ..recipe import DelayedScaling, Recipe
+from .detours import is_foreign, run_nested
 
 
 class DenseLayer(NotifiedOfLoads):
@@ -19,6 +23,8 @@ class DenseLayer(NotifiedOfLoads):
     recipe: Recipe = DENSE_DEFAULT
     fuse_wgrad_accumulation: bool = False
     _amax_history: Tensor | None = None  # Not a buffer: it must not be saved, cast or broadcast.
+    _te_replaces: tuple[Any, Any] = nn.Linear, nn.Linear.forward  # The class, and its `forward` unpatched.
+    _te_own_recipe: Any = DENSE_DEFAULT  # None on a layer that was not built as an FP8 one.
 
     def _te_after_load(self) -> None:
         """The history describes the old weights. It is cleared in place: a CUDA graph may point at it."""
@@ -45,12 +51,33 @@ def _run_delayed(
     return run_linear(x, weight, bias, recipe, history, layer.fuse_wgrad_accumulation)
 
 
+def follows_patch(layer: DenseLayer) -> bool:
+    """Whether the `forward` that converting replaced has been patched since. The patch then runs."""
+    replaced, forward = layer._te_replaces
+    return replaced.forward is not forward and layer._te_own_recipe is None
+
+
 def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    replaced, forward = layer._te_replaces
+    if replaced.forward is not forward and follows_patch(layer):
+        return replaced.forward(layer, x)
+    if type(weight) not in PLAIN and is_foreign(weight):
+        return functional.linear(x, weight, bias)
+    if isinstance(x, Tensor) and x.is_nested:
+        return run_nested(x, lambda rows: run_dense(layer, rows, weight, bias))
+    if "forward" in layer.__dict__ and type(weight) is nn.Parameter and not weight.requires_grad:
+        weight = weight.detach()  # A wrapper may give the parameter other data before backward.
     recipe = resolve(layer.recipe, DENSE_DEFAULT)
     if not isinstance(recipe, DelayedScaling):
         return run_linear(x, weight, bias, recipe, None, layer.fuse_wgrad_accumulation)
     run = torch.compiler.disable(_run_delayed) if torch.compiler.is_compiling() else _run_delayed
     return run(layer, x, weight, bias, recipe)
+
+
+def refuse_misplaced_recipe(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, Recipe) or (isinstance(value, type) and issubclass(value, Recipe)):
+            raise TypeError(f"{name} is {value!r}; a recipe must be passed by keyword, as recipe=")
 
 
 class Linear(nn.Linear, DenseLayer):
@@ -73,6 +100,7 @@ class Linear(nn.Linear, DenseLayer):
         resolved = resolve(recipe, DENSE_DEFAULT)
         in_features = check_count("in_features", in_features)
         out_features = check_count("out_features", out_features)
+        refuse_misplaced_recipe(bias=bias, device=device, dtype=dtype)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.recipe = resolved
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
@@ -82,3 +110,6 @@ class Linear(nn.Linear, DenseLayer):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}"
+
+
+STOCK_FORWARD = Linear.forward  # As it is before anyone patches it.

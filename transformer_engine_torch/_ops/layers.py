@@ -66,7 +66,7 @@ def encode(options: Options, casts: Sequence[Cast]) -> tuple[int, ...]:
     return (options.kind, *dtypes, *[int(each) for each in options[4:]], *formats)
 
 
-def _decode(codes: Sequence[int]) -> Options:
+def decode(codes: Sequence[int]) -> Options:
     gradients = [_DTYPES[codes[2] >> 4 * i & 15] for i in range(MAX_OPERANDS)]
     fields: list[Any] = [codes[0], _DTYPES[codes[1]], gradients, _DTYPES[codes[3]], *codes[4:]]
     return Options(*fields[: len(Options._fields)])
@@ -95,7 +95,7 @@ def _fake_forward(
     inner: int = 0,
     top_k: int = 0,
 ) -> Results:
-    kind, dtype, _, sum_dtype, *_ = _decode(codes)
+    kind, dtype, _, sum_dtype, *_ = decode(codes)
     tokens = x.shape[1] if kind == BATCHED_LINEAR else math.prod(x.shape[:-1])
     steps = block_count(tokens, extension.token_step(kind))
     sizes_at = functools.partial(extension.saved_bytes, codes)
@@ -107,7 +107,7 @@ def _fake_forward(
 
 
 def _fake_gradients(dy: Tensor, codes: list[int], *shapes: Sequence[int]) -> list[Any]:
-    wanted = zip(shapes, _decode(codes).gradients, strict=False)
+    wanted = zip(shapes, decode(codes).gradients, strict=False)
     return [None if dtype is None else dy.new_empty(shape, dtype=dtype) for shape, dtype in wanted]
 
 
@@ -123,7 +123,7 @@ def _fake_linear_forward(x: Tensor, weight: Tensor, *others: Any) -> Results:
 
 def _fake_linear_backward(dy: Tensor, *others: Any) -> Results:
     main_grad, matrices, width, codes = others[-6:-2]
-    options = _decode(codes)
+    options = decode(codes)
     features = (dy.shape[-1],) if options.kind == LINEAR else (matrices, dy.shape[-1])
     dx, dw, db = _fake_gradients(dy, codes, (*dy.shape[:-1], width), (*features, width), features)
     return dx, _laid_out(dw, options.column_major) if main_grad is None else None, db
@@ -138,7 +138,7 @@ def _fake_sublayer_forward(x: Tensor, gain: Any, shift: Any, down: Tensor | None
 
 def _fake_sublayer_backward(dy: Tensor, *others: Any) -> Results:
     down, weights, codes = others[6], [each for each in others[7:10] if each is not None], others[-3]
-    options, width, rows = _decode(codes), weights[0].shape[1], [each.shape[0] for each in weights]
+    options, width, rows = decode(codes), weights[0].shape[1], [each.shape[0] for each in weights]
     down_shape = (0, 0) if down is None else down.shape
     shapes = (*dy.shape[:-1], width), (width,), (width,), down_shape, down_shape[:1], (sum(rows),)
     results = _fake_gradients(dy, codes, *shapes) + [None] * (MAX_OPERANDS - WEIGHTS)

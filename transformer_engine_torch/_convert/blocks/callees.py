@@ -13,7 +13,7 @@ from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.extras import Adapter
-from ..._layers.linear import Linear
+from ..._layers.linear import Linear, follows_patch
 from ..._weights.frozen import FrozenWeight
 from ...recipe import DelayedScaling, Recipe
 from ..huggingface.conv1d import transposed_forward
@@ -74,6 +74,8 @@ def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
     if cls is not Linear and "_te_kind" not in cls.__dict__:
         return "is subclassed or parametrized"
     if cls.forward is not _LINEAR_FORWARD and cls.forward is not transposed_forward:
+        return "is patched"
+    if cls._te_replaces[0].forward is not cls._te_replaces[1] and follows_patch(layer):
         return "is patched"
     if layer.fuse_wgrad_accumulation:
         return "has fuse_wgrad_accumulation"
