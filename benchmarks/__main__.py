@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import dense, grouped, host, loss, models, report, routing
+from . import dense, generation, grouped, host, loss, models, report, routing
 
 WORKLOADS = {
     "cpu": dense.cpu,
@@ -25,6 +25,7 @@ WORKLOADS = {
     "moe": models.moe,
     "llama": models.llama,
     "llama-compiled": models.llama_compiled,
+    "generate": generation.tokens,
 }
 
 

@@ -48,6 +48,7 @@ TARGETS = {
     "Llama step (torchao)": Target("torchao tensorwise, compiled", 1.10, 1.20),
     "linear_cross_entropy step": Target("compiled", 1.20, 1.40),
     "linear_cross_entropy step, FP8 logits": Target("compiled", 1.45, 1.75),
+    "generate, frozen weights": Target("bfloat16, eager"),
     "CPU gemm": Target("float32 torch.mm", 0.50, 0.80),
     "Llama step, memory": Target("bfloat16, eager", 0.85, 0.70, is_memory=True),
     "Llama step, memory (fused norms)": Target("bfloat16 with nn.RMSNorm, eager", is_memory=True),

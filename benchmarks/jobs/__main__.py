@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--warmers", type=int, default=5, help="compilers that warm their caches at once; 0 skips that"
     )
+    parser.add_argument("--lora-dropout", type=float, default=0.0, help="for the jobs with adapters")
     parser.add_argument(
         "--json", type=Path, default=Path("build/jobs.json"), help="where to write the figures"
     )
@@ -59,11 +60,12 @@ def finish(worker: subprocess.Popen[str]) -> dict[str, Any] | None:
     return json.loads(output.splitlines()[-1]) if worker.returncode == 0 else None
 
 
-def warm_caches(runs: list[Run], at_once: int) -> None:
+def warm_caches(runs: list[Run], at_once: int, option: str) -> None:
     """A warm-up that fails, as for lack of memory beside the others, only leaves its run more to compile."""
     with ThreadPoolExecutor(at_once) as pool:
         pool.map(
-            lambda run: finish(start(run, "--warm")), [run for run in runs if CONTENDERS[run[1]].compiled]
+            lambda run: finish(start(run, option, "--warm")),
+            [run for run in runs if CONTENDERS[run[1]].compiled],
         )
 
 
@@ -72,13 +74,15 @@ def main() -> None:
     runs = possible_runs(arguments.jobs, arguments.contenders)
     if not runs:
         raise SystemExit("none of those contenders can run any of those jobs")
+    option = f"--lora-dropout={arguments.lora_dropout}"
     if arguments.warmers > 0:
-        warm_caches(runs, arguments.warmers)
+        warm_caches(runs, arguments.warmers, option)
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     figures: Figures = {}
-    setting, failed, workers = report.setting(), [], [start(runs[0])]
+    setting = report.setting() | {"lora_dropout": arguments.lora_dropout}
+    failed, workers = [], [start(runs[0], option)]
     for index, (job, name) in enumerate(runs):
-        workers += [start(run) for run in runs[len(workers) : index + 3]]
+        workers += [start(run, option) for run in runs[len(workers) : index + 3]]
         if (result := finish(workers[index])) is None:
             failed.append(f"{name} on {job}")
             continue

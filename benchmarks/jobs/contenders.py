@@ -19,6 +19,7 @@ class Contender:
     compiled: bool = False
     package: str = "torch"
     takes_vision: bool = True
+    after_adapters: Callable[[Any], object] | None = None
 
 
 def _torchao(model: Any) -> None:
@@ -40,8 +41,8 @@ CONTENDERS = {
     "compiled": Contender(compiled=True),
     "torchao": Contender(_torchao, compiled=True, package="torchao"),
     "liger": Contender(_liger, package="liger_kernel", takes_vision=False),
-    "ours": Contender(_ours),
-    "ours-compiled": Contender(_ours, compiled=True),
+    "ours": Contender(_ours, after_adapters=te.quantize_frozen),
+    "ours-compiled": Contender(_ours, compiled=True, after_adapters=te.quantize_frozen),
 }
 BEST_PEER_AMONG = ("compiled", "torchao")
 
@@ -59,6 +60,8 @@ def prepared_model(job: Job, contender: Contender, device: str, layers: int | No
     if contender.change:
         contender.change(model)
     adapted = with_adapters(job, model)
+    if job.lora and contender.after_adapters:
+        contender.after_adapters(adapted)
     if contender.compiled:
         _compile(model, with_loss=contender.change is not _ours)  # Replacing that function would unfuse it.
     return adapted

@@ -16,6 +16,7 @@ class Job:
     rows: int
     length: int = 2048
     lora: bool = False
+    lora_dropout: float = 0.0
 
     @property
     def is_vision(self) -> bool:
@@ -62,7 +63,8 @@ def with_adapters(job: Job, model: Any) -> Any:
         return model
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
+    config = peft.LoraConfig(r=LORA_RANK, target_modules="all-linear", lora_dropout=job.lora_dropout)
+    return peft.get_peft_model(model, config)
 
 
 def make_batch(job: Job, device: str) -> dict[str, Tensor | bool]:

@@ -4,6 +4,7 @@ It imports, and then waits for its input to close, so that it can be started whi
 """
 
 import argparse
+import dataclasses
 import importlib
 import json
 import statistics
@@ -60,8 +61,10 @@ def main() -> None:
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("contender", choices=CONTENDERS)
     parser.add_argument("--warm", action="store_true", help="only fill the compiler's caches, on one layer")
+    parser.add_argument("--lora-dropout", type=float, default=0.0)
     arguments = parser.parse_args()
-    job, contender = JOBS[arguments.job], CONTENDERS[arguments.contender]
+    job = dataclasses.replace(JOBS[arguments.job], lora_dropout=arguments.lora_dropout)
+    contender = CONTENDERS[arguments.contender]
     family = f"transformers.models.{job.family}.modeling_{job.family}"
     for module in (family, contender.package, *["peft"] * job.lora):
         importlib.import_module(module)

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 import transformer_engine_torch as te
+from benchmarks import generation
 from benchmarks.jobs import contenders, definitions, kernels, tables, worker
 
 pytest.importorskip("transformers", minversion="5")
@@ -24,7 +25,9 @@ def test_each_job_trains_converted(name):
     job = definitions.JOBS[name]
     config = {key: TINY.get(key, value) for key, value in job.config.items()}
     job = dataclasses.replace(job, config=config, rows=2, length=8)
-    ours = contenders.Contender(lambda model: te.convert(model, min_features=16))
+    ours = dataclasses.replace(
+        contenders.CONTENDERS["ours"], change=lambda model: te.convert(model, min_features=16)
+    )
     model = contenders.prepared_model(job, ours, "cpu", layers=1)
     before = [each.detach().clone() for each in model.parameters()]
     assert worker.training_step(model, definitions.make_batch(job, "cpu"), "cpu")().isfinite()
@@ -34,6 +37,17 @@ def test_each_job_trains_converted(name):
     assert changed
     assert all("lora" in name for name in changed) == job.lora
     assert any(layer.converted for layer in te.report(model))
+    assert any("LoRA; stored in FP8" in layer.reason for layer in te.report(model)) == job.lora
+
+
+def test_generation_makes_the_tokens_that_it_counts():
+    job = definitions.JOBS["llama-8b-lora"]
+    job = dataclasses.replace(job, config=job.config | TINY | {"num_hidden_layers": 1})
+    for model in generation.plain_and_frozen(job, "cpu", min_features=1):
+        assert generation.generating(model, 2)().shape == (
+            2,
+            generation.PROMPT_TOKENS + generation.NEW_TOKENS,
+        )
 
 
 def test_the_best_peer_is_the_faster_one_and_brings_its_own_memory():

@@ -94,3 +94,19 @@ def test_frozen_layers_under_adapters(device):
     for row in rows:
         is_first = any(f"{name}_proj" in row.name for name in "qkv")
         assert [each is None for each in figures(row)[:3]] == [False, is_first, True]
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_weights_that_are_stored_in_fp8(device, kind):
+    """They have the figures of their true values, which block scaling keeps exactly."""
+    model = te.convert(model_of(kind, device), RECIPES["block"], min_features=1).requires_grad_(False)
+    model.get_input_embeddings().requires_grad_(True)
+    step, report = step_of(te.quantize_frozen(model)), te.report(model)
+    rows = te.diagnose(model, step)
+    assert te.report(model) == report
+    assert all(row.output_error > 0.005 and row.input_gradient_error > 0.005 and not row.note for row in rows)
+    te.convert(te.revert(model), RECIPES["block"], min_features=1)
+    plain = by_name(te.diagnose(model, step))
+    for row in rows:
+        assert figures(row)[:2] == near(plain[row.name][:2], device)
+        assert row.weight_gradient_error is None

@@ -10,6 +10,7 @@ from torch import nn
 
 import transformer_engine_torch as te
 from benchmarks.counts import autograd_nodes
+from transformer_engine_torch._weights.frozen import FrozenWeight
 
 transformers = pytest.importorskip("transformers", minversion="5")
 peft = pytest.importorskip("peft")
@@ -248,6 +249,16 @@ def test_freezing_before_or_after_peft(device, family, dtype):
     assert {each.dtype for each in before.parameters() if each.requires_grad} == {torch.float32}
     assert_same_bits(results(before), results(after))
     assert_near(results(after), results(adapted(models[2], targets)), 0.35)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gpt_oss", "llama4_text"])
+def test_no_layer_reads_a_frozen_weights_values(monkeypatch, family):
+    model = frozen(base(family).requires_grad_(False))
+    assert all("stored in FP8" in each for each in reasons(model))
+    model.get_input_embeddings().requires_grad_()
+    monkeypatch.setattr(FrozenWeight, "read", lambda weight: pytest.fail("a weight was dequantized"))
+    for fuse in (True, False):
+        assert results(te.convert(model, min_features=1, fuse=fuse))[1].any()
 
 
 def test_dora_reads_the_true_values():
