@@ -140,6 +140,26 @@ def test_a_patch_of_torchs_class_is_followed(monkeypatch):
     assert te.report(attention)[0].reason == "not in FP8: MultiheadAttention.forward is patched"
 
 
+@pytest.mark.parametrize("converts_first", [False, True])
+def test_lora(converts_first):
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["self_attn"], init_lora_weights=False)
+        )
+
+    def convert(model):
+        return te.convert(model, EXACT, filter_fn=lambda module, name: name.endswith("out_proj"))
+
+    layer, x = encoder("cpu").layers[0], torch.randn(BATCH, TARGETS, WIDTH)
+    expected = adapt(copy.deepcopy(layer))(x)
+    model = adapt(convert(layer)) if converts_first else convert(adapt(layer))
+    torch.testing.assert_close(model(x), expected, rtol=1e-3, atol=1e-3)
+    assert [each.name[-8:] for each in te.report(model) if each.converted] == ["out_proj"]
+
+
 def encoder(device):
     layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 48, dropout=0.0, batch_first=True, device=device)
     return nn.TransformerEncoder(layer, 2)

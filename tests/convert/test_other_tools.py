@@ -221,12 +221,17 @@ def cast_by_diffusers(model):
 
 
 @pytest.mark.parametrize("cast", [cast_by_accelerate, cast_by_diffusers])
-def test_frozen_layers_under_layerwise_casting(device, cast):
-    mlp = Mlp().to(device, torch.float8_e4m3fn).float().requires_grad_(False)
+@pytest.mark.parametrize("trains", [False, True])
+def test_layers_under_layerwise_casting(device, cast, trains):
+    mlp = Mlp().to(device, torch.float8_e4m3fn).float().requires_grad_(trains)
     reference, x = (
         convert(copy.deepcopy(mlp), fuse=False),
         torch.randn(5, WIDTH, device=device, requires_grad=True),
     )
     cast(convert(mlp))
-    torch.testing.assert_close(*[torch.autograd.grad(each(x).square().sum(), x) for each in (mlp, reference)])
+    both = [
+        torch.autograd.grad(each(x).square().sum(), [x] + [each.w1.weight] * trains)
+        for each in (mlp, reference)
+    ]
+    torch.testing.assert_close(*both)
     assert (mlp.w1.weight.dtype, converted_names(mlp)) == (torch.float8_e4m3fn, ALL)

@@ -1,5 +1,6 @@
 """Saying how each candidate layer of a model would run now."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import nn
@@ -66,12 +67,12 @@ def _loss_notes(model: nn.Module) -> dict[int, str]:
     return notes
 
 
-def _caveat(candidate: Candidate, recipe: Recipe) -> str:
-    if not any(cast.dtype for cast in recipe._casts):
-        return _NO_FORMATS
+def _caveats(candidate: Candidate, recipe: Recipe) -> Iterator[str]:
     users = (candidate.callers.partial_bypass(candidate.layer, each) for each in candidate.ancestors)
-    user = next(filter(None, users), "")
-    return user and f"not in FP8 where {user} multiplies by its weight without calling it"
+    if user := next(filter(None, users), ""):
+        yield f"not in FP8 where {user} multiplies by its weight without calling it"
+    if not any(cast.dtype for cast in recipe._casts):
+        yield _NO_FORMATS
 
 
 def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None) -> LayerReport:
@@ -84,8 +85,8 @@ def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None
     if why := lapse(candidate):
         return LayerReport(name, False, None, _joined(f"not in FP8: {why}", loss_note))
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
-    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), stored, _caveat(candidate, recipe)
-    return LayerReport(name, True, recipe, _joined(*said))
+    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), stored
+    return LayerReport(name, True, recipe, _joined(*said, *_caveats(candidate, recipe)))
 
 
 def report(model: nn.Module) -> list[LayerReport]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -19,7 +19,7 @@ class Skipped(NamedTuple):
 
 
 def _checked(skip: object) -> list[str]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    patterns: list[Any] = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if not all(isinstance(each, str) for each in patterns):
         raise TypeError(f"skip is {skip!r}; it must be a pattern such as '*.o_proj', or several")
     return patterns

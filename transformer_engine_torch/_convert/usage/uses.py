@@ -21,7 +21,8 @@ _PACKAGE = __name__.partition(".")[0]
 _DESCRIPTIONS = ("dtype", "device", "shape", "size", "dim", "ndim", "numel", "requires_grad", "is_cuda")
 _WALKS = ("children", "named_children", "modules", "named_modules", "get_submodule", "apply")
 _QUESTIONS = (isinstance, hasattr, len, callable, id, print, str, repr)
-_PRODUCTS = (functional.linear, torch.matmul, torch.mm, torch.addmm, torch.bmm, torch.einsum)
+_KERNEL = vars(torch.autograd.Function)["apply"]
+_PRODUCTS = (_KERNEL, functional.linear, torch.matmul, torch.mm, torch.addmm, torch.bmm, torch.einsum)
 
 
 @dataclass(eq=False)
@@ -100,7 +101,7 @@ class Uses(Follower):
         if isinstance(owner, ModuleType):
             return (vars(owner).get(name, UNKNOWN),)
         if isinstance(owner, (list, tuple, dict)) and not hasattr(owner, "_fields"):
-            self.hand_on((owner,))
+            self.hand_on(() if name == "keys" else (owner,))
             return ANYTHING
         if isinstance(owner, _Super):
             return self._member(owner.instance, name, _in_classes(owner.classes, name))
@@ -138,7 +139,7 @@ class Uses(Follower):
         self.compare(index)
         key = index[0] if len(index) == 1 else None
         if isinstance(container, (list, tuple, dict)):
-            members = list(container.values() if isinstance(container, dict) else container)
+            members = list(dict.values(container) if isinstance(container, dict) else container)
             return (UNKNOWN, *filter(callable, members[:_LONGEST]))
         if not isinstance(container, nn.Module) or not hasattr(type(container), "__getitem__"):
             return (container, UNKNOWN)
