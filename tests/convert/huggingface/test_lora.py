@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -72,7 +73,11 @@ def reasons(model):
 
 
 def is_all_fused(model):
-    return all(each.startswith("fused: ") for each in reasons(model))
+    return {each.partition(" ")[0] for each in reasons(model)} == {"fused:"}
+
+
+def functions(model):
+    return [found[1] if (found := re.match(r"fused: (\w+)", each)) else "linear" for each in reasons(model)]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "phi3", "olmo2", "gpt2", "opt"])
@@ -82,10 +87,7 @@ def test_adapters_unfuse_nothing(device, family, converts_first):
     model = (
         adapted(convert(base(family, device))) if converts_first else convert(adapted(base(family, device)))
     )
-    without = [
-        each.removeprefix("fused: ").split(" ")[0] or "linear" for each in reasons(convert(base(family)))
-    ]
-    assert [each.removeprefix("fused: ").split(" ")[0] or "linear" for each in reasons(model)] == without
+    assert functions(model) == functions(convert(base(family)))
     assert all("LoRA" in each for each in reasons(model)) or family == "opt"
     assert not any(each.converted for each in te.report(model) if "lora_" in each.name)
     assert_near(results(model), results(original))
