@@ -229,9 +229,10 @@ def test_layers_under_layerwise_casting(device, cast, trains):
         torch.randn(5, WIDTH, device=device, requires_grad=True),
     )
     cast(convert(mlp))
-    both = [
-        torch.autograd.grad(each(x).square().sum(), [x] + [each.w1.weight] * trains)
-        for each in (mlp, reference)
-    ]
-    torch.testing.assert_close(*both)
+    gradients = []
+    for each in mlp, reference:
+        x.grad = None
+        each(x).square().sum().backward()
+        gradients.append((x.grad, each.w1.weight.grad))
+    torch.testing.assert_close(*gradients)
     assert (mlp.w1.weight.dtype, converted_names(mlp)) == (torch.float8_e4m3fn, ALL)
