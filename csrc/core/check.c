@@ -17,6 +17,25 @@ static te_status wrong_dtype(const char *name, te_dtype got, unsigned dtypes) {
   return TE_FAIL(TE_INVALID, "%s is %s; it must be %s", name, te_traits(got)->name, wanted);
 }
 
+/* The product of the lengths that are not 0, or INT64_MAX if that overflows. */
+static int64_t volume_of(const te_tensor *t) {
+  int64_t volume = 1;
+  for (int axis = 0; axis < 3; axis++) {
+    if (__builtin_mul_overflow(volume, te_max(t->shape[axis], 1), &volume)) return INT64_MAX;
+  }
+  return volume;
+}
+
+static te_status too_large(const char *name, const te_tensor *t, const char *most) {
+  return TE_FAIL(TE_INVALID,
+                 "%s is %" PRId64 " x %" PRId64 " x %" PRId64 "; it must have at most %s elements", name,
+                 t->shape[0], t->shape[1], t->shape[2], most);
+}
+
+te_status te_check_size(const char *name, const te_tensor *t) {
+  return volume_of(t) <= INT64_C(1) << 52 ? te_ok() : too_large(name, t, "2^52");
+}
+
 te_status te_check_tensor(const char *name, te_tensor *t, unsigned dtypes, int64_t batch, int64_t rows,
                           int64_t columns) {
   static const char *const axes[] = {"matrices", "rows", "columns"};
@@ -35,6 +54,7 @@ te_status te_check_tensor(const char *name, te_tensor *t, unsigned dtypes, int64
                wanted[axis]);
     if (t->shape[axis] == 1) t->stride[axis] = 0;
   }
+  if (volume_of(t) == INT64_MAX) return too_large(name, t, "2^63 - 2");
   TE_REQUIRE(t->data || te_elements(t) == 0, "%s has elements but its data is NULL", name);
   return te_ok();
 }
@@ -67,6 +87,7 @@ te_status te_check_format(te_format format) {
 
 te_status te_check_quantized(const char *name, te_quantized *q, int64_t owners) {
   TE_TRY(te_check_tensor(name, &q->data, TE_FLOATS | TE_FP8, TE_ANY, TE_ANY, TE_ANY));
+  TE_TRY(te_check_size(name, &q->data));
   TE_TRY(te_check_format(q->format));
   const unsigned dtype = q->format.scale == TE_SCALE_E8M0 ? 1U << TE_E8M0 : TE_ONLY_F32;
   const te_status status =
@@ -81,7 +102,7 @@ te_status te_check_quantized(const char *name, te_quantized *q, int64_t owners) 
   return te_ok();
 }
 
-te_status te_check_groups(te_groups *groups, int64_t rows) {
+te_status te_check_plan_room(te_groups *groups, int64_t rows) {
   const int64_t count = groups->count;
   TE_REQUIRE(count >= 0 && count <= INT32_MAX / TE_TILE && rows <= INT32_MAX - TE_TILE * (count + 1),
              "%" PRId64 " groups of %" PRId64 " rows in all: padded, they must stay below 2^31 rows", count,
@@ -91,6 +112,31 @@ te_status te_check_groups(te_groups *groups, int64_t rows) {
   TE_REQUIRE(te_planned_tiles(groups) > 0 && (uintptr_t)groups->plan.data % 16 == 0,
              "the group plan is too short or not 16-byte aligned");
   return te_check_dense("the group plan", &groups->plan);
+}
+
+/* The rows that a plan's groups and its tail cover, or -1 unless each begins where the last one ended. */
+static int64_t planned_rows(const te_groups *groups) {
+  int64_t rows = 0;
+  int64_t tiles = 0;
+  for (int64_t index = 0; index <= groups->count; index++) {
+    const te_group_record group = te_group_records(groups)[index];
+    if (group.first_row != rows || group.first_tile != tiles || group.rows < 0 ||
+        group.tiles != te_ceil_div(group.rows, TE_TILE))
+      return -1;
+    rows += group.rows;
+    tiles += group.tiles;
+  }
+  return tiles <= te_planned_tiles(groups) ? rows : -1;
+}
+
+te_status te_check_groups(const te_context *context, te_groups *groups, int64_t rows) {
+  TE_TRY(te_check_plan_room(groups, rows));
+  if (!context->backend->on_host) return te_ok();
+  const int64_t planned = planned_rows(groups);
+  TE_REQUIRE(planned >= 0, "the group plan is not one that te_plan_groups made");
+  TE_REQUIRE(rows == TE_ANY || rows == planned,
+             "the group plan was made for %" PRId64 " rows, but there are %" PRId64, planned, rows);
+  return te_ok();
 }
 
 te_status te_check_history(te_tensor *history, unsigned dtypes, int64_t rows) {

@@ -24,6 +24,9 @@ te_status te_check_tensor(const char *name, te_tensor *t, unsigned dtypes, int64
 te_status te_check_output(const char *name, te_tensor *t, unsigned dtypes, int64_t batch, int64_t rows,
                           int64_t columns);
 
+/* Refuses a view so large that sizes of scratch for it, padded as they may be, could overflow. */
+te_status te_check_size(const char *name, const te_tensor *t);
+
 te_status te_check_dense(const char *name, const te_tensor *t);
 te_status te_check_format(te_format format);
 te_status te_check_engine(te_engine engine);
@@ -31,8 +34,11 @@ te_status te_check_engine(te_engine engine);
 /* Checks an operand whose scale has batch 1 or `owners`. */
 te_status te_check_quantized(const char *name, te_quantized *q, int64_t owners);
 
-/* Checks a plan made for `rows` rows; TE_ANY accepts a plan for any number. */
-te_status te_check_groups(te_groups *groups, int64_t rows);
+/* Checks the room for a plan of `rows` rows; TE_ANY accepts any number. */
+te_status te_check_plan_room(te_groups *groups, int64_t rows);
+
+/* Checks a finished plan likewise, and on the host its records too. */
+te_status te_check_groups(const te_context *context, te_groups *groups, int64_t rows);
 
 /* Checks `rows` histories of te_history_args, one under the other. */
 te_status te_check_history(te_tensor *history, unsigned dtypes, int64_t rows);

@@ -3,15 +3,15 @@
 
 #include "core/operations.h"
 
-static te_status check_groups(te_gemm_args *args) {
+static te_status check_groups(const te_context *context, te_gemm_args *args) {
   TE_REQUIRE((unsigned)args->grouping <= TE_GROUPED_DEPTH, "unknown grouping %d", (int)args->grouping);
   if (args->grouping == TE_DENSE) {
     TE_REQUIRE(!te_present(&args->groups.plan), "a group plan is given, but grouping is TE_DENSE");
     return te_ok();
   }
   if (args->grouping == TE_GROUPED_ROWS)
-    return te_check_groups(&args->groups, te_max(args->a.data.shape[1], 0));
-  TE_TRY(te_check_groups(&args->groups, TE_ANY));
+    return te_check_groups(context, &args->groups, te_max(args->a.data.shape[1], 0));
+  TE_TRY(te_check_groups(context, &args->groups, TE_ANY));
   const int64_t depth = te_planned_tiles(&args->groups) * TE_TILE;
   TE_REQUIRE(args->a.data.shape[2] == depth, "a has %" PRId64 " columns; the group plan needs %" PRId64,
              args->a.data.shape[2], depth);
@@ -41,7 +41,7 @@ static te_status check_operands(te_gemm_args *args) {
 }
 
 te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
-  TE_TRY(check_groups(args));
+  TE_TRY(check_groups(context, args));
   TE_TRY(check_operands(args));
   TE_REQUIRE(!config->accumulate || !te_present(&args->residual),
              "a product that accumulates has no residual");

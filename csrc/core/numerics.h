@@ -89,6 +89,11 @@ TE_INLINE uint32_t te_settle_amax(const te_quantize_args *args, int64_t matrix, 
 /* Slots of a delayed-scaling history; see te_history_args. */
 enum { TE_HISTORY_NEXT = 0, TE_HISTORY_CURSOR = 1, TE_HISTORY_RING = 2 };
 
+TE_INLINE int32_t te_history_cursor(const float *history, int32_t length) {
+  const float cursor = history[TE_HISTORY_CURSOR];
+  return cursor >= 0.0F && cursor < (float)length ? (int32_t)cursor : 0;
+}
+
 TE_INLINE float te_with_margin(float amax, int margin) { return fminf(ldexpf(amax, margin), FLT_MAX); }
 
 /* The deviation comes last, so that a row can be measured before that is known. */

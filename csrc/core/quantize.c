@@ -55,7 +55,7 @@ static te_status check_parts(te_parts *parts, const te_tensor *whole) {
   return te_ok();
 }
 
-static te_status check_source(te_quantize_job *job) {
+static te_status check_source(const te_context *context, te_quantize_job *job) {
   te_quantize_args *args = &job->args;
   const te_gate *gate = &args->gate;
   TE_TRY(job->parts.count ? check_parts(&job->parts, &args->input)
@@ -69,10 +69,13 @@ static te_status check_source(te_quantize_job *job) {
     TE_TRY(te_check_norm(&job->norm, args->input.shape[2]));
     TE_TRY(te_check_moments(&job->moments, TE_ONLY_F32, args->input.shape[1]));
   }
+  TE_TRY(te_check_size("input", &args->input));
   job->extent = te_extent_of(job);
+  const te_tensor read = {.shape = {job->extent.batch, job->extent.rows, job->extent.columns}};
+  TE_TRY(te_check_size("what is quantized", &read));
   if (!te_present(&args->groups.plan)) return te_ok();
   TE_REQUIRE(job->extent.batch == 1, "groups need one matrix; there are %" PRId64, job->extent.batch);
-  return te_check_groups(&args->groups, job->extent.rows);
+  return te_check_groups(context, &args->groups, job->extent.rows);
 }
 
 static te_status check_block(const te_quantize_job *job) {
@@ -142,7 +145,7 @@ static void prefer_row_major(te_quantize_job *job) {
 static te_status run_jobs(const te_context *context, te_quantize_job *jobs, int count, unsigned dtypes) {
   int kept = 0;
   for (int i = 0; i < count; i++) {
-    TE_TRY(check_source(&jobs[i]));
+    TE_TRY(check_source(context, &jobs[i]));
     TE_TRY(check_block(&jobs[i]));
     TE_TRY(check_outputs(&jobs[i].args, jobs[i].extent, dtypes));
     if (jobs[i].extent.batch == 0) continue;

@@ -43,7 +43,7 @@ typedef enum {
 } te_dtype;
 
 /* A view of [batch, rows, columns]; a matrix has batch 1 and a vector one row. Strides count elements and
- * are not negative. */
+ * are not negative. What is quantized or multiplied has at most 2^52 elements, even if they repeat. */
 typedef struct {
   void *data;
   te_dtype dtype;
@@ -100,7 +100,10 @@ typedef struct {
 
 enum { TE_TILE = 128 };
 
-/* Row counts, digested on the device by te_plan_groups. Each group is cut into tiles of TE_TILE rows. */
+/* Row counts, digested on the device by te_plan_groups. Each group is cut into tiles of TE_TILE rows.
+ *
+ * A plan serves only the number of rows that it was made for. The CPU back end refuses any other. On CUDA the
+ * host cannot read the plan: results are then unspecified, but every access stays in bounds. */
 typedef struct {
   te_tensor plan; /* Dense int32 [count + 1 + te_group_tiles(count, rows), 4], 16-byte aligned. */
   int64_t count;
@@ -165,7 +168,8 @@ te_status te_dequantize(const te_context *context, const te_quantized *input, co
 
 /* Delayed scaling. `history` is dense float32 [2 + length], zero at first: the amax for the next te_quantize
  * (its amax_in), a cursor, and a ring of past values. Adds the measured amax in `amax` (an amax_out) if it is
- * finite. The next amax is the ring's largest or newest value times 2^margin. */
+ * finite. The next amax is the ring's largest or newest value times 2^margin. A cursor outside the ring
+ * counts as 0. */
 typedef struct {
   size_t size;
   te_tensor history;
@@ -359,6 +363,9 @@ typedef enum {
 
 const char *te_path_name(te_path path);
 uint64_t te_path_count(te_path path); /* Calls in this process so far. */
+
+/* Why a GPU first had to dequantize an FP8 product in this process, or NULL if none has. */
+const char *te_first_emulation(void);
 
 #ifdef __cplusplus
 }

@@ -8,7 +8,7 @@ te_status te_cpu_record_amax(const te_context *context, const te_history_args *a
   float *history = args->history.data;
   float *ring = history + TE_HISTORY_RING;
   const int64_t length = args->history.shape[2] - TE_HISTORY_RING;
-  const int64_t cursor = (int64_t)history[TE_HISTORY_CURSOR];
+  const int64_t cursor = te_history_cursor(history, (int32_t)length);
   ring[cursor] = measured;
   float amax = measured;
   for (int64_t i = 0; i < length && !args->most_recent; i++) amax = fmaxf(amax, ring[i]);

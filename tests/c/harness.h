@@ -16,7 +16,12 @@ static inline _Noreturn void fail(const char *file, int line, const char *condit
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 #define CHECK_OK(call) CHECK((call).code == TE_OK)
+#define CHECK_FAILS(call, code, words) CHECK(failed_with((call), (code), (words)))
 #define LENGTH(array) ((int64_t)(sizeof(array) / sizeof *(array)))
+
+static inline bool failed_with(te_status status, te_code code, const char *words) {
+  return status.code == code && strstr(status.message, words);
+}
 
 enum { POISON = 0x7f };
 

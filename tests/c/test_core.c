@@ -2,15 +2,9 @@
 #include "harness.h"
 #include "reference.h"
 
-#define CHECK_FAILS(call, code, words) CHECK(failed_with((call), (code), (words)))
-
 static const te_format formats[] = {{0, 0, TE_SCALE_FP32},  {1, 0, TE_SCALE_POW2}, {1, 128, TE_SCALE_POW2},
                                     {1, 32, TE_SCALE_E8M0}, {5, 7, TE_SCALE_FP32}, {128, 128, TE_SCALE_POW2}};
 enum { GROUPABLE_FORMATS = 4 };
-
-static bool failed_with(te_status status, te_code code, const char *words) {
-  return status.code == code && strstr(status.message, words);
-}
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static int64_t count_blocks(int64_t extent, int64_t side) { return side ? (extent + side - 1) / side : 1; }
@@ -256,6 +250,17 @@ static void test_history(const te_context *context) {
   CHECK_FAILS(te_record_amax(context, &by_max), TE_INVALID, "history holds 0 values");
 }
 
+static void test_cursor_outside_the_ring(const te_context *context) {
+  const float cursors[] = {1e6F, 3, -1, 3e38F, INFINITY, NAN};
+  for (int i = 0; i < LENGTH(cursors); i++) {
+    float history[] = {0, cursors[i], 9, 2, 1};
+    const te_history_args args = {sizeof args, te_matrix(history, TE_F32, 1, LENGTH(history)),
+                                  te_matrix((float[]){0, 5}, TE_F32, 1, 2)};
+    CHECK_OK(te_record_amax(context, &args));
+    CHECK(history[0] == 5 && history[1] == 1 && history[2] == 5 && history[3] == 2 && history[4] == 1);
+  }
+}
+
 /* ---- Failures ---- */
 
 static bool is_unwritten(te_tensor t) {
@@ -309,6 +314,34 @@ static void test_bad_gemm(const te_context *context) {
   const te_gemm_config config = {sizeof config, .engine = (te_engine)99};
   CHECK_FAILS(te_gemm(context, &good, &config), TE_INVALID, "unknown engine 99");
   CHECK(is_unwritten(good.out));
+  release();
+}
+
+/* Plans for 130 and for 250 rows have one length. */
+static void test_plan_for_other_rows(const te_context *context, int64_t planned, int64_t rows) {
+  const te_groups groups = plan_groups((int64_t[]){120, 120}, 2, planned);
+  te_quantize_args cast = quantize_args(random_tensor(1, rows, 6), TE_E4M3, formats[1]);
+  cast.groups = groups;
+  const te_gemm_args product = {sizeof product,           {cast.input},
+                                {random_tensor(2, 5, 6)}, .out = new_tensor(TE_F32, 1, rows, 5),
+                                TE_GROUPED_ROWS,          groups};
+  CHECK_FAILS(te_quantize(context, &cast), TE_INVALID, "the group plan was made for");
+  CHECK_FAILS(te_gemm(context, &product, NULL), TE_INVALID, "the group plan was made for");
+  memset(groups.plan.data, POISON, 4 * sizeof(int32_t));
+  CHECK_FAILS(te_gemm(context, &product, NULL), TE_INVALID, "not one that te_plan_groups made");
+  CHECK(is_unwritten(cast.data) && is_unwritten(product.out));
+  release();
+}
+
+static void test_repeated_elements_beyond_counting(const te_context *context) {
+  float one = 1;
+  const te_tensor out = new_tensor(TE_F32, 1, 1, 1);
+  for (int exponent = 53; exponent < 63; exponent++) {
+    const te_quantized row = {{&one, TE_F32, {1, 1, INT64_C(1) << exponent}}};
+    const te_gemm_args args = {sizeof args, row, row, .out = out};
+    CHECK_FAILS(te_gemm(context, &args, NULL), TE_INVALID, "at most 2^52 elements");
+  }
+  CHECK(is_unwritten(out));
   release();
 }
 
@@ -373,6 +406,10 @@ int main(void) {
   test_results(&context);
   CHECK(split_calls > 0);
   test_history(&context);
+  test_cursor_outside_the_ring(&context);
+  test_plan_for_other_rows(&context, 250, 130);
+  test_plan_for_other_rows(&context, 130, 250);
+  test_repeated_elements_beyond_counting(&context);
   test_bad_quantize(&context);
   test_bad_gemm(&context);
   test_scratch_failure(&context);

@@ -86,7 +86,24 @@ static product random_product(te_grouping grouping) {
   return p;
 }
 
+/* A GPU's host cannot refuse such a plan. */
+static void test_plan_for_more_rows(void) {
+  for (int64_t rows = 128; rows < 256; rows++) {
+    const te_gemm_args args = {.out.shape = {1, rows, 1},
+                               .grouping = TE_GROUPED_ROWS,
+                               .groups = plan_groups((int64_t[]){140, 60, 55}, 3, 255)};
+    const te_schedule s = te_schedule_of(&args, 128);
+    CHECK(te_row_tiles(&s) == 4);
+    for (uint32_t index = 0; index < 4; index++) {
+      const te_work work = te_find_work(&s, 4, index);
+      CHECK(work.first_row >= 0 && work.rows > 0 && work.first_row + work.rows <= rows);
+    }
+    release();
+  }
+}
+
 int main(void) {
+  test_plan_for_more_rows();
   for (int trial = 0; trial < 900; trial++) {
     const product p = random_product((te_grouping)(trial % 3));
     check_schedule(&p, 128);

@@ -83,8 +83,9 @@ TE_INLINE te_work te_find_work(const te_schedule *s, int32_t row_tiles, uint32_t
   if (s->grouping == TE_GROUPED_ROWS) {
     const te_tile_record tile = te_tile_records(&s->groups)[at.across];
     work.owner = work.b_matrix = tile.group;
-    work.first_row = tile.first_row;
-    work.rows = tile.rows;
+    /* A plan for more rows than there are must not lead out of bounds, nor to a tile without rows. */
+    work.first_row = tile.first_row < s->rows ? tile.first_row : s->rows - 1;
+    work.rows = tile.rows < s->rows - work.first_row ? tile.rows : s->rows - work.first_row;
   } else if (s->grouping == TE_GROUPED_DEPTH) {
     const te_group_record group = te_group_records(&s->groups)[matrix];
     work.a_matrix = work.b_matrix = 0;

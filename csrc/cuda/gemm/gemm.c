@@ -1,6 +1,7 @@
 /* Choosing the engine for a product. */
 #include "cuda/gemm/gemm.h"
 
+#include "core/emulation.h"
 #include "cuda/gemm/cublaslt/engine.h"
 #include "cuda/gemm/portable/engine.h"
 #include "cuda/gemm/sm90/engine.h"
@@ -115,6 +116,7 @@ te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given,
     const te_status status = run_on_fp8_units(context, &args, &config, first);
     if (status.code != TE_UNSUPPORTED) return status;
   }
+  te_note_emulation(te_emulation_cause(&args, config.engine, te_cuda_device(context).capability));
   return run_dequantized(context, &args, &config);
 }
 

@@ -13,7 +13,7 @@ __global__ void record_amax(const __grid_constant__ te_history_args args) {
   float *history = static_cast<float *>(args.history.data);
   float *ring = history + TE_HISTORY_RING;
   const int length = args.history.shape[2] - TE_HISTORY_RING;
-  const int cursor = history[TE_HISTORY_CURSOR];
+  const int cursor = te_history_cursor(history, length);
   uint32_t amax = measured;
   for (int i = threadIdx.x; i < (args.most_recent ? 0 : length); i += kWarp) {
     const uint32_t past = te_bits(ring[i]);

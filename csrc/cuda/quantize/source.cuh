@@ -51,7 +51,8 @@ __device__ __forceinline__ Tile locate_tile(const te_tile_plan &plan, uint32_t i
     const auto record = bit_cast<te_tile_record>(words);
     tile.owner = record.group;
     tile.first_row = record.first_row;
-    tile.rows = record.rows;
+    // The plan may be for more rows than there are.
+    tile.rows = min(record.rows, max(static_cast<int>(plan.extent.rows) - record.first_row, 0));
     tile.live = record.group < plan.args.groups.count;
   }
   return tile;
