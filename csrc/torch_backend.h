@@ -9,6 +9,9 @@
 // whose arguments are int64_t, bool, double, or of the types below. In its schema every tensor is optional
 // (`Tensor?`, or `Tensor(a!)?` if it is written). The facade turns tensors into the core's views, checks that
 // they share a device, guards it, lends the call its stream, memory and threads, and raises a failed status.
+//
+// Torch keeps no exception's type on its way to Python, so a message begins with a tag where the type
+// matters. _ops/errors.py reads those.
 #pragma once
 
 #ifndef TE_WITH_STABLE_ABI
@@ -39,6 +42,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "core/backend.h"
 #include "core/lender.h"
 
 namespace te::backend {
@@ -77,13 +81,22 @@ using Library = torch::stable::detail::StableLibrary;
 inline int cuda_index(const Native &tensor) { return tensor.get_device_index(); }
 inline void guard(std::optional<DeviceGuard> &slot, int device) { slot.emplace(device); }
 
+// The message of the exception that a shim has just caught. It is empty before torch 2.13, which only logs
+// it.
+inline const char *swallowed_message() {
+  const auto getter =
+      reinterpret_cast<const char *(*)()>(dlsym(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace"));
+  return getter ? getter() : "";
+}
+
 inline Native allocate(int device, ScalarType type, size_t axes, const int64_t *sizes,
                        const int64_t *strides) {
   const auto dtype = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   const int32_t kind = device == kHost ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(static_cast<int64_t>(axes), sizes, strides, dtype, kind,
-                                                  device == kHost ? 0 : device, &handle));
+  if (aoti_torch_empty_strided(static_cast<int64_t>(axes), sizes, strides, dtype, kind,
+                               device == kHost ? 0 : device, &handle) != 0)
+    throw std::runtime_error(swallowed_message());
   return Native(handle);
 }
 
@@ -243,7 +256,9 @@ class Call {
     if (!attempt([&] {
           target = allocate_contiguous(device(), tensor.scalar_type(), {sizes.begin(), sizes.end()});
         }))
-      raise({TE_NO_MEMORY, "out of memory. Tried to allocate a contiguous copy of an argument"});
+      raise(te_out_of_memory(
+          static_cast<double>(tensor.numel()) * te_traits(dtype_of(tensor.scalar_type()))->bytes,
+          "a contiguous copy of an argument"));
     copy(*target, tensor);
     hold(*target, false);
     return *target;
@@ -276,25 +291,25 @@ class Call {
     return device == kHost ? "cpu" : "cuda:" + std::to_string(device);
   }
 
-  // An exception must not cross the C core, which reports TE_NO_MEMORY instead.
+  // An exception must not cross the C core, which reports TE_NO_MEMORY instead. Its message is kept.
   template <typename Action>
-  static bool attempt(const Action &action) noexcept {
+  bool attempt(const Action &action) noexcept {
     try {
       action();
       return true;
-    } catch (const std::exception &) {
+    } catch (const std::exception &error) {
+      failure_ = error.what();
       return false;
     }
   }
 
   int device() const { return device_.value_or(kHost); }
 
-  // Trainers that look for a batch size know the words "CUDA out of memory."
   void raise(te_status status) const {
     if (status.code == TE_OK) return;
     if (status.code == TE_INVALID) throw std::invalid_argument(status.message);
-    const bool on_cuda = status.code == TE_NO_MEMORY && device() != kHost;
-    throw std::runtime_error((on_cuda ? "CUDA " : "") + std::string(status.message));
+    if (status.code != TE_NO_MEMORY) throw std::runtime_error(status.message);
+    throw std::runtime_error("[allocation on " + name_of(device()) + "] " + status.message + "\n" + failure_);
   }
 
   te_context enter() {
@@ -316,8 +331,8 @@ class Call {
     auto *call = static_cast<Call *>(user);
     const auto size = static_cast<int64_t>(bytes);
     const int64_t stride = 1;
-    const bool lent =
-        attempt([&] { call->hold(allocate(call->device(), ScalarType::Byte, 1, &size, &stride), false); });
+    const bool lent = call->attempt(
+        [&] { call->hold(allocate(call->device(), ScalarType::Byte, 1, &size, &stride), false); });
     return lent ? call->held_.back().memory : nullptr;
   }
 
@@ -331,17 +346,18 @@ class Call {
 
   static bool allocate_result(void *user, int index, int axes, te_tensor *view) noexcept {
     auto *call = static_cast<Call *>(user);
-    return attempt(
+    return call->attempt(
         [&] { view->data = call->results_.at(index).emplace(call->new_result(axes, *view)).data_ptr(); });
   }
 
   // Should this fail, the memory is merely freed later.
   static void reclaim(void *user, const void *memory) noexcept {
-    auto &held = static_cast<Call *>(user)->held_;
+    auto *call = static_cast<Call *>(user);
+    auto &held = call->held_;
     const auto found =
         std::find_if(held.begin(), held.end(), [=](const Held &each) { return each.memory == memory; });
     if (found == held.end()) return;
-    attempt([&] {
+    call->attempt([&] {
       if (found->shared) drop_storage(found->tensor);
       held.erase(found);
     });
@@ -355,6 +371,7 @@ class Call {
   std::optional<DeviceGuard> guard_;
   std::vector<Held> held_;
   Sizes token_sizes_;
+  std::string failure_;
   std::array<std::optional<Native>, kMaxResults> results_;
 };
 
@@ -447,7 +464,11 @@ struct Kernel<op, kResults> {
 
   static auto call(typename Argument<Parameters>::Passed... arguments) {
     Call call;
-    call.run(op, Argument<Parameters>::convert(call, arguments)...);
+    try {
+      call.run(op, Argument<Parameters>::convert(call, arguments)...);
+    } catch (const std::invalid_argument &error) {
+      throw std::runtime_error(std::string("[invalid] ") + error.what());
+    }
     if constexpr (kResults > 0) return call.take_results(std::make_index_sequence<kResults>());
   }
 };

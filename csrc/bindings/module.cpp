@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <atomic>
 #include <stdexcept>
 
 #include "bindings/options.h"
@@ -17,6 +18,13 @@ pybind11::dict path_counts() {
     counts[te_path_name(path)] = te_path_count(path);
   }
   return counts;
+}
+
+// None, except for the first call after there is a cause.
+const char *untold_emulation() {
+  static std::atomic<bool> told;
+  const char *cause = te_first_emulation();
+  return cause && !told.exchange(true) ? cause : nullptr;
 }
 
 std::pair<bool, int> scale_layout(int64_t block_rows, int64_t block_columns) {
@@ -54,6 +62,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("stable_abi") = static_cast<bool>(TE_WITH_STABLE_ABI);
   module.attr("with_cuda") = static_cast<bool>(TE_WITH_CUDA);
   module.def("path_counts", path_counts);
+  module.def("untold_emulation", untold_emulation);
   module.def("scale_layout", scale_layout);
   module.def("token_step", token_step);
   module.def("saved_bytes", saved_bytes);

@@ -151,7 +151,7 @@ static te_status begin_chunks(te_context *context, const te_context *caller, te_
   TE_TRY(te_check_tensor("split_sizes", &args->split_sizes, TE_INDICES | optional, 1, 1, TE_ANY));
   TE_TRY(te_check_tensor("sorted_index", &args->sorted_index, TE_INDICES | optional, 1, 1,
                          te_present(&args->split_sizes) ? args->split_sizes.shape[2] : TE_ANY));
-  return check_count("chunks", args->sorted_index.shape[2]);
+  return check_count("chunks", te_max(args->split_sizes.shape[2], args->sorted_index.shape[2]));
 }
 
 te_status te_order_chunks(const te_context *caller, const te_chunk_args *given) {

@@ -70,6 +70,44 @@ def test_transforms_are_noticed():
         internals.apply_eagerly(Doubling, False, forward_ad.make_dual(x, x))
 
 
+def test_batches_of_both_kinds_are_noticed():
+    x = torch.ones(1, requires_grad=True)
+    internals.refuse_batches([x])
+    with pytest.raises(NotImplementedError, match="vmap"):
+        torch.vmap(lambda each: internals.refuse_batches([[each]]))(x)
+    y = x * 2
+    y.register_hook(lambda gradient: internals.refuse_batches([gradient]))
+    with pytest.raises(NotImplementedError, match="vmap"):
+        torch.autograd.grad(y, x, torch.ones(3, 1), is_grads_batched=True)
+
+
+def test_tangents_are_not_sought_below_autograd():
+    class Seeking(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            internals.refuse_tangents(args)
+            return op(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with forward_ad.dual_level(), Seeking():
+        assert internals.dual_level() == 0
+        assert x + x == 2
+    assert internals.dual_level() == -1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_jit_trace_and_a_backward_pass_are_noticed():
+    seen, x = [], torch.ones(1, requires_grad=True)
+
+    def note(*arguments):
+        seen.append((internals.jit_trace() is not None, internals.backward_pass() >= 0))
+
+    note()
+    torch.jit.trace(lambda each: note() or each * 2, x, check_trace=False)
+    x.register_hook(note)
+    x.sum().backward()
+    assert seen == [(False, False), (True, False), (False, True)]
+
+
 @pytest.mark.parametrize("retains", [False, True])
 def test_backward_knows_whether_it_is_the_last(retains):
     x = torch.ones(1, requires_grad=True)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from common import assert_same_bits
 
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.routing_autograd import permute_rows
@@ -321,6 +322,93 @@ def test_second_derivative_of_permute(device):
     (first,) = torch.autograd.grad(te.moe_permute(x, mask)[0].square().sum(), x, create_graph=True)
     first.sum().backward()
     assert_same(x.grad, 2.0 * mask.sum(1, keepdim=True).expand(9, 4))
+
+
+@pytest.mark.parametrize("align", [1, 4])
+def test_second_derivatives_through_probabilities(device, align):
+    mask = torch.rand(9, 4) < 0.5
+    counts = mask.sum(0)
+    inputs = small_integers(9, 3), small_integers(9, 4)
+
+    def ours(x, probs):
+        rows, moved, row_id_map, pad, _ = te.moe_permute_and_pad_with_probs(
+            x, probs, mask.to(device), counts, align
+        )
+        return te.moe_unpermute(rows * moved[:, None], row_id_map, probs, pad_offsets=pad)
+
+    def plain(x, probs):
+        return x * (probs.square() * mask).sum(1, keepdim=True)
+
+    def curvature(function, loss, *leaves):
+        leaves = [each.detach().requires_grad_() for each in leaves]
+        first = torch.autograd.grad(loss(function(*leaves)), leaves, create_graph=True)
+        return *first, *torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
+
+    for loss in (torch.sum, lambda y: y.square().sum()):
+        actual = curvature(ours, loss, *[each.to(device) for each in inputs])
+        for got, wanted in zip(
+            actual, curvature(plain, loss, *[each.double() for each in inputs]), strict=True
+        ):
+            torch.testing.assert_close(
+                got.cpu().double(), wanted, rtol=0, atol=1e-5 * wanted.abs().max().item()
+            )
+
+
+def any_doubles(*shape):
+    """Their halves, read as float32, include NaNs and subnormals."""
+    special = torch.tensor([0x3FF00000_7F800001, 0x00000001_FFFFFFFF, 0x7FE00000_00000001]).view(
+        torch.float64
+    )
+    return torch.where(
+        torch.rand(shape) < 0.5, special[torch.randint(3, shape)], torch.rand(shape).double() / 3
+    )
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 37])
+@pytest.mark.parametrize("align", [None, 8])
+def test_float64_probabilities_move_bit_for_bit(device, tokens, align):
+    mask = torch.rand(tokens, 5) < 0.5
+    reference, x = Reference(mask, align=align or 1), torch.zeros(tokens, 2, device=device)
+    probs = any_doubles(5, tokens).to(device).T.requires_grad_()
+    if align:
+        moved = te.moe_permute_and_pad_with_probs(x, probs, mask.to(device), mask.sum(0), align)[1]
+    else:
+        moved = te.moe_permute_with_probs(x, probs, mask.to(device))[1]
+    seed = any_doubles(reference.rows)
+    expected, gradient = torch.zeros_like(seed), torch.zeros(tokens, 5, dtype=torch.float64)
+    expected[reference.row] = probs.detach().cpu()[reference.token, reference.slot]
+    gradient[reference.token, reference.slot] = seed[reference.row]
+    assert_same_bits([moved, *torch.autograd.grad(moved, probs, seed.to(device))], [expected, gradient])
+
+
+def test_float64_probabilities_are_sorted_bit_for_bit(device):
+    probs, seed = any_doubles(7).to(device).requires_grad_(), any_doubles(7).to(device)
+    _, moved = te.moe_sort_chunks_by_index_with_probs(torch.zeros(7, 2, device=device), probs, [3, 4], [1, 0])
+    assert_same_bits([moved, *torch.autograd.grad(moved, probs, seed)], [probs.roll(4), seed.roll(3)])
+
+
+def test_float64_probabilities_weight_a_sum(device):
+    x, ids = small_integers(6, 8).to(device), random_ids(6, 4, 2).to(device)
+    probs = small_integers(6, 2, dtype=torch.float64).to(device).requires_grad_()
+    y = te.moe_unpermute(*te.moe_permute(x, ids, map_type="index"), probs, map_type="index")
+    assert_same(y, x * probs.sum(1, keepdim=True).float())
+    assert_same(torch.autograd.grad(y.sum(), probs)[0], x.sum(1, keepdim=True).expand(6, 2).double())
+
+
+def test_moe_mlp_takes_float64_probabilities(device):
+    x, ids = torch.randn(6, 8, device=device), random_ids(6, 4, 2).to(device)
+    weights = torch.randn(4, 16, 8, device=device), torch.randn(4, 8, 8, device=device)
+    narrow = torch.rand(6, 2, device=device, requires_grad=True)
+    wide = narrow.detach().double().requires_grad_()
+    y, expected = [te.moe_mlp(x, ids, probs, *weights) for probs in (wide, narrow)]
+    (y.sum() + expected.sum()).backward()
+    assert_same_bits([y, wide.grad], [expected, narrow.grad.double()])
+
+
+def test_ids_without_probabilities_are_summed(device):
+    x = small_integers(6, 8).to(device)
+    rows, row_id_map = te.moe_permute(x, random_ids(6, 4, 3).to(device), map_type="index")
+    assert_same(te.moe_unpermute(rows, row_id_map, map_type="index"), 3 * x)
 
 
 def test_older_spelling_and_restore_shape():

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+
+from .transforms import FORWARD_MODE, FUNC, frozen_for_trace, tensors_among, unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,36 +28,68 @@ def _find(module: str, path: str) -> Any:
 FakeTensor = _find("torch._subclasses", "FakeTensor")
 is_fake = _find("torch._subclasses.fake_tensor", "is_fake")
 _count_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
-_is_func_transforming = _find("torch._C", "_are_functorch_transforms_active")
+is_func_transforming = _find("torch._C", "_are_functorch_transforms_active")
+jit_trace = _find("torch._C", "_get_tracing_state")  # None unless torch.jit.trace is recording.
+dual_level = functools.partial(getattr, forward_ad, "_current_level")  # -1 outside forward-mode AD.
+_is_excluded = _find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
+_AUTOGRAD = _find("torch._C", "DispatchKey.AutogradFunctionality")
+_is_batched = _find("torch._C", "_functorch.is_batchedtensor")
+_is_legacy_batched = _find("torch._C", "_functorch.is_legacy_batchedtensor")
 _is_func_wrapper = _find("torch._C", "_functorch.is_functorch_wrapped_tensor")
+backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
 _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
 
 
 def is_traced() -> bool:
-    """Whether a compiler or a dispatch mode watches the operators.
+    """Whether a compiler, a dispatch mode or `torch.jit.trace` watches the operators.
 
-    Either must see functional ones. Selective checkpointing, for one, skips an operator whose result it kept,
+    Each must see functional ones. Selective checkpointing, for one, skips an operator whose result it kept,
     and a skipped native one would leave its output unwritten.
     """
-    return torch.compiler.is_dynamo_compiling() or _count_dispatch_modes() > 0
+    return torch.compiler.is_dynamo_compiling() or _count_dispatch_modes() > 0 or jit_trace() is not None
+
+
+def refuse_tangents(arguments: Iterable[Any]) -> None:
+    """Within a dual level. A compiler sees no tangent, so it is always refused, and eager code decides."""
+    if torch.compiler.is_dynamo_compiling():
+        raise unsupported(FORWARD_MODE)
+    tensors = [] if _is_excluded(_AUTOGRAD) else tensors_among(arguments)  # There `unpack_dual` fails.
+    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise unsupported(FORWARD_MODE)
+
+
+def refuse_transforms(arguments: Iterable[Any]) -> None:
+    """Ahead of an autograd function, eager or compiled."""
+    if is_func_transforming():
+        raise unsupported(FUNC)
+    if dual_level() >= 0:
+        refuse_tangents(arguments)
+
+
+def refuse_batches(arguments: Iterable[Any]) -> None:
+    """Of `vmap`, or of `is_grads_batched`."""
+    if any(_is_batched(each) or _is_legacy_batched(each) for each in tensors_among(arguments)):
+        raise unsupported(FUNC) from None
 
 
 def apply_eagerly(function: Any, records: bool, *arguments: Any) -> Any:
-    """`function.apply`, with less host time. Unless it `records` for backward, `forward` gets no context.
+    """`refuse_transforms`, then `function.apply` without its slow wrapper.
 
-    `apply` is a slow wrapper that only torch.func and forward-mode AD need. There it raises, where a bare
-    call would drop a gradient.
+    Unless it `records` for backward, `forward` gets no context.
     """
-    needs_wrapper = _is_func_transforming() or forward_ad._current_level >= 0
-    for each in arguments if records else ():  # A wrapper that outlived its transform.
-        if type(each) is Tensor and _is_func_wrapper(each):
-            needs_wrapper = True
-    if needs_wrapper:
-        return function.apply(*arguments)
-    if records:
-        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
-    return function.forward(None, *arguments)
+    if is_func_transforming() or dual_level() >= 0:
+        refuse_transforms(arguments)
+    if not records:
+        return function.forward(None, *arguments)
+    if jit_trace() is not None:
+        return function.apply(*map(frozen_for_trace, arguments))
+    for each in arguments:
+        if type(each) is Tensor and _is_func_wrapper(
+            each
+        ):  # It outlived its transform, and `apply` unwraps it.
+            return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
 
 def take_saved(ctx: Any) -> tuple[list[Any], bool]:

@@ -137,8 +137,7 @@ def _multiply_into(
         ops.gemm_into(out.view(shape), a, b, fast, accumulate, bias)
         torch.autograd.graph.increment_version(out)
         return out
-    result = out.reshape(shape).clone(memory_format=torch.contiguous_format)
-    ops.gemm_into(result, a, b, fast, accumulate, bias)
+    result = ops.gemm_onto(out.reshape(shape), fast, accumulate, bias, *a, *b)
     return out.copy_(result.view(out.shape))
 
 

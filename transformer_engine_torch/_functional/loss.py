@@ -8,7 +8,8 @@ from torch import Tensor
 from .._base.checks import INDICES, check_count, check_number, check_same_device, check_shape, check_tensor
 from .._base.formats import HIGH_PRECISION
 from .._base.layer_checks import check_layer
-from .._base.torch_internals import is_traced, saves_privately, take_saved
+from .._base.torch_internals import is_traced, jit_trace, saves_privately, take_saved
+from .._base.transforms import JIT_TRACE, unsupported
 from .._ops import loss as ops
 from .._ops.layers import LINEAR, Options
 from ..recipe import Recipe
@@ -93,6 +94,8 @@ def run_loss(
     recipe: Recipe,
     fp8_logits: bool,
 ) -> Tensor:
+    if jit_trace() is not None:
+        raise unsupported(JIT_TRACE)
     dtype = check_layer(x, weight, bias, 2)
     check_tensor("target", target, INDICES)
     check_shape("target", target, x.shape[:-1])

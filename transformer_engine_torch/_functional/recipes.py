@@ -17,9 +17,14 @@ _GROUPED_BLOCKS = ((0, 0), (1, 0), (1, 128), (1, 32))
 def resolve(recipe: Recipe | None, default: Recipe) -> Recipe:
     if recipe is None:
         return default
-    if not isinstance(recipe, Recipe) or type(recipe) is Recipe:
+    if not isinstance(recipe, Recipe):
         raise TypeError(
             f"recipe is {recipe!r}; it must be None or an instance such as te.Float8CurrentScaling()"
+        )
+    if not hasattr(recipe, "_casts"):
+        raise TypeError(
+            f"recipe is a bare {type(recipe).__name__}, which names no formats; it must be an instance "
+            "such as te.Float8CurrentScaling(), or a te.FormatRecipe of your own formats"
         )
     return recipe
 

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from .._base.checks import FLOATS, FP8, INDICES, check_same_device, check_shape, check_tensor, shape_text
+from .._base.torch_internals import jit_trace
+from .._base.transforms import JIT_TRACE, unsupported
 from .._ops import routing as ops
 from .routing_autograd import permute_probs, permute_rows, reorder_rows, unpermute_rows
 
 _MOVABLE = FLOATS + FP8
+_PROBS = (*FLOATS, torch.float64)
 _NATIVE_MASKS = (torch.bool, torch.uint8, *INDICES)
-_MASKS = (*_NATIVE_MASKS, torch.int8, torch.int16, *FLOATS, torch.float64)
+_MASKS = (*_NATIVE_MASKS, torch.int8, torch.int16, *_PROBS)
 _MAX_ROWS = 2**31 - 2
 
 
@@ -47,7 +50,7 @@ def _check_routing(inp: Tensor, routing_map: Tensor, by_index: bool, **probs: Te
     check_tensor("routing_map", routing_map, INDICES if by_index else _MASKS, 2)
     check_shape("routing_map", routing_map, (inp.shape[0], routing_map.shape[1]))
     for name, tensor in probs.items():
-        check_tensor(name, tensor, FLOATS)
+        check_tensor(name, tensor, _PROBS)
         check_shape(name, tensor, routing_map.shape)
     check_same_device("inp", inp, routing_map=routing_map, **probs)
 
@@ -209,8 +212,10 @@ def moe_unpermute(
     if probs is not None:
         merging_probs = _merging_probs(merging_probs, probs)
     if merging_probs is not None:
-        check_tensor("merging_probs", merging_probs, FLOATS)
+        check_tensor("merging_probs", merging_probs, _PROBS)
         check_shape("merging_probs", merging_probs, (tokens, slots))
+        if merging_probs.dtype == torch.float64:
+            merging_probs = merging_probs.float()
     if restore_shape is not None:
         _check_restore_shape(restore_shape, tokens, inp.shape[1])
     if pad_offsets is not None:
@@ -238,6 +243,8 @@ def moe_tokens_per_expert(routing_map: Tensor, num_experts: int, map_type: str =
 def _order_chunks(
     inp: Tensor, split_sizes: Tensor | Sequence[int], sorted_index: Tensor | Sequence[int]
 ) -> tuple[Tensor, Tensor]:
+    if jit_trace() is not None:
+        raise unsupported(JIT_TRACE)
     sizes = _integers("split_sizes", split_sizes, inp)
     index = _integers("sorted_index", sorted_index, inp)
     check_shape("sorted_index", index, sizes.shape)
@@ -261,7 +268,7 @@ def moe_sort_chunks_by_index_with_probs(
 ) -> tuple[Tensor, Tensor]:
     """`moe_sort_chunks_by_index`, moving `probs` `[T]` too: `(out, permuted_probs)`."""
     check_tensor("inp", inp, _MOVABLE, 2)
-    check_tensor("probs", probs, FLOATS)
+    check_tensor("probs", probs, _PROBS)
     check_shape("probs", probs, inp.shape[:1])
     check_same_device("inp", inp, probs=probs)
     source, target = _order_chunks(inp, split_sizes, sorted_index)

@@ -32,3 +32,14 @@ def gemm(dtype: torch.dtype, fast: bool, bias: Tensor | None, sizes: Tensor | No
 
 def gemm_into(out: Tensor, a: Operand, b: Operand, fast: bool, accumulate: bool, bias: Tensor | None) -> None:
     _gemm_native(out, *a, *b, bias, fast, accumulate, settings.engine, None, _DENSE)
+
+
+@traceable(
+    "(Tensor start, bool fast, bool accumulate, Tensor? bias, "
+    f"{_OPERAND.format('a')}, {_OPERAND.format('b')}) -> Tensor"
+)
+def gemm_onto(start: Tensor, fast: bool, accumulate: bool, bias: Tensor | None, *operands: Any) -> Tensor:
+    """`gemm_into` a copy of `start`."""
+    out = start.clone(memory_format=torch.contiguous_format)
+    _gemm_native(out, *operands, bias, fast, accumulate, settings.engine, None, _DENSE)
+    return out

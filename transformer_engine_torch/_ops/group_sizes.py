@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import INDICES, check_count, check_same_device, check_shape, check_tensor
-from .._base.torch_internals import is_fake
+from .._base.torch_internals import is_fake, jit_trace
 from .registry import traceable
 
 GroupSizes = Tensor | Sequence[int]
@@ -19,14 +19,23 @@ def _check_host_sizes(sizes: list[int], rows: int) -> None:
         raise ValueError(f"group_sizes sums to {sum(sizes)}; there are only {rows} rows")
 
 
-@traceable("(Tensor sizes, SymInt rows, Device device) -> Tensor")
+def sent_to(device: torch.device, values: Tensor) -> Tensor:
+    """Sends a private copy of host values, since the caller may reuse its own before the transfer has run."""
+    if not values.is_cpu:
+        return values
+    private = values.clone()
+    if device.type == "cuda" and not is_fake(private):
+        private = private.pin_memory()
+    return private.to(device, non_blocking=True)
+
+
 def _send_sizes(sizes: Tensor, rows: int, device: torch.device) -> Tensor:
-    """The copy is private, because the caller may reuse its own before the transfer has run."""
-    sizes = sizes.clone()
     if not is_fake(sizes):  # A fake tensor has no values; the compiled graph checks them.
         _check_host_sizes(sizes.tolist(), rows)
-        sizes = sizes.pin_memory() if device.type == "cuda" else sizes
-    return sizes.to(device, non_blocking=True)
+    return sent_to(device, sizes)
+
+
+_send_sizes_op = traceable("(Tensor sizes, SymInt rows, Device device) -> Tensor")(_send_sizes)
 
 
 def sizes_beside(rows_name: str, rows: Tensor, group_sizes: GroupSizes, number: int) -> Tensor:
@@ -37,6 +46,7 @@ def sizes_beside(rows_name: str, rows: Tensor, group_sizes: GroupSizes, number: 
     assert isinstance(group_sizes, Tensor)
     check_shape("group_sizes", group_sizes, [number])
     if group_sizes.is_cpu:
-        return _send_sizes(group_sizes, rows.shape[0], rows.device)
+        send = _send_sizes_op if jit_trace() is None else _send_sizes  # A trace cannot record a device.
+        return send(group_sizes, rows.shape[0], rows.device)
     check_same_device(rows_name, rows, group_sizes=group_sizes)
     return group_sizes

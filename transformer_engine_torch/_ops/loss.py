@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .._base import settings
-from .registry import checking_values, native_op, traceable
+from .registry import native_op, traceable
 
 REDUCTIONS = ("none", "sum", "mean")  # te_reduction
 
-_forward = checking_values(native_op("loss_forward"))
+_forward = native_op("loss_forward")
 _backward = native_op("loss_backward")
 
 

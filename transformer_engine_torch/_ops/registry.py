@@ -6,8 +6,18 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from .._base import extension  # noqa: F401  Defines the native operators.
-from .._base.torch_internals import is_traced
+from .._base.checks import FP8
+from .._base.extension import extension
+from .._base.torch_internals import (
+    backward_pass,
+    dual_level,
+    is_traced,
+    refuse_batches,
+    refuse_tangents,
+    refuse_transforms,
+)
+from .._base.transforms import WithoutGradient, refuse_double_backward, tensors_among
+from .errors import typed, warn_of_emulation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,34 +32,36 @@ def native_op(name: str, fake: Callable[..., Any] = lambda *arguments: None) -> 
     op = getattr(torch.ops._te_native, name).default
 
     def call(*arguments: Any) -> Any:
+        if dual_level() >= 0:
+            refuse_tangents(arguments)
         try:
-            return op(*arguments)
+            results = op(*arguments)
         except RuntimeError as error:
-            # The stable ABI cannot carry the allocator's exception, and trainers catch this type.
-            if "out of memory. Tried" in str(error):
-                raise torch.OutOfMemoryError(str(error)) from None
-            raise
+            refuse_batches(arguments)
+            raise typed(error) from None
+        if (cause := extension.untold_emulation()) is not None:
+            warn_of_emulation(cause)
+        return results
 
     return call
 
 
-def checking_values(op: Callable[..., Any]) -> Callable[..., Any]:
-    """For a native operator that refuses bad values on the host.
+def _guarded(function: Callable[..., Any], is_backward: bool) -> Callable[..., Any]:
+    """A recorded program calls the operator bare, without the autograd function that turned gradients off."""
 
-    Newer versions of torch give every C++ exception the type `RuntimeError`.
-    """
+    def kernel(*arguments: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return function(*arguments)
+        if is_backward and backward_pass() >= 0:
+            refuse_double_backward()
+        tracked = [each for each in tensors_among(arguments) if each.requires_grad and each.dtype not in FP8]
+        return (
+            WithoutGradient.apply(lambda *_: function(*arguments), *tracked)
+            if tracked
+            else function(*arguments)
+        )
 
-    def call(*arguments: Any) -> Any:
-        try:
-            return op(*arguments)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            if any(isinstance(each, torch.Tensor) and not each.is_cpu for each in arguments):
-                raise
-            raise ValueError(str(error)) from None
-
-    return call
+    return kernel
 
 
 def traceable(signature: str) -> Callable[[Function], Function]:
@@ -61,7 +73,8 @@ def traceable(signature: str) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         name = function.__name__.lstrip("_")
         _traced_library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
-        _traced_library.impl(name, function, "CompositeExplicitAutograd")
+        is_backward = "_backward" in name or name.endswith("_gradient")
+        _traced_library.impl(name, _guarded(function, is_backward), "CompositeExplicitAutograd")
         _traced_library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"_te::{name}", function, lib=_traced_library)
         op = getattr(torch.ops._te, name).default
@@ -73,3 +86,26 @@ def traceable(signature: str) -> Callable[[Function], Function]:
         return cast(Function, call)
 
     return decorate
+
+
+def _mark_once_differentiable(result: torch.Tensor) -> None:
+    if result.requires_grad:
+        result.register_hook(refuse_double_backward)
+
+
+_traced_library.define("mark_once_differentiable(Tensor result) -> ()")
+_traced_library.impl("mark_once_differentiable", _mark_once_differentiable, "CompositeImplicitAutograd")
+
+
+def apply_compiled(function: Any, *arguments: Any) -> Any:
+    """`function.apply` under a compiler.
+
+    Dynamo traces `backward` with gradients off, so a back end that runs its graph as it is would lose a
+    second derivative. The mark refuses that, and vanishes in a back end that differentiates the graph itself.
+    """
+    refuse_transforms(arguments)
+    results = function.apply(*arguments)
+    if torch.compiler.is_dynamo_compiling():
+        for each in tensors_among([results]):
+            torch.ops._te.mark_once_differentiable(each)
+    return results

@@ -4,10 +4,13 @@ A `row_id_map` is int32 `[T + 1, S, 2]`, where a token's `S` slots are the exper
 list of ids; csrc/core/routing_map.h gives the layout. Arguments are positional.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from .registry import checking_values, native_op, traceable
+from .group_sizes import sent_to
+from .registry import native_op, traceable
 
 MAX_EXPERTS = 65536
 
@@ -18,7 +21,7 @@ _permute_probs = native_op("permute_probs")
 _unpermute_probs = native_op("unpermute_probs")
 _unpermute_gradient = native_op("unpermute_gradient")
 _order_chunks = native_op("order_chunks")
-_check_chunks = checking_values(native_op("check_chunks"))
+_check_chunks = native_op("check_chunks")
 _take_rows = native_op("take_rows")
 
 
@@ -36,6 +39,17 @@ def expert_spans(row_id_map: Tensor) -> Tensor:
 def _new_map(routing: Tensor) -> Tensor:
     tokens, slots = routing.shape
     return routing.new_empty((tokens + 1, slots, 2), dtype=torch.int32)
+
+
+def _words(values: Tensor) -> Tensor:
+    """Float64 as a last axis of two float32, which the core moves bit for bit."""
+    return values.unsqueeze(-1).view(torch.float32)
+
+
+def _move_float64(move: Callable[..., None], out: Tensor, probs: Tensor, *along: Tensor | None) -> Tensor:
+    for half in range(2):
+        move(_words(out)[..., half], _words(probs)[..., half], *along)
+    return out
 
 
 def _aligned(row_id_map: Tensor) -> Tensor:
@@ -123,6 +137,8 @@ def scatter_probs(
 ) -> Tensor:
     """`[T, S]` to `[rows]`, zero in unused rows; float32 unless `dtype` is given."""
     out = probs.new_empty((rows,), dtype=dtype or torch.float32)
+    if probs.dtype == torch.float64:
+        return _move_float64(_permute_probs, out, probs, _aligned(row_id_map), pad_offsets, None)
     _permute_probs(out, probs, _aligned(row_id_map), pad_offsets, None)
     return out
 
@@ -133,6 +149,8 @@ def gather_probs(
 ) -> Tensor:
     """`[rows]` to `[T, S]`, zero in slots without a row."""
     out = row_values.new_empty(slots_shape(row_id_map), dtype=dtype)
+    if dtype == torch.float64:
+        return _move_float64(_unpermute_probs, out, row_values, _aligned(row_id_map), pad_offsets, None)
     _unpermute_probs(out, row_values, _aligned(row_id_map), pad_offsets, None)
     return out
 
@@ -144,8 +162,8 @@ def order_chunks(
     """The input row of each output row and the reverse, or -1. Checks the values that are on the host."""
     if split_sizes.is_cpu or sorted_index.is_cpu:
         _check_chunks(*[each if each.is_cpu else None for each in (split_sizes, sorted_index)], rows)
-        split_sizes = split_sizes.to(device, non_blocking=True)
-        sorted_index = sorted_index.to(device, non_blocking=True)
+    if device.type != "cpu":
+        split_sizes, sorted_index = sent_to(device, split_sizes), sent_to(device, sorted_index)
     source = split_sizes.new_empty((rows,), dtype=torch.int32)
     target = torch.empty_like(source)
     _order_chunks(source, target, split_sizes, sorted_index)
@@ -154,9 +172,11 @@ def order_chunks(
 
 @traceable("(Tensor x, Tensor index) -> Tensor")
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
-    """`x[index]` for a matrix or a vector, with zeros where the int32 index names no row."""
+    """`x[index]` of a matrix or a vector, even float64, with zeros where the int32 index names no row."""
     out = x.new_empty((index.shape[0], *x.shape[1:]))
-    if x.dim() == 1:
+    if x.dtype == torch.float64:
+        _take_rows(_words(out), _words(x), index)
+    elif x.dim() == 1:
         _take_rows(out.unsqueeze(1), x.unsqueeze(1), index)
     else:
         _take_rows(out, x, index)

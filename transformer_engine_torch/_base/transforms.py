@@ -1,0 +1,61 @@
+"""Refusing the transforms that would otherwise lose a derivative without a word.
+
+They are met in two places: at an autograd function, which `apply_eagerly` or `apply_compiled` enters, and at
+an operator, which is all that a backward pass or a recorded program runs (`_ops/registry.py`).
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FUNC = "torch.func or vmap (the functorch transforms grad, vjp, jvp, vmap and all that is built on them)"
+FORWARD_MODE = "forward-mode AD (jvp)"
+SECOND_DERIVATIVES = "second derivatives (create_graph=True) of this function, which is differentiable once"
+JIT_TRACE = "torch.jit.trace of routing or of the loss, where it would fix sizes that depend on the input"
+REPLAY = "a gradient that torch.jit.trace, torch.export or make_fx did not record"
+
+
+def unsupported(transform: str) -> NotImplementedError:
+    return NotImplementedError(f"transformer_engine_torch does not support {transform}")
+
+
+def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
+    lists = [each if isinstance(each, (list, tuple)) else [each] for each in arguments]
+    return [each for items in lists for each in items if isinstance(each, Tensor)]
+
+
+def refuse_double_backward(gradient: Tensor | None = None) -> None:
+    """In a backward pass, or as a hook."""
+    if torch.is_grad_enabled():
+        raise unsupported(SECOND_DERIVATIVES)
+
+
+class WithoutGradient(torch.autograd.Function):
+    """`run(*tensors)`, which raises if a gradient comes back to it."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Any], *tensors: Tensor) -> Any:
+        return run(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise unsupported(REPLAY)
+
+
+def _with_plain_sizes(value: Any) -> Any:
+    """In a trace a size is a tensor, which the tracer loses inside an autograd function's other arguments."""
+    if isinstance(value, (list, tuple)):
+        items = map(_with_plain_sizes, value)
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return (
+        int(value) if isinstance(value, Tensor) and (value.dim(), value.dtype) == (0, torch.int64) else value
+    )
+
+
+def frozen_for_trace(argument: Any) -> Any:
+    """A trace fixes which operands get a gradient, so the others must not be asked for one later."""
+    if isinstance(argument, Tensor) and argument.is_floating_point() and not argument.requires_grad:
+        return WithoutGradient.apply(Tensor.detach, argument)
+    return argument if isinstance(argument, Tensor) else _with_plain_sizes(argument)
