@@ -10,7 +10,9 @@ from .._base.checks import FLOATS, PLAIN, check_tensor
 from .._base.formats import Cast
 from .._base.layer_checks import autocast_dtype
 from .._base.torch_internals import apply_eagerly
+from .._base.transforms import refuse_double_backward as refuse_double_backward
 from .._ops.layers import ACTIVATIONS, Options, encode
+from .._ops.registry import apply_compiled
 from .recipes import grouping_obstacle
 
 _MOST_CALLS = 4096
@@ -109,10 +111,5 @@ def _distinct(arguments: tuple[Any, ...]) -> list[Any]:
 def run_layer(function: Any, call: Call, *arguments: Any) -> Any:
     """`function.apply(call, *arguments)`. Its `forward` must leave `ctx` alone if no gradient is wanted."""
     if torch.compiler.is_compiling():
-        return function.apply(call, *_distinct(arguments))
+        return apply_compiled(function, call, *_distinct(arguments))
     return apply_eagerly(function, True in call.wanted, call, *arguments)
-
-
-def refuse_double_backward() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("FP8 layers are differentiable once; create_graph=True is not supported")
