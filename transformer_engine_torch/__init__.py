@@ -10,6 +10,7 @@ from ._convert.diagnosis.diagnose import diagnose
 from ._convert.diagnosis.table import LayerDiagnosis, _DiagnosisTable
 from ._convert.frozen import quantize_frozen
 from ._convert.frozen_state import _load_frozen, _save_frozen
+from ._convert.gather import gather_in_fp8
 from ._convert.huggingface.experts import _ExpertsConfig
 from ._convert.huggingface.saving import _refuse_saving
 from ._convert.report import LayerReport, _ReportTable, report
@@ -67,6 +68,7 @@ __all__ = [
     "diagnose",
     "einsum",
     "gated_mlp",
+    "gather_in_fp8",
     "gemm",
     "grouped_gemm",
     "grouped_linear",

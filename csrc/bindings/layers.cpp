@@ -15,7 +15,9 @@ using backend::Tokens;
 constexpr te_buffer kAbsent{nullptr, -1};
 
 // One with a scale is FP8 already.
-te_quantized weight_of(Tensor data, Tensor scale) { return {data, scale, {TE_TILE, TE_TILE, TE_SCALE_FP32}}; }
+te_quantized weight_of(const te_layer &layer, int product, Tensor data, Tensor scale) {
+  return {data, scale, te_stored_format(&layer, product)};
+}
 
 // `extras` holds a scale for each weight's slot, then an adapter's A for each, its B and its mask. Either
 // list may end early.
@@ -39,8 +41,8 @@ te_tensor tokens_of(const te_layer &layer, Tokens tokens) {
 te_status linear_forward(const te_lender *lender, Tokens x, Tensor weight, Tensor scale, Tensor bias,
                          Tensor group_sizes, Tensor history, Integers options, bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine);
-  return te_forward_linear(lender, &layer,
-                           {tokens_of(layer, x), weight_of(weight, scale), bias, group_sizes, history});
+  return te_forward_linear(
+      lender, &layer, {tokens_of(layer, x), weight_of(layer, 0, weight, scale), bias, group_sizes, history});
 }
 
 te_status linear_backward(const te_lender *lender, Tokens dy, Tensor weight, Tensor scale, Buffer records,
@@ -49,7 +51,7 @@ te_status linear_backward(const te_lender *lender, Tokens dy, Tensor weight, Ten
   const te_layer layer = configured(options, fast, engine);
   return te_backward_linear(lender, &layer,
                             {tokens_of(layer, dy),
-                             weight_of(weight, scale),
+                             weight_of(layer, 0, weight, scale),
                              matrices,
                              width,
                              {records, input, kAbsent, kAbsent},
@@ -102,8 +104,8 @@ te_status experts_forward(const te_lender *lender, Tokens x, Tensor top_k_weight
                           Tensor down, Tensor gate_up_scale, Tensor down_scale, Tensor top_k_index,
                           Integers options, bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine);
-  const te_experts experts{x.rows(), weight_of(gate_up, gate_up_scale), weight_of(down, down_scale),
-                           top_k_index.shape[2]};
+  const te_experts experts{x.rows(), weight_of(layer, 0, gate_up, gate_up_scale),
+                           weight_of(layer, 1, down, down_scale), top_k_index.shape[2]};
   return te_forward_experts(lender, &layer, experts, top_k_index, top_k_weights);
 }
 
@@ -113,7 +115,8 @@ te_status experts_backward(const te_lender *lender, Tokens dy, Tensor x, Tensor 
                            bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine, spends_saved);
   const te_buffer saved[] = {records, input, inner, hidden};
-  const te_experts experts{x, weight_of(gate_up, gate_up_scale), weight_of(down, down_scale), top_k};
+  const te_experts experts{x, weight_of(layer, 0, gate_up, gate_up_scale),
+                           weight_of(layer, 1, down, down_scale), top_k};
   return te_backward_experts(lender, &layer, experts, dy.rows(), saved);
 }
 

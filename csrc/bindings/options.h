@@ -50,6 +50,9 @@ inline te_layer layer_of(const std::vector<int64_t> &options) {
   layer.delayed = next() != 0;
   layer.margin = static_cast<int>(next());
   layer.most_recent = next() != 0;
+  const int64_t precast = next();
+  layer.precast[0] = (precast & 1) != 0;
+  layer.precast[1] = (precast & 2) != 0;
   const int64_t ranks = next();
   layer.ranks[0] = static_cast<int>(ranks & INT32_MAX);
   layer.ranks[1] = static_cast<int>(ranks >> 31);

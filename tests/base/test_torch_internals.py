@@ -218,3 +218,40 @@ def test_no_other_module_uses_a_private_api():
     uses = {path: set(private_uses(tree, own_names)) for path, tree in trees.items()}
     assert uses.pop("_base/torch_internals.py")
     assert {path: names for path, names in uses.items() if names} == {}
+
+
+def test_written_arguments_are_found():
+    x, y, aten = torch.ones(1), torch.ones(1), torch.ops.aten
+    for op, args, kwargs, written in [
+        (aten.add.Tensor, (x, y), {}, []),
+        (aten.t.default, (x,), {}, []),
+        (aten.add_.Tensor, (x, y), {}, [x]),
+        (aten.add.out, (x, x), {"out": y}, [y]),
+        (aten._foreach_mul_.Scalar, ([x, y], 2), {}, [x, y]),
+    ]:
+        assert list(map(id, internals.written_arguments(op, args, kwargs))) == list(map(id, written))
+
+
+def test_a_wrapper_has_a_shape_and_gets_its_operators():
+    class Naming(torch.Tensor):
+        __torch_function__ = internals.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return internals.tree_map_only(cls, lambda each: torch.zeros(()), args)[0]
+
+    wrapper = internals.new_wrapper(Naming, torch.ones(2, 3).T, torch.float16)
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((3, 2), (1, 3), torch.float16)
+    assert type(wrapper.sum()) is torch.Tensor
+
+
+def test_backward_knows_whose_grad_it_writes():
+    x, w, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    node = torch.autograd.graph.get_gradient_edge(w).node
+    for run, inputs in [
+        (each, [leaf]) for each in (torch.autograd.backward, torch.autograd.grad) for leaf in (w, x)
+    ]:
+        y = x * w
+        y.register_hook(lambda gradient: seen.append(internals.will_accumulate(node)))
+        run(y, inputs=inputs)
+    assert seen == [True, False, False, False]

@@ -18,7 +18,7 @@ from common import (
 )
 
 import transformer_engine_torch as te
-from transformer_engine_torch._functional.extras import Adapter
+from transformer_engine_torch._functional.adapters import Adapter
 from transformer_engine_torch._functional.norm import check_spec
 from transformer_engine_torch._functional.sublayer import NO_DOWN, Down, run_sublayer
 from transformer_engine_torch._ops.layers import GATED_MLP, MLP

@@ -4,7 +4,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,9 @@ _is_func_wrapper = _find("torch._C", "_functorch.is_functorch_wrapped_tensor")
 backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
 _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
+tree_map_only = _find("torch.utils._pytree", "tree_map_only")
+_will_execute = _find("torch._C", "_will_engine_execute_node")
+NO_TORCH_FUNCTION = _find("torch._C", "_disabled_torch_function_impl")
 
 
 def is_traced() -> bool:
@@ -161,6 +164,76 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
+
+
+def new_wrapper(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
+    """A tensor without memory, whose class serves every operator through `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that the operator's schema says it changes, with lists of them spread out."""
+    parameters = op._schema.arguments
+    given = dict(zip([each.name for each in parameters], args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    return [item for each in written for item in (each if isinstance(each, (list, tuple)) else [each])]
+
+
+def will_accumulate(node: Any) -> bool:
+    """In backward: whether this pass adds to the `.grad` of the leaf that has this node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # `autograd.grad` returns that leaf's gradient instead.
+        return False
+
+
+class ShardedParameter(NamedTuple):
+    """What FSDP2 holds of a parameter."""
+
+    state: Any
+    module: nn.Module
+    name: str
+
+    def local(self) -> Tensor:
+        return local_shard(self.state.sharded_param)
+
+    def gathered_dtype(self) -> torch.dtype:
+        """Known once FSDP2 has begun to gather."""
+        return self.state.param_dtype or self.state.orig_dtype
+
+    def peculiarity(self) -> str:
+        """How it differs from a tensor that is sharded along its first axis and gathered whole, or ""."""
+        state = self.state
+        if state.is_dtensor or state.fsdp_placement.dim != 0:
+            return "is sharded along another axis"
+        if state.post_forward_mesh_info not in (None, state.mesh_info):
+            return "has an integer reshard_after_forward"
+        return "is offloaded" if state.offload_to_cpu else ""
+
+    def holds_gradient(self) -> bool:
+        """One that is not reduced yet."""
+        whole = getattr(self.state, "_unsharded_param", None)
+        return whole is not None and whole.grad is not None
+
+    def forget_gathering(self) -> None:
+        """Once it is resharded: FSDP2 looks for its shard's all-gather hooks again, and makes new buffers."""
+        vars(self.state).pop("_unsharded_param", None)
+        self.state.all_gather_outputs = []
+        self.state._init_extensions()
+
+
+def fsdp_groups(module: Any) -> list[list[ShardedParameter]]:
+    """Of a module that was given to `fully_shard`: the parameters of each all-gather, in its order."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [
+        [
+            ShardedParameter(each, each._module_info.module, each._module_info.param_name)
+            for each in group.fsdp_params
+        ]
+        for group in groups
+        if group is not None
+    ]
 
 
 class NotifiedOfLoads(nn.Module):

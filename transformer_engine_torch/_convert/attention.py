@@ -23,7 +23,7 @@ class AttentionRule(DerivingRule):
     default_recipe = DENSE_DEFAULT
     weight_names = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight", "out_proj.weight")
     listed_as = "out_proj"
-    takes_frozen = False  # It cuts its weight into parts.
+    takes_codes = False  # It cuts its weight into parts.
 
     def matches(self, module: nn.Module) -> bool:
         """In a subclass with its own `forward`, `out_proj` is a layer like any other."""

@@ -1,6 +1,7 @@
 """Finding the layers that `convert` could change, and the reasons to leave one alone."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,9 @@ class Candidate:
     def listed(self) -> nn.Module:
         """The module that has these names."""
         return self.layer.get_submodule(self.rule.listed_as)
+
+    def matrix_names(self) -> list[str]:
+        return [name for name in self.rule.weight_names if not name.endswith("bias")]
 
     @property
     def converted(self) -> bool:
@@ -137,6 +141,15 @@ def memory_of(weight: Any) -> object:
     """Equal for tied weights, be they one parameter or two over the same memory."""
     has_address = type(weight) in PLAIN and weight.layout == torch.strided and weight.data_ptr()
     return (weight.device, weight.data_ptr()) if has_address else id(weight)
+
+
+def count_holders(model: nn.Module) -> Counter[object]:
+    """By `memory_of`, how many modules hold each tensor."""
+    return Counter(
+        memory_of(each)
+        for module in model.modules()
+        for each in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    )
 
 
 def roles(model: nn.Module, layers: list[Candidate]) -> dict[int, str]:

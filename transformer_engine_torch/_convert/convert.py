@@ -23,6 +23,7 @@ from .candidates import (
 from .class_swap import PINNED_BY
 from .frozen import thawing
 from .frozen_state import is_frozen
+from .gather import ending_gathering
 from .norms import norms_beside
 from .rollback import all_or_nothing
 from .rule import HEIGHT, FusionRule
@@ -194,7 +195,8 @@ def convert(
     skipped, unmatched = skipped_modules(model, skip, candidates(model))
     scored = [each for each in _scored_models(model, fuse_loss) if id(each) not in skipped]
     reverted = [each for each in model.named_modules() if id(each[1]) in skipped]
-    with thawing(model, reverted), all_or_nothing(model):  # The warnings too, which may be errors.
+    # The warnings are inside, since they may be errors.
+    with ending_gathering(model, warns=True), thawing(model, reverted), all_or_nothing(model):
         _undo(reverted, "te.convert's skip")
         callers = Callers()
         _pin_classes(model, callers)
@@ -221,6 +223,7 @@ def convert(
 def revert(model: Model) -> Model:
     """Undoes `convert` and `quantize_frozen`, in place. A `te.Linear` gets its own recipe back."""
     check_model(model)
-    with thawing(model, list(model.named_modules())), all_or_nothing(model):
-        _undo(model.named_modules(), "te.revert")
+    modules = list(model.named_modules())
+    with ending_gathering(model, warns=False), thawing(model, modules), all_or_nothing(model):
+        _undo(modules, "te.revert")
     return model

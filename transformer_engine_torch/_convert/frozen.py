@@ -12,7 +12,7 @@ from .._base.checks import FLOATS, PLAIN
 from .._distributed.tensor_parallel import is_distributed
 from .._weights.frozen import FrozenWeight, quantized
 from ..recipe import Float8BlockScaling
-from .candidates import NOTE, Candidate, candidates, check_model, lapse, memory_of
+from .candidates import NOTE, Candidate, candidates, check_model, count_holders, lapse, memory_of
 from .frozen_state import frozen_weights, install, is_frozen, thaw
 from .huggingface.conventions import forward_slot
 from .huggingface.saving import guard_saving
@@ -20,18 +20,10 @@ from .huggingface.saving import guard_saving
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def _holders(model: nn.Module) -> Counter[object]:
-    return Counter(
-        memory_of(each)
-        for module in model.modules()
-        for each in (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    )
-
-
 def _freezable_names(candidate: Candidate, holders: Counter[object]) -> Iterator[str]:
     layer = candidate.layer
     for name, weight in layer.named_parameters(recurse=False):
-        is_matrix = name in candidate.rule.weight_names and not name.endswith("bias")
+        is_matrix = name in candidate.matrix_names()
         is_offloaded = weight.is_meta and forward_slot(layer) != "forward"
         if not is_matrix or weight.requires_grad or holders[memory_of(weight)] > 1 or is_offloaded:
             continue
@@ -81,9 +73,9 @@ def quantize_frozen(model: Model) -> Model:
     """
     check_model(model)
     layers = [
-        each for each in candidates(model) if each.converted and each.rule.takes_frozen and not lapse(each)
+        each for each in candidates(model) if each.converted and each.rule.takes_codes and not lapse(each)
     ]
-    holders = _holders(model)
+    holders = count_holders(model)
     chosen = [(each, name) for each in layers for name in _freezable_names(each, holders)]
     try:
         for candidate, name in chosen:

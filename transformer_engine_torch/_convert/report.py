@@ -11,6 +11,7 @@ from ..recipe import Recipe
 from .blocks.fusions import fusion_notes
 from .candidates import NOTE, Candidate, candidates, check_model, lapse, obstacle, roles, widths_of
 from .frozen_state import is_frozen
+from .gather import gathering_note
 from .huggingface.conventions import output_heads
 from .table import LOSSES, NORMS
 
@@ -87,9 +88,8 @@ def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None
         return LayerReport(name, False, None, _joined(f"not in FP8: {why}", loss_note))
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
     said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), stored
-    return LayerReport(
-        name, True, recipe, _joined(*said, *_caveats(candidate, recipe), "stored in FP8" * is_frozen(layer))
-    )
+    form = "stored in FP8" if is_frozen(layer) else gathering_note(layer)
+    return LayerReport(name, True, recipe, _joined(*said, *_caveats(candidate, recipe), form))
 
 
 def report(model: nn.Module) -> list[LayerReport]:

@@ -46,7 +46,7 @@ class LayerRule(Rule):
 
     default_recipe: ClassVar[Recipe]
     weight_names: ClassVar[tuple[str, ...]]
-    takes_frozen: ClassVar[bool] = True  # Whether its products use a weight that is stored in FP8 as it is.
+    takes_codes: ClassVar[bool] = True  # Whether its products use a weight that is FP8 already as it is.
     listed_as: ClassVar[str] = ""  # A child that stands for the layer, in the report and before `filter_fn`.
 
     @abstractmethod

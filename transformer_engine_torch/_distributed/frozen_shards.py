@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from .._base.callers import is_called_from
-from .._base.subclass_internals import new_wrapper, tree_map_only
-from .._base.torch_internals import local_shard
-from .._weights.frozen import CODES, HANDLERS, FrozenWeight, empty_scale, keeps_codes
+from .._base.torch_internals import local_shard, new_wrapper, tree_map_only
+from .._weights.frozen import CODES, FrozenWeight, empty_scale, keeps_codes
 from .._weights.sealed import Arguments, Keywords, Sealed
 from .tensor_parallel import is_distributed
 
@@ -122,4 +121,4 @@ def _when_sharding(op: Any) -> Any:
     return handler
 
 
-HANDLERS.update({op: _when_sharding(op) for op in (aten.split.Tensor, aten.new_zeros.default)})
+FrozenWeight.handlers.update({op: _when_sharding(op) for op in (aten.split.Tensor, aten.new_zeros.default)})

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.checks import FLOATS, PLAIN, check_tensor
+from .._base.checks import PLAIN
 from .._base.formats import Cast
 from .._base.layer_checks import autocast_dtype
 from .._base.torch_internals import apply_eagerly
 from .._base.transforms import refuse_double_backward as refuse_double_backward
 from .._ops.layers import ACTIVATIONS, Options, encode
 from .._ops.registry import apply_compiled
+from .._weights.scaled import ScaledWeight
 from .recipes import grouping_obstacle
 
 _MOST_CALLS = 4096
@@ -50,14 +51,6 @@ def is_column_major(weight: Tensor) -> bool:
     return bool(weight.stride(-2) == 1 and weight.stride(-1) != 1)
 
 
-def stand_in(weight: Tensor, scale: Tensor | None, x: Tensor) -> Tensor:
-    """What checks see of a weight. One that is stored in FP8 suits an input of any dtype."""
-    if scale is None:
-        return weight
-    check_tensor("x", x, FLOATS)
-    return weight.new_empty((), dtype=x.dtype).expand(weight.shape)
-
-
 def check_grouping(casts: Casts) -> None:
     if obstacle := grouping_obstacle(casts):
         raise ValueError(obstacle)
@@ -83,7 +76,9 @@ def checked_call(check: Callable[..., Call], setting: Any, *tensors: Any) -> Cal
         key = [check, setting, torch.is_grad_enabled(), autocast_dtype(tensors[0])]
         for t in tensors:
             if t is not None and type(t) not in PLAIN:
-                raise TypeError  # Its sizes may be symbolic, and a key would keep its class alive.
+                if not isinstance(t, ScaledWeight) or type(t.codes) is not Tensor:
+                    raise TypeError  # Its sizes may be symbolic, and a key would keep its class alive.
+                key.append(t.origin)
             key.append(t is None or (t.shape, t.stride(), t.dtype, t.device, t.layout, t.requires_grad))
         return _calls[tuple(key)]
     except KeyError:

@@ -10,7 +10,7 @@ from .._base.checks import FLOATS, PLAIN, check_tensor
 from .._base.layer_checks import check_layer
 from .._ops import layers as ops
 from .._ops.group_sizes import GroupSizes, sizes_beside
-from .._weights.frozen import operands_of
+from .._weights.scaled import origin_in_product, precast_bits
 from ..recipe import Recipe
 from . import main_grad
 from .layer_call import (
@@ -25,7 +25,6 @@ from .layer_call import (
     new_call,
     refuse_double_backward,
     run_layer,
-    stand_in,
 )
 from .norm import NormSpec, check_spec
 from .recipes import DENSE_DEFAULT, GROUPED_DEFAULT, resolve_stateless
@@ -44,13 +43,13 @@ class _Linear(torch.autograd.Function):
         ctx: Any,
         call: Call,
         x: Tensor,
-        weight: Tensor,
-        scale: Tensor | None,
+        weight: Any,
         bias: Tensor | None,
         group_sizes: Tensor | None,
         history: Tensor | None,
         accumulator: main_grad.Accumulator | None,
     ) -> Tensor:
+        weight, scale = (weight.codes, weight.scale) if call.plan else (weight, None)
         y, records, x_t = ops.linear_forward(x, weight, scale, bias, group_sizes, history, call.options)
         if True in call.wanted:
             ctx.save_for_backward(*((weight, scale) if call.wanted[0] else (None, None)), records, x_t)
@@ -65,21 +64,27 @@ class _Linear(torch.autograd.Function):
         target = None if accumulator is None else accumulator.target()
         backward = ops.LINEAR_BACKWARDS[history is not None, target is not None]
         dx, dw, db = backward(dy, *ctx.saved_tensors, history, target, *others)
-        return None, dx, dw, None, db, None, None, None
+        return None, dx, dw, db, None, None, None
 
 
-def _options(
-    kind: int, dtype: torch.dtype, casts: Casts, x: Tensor, weight: Tensor, bias: Tensor | None
-) -> ops.Options:
-    gradients, again = gradient_types(x, weight, bias), measures_again(weight, casts)
-    return ops.Options(kind, dtype, gradients, measures_again=again, column_major=is_column_major(weight))
-
-
-def _check_plain(setting: tuple[Casts, Recording], x: Tensor, weight: Tensor, scale: Any, bias: Any) -> Call:
-    weight = stand_in(weight, scale, x)
-    return new_call(
-        _options(ops.LINEAR, check_layer(x, weight, bias, 2), setting[0], x, weight, bias), *setting
+def _new_call(
+    kind: int, dtype: torch.dtype, setting: tuple[Casts, Recording], x: Tensor, weight: Tensor, bias: Any
+) -> Call:
+    """Its plan is whether the core takes the weight's codes."""
+    origin, again = origin_in_product([weight], setting[0]), measures_again(weight, setting[0])
+    options = ops.Options(
+        kind,
+        dtype,
+        gradient_types(x, weight, bias),
+        measures_again=again,
+        column_major=is_column_major(weight),
+        precast=precast_bits(origin),
     )
+    return new_call(options, *setting, origin is not None)
+
+
+def _check_plain(setting: tuple[Casts, Recording], x: Tensor, weight: Tensor, bias: Tensor | None) -> Call:
+    return _new_call(ops.LINEAR, check_layer(x, weight, bias, 2), setting, x, weight, bias)
 
 
 def run_linear(
@@ -91,8 +96,7 @@ def run_linear(
     fuses_accumulation: bool = False,
 ) -> Tensor:
     """`DelayedScaling` needs its `history`."""
-    is_plain = type(x) in PLAIN and type(weight) in PLAIN
-    if not is_plain:
+    if type(x) not in PLAIN or type(weight) not in PLAIN:
         for is_wrapped, run_wrapped in UNWRAPPERS:
             if is_wrapped(weight) or is_wrapped(x):
                 if fuses_accumulation:
@@ -100,13 +104,12 @@ def run_linear(
                 return run_wrapped(x, weight, bias, lambda a, w, b: run_linear(a, w, b, recipe, history))
     if recipe._observe is not None:
         return recipe._observe(x, weight, bias, history=history)
-    weight, scale = (weight, None) if is_plain else operands_of(weight)
     recording = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
-    call = checked_call(_check_plain, (recipe._casts, recording), x, weight, scale, bias)
+    call = checked_call(_check_plain, (recipe._casts, recording), x, weight, bias)
     accumulator = None
     if fuses_accumulation and call.wanted[1]:
         weight, accumulator = main_grad.prepare(weight)
-    return run_layer(_Linear, call, x, weight, scale, bias, None, history, accumulator)
+    return run_layer(_Linear, call, x, weight, bias, None, history, accumulator)
 
 
 def linear(
@@ -130,25 +133,21 @@ def linear(
 
 def _check_batched(setting: tuple[Casts, torch.dtype], x: Tensor, weight: Tensor) -> Call:
     casts, dtype = setting
-    return new_call(_options(ops.BATCHED_LINEAR, dtype, casts, x, weight, None), casts)
+    return _new_call(ops.BATCHED_LINEAR, dtype, (casts, None), x, weight, None)
 
 
 def batched_linear(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype) -> Tensor:
     """[B, M, K] by [B, N, K], which the caller has checked."""
     if recipe._observe is not None:
         return recipe._observe(x, weight, None, batched_dtype=dtype)
-    weight, scale = operands_of(weight)
     call = checked_call(_check_batched, (recipe._casts, dtype), x, weight)
-    return run_layer(_Linear, call, x, weight, scale, None, None, None, None)
+    return run_layer(_Linear, call, x, weight, None, None, None, None)
 
 
-def _check_grouped(casts: Casts, x: Tensor, weight: Tensor, scale: Any, bias: Any) -> Call:
-    weight = stand_in(weight, scale, x)
+def _check_grouped(casts: Casts, x: Tensor, weight: Tensor, bias: Any) -> Call:
     check_grouping(casts)
     check_tensor("x", x, FLOATS, axes=2)
-    return new_call(
-        _options(ops.GROUPED_LINEAR, check_layer(x, weight, bias, 3), casts, x, weight, bias), casts
-    )
+    return _new_call(ops.GROUPED_LINEAR, check_layer(x, weight, bias, 3), (casts, None), x, weight, bias)
 
 
 def grouped_linear(
@@ -167,7 +166,6 @@ def grouped_linear(
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.grouped_linear")
     if recipe._observe is not None:
         return recipe._observe(x, weight, bias, sizes=group_sizes)
-    weight, scale = operands_of(weight)
-    call = checked_call(_check_grouped, recipe._casts, x, weight, scale, bias)
+    call = checked_call(_check_grouped, recipe._casts, x, weight, bias)
     sizes = sizes_beside("x", x, group_sizes, weight.shape[0])
-    return run_layer(_Linear, call, x, weight, scale, bias, sizes, None, None)
+    return run_layer(_Linear, call, x, weight, bias, sizes, None, None)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor
-from .._base.subclass_internals import will_accumulate
+from .._base.torch_internals import will_accumulate
 
 
 class Accumulator(NamedTuple):

@@ -9,7 +9,7 @@ from .._base.checks import FLOATS, INDICES, check_same_device, check_shape, chec
 from .._base.layer_checks import check_input_width, output_dtype
 from .._base.torch_internals import take_saved
 from .._ops import layers as ops
-from .._weights.frozen import operands_of
+from .._weights.scaled import origin_in_product, precast_bits
 from ..recipe import Recipe
 from .layer_call import (
     Call,
@@ -22,7 +22,6 @@ from .layer_call import (
     new_call,
     refuse_double_backward,
     run_layer,
-    stand_in,
 )
 from .recipes import GROUPED_DEFAULT, resolve_stateless
 
@@ -30,16 +29,10 @@ from .recipes import GROUPED_DEFAULT, resolve_stateless
 class _MoeMlp(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        call: Call,
-        x: Tensor,
-        probs: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
-        gate_up_scale: Tensor | None,
-        down_scale: Tensor | None,
-        index: Tensor,
+        ctx: Any, call: Call, x: Tensor, probs: Tensor, gate_up: Any, down: Any, index: Tensor
     ) -> Tensor:
+        gate_up, gate_up_scale = (gate_up.codes, gate_up.scale) if call.plan[0] else (gate_up, None)
+        down, down_scale = (down.codes, down.scale) if call.plan[1] else (down, None)
         weights = gate_up, down, gate_up_scale, down_scale
         y, *buffers = ops.experts_forward(x, probs, *weights, index, call.options)
         if True in call.wanted:
@@ -52,7 +45,7 @@ class _MoeMlp(torch.autograd.Function):
         refuse_double_backward()
         saved, spends = take_saved(ctx)
         gradients = ops.experts_backward(dy, *saved[:5], ctx.top_k, *saved[5:], spends, ctx.options)
-        return None, *gradients, None, None, None
+        return None, *gradients, None
 
 
 def _check(
@@ -61,12 +54,8 @@ def _check(
     probs: Tensor,
     gate_up_weight: Tensor,
     down_weight: Tensor,
-    gate_up_scale: Tensor | None,
-    down_scale: Tensor | None,
     index: Tensor,
 ) -> Call:
-    gate_up_weight = stand_in(gate_up_weight, gate_up_scale, x)
-    down_weight = stand_in(down_weight, down_scale, x)
     casts, code = setting[0], activation_code(setting[1])
     check_grouping(casts)
     check_tensor("x", x, FLOATS, axes=2)
@@ -88,9 +77,10 @@ def _check(
     )
     dtype = output_dtype(x, gate_up_weight=gate_up_weight, down_weight=down_weight)
     gradients = gradient_types(x, probs, gate_up_weight, down_weight)
-    return new_call(
-        ops.Options(ops.EXPERTS, dtype, gradients, None, measures_again(down_weight, casts), code), casts
-    )
+    origins = [origin_in_product([each], casts) for each in (gate_up_weight, down_weight)]
+    again, precast = measures_again(down_weight, casts), precast_bits(*origins)
+    options = ops.Options(ops.EXPERTS, dtype, gradients, None, again, code, precast=precast)
+    return new_call(options, casts, plan=[each is not None for each in origins])
 
 
 def moe_mlp(
@@ -109,6 +99,7 @@ def moe_mlp(
     `down_weight` [E, H, I]. An id outside [0, E) adds nothing and gets zero gradient.
     """
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.moe_mlp")
-    (gate_up, gate_up_scale), (down, down_scale) = operands_of(gate_up_weight), operands_of(down_weight)
-    tensors = x, top_k_weights, gate_up, down, gate_up_scale, down_scale, top_k_index
+    if isinstance(top_k_weights, Tensor) and top_k_weights.dtype == torch.float64:
+        top_k_weights = top_k_weights.float()
+    tensors = x, top_k_weights, gate_up_weight, down_weight, top_k_index
     return run_layer(_MoeMlp, checked_call(_check, (recipe._casts, activation), *tensors), *tensors)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from .._base.torch_internals import take_saved
 from .._ops import layers as ops
-from .._weights.frozen import FrozenWeight
-from .extras import Adapter, adapter_operands, extras_gradients, unwrapped
+from .adapters import Adapter, adapter_gradients, adapter_operands
 from .layer_call import Call, checked_call, refuse_double_backward, run_layer
 from .norm import Norm
 from .sublayer_plan import Plan, plan_sublayer
@@ -53,6 +52,14 @@ def _materialized(
     return tuple(filled)
 
 
+def _unwrapped(weights: list[Any], in_fp8: list[int]) -> tuple[list[Any], list[Any]]:
+    """What the core gets in each slot, and its scale."""
+    scales: list[Any] = [None] * ops.SLOTS
+    for slot in in_fp8:
+        weights[slot], scales[slot] = weights[slot].codes, weights[slot].scale
+    return weights, scales
+
+
 class _Sublayer(torch.autograd.Function):
     """A gradient that reaches x along a residual path is added inside this node's backward.
 
@@ -80,9 +87,12 @@ class _Sublayer(torch.autograd.Function):
         epsilon: float,
         offset: float,
         factors: Sequence[float],
-        *extras: Any,
+        *adapters: Any,
     ) -> tuple[Tensor, ...]:
-        plan, weights = call.plan, (weight0, weight1, weight2)
+        plan, weights, extras = call.plan, [weight0, weight1, weight2], []
+        if plan.in_fp8 or adapters:
+            (*weights, down), scales = _unwrapped([*weights, down], plan.in_fp8)
+            extras = [*scales, *adapters]
         others = history, down_history, epsilon, offset
         y, *buffers = ops.sublayer_forward(
             x,
@@ -133,7 +143,7 @@ class _Sublayer(torch.autograd.Function):
             *_split_gradients(plan, results),
             d_residual,
             *(None,) * 5,
-            *(extras_gradients(plan.adapters, results) if plan.adapters else (None,) * count),
+            *(adapter_gradients(plan.adapters, results) if plan.adapters else ()),
         )
 
 
@@ -156,7 +166,7 @@ def run_sublayer(
 
     A gated MLP's gate and up may be one weight. `DelayedScaling` needs a history for each product.
     `keeps_x` saves x in place of its FP8 copy, for a caller that knows it to be saved already.
-    `adapters`, if there are any, has an entry for each of the slots that extras.py describes.
+    `adapters`, if there are any, has an entry for each of three weights, and then for the down projection.
     """
     kind, activation, down_weight, down_bias, down_history = down
     recording = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
@@ -174,27 +184,23 @@ def run_sublayer(
         passes_x,
         keeps_x,
     )
-    slots: Sequence[Any] = (*weights, *padding, down_weight)
-    extras: Sequence[Any] = ()
-    factors: Sequence[float] = ()
-    if adapters or type(weights[0]) is FrozenWeight or type(down_weight) is FrozenWeight:
-        slots, extras = unwrapped(weights, down_weight)
-    if adapters:
-        of_adapters, factors = adapter_operands(x, adapters)
-        extras = [*extras, *of_adapters]
+    matrices, factors = adapter_operands(x, adapters) if adapters else ((), ())
     tensors = (
         x,
         norm[0],
         norm[1],
-        slots[-1],
+        down_weight,
         down_bias,
         *biases,
         *padding,
-        *slots[:-1],
+        *weights,
+        *padding,
         None if adds_x else residual,
     )
-    call = checked_call(plan_sublayer, setting, *tensors, *extras)
-    outputs = run_layer(_Sublayer, call, *tensors, history, down_history, norm[3], norm[4], factors, *extras)
+    call = checked_call(plan_sublayer, setting, *tensors, *matrices)
+    outputs = run_layer(
+        _Sublayer, call, *tensors, history, down_history, norm[3], norm[4], factors, *matrices
+    )
     plan = call.plan
     if len(plan.widths) > 1 and not plan.splits:
         outputs = tuple(outputs[0].unsafe_split_with_sizes(plan.widths, -1))

@@ -9,7 +9,8 @@ from torch import Tensor
 from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor
 from .._base.layer_checks import check_input_width, output_dtype
 from .._ops import layers as ops
-from .extras import Layout, adapter_layout, check_adapters
+from .._weights.scaled import origin_in_product, precast_bits
+from .adapters import Layout, adapter_layout, check_adapters
 from .layer_call import (
     Call,
     Casts,
@@ -18,7 +19,6 @@ from .layer_call import (
     gradient_types,
     is_column_major,
     new_call,
-    stand_in,
 )
 from .norm import check_affine, check_residual
 
@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     runs: list[tuple[int, int]]
     wanted_biases: list[bool]
     adapters: Layout
+    in_fp8: list[int]  # The slots of the weights whose codes the core takes.
     saves_x: bool
     adds_x: bool
     passes_x: bool
@@ -84,6 +85,10 @@ def _check_parameters(
     return output_dtype(x, **parameters)
 
 
+def _slots_in_fp8(parts: int, first: object, down: object) -> list[int]:
+    return [*range(0 if first is None else parts), *([] if down is None else [ops.MAX_PARTS])]
+
+
 def _joint_type(dtypes: list[torch.dtype | None]) -> torch.dtype | None:
     wanted = [each for each in dtypes if each is not None]
     return None if not wanted else wanted[0] if all(each == wanted[0] for each in wanted) else torch.float32
@@ -93,20 +98,16 @@ def plan_sublayer(
     fields: tuple[Any, ...], x: Tensor, gain: Any, shift: Any, down: Any, down_bias: Any, *others: Any
 ) -> Call:
     setting, biases, weights, residual = _Setting(*fields), others[:3], others[3:6], others[6]
-    extras = others[7:]
+    adapters = others[7:]
     check_tensor("x", x, FLOATS)
-    if extras:
-        *stand_ins, down = [
-            stand_in(each, scale, x) for each, scale in zip((*weights, down), extras, strict=False)
-        ]
-        weights = tuple(stand_ins)
     dtype = _check_parameters(setting, x, weights, biases, down, down_bias)
     check_affine("norm", "x", x, gain, shift)
     rows = [each.shape[0] for each in weights[: setting.parts]]
     widths = list(setting.widths or rows) if down is None else [down.shape[0]]
     sum_dtype = check_residual(x, x if setting.adds_x else residual, sum(widths), dtype)
-    of_biases, ranks = gradient_types(*biases), check_adapters(x, (*weights, down), extras)
-    of_a, of_b = [gradient_types(*extras[kind * ops.SLOTS :][: ops.SLOTS]) for kind in (1, 2)]
+    of_biases, ranks = gradient_types(*biases), check_adapters(x, (*weights, down), adapters)
+    of_a, of_b = [gradient_types(*adapters[kind * ops.SLOTS :][: ops.SLOTS]) for kind in (0, 1)]
+    origins = [origin_in_product(each, setting.casts) for each in (weights[: setting.parts], [down])]
     gradients = [
         *gradient_types(x, gain, shift, down, down_bias),
         _joint_type(of_biases),
@@ -125,6 +126,7 @@ def plan_sublayer(
         column_major=setting.parts == 1 and is_column_major(weights[0]),
         down_column_major=down is not None and is_column_major(down),
         keeps_x=setting.keeps_x,
+        precast=precast_bits(*origins),
         ranks=ranks[0] + ranks[1] * 2**31,
     )
     # A compiler tracks aliases itself, and fuses the residual's sum.
@@ -138,7 +140,8 @@ def plan_sublayer(
         splits=eager and len(widths) > 1,
         runs=runs,
         wanted_biases=[each is not None for each in of_biases],
-        adapters=adapter_layout(extras),
+        adapters=adapter_layout(adapters),
+        in_fp8=_slots_in_fp8(setting.parts, *origins),
         saves_x=for_norm or for_adapters or (setting.keeps_x and len(runs) > 0),
         adds_x=setting.adds_x,
         passes_x=eager and setting.passes_x and gradients[ops.X] is not None,

@@ -52,6 +52,7 @@ class Options(NamedTuple):
     delayed: bool = False
     margin: int = 0
     most_recent: bool = False
+    precast: int = 0  # A bit for each product.
     ranks: int = 0  # The second begins at bit 31.
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.extension import extension
-from .._base.formats import E8M0, block_count
+from .._base.formats import E8M0, Cast, block_count
 from .registry import native_op, traceable
 
 _quantize_native = native_op("quantize")
@@ -47,8 +47,13 @@ def quantize(x: Tensor, pair: bool, dtype: torch.dtype, *block: int) -> tuple[An
     data_t = x.new_empty((*x.shape[:-2], x.shape[-1], x.shape[-2]), dtype=dtype) if pair else None
     scale_t = _new_scale(data_t, *block) if data_t is not None and any(block[:2]) else None
     results = data, _new_scale(data, *block), data_t, scale_t
-    _quantize_native(x, *block, *results)
+    _quantize_native(x, *block, *results, None)
     return results
+
+
+def quantize_into(data: Tensor, scale: Tensor, x: Tensor, cast: Cast, amax: Tensor | None) -> None:
+    """With `amax`, one scale is made from that, and x is not measured."""
+    _quantize_native(x, *cast[1:], data, scale, None, None, amax)
 
 
 @traceable("(ScalarType dtype, Tensor data, Tensor? scale, int rows, int columns, int kind) -> Tensor")

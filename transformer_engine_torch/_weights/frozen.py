@@ -1,8 +1,8 @@
-"""A weight as E4M3 codes and a scale for each 128x128 block, which all other code sees as its true values."""
+"""A weight that is kept as E4M3 codes, and a scale for each 128x128 block."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from .._base.checks import FLOATS
 from .._base.extension import extension
 from .._base.formats import SCALE_KINDS, block_count
-from .._base.subclass_internals import new_wrapper
 from .._ops import quantize as ops
-from .sealed import Arguments, Keywords, Sealed, refuse
+from .scaled import SIDE, ScaledWeight
+from .sealed import refuse
 
-CODES, SIDE = torch.float8_e4m3fn, 128
+CODES = torch.float8_e4m3fn
 
 aten = torch.ops.aten
 
@@ -36,27 +36,10 @@ def empty_scale(shape: Sequence[int], device: torch.device) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=torch.float32, device=device)
 
 
-class FrozenWeight(Sealed):
-    """Its `dtype` is that of the weight it stands for. Moving, casting and transposing keep it in FP8."""
+class FrozenWeight(ScaledWeight):
+    """A model's parameter. Moving, casting, copying and loading keep it in FP8."""
 
-    codes: Tensor
-    scale: Tensor
-
-    def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> "FrozenWeight":
-        weight = new_wrapper(cls, codes, dtype)
-        weight.codes, weight.scale = codes, scale
-        return weight
-
-    def read(self) -> Tensor:
-        """With the weight's own strides, so that any view of the one is a view of the other."""
-        if self.codes.stride(-1) > 1:
-            return FrozenWeight(self.codes.mT, self.scale.mT, self.dtype).read().mT
-        dtype = self.dtype if self.dtype in FLOATS else torch.float32
-        return ops.dequantize(dtype, self.codes, self.scale, SIDE, SIDE, 0).to(self.dtype)
-
-    def serve(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        handler = HANDLERS.get(op)
-        return NotImplemented if handler is None else handler(self, *args, **kwargs)
+    handlers: ClassVar[dict[Any, Any]] = dict(ScaledWeight.handlers)
 
     @property
     def data(self) -> Tensor:
@@ -82,13 +65,6 @@ class FrozenWeight(Sealed):
         rebuild, parts = self.__reduce_ex__(None)
         return rebuild(*copy.deepcopy(parts, memo))
 
-    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
-        return ["codes", "scale"], self.dtype
-
-    @staticmethod
-    def __tensor_unflatten__(tensors: dict[str, Tensor], dtype: torch.dtype, *unused: Any) -> "FrozenWeight":
-        return FrozenWeight(tensors["codes"], tensors["scale"], dtype)
-
 
 def _new_frozen(data: Tensor, scale: Tensor, dtype: torch.dtype, is_parameter: bool) -> Tensor:
     """Stored models call this as an attribute of the package. Its name and arguments never change."""
@@ -108,31 +84,6 @@ def from_stored(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> FrozenWeigh
     return FrozenWeight(
         codes.detach().contiguous(), empty_scale(scale.shape, codes.device).copy_(scale.detach()), dtype
     )
-
-
-def operands_of(weight: Any) -> tuple[Tensor, Tensor | None]:
-    """What a layer hands the core: a frozen weight's codes and scale, or else the weight and None."""
-    if type(weight) is not FrozenWeight:
-        return weight, None
-    if weight.requires_grad:
-        refuse("a gradient")
-    return weight.codes, weight.scale
-
-
-def _alias(weight: FrozenWeight) -> FrozenWeight:
-    return FrozenWeight(weight.codes.detach(), weight.scale.detach(), weight.dtype)
-
-
-def _same_view(weight: FrozenWeight, shape: Any, strides: Any = None, offset: int | None = None) -> Any:
-    is_same = tuple(shape) == weight.shape and (strides is None or tuple(strides) == weight.stride())
-    return _alias(weight) if is_same and not offset else NotImplemented
-
-
-def _transposed(weight: FrozenWeight, a: int = 0, b: int = 1) -> FrozenWeight:
-    axes = sorted([a % weight.dim(), b % weight.dim()])
-    if axes != [weight.dim() - 2, weight.dim() - 1]:
-        return NotImplemented
-    return FrozenWeight(weight.codes.mT, weight.scale.mT, weight.dtype)
 
 
 def _converted(weight: FrozenWeight, dtype: Any = None, device: Any = None, **options: Any) -> Any:
@@ -165,15 +116,10 @@ def _overwritten(weight: FrozenWeight, source: Tensor, non_blocking: bool = Fals
     return weight
 
 
-# By operator. One that gives NotImplemented leaves the call to `Sealed`.
-HANDLERS: dict[Any, Any] = {
-    aten.detach.default: _alias,
-    aten.alias.default: _alias,
-    aten.view.default: _same_view,
-    aten.as_strided.default: _same_view,
-    aten.t.default: _transposed,
-    aten.transpose.int: _transposed,
-    aten._to_copy.default: _converted,
-    aten.empty_like.default: _materialized,
-    aten.copy_.default: _overwritten,
-}
+FrozenWeight.handlers.update(
+    {
+        aten._to_copy.default: _converted,
+        aten.empty_like.default: _materialized,
+        aten.copy_.default: _overwritten,
+    }
+)

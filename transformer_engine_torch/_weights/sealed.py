@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._base.subclass_internals import NO_TORCH_FUNCTION, new_wrapper, tree_map_only, written_arguments
+from .._base.torch_internals import NO_TORCH_FUNCTION, new_wrapper, tree_map_only, written_arguments
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]

@@ -189,16 +189,18 @@ static te_status apply_weight(te_run *run, const te_dense *dense, const te_opera
   return te_ok();
 }
 
-/* Joining parts that are FP8 already would cost a copy, so each is a product of its own. */
+/* Joining parts that are FP8 already costs a copy, so unless that is asked for, each is a product of its own.
+ */
 static te_status apply_stored_weight(te_run *run, const te_dense *dense, const te_operand *tokens,
                                      te_epilogue y) {
+  const int at_once = dense->weight.joins ? dense->weight.parts.count : 1;
   int64_t first = 0;
-  for (int i = 0; i < dense->weight.parts.count; i++) {
-    const int64_t count = dense->weight.parts.each[i].shape[1];
+  for (int i = 0; i < dense->weight.parts.count; i += at_once) {
+    te_operand part;
+    TE_TRY(te_stored_parts(run, &dense->weight, i, at_once, &part));
+    const int64_t count = part.values.data.shape[1];
     const te_epilogue some = {te_some_columns(y.out, first, count), te_some_columns(y.bias, first, count),
                               te_some_columns(y.residual, first, count), y.accumulate};
-    te_operand part;
-    TE_TRY(te_stored_part(run, &dense->weight, i, &part));
     TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, tokens, &part, some));
     te_give_back(run, part.scratch);
     first += count;

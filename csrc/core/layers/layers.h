@@ -59,6 +59,8 @@ typedef struct {
   bool delayed;        /* Each product has a history. */
   bool measures_again; /* Backward measures the weights afresh, so their amaxes are not saved. */
   bool keeps_x;        /* A sublayer's backward gets x, which is alive anyway, in place of Q(x^T). */
+  bool
+      precast[2]; /* Of each product: FP8 weights are what the recipe's cast gives, for all of them joined. */
   bool column_major, down_column_major; /* Of the weights' gradients. */
   bool spends_saved; /* Backward will not run again, so it gives saved buffers to the lender's `reclaim`. */
 } te_layer;
@@ -88,7 +90,13 @@ te_status te_saved_bytes(const te_layer *layer, te_layer_sizes sizes, int64_t by
 
 /* ---- The layers ----
  *
- * A weight that has a scale is FP8 already. It is used as it is, and has no gradient. */
+ * A weight that has a scale is FP8 already, and is used as it is. */
+
+/* Of such a weight, in the first product or the second. */
+static inline te_format te_stored_format(const te_layer *layer, int product) {
+  const te_format tiles = {TE_TILE, TE_TILE, TE_SCALE_FP32};
+  return layer->precast[product] ? layer->recipe.forward.b.format : tiles;
+}
 
 /* x [M, K] by weight [N, K]; batched, [B, M, K] by [B, N, K]; grouped, [M, K] by [G, N, K]. The operands are
  * x, the weight and the bias. */
@@ -131,8 +139,7 @@ typedef struct {
   te_tensor weights[TE_MAX_PARTS], biases[TE_MAX_PARTS];
   te_tensor down, down_bias;
   te_tensor history, down_history; /* As in te_linear_forward_args. */
-  /* Optional, for each of `weights` and then for `down`. A scale is for a block of 128x128, and all of
-   * `weights` have one or none has. */
+  /* Optional, for each of `weights` and then for `down`. All of `weights` have a scale, or none has. */
   te_tensor scales[TE_MAX_PARTS + 1];
   te_adapter adapters[TE_MAX_PARTS + 1];
 } te_sublayer;

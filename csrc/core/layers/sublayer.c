@@ -8,17 +8,15 @@
 static te_status add_part(te_sublayer_call *call, int slot, int64_t columns, te_weight *weight) {
   const te_layer *layer = call->run.layer;
   const bool is_down = slot == TE_MAX_PARTS;
-  const te_format format = {TE_TILE, TE_TILE, TE_SCALE_FP32};
+  const te_format format = te_stored_format(layer, is_down);
   te_quantized part = {is_down ? call->given.down : call->given.weights[slot], call->given.scales[slot],
                        format};
   const int index = weight->parts.count++;
   TE_TRY(te_check_weight(is_down ? "down_weight" : "weight", &part, 1, TE_ANY, columns));
-  TE_REQUIRE(
-      !te_present(&part.scale) || !(layer->delayed || te_wants(layer, is_down ? TE_DOWN : TE_WEIGHTS + slot)),
-      "a weight that is FP8 already has no history and no gradient");
   weight->parts.each[index] = part.data;
   weight->scales[index] = part.scale;
   weight->format = format;
+  weight->joins = layer->precast[is_down];
   TE_REQUIRE(part.data.dtype == weight->parts.each->dtype ||
                  !(te_present(&part.scale) || te_is_stored_in_fp8(weight)),
              "weights of one product are all of one FP8 type, or none is FP8");
@@ -38,6 +36,8 @@ static te_status check_weights(te_sublayer_call *call) {
     TE_TRY(add_part(call, i, weights->shape[2], &call->weights));
     call->features += weights[i].shape[1];
   }
+  TE_REQUIRE(!te_has_gaps(&call->weights) || !(call->weights.joins || te_wants_weights(call->run.layer)),
+             "FP8 weights that end within a block cannot be joined, and get no gradient");
   return te_ok();
 }
 

@@ -20,68 +20,74 @@ static te_quantized transposed(te_quantized q) {
                         {q.format.block_columns, q.format.block_rows, q.format.scale}};
 }
 
-/* The columns that a part takes, among parts that lie side by side. */
-static int64_t span_of(int64_t columns, int64_t side, bool is_last) {
-  return is_last ? columns : te_round_up(columns, side);
+/* The rows that a part takes, among parts that each begin on a block. */
+static int64_t span_of(const te_weight *weight, int index) {
+  const int64_t rows = weight->parts.each[index].shape[1];
+  const int64_t side = weight->format.block_rows;
+  return side && index < weight->parts.count - 1 ? te_round_up(rows, side) : rows;
 }
 
-static te_status join_side_by_side(te_run *run, const te_quantized *parts, int count, te_operand *joined) {
-  const te_tensor *data = &parts->data;
-  const int64_t side = parts->format.block_columns;
-  te_extent extent = {data->shape[0], data->shape[1], 0, data->shape[0]};
-  *joined = (te_operand){.values = *parts, .depth = data->shape[2]};
-  if (count == 1 && data->stride[2] <= 1) return te_ok();
-  for (int i = 0; i < count; i++) extent.columns += span_of(parts[i].data.shape[2], side, i == count - 1);
-  *joined = te_plan_rows_of((te_cast){data->dtype, parts->format}, extent);
-  TE_TRY(te_take_operand(run, joined));
-  const te_quantized *whole = &joined->values;
+static te_tensor turned(te_tensor t, bool transposes) { return transposes ? te_transposed(t) : t; }
+
+/* Copies parts one under the other into `joined`, or if that `is_transpose`, side by side. */
+static te_status copy_parts(te_run *run, const te_weight *weight, int begin, int end, bool is_transpose,
+                            te_quantized joined) {
+  const te_quantized whole = is_transpose ? transposed(joined) : joined;
+  const int64_t side = weight->format.block_rows;
   te_copy_job jobs[TE_MAX_COPIES];
+  int count = 0;
   int64_t first = 0;
-  for (int i = 0; i < count; i++) {
-    const te_quantized *part = &parts[i];
-    const int64_t span =
-        i == count - 1 ? whole->data.shape[2] - first : span_of(part->data.shape[2], side, false);
-    const te_tensor scales = te_some_columns(whole->scale, te_block_of(first, side), part->scale.shape[2]);
-    jobs[i] = (te_copy_job){part->data, te_some_columns(whole->data, first, span), .factor = 1};
-    jobs[count + i] = (te_copy_job){part->scale, scales, .factor = 1};
+  for (int i = begin; i < end; i++) {
+    const te_quantized part = part_of(weight, i);
+    const int64_t span = i == end - 1 ? whole.data.shape[1] - first : span_of(weight, i);
+    const te_tensor data = te_some_rows(whole.data, first, span);
+    const te_tensor scale = te_some_rows(whole.scale, te_block_of(first, side), part.scale.shape[1]);
+    jobs[count++] = (te_copy_job){turned(part.data, is_transpose), turned(data, is_transpose), .factor = 1};
+    if (side || i == begin) jobs[count++] = (te_copy_job){part.scale, scale, .factor = 1};
     first += span;
   }
-  return te_run_copies(&run->context, jobs, 2 * count);
+  return te_run_copies(&run->context, jobs, count);
 }
 
-te_status te_stored_part(te_run *run, const te_weight *weight, int index, te_operand *w) {
-  const te_quantized part = part_of(weight, index);
-  return join_side_by_side(run, &part, 1, w);
+static te_status join(te_run *run, const te_weight *weight, int begin, int end, bool transposes,
+                      te_operand *joined) {
+  const te_quantized lone = transposes ? transposed(part_of(weight, begin)) : part_of(weight, begin);
+  const int64_t *shape = weight->parts.each[begin].shape;
+  int64_t rows = weight->parts.each[end - 1].shape[1];
+  *joined = (te_operand){.values = lone, .depth = lone.data.shape[2]};
+  if (end - begin == 1 && lone.data.stride[2] <= 1) return te_ok();
+  for (int i = begin; i < end - 1; i++) rows += span_of(weight, i);
+  const te_extent extent = {shape[0], transposes ? shape[2] : rows, transposes ? rows : shape[2], shape[0]};
+  *joined = te_plan_rows_of((te_cast){lone.data.dtype, lone.format}, extent);
+  TE_TRY(te_take_operand(run, joined));
+  return copy_parts(run, weight, begin, end, transposes, joined->values);
+}
+
+te_status te_stored_parts(te_run *run, const te_weight *weight, int first, int count, te_operand *w) {
+  return join(run, weight, first, first + count, false, w);
 }
 
 te_status te_stored_transpose(te_run *run, const te_weight *weight, te_operand *w_t) {
-  te_quantized parts[TE_MAX_PARTS];
-  for (int i = 0; i < TE_MAX_PARTS; i++) parts[i] = transposed(part_of(weight, i));
-  return join_side_by_side(run, parts, weight->parts.count, w_t);
-}
-
-static int64_t transposed_span(const te_weight *weight, int index) {
-  return span_of(weight->parts.each[index].shape[1], weight->format.block_rows,
-                 index == weight->parts.count - 1);
+  return join(run, weight, 0, weight->parts.count, true, w_t);
 }
 
 bool te_has_gaps(const te_weight *weight) {
   bool any = false;
   for (int i = 0; te_is_stored_in_fp8(weight) && i < weight->parts.count; i++)
-    any |= transposed_span(weight, i) != weight->parts.each[i].shape[1];
+    any |= span_of(weight, i) != weight->parts.each[i].shape[1];
   return any;
 }
 
 te_status te_spread_over_gaps(te_run *run, const te_weight *weight, te_tensor dy, te_tensor *spread) {
   te_copy_job jobs[TE_MAX_PARTS];
   int64_t columns = 0;
-  for (int i = 0; i < weight->parts.count; i++) columns += transposed_span(weight, i);
+  for (int i = 0; i < weight->parts.count; i++) columns += span_of(weight, i);
   TE_TRY(te_take_floats(run, dy.dtype, dy.shape[1], columns, spread));
   int64_t from = 0;
   int64_t to = 0;
   for (int i = 0; i < weight->parts.count; i++) {
     const int64_t rows = weight->parts.each[i].shape[1];
-    const int64_t span = transposed_span(weight, i);
+    const int64_t span = span_of(weight, i);
     jobs[i] = (te_copy_job){te_some_columns(dy, from, rows), te_some_columns(*spread, to, span), .factor = 1};
     from += rows;
     to += span;

@@ -7,11 +7,14 @@
 
 #include "core/layers/operand.h"
 
-/* Its parts lie one under the other. All of them or none have a scale, and are then FP8. */
+/* Its parts lie one under the other. All of them or none have a scale, and are then FP8. A scale that spans
+ * all rows is the same for every part. */
 typedef struct {
   te_parts parts;
   te_tensor scales[TE_MAX_PARTS];
   te_format format;
+  bool joins; /* FP8 parts are copied into one operand, so that the product is that of plain ones to the bit.
+               */
 } te_weight;
 
 static inline te_weight te_single_weight(te_quantized values) {
@@ -24,8 +27,8 @@ static inline bool te_is_stored_in_fp8(const te_weight *weight) { return te_pres
 te_status te_check_weight(const char *name, te_quantized *weight, int64_t matrices, int64_t rows,
                           int64_t columns);
 
-/* One part, with contiguous rows. */
-te_status te_stored_part(te_run *run, const te_weight *weight, int index, te_operand *w);
+/* `count` parts from `first` on, which have no gaps, as one operand with contiguous rows. */
+te_status te_stored_parts(te_run *run, const te_weight *weight, int first, int count, te_operand *w);
 
 /* The parts' transposes side by side, each beginning on a block, with zeros in any gaps between them. */
 te_status te_stored_transpose(te_run *run, const te_weight *weight, te_operand *w_t);

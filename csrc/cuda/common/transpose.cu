@@ -41,6 +41,10 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+bool is_one_run(const te_tensor &t) {
+  return t.shape[0] == 1 && t.stride[1] == t.shape[2] && t.stride[2] == 1;
+}
+
 bool has_whole_patches(const te_tensor &stored, const te_tensor &out) {
   return stored.shape[2] == out.shape[1] && out.shape[1] % kChunk == 0 && out.shape[2] % kChunk == 0 &&
          te_rows_aligned(&stored, kChunk) && te_rows_aligned(&out, kChunk);
@@ -56,6 +60,12 @@ te_status te_cuda_copy_codes(const te_context *context, const te_tensor *input, 
   if (te::has_whole_patches(stored, *out) && tiles <= INT32_MAX) {
     return te::launch_chained(context, "transpose_codes", te::transpose_codes,
                               {static_cast<unsigned>(tiles), te::kThreads}, stored, *out);
+  }
+  if (te::is_one_run(*input) && te::is_one_run(*out) && te_elements(input) == te_elements(out)) {
+    const auto bytes = static_cast<size_t>(te_elements(out));
+    return te_cuda_check(
+        cudaMemcpyAsync(out->data, input->data, bytes, cudaMemcpyDeviceToDevice, te_cuda_stream(context)),
+        "cudaMemcpyAsync");
   }
   const te_quantized codes = {*input};
   return te_cuda_convert(context, &codes, out);

@@ -12,9 +12,10 @@ from torch.nn import functional
 from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
-from ..._functional.extras import Adapter
+from ..._functional.adapters import Adapter
 from ..._layers.linear import Linear, follows_patch
 from ..._weights.frozen import FrozenWeight
+from ..._weights.scaled import ScaledWeight
 from ...recipe import DelayedScaling, Recipe
 from ..huggingface.conv1d import transposed_forward
 from ..huggingface.conventions import only_captures
@@ -24,7 +25,7 @@ from .program import Program
 _LINEAR_FORWARD, _DROPOUT_FORWARD, _IDENTITY_FORWARD = Linear.forward, nn.Dropout.forward, nn.Identity.forward
 DROPOUT = functional.dropout
 
-_WEIGHTS = (*PLAIN, FrozenWeight)
+_WEIGHTS = (*PLAIN, FrozenWeight, ScaledWeight)
 
 
 class Dense(NamedTuple):

@@ -192,6 +192,10 @@ def possible_fusions(model: nn.Module, widths: dict[int, int]) -> Survey:
     return _Possible(model, widths)
 
 
+def present_fusions(model: nn.Module, widths: dict[int, int]) -> Survey:
+    return _Actual(model, widths)
+
+
 def fusion_notes(model: nn.Module, widths: dict[int, int]) -> dict[int, str]:
     """By layer id, what it is fused with now, after what was given up and why."""
     possible, actual = _Unwrapped(model, widths), _Actual(model, widths)

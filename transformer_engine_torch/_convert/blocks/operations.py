@@ -16,7 +16,6 @@ from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked
 from ..._layers.linear import DenseLayer
 from ..._ops.layers import MAX_PARTS
-from ..._weights.frozen import FrozenWeight
 from ..huggingface.hub_functions import hub_function, is_replaced_now
 from ..huggingface.lora import LORA_MODULE
 from ..proofs.activations import Activation
@@ -65,7 +64,7 @@ def project(live: Live, dense: Dense, x: Any) -> Any:
             group = each.group
             is_open = group.outputs is None and not group.spans and len(group.layers) < MAX_PARTS
             first = group.layers[0]
-            is_like = (type(first.weight) is FrozenWeight) == (type(dense.weight) is FrozenWeight)
+            is_like = getattr(first.weight, "origin", None) == getattr(dense.weight, "origin", None)
             if is_open and is_like and first.recipe == dense.recipe:
                 group.layers.append(dense)
                 return Product(x, group, len(group.layers) - 1)

@@ -51,6 +51,7 @@ class Survey(ABC):
         self.widths = widths
         self.outcomes: defaultdict[int, Outcome] = defaultdict(Outcome)
         self.merged_widths: dict[int, int] = {}
+        self.merged: dict[int, tuple[int, ...]] = {}  # By layer id, those of the layers in its product.
         self.stack: Stack = ()
         self._calls: dict[int, tuple[Any, Any, Stack]] = {}  # A layer or a deferred value, its callee, where.
         self._entered: set[int] = set()
@@ -154,6 +155,7 @@ class Survey(ABC):
                 outcome.parents += [each for _, stack in calls for each in stack[shared - 1 :]]
         merged = fusion.layers if fusion.function == "multi_linear" else []
         merged = fusion.layers[:-1] if fusion.function == "gated_mlp" else merged
+        self.merged.update(dict.fromkeys(map(id, merged), tuple(map(id, merged))))
         self.merged_widths.update(
             dict.fromkeys(map(id, merged), sum(self.widths[id(each)] for each in merged))
         )

@@ -14,6 +14,7 @@ from ..._layers.grouped import GroupedLinear
 from ...recipe import DelayedScaling
 from ..blocks.fusions import possible_fusions
 from ..candidates import Candidate, candidates, check_model, widths_of
+from ..gather import paused_gathering
 from ..rule import LayerRule
 from .backward import differentiate
 from .measures import largest
@@ -126,6 +127,7 @@ def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> _DiagnosisTable:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(paused_gathering(model))  # The reference needs the weights themselves.
         stack.enter_context(preserved(model))
         run = Run()
         observers = [_observe(stack, layer, run) for layer in layers]

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base.layer_checks import autocast_dtype
+from ..._base.layer_checks import output_dtype
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.einsum import einsum
 from ..._functional.linear import batched_linear
 from ..._functional.recipes import GROUPED_DEFAULT
 from ..._layers.detours import is_foreign
-from ..._weights.frozen import FrozenWeight
+from ..._weights.scaled import ScaledWeight
 from ...recipe import DelayedScaling, Recipe
 from ..blocks.inert import operation
 from ..blocks.program import decorators_of, program_of, recompiled, redecorated, with_own_code
@@ -31,8 +31,8 @@ from .experts import WEIGHT_NAMES, looks_like_experts
 def product(module: Any, rows: Tensor, weight: Tensor) -> Tensor:
     if is_distributed(weight):
         raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
-    if type(weight) is FrozenWeight:  # `einsum` would rearrange it, and so read its values.
-        return batched_linear(rows, weight.mT, module.recipe, autocast_dtype(rows) or rows.dtype)
+    if isinstance(weight, ScaledWeight):  # `einsum` would rearrange it, and so read its values.
+        return batched_linear(rows, weight.mT, module.recipe, output_dtype(rows, weight=weight))
     return (
         torch.bmm(rows, weight)
         if is_foreign(weight)

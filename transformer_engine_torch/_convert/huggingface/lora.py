@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..._base.torch_internals import constant_when_compiled
 from ..proofs.probes import agrees, isolated, normal
-from .conventions import is_defined_as
+from .conventions import adapted_layer, is_defined_as
 
 LORA_MODULE = "peft.tuners.lora.layer"
 
@@ -65,6 +65,13 @@ def _is_known(cls: Any) -> bool:
     if forward not in _proofs:
         _proofs[forward] = bool(isolated(_prove, cls))
     return _proofs[forward]
+
+
+def may_read_weight(module: nn.Module) -> bool:
+    """Whether it is an adapter that may compute with its base layer's weight, as DoRA does."""
+    if adapted_layer(module) is None:
+        return False
+    return type(module).__module__ != LORA_MODULE or bool(getattr(module, "lora_variant", True))
 
 
 def active_parts(layer: Any) -> tuple[nn.Module, Parts | None] | str:

@@ -1,8 +1,4 @@
-"""What a sublayer's weights may bring with them: scales if they are stored in FP8, and low-rank adapters.
-
-The core takes those as one list, with a slot for each weight: the scales, then each A, each B and each mask.
-The list is empty if there is nothing, and ends after the scales if there is no adapter.
-"""
+"""A sublayer's low-rank adapters, as one list with a slot for each weight: each A, each B, each mask."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +9,6 @@ from torch import Tensor
 
 from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor
 from .._ops.layers import ADAPTERS_A, ADAPTERS_B, MAX_PARTS, RANK_STEP, SLOTS
-from .._weights.frozen import FrozenWeight, operands_of
 
 # For the A and then for the B: the place in the list, the shape, and whether it is wanted, of each gradient.
 Layout = list[list[tuple[int, torch.Size, bool]]]
@@ -28,16 +23,8 @@ class Adapter(NamedTuple):
     dropout: float
 
 
-def unwrapped(weights: Sequence[Any], down: Any) -> tuple[list[Any], list[Any]]:
-    """What is in each slot, and its scale. Frozen weights that share a product with others read as values."""
-    are_frozen = all([type(each) is FrozenWeight for each in weights])  # noqa: C419
-    pairs = [operands_of(each) if are_frozen else (each, None) for each in weights]
-    slots: list[tuple[Any, Any]] = [*pairs, *[(None, None)] * (MAX_PARTS - len(weights)), operands_of(down)]
-    return [each[0] for each in slots], [each[1] for each in slots]
-
-
 def adapter_operands(x: Tensor, adapters: Sequence[Adapter | None]) -> tuple[list[Any], list[float]]:
-    """Given one or None for each slot: the rest of the list, with fresh masks, and each adapter's factor."""
+    """Given one or None for each slot: the list, with fresh masks, and each adapter's factor."""
     tensors: list[Any] = [None] * (3 * SLOTS)
     factors = [0.0] * SLOTS
     for slot, adapter in enumerate(adapters):
@@ -51,10 +38,10 @@ def adapter_operands(x: Tensor, adapters: Sequence[Adapter | None]) -> tuple[lis
     return tensors, factors
 
 
-def check_adapters(x: Tensor, weights: Sequence[Any], extras: Sequence[Any]) -> list[int]:
+def check_adapters(x: Tensor, weights: Sequence[Any], tensors: Sequence[Any]) -> list[int]:
     """Returns te_layer's ranks."""
     ranks = [0, 0]
-    for slot, (a, b) in enumerate(zip(extras[SLOTS : 2 * SLOTS], extras[2 * SLOTS :], strict=False)):
+    for slot, (a, b) in enumerate(zip(tensors[:SLOTS], tensors[SLOTS:], strict=False)):
         if a is None:
             continue
         check_tensor("an adapter's A", a, FLOATS, axes=2)
@@ -66,19 +53,17 @@ def check_adapters(x: Tensor, weights: Sequence[Any], extras: Sequence[Any]) -> 
     return ranks
 
 
-def adapter_layout(extras: Sequence[Any]) -> Layout:
-    if len(extras) <= SLOTS:
-        return []
-    places = [range(kind * SLOTS, (kind + 1) * SLOTS) for kind in (1, 2)]
+def adapter_layout(tensors: Sequence[Any]) -> Layout:
+    places = [range(kind * SLOTS, (kind + 1) * SLOTS) for kind in (0, 1) if tensors]
     return [
-        [(i, extras[i].shape, extras[i].requires_grad) for i in each if extras[i] is not None]
+        [(i, tensors[i].shape, tensors[i].requires_grad) for i in each if tensors[i] is not None]
         for each in places
     ]
 
 
-def extras_gradients(layout: Layout, results: Sequence[Any]) -> list[Tensor | None]:
-    """For a list with adapters. Their gradients share the memory of the core's two vectors."""
-    gradients: list[Tensor | None] = [None] * (4 * SLOTS)
+def adapter_gradients(layout: Layout, results: Sequence[Any]) -> list[Tensor | None]:
+    """One for each entry of the list. They share the memory of the core's two vectors."""
+    gradients: list[Tensor | None] = [None] * (3 * SLOTS)
     for vector, members in zip((results[ADAPTERS_A], results[ADAPTERS_B]), layout, strict=True):
         if vector is None:
             continue

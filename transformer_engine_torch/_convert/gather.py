@@ -1,0 +1,158 @@
+"""Choosing the weights that FSDP2 gathers in FP8; docs/gathering.md describes it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .._base.torch_internals import ShardedParameter, fsdp_groups
+from .._distributed.fsdp import is_fully_sharded
+from .._distributed.gathering import Gathering, Member, recipe_misfit, shard_misfit
+from .blocks.fusions import present_fusions
+from .candidates import Candidate, candidates, check_model, count_holders, lapse, memory_of, widths_of
+from .frozen_state import is_frozen
+from .huggingface.lora import may_read_weight
+
+Model = TypeVar("Model", bound=nn.Module)
+Teams = dict[int, tuple[int, ...]]
+
+_STATE = "_te_gathered"  # On a layer: its `Member`s, or why it has none.
+
+
+def _weights_by_layer(
+    group: list[ShardedParameter], layers: dict[int, Candidate]
+) -> dict[int, list[ShardedParameter]]:
+    found: dict[int, list[ShardedParameter]] = {}
+    for each in group:
+        if id(each.module) in layers and each.name in layers[id(each.module)].matrix_names():
+            found.setdefault(id(each.module), []).append(each)
+    return found
+
+
+def _misfits(candidate: Candidate, parameters: list[ShardedParameter], holders: Any) -> Iterator[str]:
+    layer: Any = candidate.layer
+    if not candidate.rule.takes_codes or any(
+        may_read_weight(each[-1]) for each in candidate.ancestors if each
+    ):
+        yield "its weight is read outside its products"
+    if any(candidate.callers.partial_bypass(layer, each) for each in candidate.ancestors):
+        yield "its weight is read outside its products"
+    yield "it has fuse_wgrad_accumulation" if getattr(layer, "fuse_wgrad_accumulation", False) else ""
+    yield recipe_misfit(layer.recipe._casts)
+    for each in parameters:
+        weight = getattr(layer, each.name)
+        yield "its weight is tied" if holders[memory_of(weight)] > 1 else ""
+        yield shard_misfit(each, weight.shape, weight.device_mesh.size(-1), layer.recipe._casts[1])
+
+
+def _plan(
+    owner: nn.Module, group: list[ShardedParameter], layers: dict[int, Candidate], teams: Teams, holders: Any
+) -> dict[int, list[Member] | str]:
+    """By layer id. The layers of one product travel alike, or they could not stay one."""
+    weights, gathering = _weights_by_layer(group, layers), Gathering(owner)
+    misfits = {
+        key: next(filter(None, _misfits(layers[key], each, holders)), "") for key, each in weights.items()
+    }
+    numbers = {key: number for number, key in enumerate(weights)}
+    planned: dict[int, list[Member] | str] = {}
+    for key, parameters in weights.items():
+        team = teams.get(key, (key,))
+        if misfits[key] or any(misfits.get(each, True) for each in team):
+            planned[key] = misfits[key] or "another weight of its product is not"
+            continue
+        planned[key] = [
+            Member(each, layers[key].layer.recipe, numbers[team[0]], gathering) for each in parameters
+        ]
+        gathering.members += planned[key]  # type: ignore[arg-type]
+    return planned
+
+
+def _members(layer: nn.Module) -> list[Member]:
+    state = vars(layer).get(_STATE, "")
+    return [] if isinstance(state, str) else state
+
+
+def _at_rest(modules: Iterable[nn.Module]) -> list[Gathering]:
+    """Those that these modules are in. It raises unless all can be stopped."""
+    found = list(dict.fromkeys(member.gathering for each in modules for member in _members(each)))
+    for each in found:
+        each.check_at_rest()
+    return found
+
+
+def _end(gatherings: list[Gathering], modules: Iterable[nn.Module]) -> None:
+    for gathering in gatherings:
+        gathering.stop()
+    for module in (*modules, *(member.parameter.module for each in gatherings for member in each.members)):
+        vars(module).pop(_STATE, None)
+
+
+@contextlib.contextmanager
+def ending_gathering(model: nn.Module, warns: bool) -> Iterator[None]:
+    """Once the body has changed recipes and fusions, on which the bytes that are gathered depend."""
+    running = _at_rest(model.modules())
+    yield
+    _end(running, model.modules())
+    if running and warns:
+        warnings.warn("weights are no longer gathered in FP8; call te.gather_in_fp8 again", stacklevel=4)
+
+
+@contextlib.contextmanager
+def paused_gathering(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for each in _at_rest(model.modules()):
+            each.stop()
+            stack.callback(each.start)
+        yield
+
+
+def gathering_note(layer: nn.Module) -> str:
+    state = vars(layer).get(_STATE, "")
+    if isinstance(state, str):
+        return state and f"not gathered in FP8: {state}"
+    is_whole = all(each.is_attached() for each in state)
+    return (
+        "gathered in FP8" if is_whole else "not gathered in FP8: its weight was replaced since gather_in_fp8"
+    )
+
+
+def gather_in_fp8(model: Model) -> Model:
+    """Makes FSDP2 gather the weights of converted layers as FP8 with their scales, in place.
+
+    Call it after `convert`, `fully_shard` and any `to_empty`, on every rank. Results, parameters, gradients
+    and checkpoints are as without it. `report` says which layers are gathered so, and why others are not.
+    """
+    check_model(model)
+    owners: list[Any] = [each for each in model.modules() if is_fully_sharded(type(each))]
+    if not owners:
+        raise ValueError(f"nothing in the {type(model).__name__} is sharded; call fully_shard first")
+    running = _at_rest(model.modules())
+    for owner in owners:
+        owner.reshard()
+    converted = [each for each in candidates(model) if each.converted and not lapse(each)]
+    layers = {id(each.layer): each for each in converted if not is_frozen(each.layer)}
+    teams, holders = present_fusions(model, widths_of(converted)).merged, count_holders(model)
+    planned: dict[int, list[Member] | str] = dict.fromkeys(
+        layers, "its weight is not sharded, or is parametrized"
+    )
+    for owner in owners:
+        for group in fsdp_groups(owner):
+            planned.update(_plan(owner, group, layers, teams, holders))
+    starting = list(
+        dict.fromkeys(each[0].gathering for each in planned.values() if not isinstance(each, str))
+    )
+    for each in starting:
+        each.check_at_rest()
+    _end(running, model.modules())
+    for key, state in planned.items():
+        vars(layers[key].layer)[_STATE] = state
+    for each in starting:
+        each.start()
+    if not starting and (layers or not converted):
+        warnings.warn(
+            "te.gather_in_fp8 found no weight to gather in FP8; print(te.report(model)) says why",
+            stacklevel=2,
+        )
+    return model

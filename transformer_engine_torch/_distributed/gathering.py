@@ -1,0 +1,156 @@
+"""FSDP2's all-gather in FP8. Each rank quantizes its shard, to the bytes that the whole weight would get."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn import functional
+
+from .._base.extension import extension
+from .._base.formats import E8M0, Cast, block_count
+from .._base.torch_internals import ShardedParameter, backward_pass
+from .._ops.quantize import quantize_into
+from .._weights.scaled import SIDE, ScaledWeight
+
+_HOOKS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
+
+
+def recipe_misfit(casts: Sequence[Cast]) -> str:
+    """Why a weight's codes cannot serve both of its products under these casts, or ""."""
+    cast = casts[1]
+    is_square = cast.rows == cast.columns and cast.rows in (0, SIDE)
+    fits = cast.dtype is not None and cast == casts[3] and is_square and cast.kind != E8M0
+    return "" if fits else "its recipe has neither one scale nor 128x128 blocks for the weight"
+
+
+def shard_misfit(parameter: ShardedParameter, shape: torch.Size, ranks: int, cast: Cast) -> str:
+    """Why a rank cannot quantize its shard and send the scales with it, or ""."""
+    if why := parameter.peculiarity():
+        return f"its weight {why}"
+    if len(shape) == 3:  # FSDP2 can pad only tensors of the shard's own shape.
+        return f"{shape[0]} experts do not divide among {ranks} ranks" if shape[0] % ranks else ""
+    if cast.rows and shape[0] % (ranks * cast.rows):
+        return f"{shape[0]} rows do not divide among {ranks} ranks in whole blocks"
+    return ""
+
+
+@dataclass(eq=False)
+class Member:
+    """A weight that is gathered in FP8. Those of one `team` are one product, and share a scale for all."""
+
+    parameter: ShardedParameter
+    recipe: Any
+    team: int
+    gathering: "Gathering"
+    scale: Tensor | None = None  # If it has one. It stays, since one stream writes it and another reads it.
+
+    @property
+    def cast(self) -> Cast:
+        return self.recipe._casts[1]
+
+    @property
+    def has_one_scale(self) -> bool:
+        return not self.cast.rows and self.parameter.local().dim() == 2
+
+    def local_amax(self) -> Tensor:
+        shard = self.parameter.local()
+        amax = torch.linalg.vector_norm(shard, torch.inf) if shard.numel() else shard.new_zeros(())
+        return amax.to(self.parameter.gathered_dtype()).float()
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, shape: torch.Size, strides: Any, module: Any, policy: Any
+    ) -> Any:
+        if self.parameter.module.recipe != self.recipe:
+            raise RuntimeError("a layer's recipe has changed since te.gather_in_fp8; call that again")
+        shard = self.parameter.local().to(self.parameter.gathered_dtype())
+        if missing := block_count(shape[0], mesh.size()) - len(shard):
+            shard = functional.pad(shard, (0, 0, 0, missing))
+        codes = shard.new_empty(shard.shape, dtype=self.cast.dtype)
+        if self.has_one_scale:
+            self.scale = shard.new_empty((1, 1), dtype=torch.float32) if self.scale is None else self.scale
+            quantize_into(codes, self.scale, shard, self.cast, self.gathering.amax_of(self, mesh))
+            return (codes.view(torch.uint8),), shape
+        down, across = (block_count(each, self.cast.rows) for each in shard.shape[-2:])
+        multiple = extension.scale_layout(self.cast.rows, self.cast.columns)[1]
+        scale = shard.new_zeros(
+            (*shard.shape[:-2], down, block_count(across, multiple) * multiple), dtype=torch.float32
+        )
+        quantize_into(codes, scale[..., :across], shard, self.cast, None)
+        return (codes.view(torch.uint8), scale), shape
+
+    def fsdp_post_all_gather(
+        self, gathered: Any, shape: torch.Size, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        """FSDP2 refills the same memory each time."""
+        if out is not None:
+            return None
+        codes = gathered[0][: shape[0]].view(self.cast.dtype)
+        scale: Any = (
+            self.scale
+            if self.has_one_scale
+            else gathered[1][..., : block_count(shape[-1], self.cast.columns)]
+        )
+        return ScaledWeight(codes, scale, dtype, (*self.cast, self.team)), ()
+
+    def is_attached(self) -> bool:
+        """`to_empty` and `to` make a new shard, which has no hooks."""
+        return hasattr(self.parameter.local(), _HOOKS[0])
+
+
+@dataclass(eq=False)
+class Gathering:
+    """Those of the parameters in one all-gather that travel in FP8, in its order."""
+
+    owner: Any  # A module that was given to `fully_shard`.
+    members: list[Member] = field(default_factory=list)
+    _amaxes: dict[int, Tensor] = field(default_factory=dict)  # By team.
+    _load_hook: Any = None
+
+    def amax_of(self, member: Member, mesh: Any) -> Tensor:
+        """Measured for each gather, so never stale. Backward has forward's weights, and takes its amaxes."""
+        is_first = member is next(each for each in self.members if each.has_one_scale)
+        if is_first and (backward_pass() < 0 or not self._amaxes):
+            self._measure(mesh)
+        return self._amaxes[member.team]
+
+    def _measure(self, mesh: Any) -> None:
+        teams: dict[int, list[Tensor]] = {}
+        for each in self.members:
+            if each.has_one_scale:
+                teams.setdefault(each.team, []).append(each.local_amax())
+        amaxes = torch.stack(
+            [torch.stack(each).max() if len(each) > 1 else each[0] for each in teams.values()]
+        ).abs()
+        # As integers, magnitudes keep their order, and a NaN wins on every back end.
+        distributed.all_reduce(amaxes.view(torch.int32), distributed.ReduceOp.MAX, mesh.get_group())
+        self._amaxes = dict(zip(teams, amaxes.split(1), strict=True))
+
+    def check_at_rest(self) -> None:
+        if any(each.parameter.holds_gradient() for each in self.members):
+            raise RuntimeError(
+                "FSDP2 holds gradients that it has not reduced; finish accumulating them first"
+            )
+
+    def _attach(self, module: nn.Module | None = None, keys: Any = None) -> None:
+        for member in self.members:
+            for name in _HOOKS:
+                setattr(member.parameter.local(), name, getattr(member, name))
+
+    def _forget(self) -> None:
+        self.owner.reshard()
+        for member in self.members:
+            member.parameter.forget_gathering()
+
+    def start(self) -> None:
+        self._attach()
+        self._load_hook = self.owner.register_load_state_dict_post_hook(self._attach)  # For `assign=True`.
+        self._forget()
+
+    def stop(self) -> None:
+        self._load_hook.remove()
+        for member in self.members:
+            for name in _HOOKS:
+                vars(member.parameter.local()).pop(name, None)
+        self._forget()

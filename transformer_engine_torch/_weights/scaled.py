@@ -1,0 +1,101 @@
+"""A weight as FP8 codes and their scales. Layers take those as they are; other code sees the values."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._base.checks import FLOATS
+from .._base.formats import Cast
+from .._base.torch_internals import new_wrapper
+from .._ops.quantize import dequantize
+from .sealed import Arguments, Keywords, Sealed, refuse
+
+SIDE = 128
+
+aten = torch.ops.aten
+
+Origin = tuple[Any, ...]
+FROZEN: Origin = ()
+
+
+def _alias(weight: "ScaledWeight") -> "ScaledWeight":
+    return weight.holding(weight.codes.detach(), weight.scale.detach())
+
+
+def _same_view(weight: "ScaledWeight", shape: Any, strides: Any = None, offset: int | None = None) -> Any:
+    is_same = tuple(shape) == weight.shape and (strides is None or tuple(strides) == weight.stride())
+    return _alias(weight) if is_same and not offset else NotImplemented
+
+
+def _transposed(weight: "ScaledWeight", a: int = 0, b: int = 1) -> Any:
+    swaps_last = sorted([a % weight.dim(), b % weight.dim()]) == [weight.dim() - 2, weight.dim() - 1]
+    return weight.holding(weight.codes.mT, weight.scale.mT) if swaps_last else NotImplemented
+
+
+class ScaledWeight(Sealed):
+    """Its `dtype` is that of the weight it stands for. Transposing keeps it in FP8.
+
+    Its `origin` is FROZEN, with blocks of 128x128. Or else it is a recipe's cast of a trained weight, and
+    then a number that it shares with the weights that were cast with it as one. Only weights of one origin
+    share a product.
+    """
+
+    codes: Tensor
+    scale: Tensor
+    origin: Origin
+
+    # By operator. One that gives NotImplemented leaves the call to `Sealed`.
+    handlers: ClassVar[dict[Any, Any]] = {
+        aten.detach.default: _alias,
+        aten.alias.default: _alias,
+        aten.view.default: _same_view,
+        aten.as_strided.default: _same_view,
+        aten.t.default: _transposed,
+        aten.transpose.int: _transposed,
+    }
+
+    def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype, origin: Origin = FROZEN) -> Any:
+        weight = new_wrapper(cls, codes, dtype)
+        weight.codes, weight.scale, weight.origin = codes, scale, origin
+        return weight
+
+    def holding(self, codes: Tensor, scale: Tensor) -> Any:
+        return type(self)(codes, scale, self.dtype, self.origin)
+
+    def read(self) -> Tensor:
+        """With the weight's own strides, so that any view of the one is a view of the other."""
+        if self.codes.stride(-1) > 1:
+            return self.holding(self.codes.mT, self.scale.mT).read().mT
+        dtype = self.dtype if self.dtype in FLOATS else torch.float32
+        side = self.origin[1] if self.origin else SIDE
+        return dequantize(dtype, self.codes, self.scale, side, side, 0).to(self.dtype)
+
+    def serve(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+        handler = self.handlers.get(op)
+        return NotImplemented if handler is None else handler(self, *args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["codes", "scale"], (type(self), self.dtype, self.origin)
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], form: tuple[Any, ...], *unused: Any) -> Any:
+        return form[0](tensors["codes"], tensors["scale"], *form[1:])
+
+
+def origin_in_product(weights: Sequence[Any], casts: Sequence[Cast]) -> Origin | None:
+    """That of the weights, if a product with these casts takes their codes and not their values."""
+    origins = [each.origin if isinstance(each, ScaledWeight) else None for each in weights]
+    for weight, origin in zip(weights, origins, strict=True):
+        if origin == FROZEN and weight.requires_grad:
+            refuse("a gradient")
+    first = origins[0]
+    if first is None or any([each != first for each in origins]):  # noqa: C419
+        return None
+    return first if first == FROZEN or first[:4] == tuple(casts[1]) == tuple(casts[3]) else None
+
+
+def precast_bits(*origins: Origin | None) -> int:
+    """For `Options`, given `origin_in_product` of each product."""
+    return sum([1 << index for index, each in enumerate(origins) if each])
