@@ -135,7 +135,7 @@ def gather_in_fp8(model: Model) -> Model:
     layers = {id(each.layer): each for each in converted if not is_frozen(each.layer)}
     teams, holders = present_fusions(model, widths_of(converted)).merged, count_holders(model)
     planned: dict[int, list[Member] | str] = dict.fromkeys(
-        layers, "its weight is not sharded, or is parametrized"
+        layers, "its weight is tied, parametrized or not sharded"
     )
     for owner in owners:
         for group in fsdp_groups(owner):

@@ -52,7 +52,7 @@ static te_status pack(te_run *run, te_adapters *adapters) {
     const te_adapter_part *part = &adapters->parts[i];
     jobs[i] = (te_copy_job){part->given.a, rows_in(adapters->a, part->ranks), .factor = 1};
     jobs[adapters->count + i] = (te_copy_job){part->given.b, rows_in(adapters->b, part->features),
-                                              part->given.factor, part->ranks.first};
+                                              .factor = part->given.factor, .shift = part->ranks.first};
   }
   return te_run_copies(&run->context, jobs, 2 * adapters->count);
 }
@@ -184,8 +184,8 @@ static te_status unpack(te_run *run, const te_adapters *adapters, te_tensor da, 
     const te_range ranks = {part->ranks.first, part->given.a.shape[1]};
     if (te_present(&part->da)) jobs[count++] = (te_copy_job){rows_in(da, ranks), part->da, .factor = 1};
     if (te_present(&part->db))
-      jobs[count++] =
-          (te_copy_job){columns_in(rows_in(db, part->features), ranks), part->db, part->given.factor};
+      jobs[count++] = (te_copy_job){columns_in(rows_in(db, part->features), ranks), part->db,
+                                    .factor = part->given.factor};
   }
   return te_run_copies(&run->context, jobs, count);
 }

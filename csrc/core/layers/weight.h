@@ -18,7 +18,7 @@ typedef struct {
 } te_weight;
 
 static inline te_weight te_single_weight(te_quantized values) {
-  return (te_weight){{.count = 1, .each = {values.data}}, {values.scale}, values.format};
+  return (te_weight){{.count = 1, .each = {values.data}}, {values.scale}, .format = values.format};
 }
 
 static inline bool te_is_stored_in_fp8(const te_weight *weight) { return te_present(weight->scales); }
