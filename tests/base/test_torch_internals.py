@@ -94,18 +94,28 @@ def test_tangents_are_not_sought_below_autograd():
     assert internals.dual_level() == -1
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-def test_a_jit_trace_and_a_backward_pass_are_noticed():
+def test_a_jit_trace_is_noticed():
+    seen = [internals.jit_trace()]
+    torch.jit.trace(lambda x: seen.append(internals.jit_trace()) or x * 2, torch.ones(1), check_trace=False)
+    assert [each is None for each in seen] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("option", "hides"), [("create_graph", False), ("create_graph", True), ("retain_graph", False)]
+)
+def test_backward_knows_whether_it_creates_a_graph(option, hides):
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return internals.creates_graph()
+
     seen, x = [], torch.ones(1, requires_grad=True)
-
-    def note(*arguments):
-        seen.append((internals.jit_trace() is not None, internals.backward_pass() >= 0))
-
-    note()
-    torch.jit.trace(lambda each: note() or each * 2, x, check_trace=False)
-    x.register_hook(note)
-    x.sum().backward()
-    assert seen == [(False, False), (True, False), (False, True)]
+    x.register_hook(lambda _: seen.append(Asking.apply() if hides else internals.creates_graph()))
+    torch.autograd.grad(x * 2, x, **{option: True})
+    assert seen == [option == "create_graph"]
+    assert not internals.creates_graph()
 
 
 @pytest.mark.parametrize("retains", [False, True])

@@ -88,7 +88,13 @@ TRANSFORMS = {
     "batched gradients": (batched_gradients, "torch.func.*vmap"),
 }
 COMPILED = ["linear", "merging probs"]
-jit_warnings = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+
+
+def needs_jit(test):
+    quiet = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+    return pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")(
+        quiet(test)
+    )
 
 
 def refusal(words):
@@ -128,7 +134,7 @@ def test_operands_without_tangents_pass_in_forward_mode(x, name):
         assert_same_bits(FUNCTIONS[name](x), expected)
 
 
-@jit_warnings
+@needs_jit
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_jit_trace_gives_the_gradients_that_it_recorded_and_refuses_others(x, name):
     function, longer = FUNCTIONS[name], torch.cat([x, x + 1]).requires_grad_()
@@ -141,7 +147,7 @@ def test_a_jit_trace_gives_the_gradients_that_it_recorded_and_refuses_others(x, 
         frozen(longer).sum().backward()
 
 
-@jit_warnings
+@needs_jit
 def test_a_traced_layer_refuses_a_gradient_for_an_input_that_had_none(x):
     traced = torch.jit.trace(te.Linear(WIDTH, 8, device=x.device), x, check_trace=False)
     traced(x).sum().backward()
@@ -150,7 +156,7 @@ def test_a_traced_layer_refuses_a_gradient_for_an_input_that_had_none(x):
         traced(x.requires_grad_()).sum().backward()
 
 
-@jit_warnings
+@needs_jit
 @pytest.mark.parametrize("name", LOSSES | ROUTING)
 def test_a_jit_trace_that_would_fix_sizes_is_refused(x, name):
     with refusal("torch.jit.trace"):
@@ -197,5 +203,5 @@ def test_a_compiled_function_does_not_drop_a_tangent(x, compiler, name):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("name", ["mlp", "mean loss", "merging probs"])
 def test_a_compiled_function_refuses_a_second_derivative(x, compiler, name, backend):
-    with pytest.raises(RuntimeError, match=r"does not (support second derivatives|currently support double)"):
+    with refusal("second derivatives"):
         second_derivative(compiler(FUNCTIONS[name], backend=backend, fullgraph=True), x)

@@ -29,14 +29,16 @@ FakeTensor = _find("torch._subclasses", "FakeTensor")
 is_fake = _find("torch._subclasses.fake_tensor", "is_fake")
 _count_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
 is_func_transforming = _find("torch._C", "_are_functorch_transforms_active")
-jit_trace = _find("torch._C", "_get_tracing_state")  # None unless torch.jit.trace is recording.
+# None unless torch.jit.trace is recording. Newer versions of torch are dropping that.
+jit_trace: Callable[[], object] = getattr(torch._C, "_get_tracing_state", lambda: None)
 dual_level = functools.partial(getattr, forward_ad, "_current_level")  # -1 outside forward-mode AD.
 _is_excluded = _find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
 _AUTOGRAD = _find("torch._C", "DispatchKey.AutogradFunctionality")
 _is_batched = _find("torch._C", "_functorch.is_batchedtensor")
 _is_legacy_batched = _find("torch._C", "_functorch.is_legacy_batchedtensor")
 _is_func_wrapper = _find("torch._C", "_functorch.is_functorch_wrapped_tensor")
-backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
+_backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
+_is_forward_ad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
 
@@ -90,6 +92,18 @@ def apply_eagerly(function: Any, records: bool, *arguments: Any) -> Any:
         ):  # It outlived its transform, and `apply` unwraps it.
             return function.apply(*arguments)
     return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def creates_graph() -> bool:
+    """Whether a backward pass with `create_graph=True` is running, even if it is compiled.
+
+    A compiled one hides in an autograd function's `forward`, which turns both modes of differentiation off.
+    """
+    if _backward_pass() < 0:
+        return False
+    return torch.is_grad_enabled() or (
+        _retains_graph() and not _is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
+    )
 
 
 def take_saved(ctx: Any) -> tuple[list[Any], bool]:

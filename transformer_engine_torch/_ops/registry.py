@@ -9,14 +9,20 @@ import torch
 from .._base.checks import FP8
 from .._base.extension import extension
 from .._base.torch_internals import (
-    backward_pass,
+    creates_graph,
     dual_level,
     is_traced,
     refuse_batches,
     refuse_tangents,
     refuse_transforms,
 )
-from .._base.transforms import WithoutGradient, refuse_double_backward, tensors_among
+from .._base.transforms import (
+    SECOND_DERIVATIVES,
+    WithoutGradient,
+    refuse_double_backward,
+    tensors_among,
+    unsupported,
+)
 from .errors import typed, warn_of_emulation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,10 +56,10 @@ def _guarded(function: Callable[..., Any], is_backward: bool) -> Callable[..., A
     """A recorded program calls the operator bare, without the autograd function that turned gradients off."""
 
     def kernel(*arguments: Any) -> Any:
+        if is_backward and creates_graph():
+            raise unsupported(SECOND_DERIVATIVES)
         if not torch.is_grad_enabled():
             return function(*arguments)
-        if is_backward and backward_pass() >= 0:
-            refuse_double_backward()
         tracked = [each for each in tensors_among(arguments) if each.requires_grad and each.dtype not in FP8]
         return (
             WithoutGradient.apply(lambda *_: function(*arguments), *tracked)
