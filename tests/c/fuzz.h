@@ -71,7 +71,7 @@ static inline te_tensor backed(te_tensor t) {
   if (t.shape[0] <= 0 || t.shape[1] <= 0 || t.shape[2] <= 0) span = 0;
   const size_t bytes = (size_t)span * item_bytes(t.dtype);
   t.data = span == 0 && one_in(2) ? NULL : allocate(NULL, bytes);
-  fill(t.data, t.dtype, (int64_t)span);
+  if (t.data) fill(t.data, t.dtype, (int64_t)span);
   CHECK(trial.memory_count < MOST_PARTS);
   trial.memory[trial.memory_count++] = (region){t.data, bytes};
   return t;
