@@ -133,7 +133,7 @@ te_status te_check_groups(const te_context *context, te_groups *groups, int64_t 
   TE_TRY(te_check_plan_room(groups, rows));
   if (!context->backend->on_host) return te_ok();
   const int64_t planned = planned_rows(groups);
-  TE_REQUIRE(planned >= 0, "the group plan is not one that te_plan_groups made");
+  TE_REQUIRE(planned >= 0, "the group plan is unwritten or damaged");
   TE_REQUIRE(rows == TE_ANY || rows == planned,
              "the group plan was made for %" PRId64 " rows, but there are %" PRId64, planned, rows);
   return te_ok();

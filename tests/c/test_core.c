@@ -328,7 +328,7 @@ static void test_plan_for_other_rows(const te_context *context, int64_t planned,
   CHECK_FAILS(te_quantize(context, &cast), TE_INVALID, "the group plan was made for");
   CHECK_FAILS(te_gemm(context, &product, NULL), TE_INVALID, "the group plan was made for");
   memset(groups.plan.data, POISON, 4 * sizeof(int32_t));
-  CHECK_FAILS(te_gemm(context, &product, NULL), TE_INVALID, "not one that te_plan_groups made");
+  CHECK_FAILS(te_gemm(context, &product, NULL), TE_INVALID, "unwritten or damaged");
   CHECK(is_unwritten(cast.data) && is_unwritten(product.out));
   release();
 }
