@@ -161,10 +161,11 @@ def _untrue_rows(converted: nn.Module, ids: Tensor) -> list[str]:
         module.register_forward_pre_hook(lambda module, arguments: called.add(module))
     results(model, ids)
     called |= {each.out_proj for each in called if isinstance(each, nn.MultiheadAttention)}
+    shared = {each for module in called for each in module.parameters(recurse=False)}
     untrue = []
     for row in report:
         layer = model.get_submodule(row.name)
-        is_used = any(each.grad is not None for each in layer.parameters())
+        is_used = any(each.grad is not None and each not in shared for each in layer.parameters())
         is_claimed = row.converted and "without calling" not in row.reason
         is_denied = not row.converted and ("without calling" in row.reason or "not in FP8" in row.reason)
         if is_denied if layer in called else is_claimed and is_used:

@@ -38,6 +38,11 @@ def through_variables(self, x):
     return self.w3(x)
 
 
+def after_handing_on(self, x):
+    self.registry.notify(self.w1, self.w2)
+    return self.w3.forward(x @ self.w1.weight @ self.w2.weight)
+
+
 def from_a_copy(self, x):
     return self.w3(x @ torch.eye(WIDTH))
 
@@ -63,7 +68,7 @@ def test_a_parent_that_bypasses_layers_after_converting(monkeypatch, forward, wa
     assert converted_names(mlp) == ALL
 
 
-@pytest.mark.parametrize("forward", [by_weights, through_a_helper, through_variables])
+@pytest.mark.parametrize("forward", [by_weights, through_a_helper, through_variables, after_handing_on])
 def test_a_parent_that_bypasses_layers_before_converting(forward):
     mlp = Mlp()
     mlp.forward = MethodType(forward, mlp)
@@ -95,6 +100,16 @@ def test_a_bypass_in_one_branch():
     ]
     model.is_fast = True
     assert converted_names(model) == ["w2", "w3"]
+
+
+def by_name(self, name, x):
+    return getattr(self, name)(x)
+
+
+def test_a_helper_that_is_called_twice_is_followed_twice():
+    mlp = convert(Mlp())
+    mlp.forward = lambda x: by_name(mlp, "w1", by_name(mlp, "w3", x))
+    assert converted_names(mlp) == ["w1", "w3"]
 
 
 class Holder:

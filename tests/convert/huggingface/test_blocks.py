@@ -256,4 +256,4 @@ def test_a_kernel_from_the_hub_is_followed():
     assert_matches(model, original)
     said = reasons(model)
     assert "replaced by a kernel from the Hub" in said["model.layers.1.self_attn.q_proj"]
-    assert said["model.layers.0.self_attn.q_proj"] == "fused: multi_linear with norm, rotary"
+    assert said["model.layers.0.self_attn.q_proj"].startswith("fused: multi_linear with norm, rotary;")

@@ -80,9 +80,12 @@ class Uses(Follower):
         self.classified: set[int] = set()  # Those whose exact class matters, as in `type(module) is X`.
         self.functions: set[FunctionType] = set()
         self._results: dict[Any, tuple[Value, object]] = {}
-        self._depth = 0
+        self._module, self._depth = module, 0
+        self._surely_called: set[int] = set()
         for name in ("forward", "__call__"):
             self.hand_on(self.attribute(module, name))
+        for key in self.multiplied - self._surely_called:  # Handed on only to be moved or looked at, then.
+            self.called.pop(key, None)
 
     def parent_of(self, cls: Value, instance: Value) -> Value:
         self.compare(cls)
@@ -110,6 +113,8 @@ class Uses(Follower):
             return (member.__func__ if isinstance(member, staticmethod) else member,)
         if isinstance(owner, nn.Module) and name in ("weight", "__class__"):
             return (_Weight(adapted_layer(owner) or owner) if name == "weight" else _ClassOf(owner),)
+        if isinstance(owner, nn.Module) and name == "forward" and owner is not self._module:
+            return (owner,)
         if name in getattr(owner, "__dict__", ()):
             return (vars(owner)[name],)
         member = _in_classes(type(owner).__mro__, name)
@@ -157,6 +162,9 @@ class Uses(Follower):
                 self.multiplied.update([id(each.layer)] if is_product else ())
             elif isinstance(each, (list, tuple, dict)):
                 self.hand_on(tuple(item for item in self.items(each) if isinstance(item, nn.Module)))
+            elif isinstance(each, nn.Module):
+                self.called[id(each)] = each
+                self._hand_on_inside(None if has_forward(each) else each)
             elif callable(each):
                 self.hand_on(tuple(item for item in self.call(each, [], {}) if isinstance(item, nn.Module)))
 
@@ -190,8 +198,8 @@ class Uses(Follower):
         if any(callee is each for each in _QUESTIONS):
             return ANYTHING
         if isinstance(callee, nn.Module):
-            self.called[id(callee)] = callee
-            self._hand_on_inside(None if has_forward(callee) else callee)
+            self._surely_called.add(id(callee))
+            self.hand_on((callee,))
         elif isinstance(method := _in_classes(type(callee).__mro__, "__call__"), FunctionType):
             return self.call(method, [(callee,), *args], keywords)
         self._call_unknown(callee, args, keywords)
@@ -212,11 +220,12 @@ class Uses(Follower):
 
     def _call_function(self, function: FunctionType, args: list[Value], keywords: dict[str, Value]) -> Value:
         self.functions.add(function)
-        given = [[each for each in value if _is_of_interest(each)] for value in (*args, *keywords.values())]
-        key = function, *(tuple(map(_identity, each)) for each in given)
+        given = [*args, *keywords.values()]
+        key = function, tuple(keywords), *(frozenset(map(_identity, each)) for each in given)
         if key not in self._results:
             self._results[key] = ANYTHING, given  # For recursion. Holding the objects keeps their ids apart.
-            if any(given) or function.__closure__ or function.__defaults__ or self._depth <= 2:
+            holds_more = function.__closure__ or function.__defaults__ or self._depth <= 2
+            if holds_more or any(map(_is_of_interest, either(given))):
                 self._results[key] = self._enter(function, args, keywords), given
         return self._results[key][0]
 
