@@ -10,6 +10,7 @@ from ._convert.diagnosis.diagnose import diagnose
 from ._convert.diagnosis.table import LayerDiagnosis, _DiagnosisTable
 from ._convert.frozen import quantize_frozen
 from ._convert.frozen_state import _load_frozen, _save_frozen
+from ._convert.huggingface.checkpoints.public import load_fp8, save_fp8
 from ._convert.huggingface.experts import _ExpertsConfig
 from ._convert.huggingface.saving import _refuse_saving
 from ._convert.report import LayerReport, _ReportTable, report
@@ -70,6 +71,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "linear_cross_entropy",
+    "load_fp8",
     "mlp",
     "moe_mlp",
     "moe_permute",
@@ -88,6 +90,7 @@ __all__ = [
     "report",
     "revert",
     "rotary",
+    "save_fp8",
     "scaled_dot_general",
     "scaled_matmul",
     "support",

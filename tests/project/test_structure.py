@@ -39,7 +39,8 @@ def test_imports_run_down_the_layers(imports):
 def test_only_one_folder_names_hugging_face_packages():
     words = re.compile(r"""["'](transformers|peft|accelerate)\b|import (transformers|peft)|base_layer|_hf_""")
     folders = {path.parent for path in PACKAGE.rglob("*.py") if words.search(path.read_text())}
-    assert folders == {PACKAGE / "_convert" / "huggingface"}
+    home = PACKAGE / "_convert" / "huggingface"
+    assert folders == {home, home / "checkpoints"}
 
 
 def native_files():

@@ -1,0 +1,133 @@
+"""Writing a checkpoint: the tensors are made here, and `save_pretrained` lays out the files."""
+
+import copy
+import re
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, distributed, nn
+from transformers import modeling_utils
+
+from ...._base.checks import PLAIN
+from ...._distributed.tensor_parallel import is_distributed
+from ...._weights.frozen import FrozenWeight, quantized, scale_shape
+from ...candidates import candidates
+from ...frozen_state import SCALE_SUFFIX
+from ..conventions import ADAPTER_SUFFIX
+from .choosing import choose, unwrapped
+from .layout import METHOD, Pieces, as_stored, pieces_by_parameter
+from .staging import staged
+
+_SHARDED = (
+    "is sharded; gather the state with get_model_state_dict(model, options=StateDictOptions("
+    "full_state_dict=True, cpu_offload=True)), load that into a model that is not sharded, and save that one"
+)
+
+
+def _parameter_obstacle(name: str, parameter: Tensor) -> str:
+    if re.search(rf"{ADAPTER_SUFFIX}\.", name):
+        return (
+            "is inside an adapter, for which the format has no place; call te.revert(model), model = "
+            "model.merge_and_unload() and te.convert(model) first, or save_pretrained for the adapter alone"
+        )
+    if is_distributed(parameter) or "_fsdp_wrapped_module" in name or hasattr(parameter, "ds_shape"):
+        return _SHARDED
+    if parameter.is_meta:
+        return "is on the meta device or offloaded; it must be in memory"
+    if type(parameter) not in (*PLAIN, FrozenWeight) or parameter.dtype.itemsize == 1:
+        return f"is a {type(parameter).__name__} of {parameter.dtype}, quantized by another library"
+    return ""
+
+
+def _pretrained_model(model: nn.Module) -> Any:
+    """The Hugging Face model, inside wrappers that add no parameter, as DDP and `torch.compile` do."""
+    inner = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
+    for name, parameter in model.named_parameters() if inner else ():
+        if reason := _parameter_obstacle(name, parameter):
+            raise ValueError(f"te.save_fp8 cannot write the model: {name} {reason}")
+    if inner is None or set(map(id, inner.parameters())) != set(map(id, model.parameters())):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers.PreTrainedModel")
+    if not any(each.converted for each in candidates(inner)):
+        raise ValueError("model has no converted layer; call te.convert(model) before te.save_fp8")
+    return inner
+
+
+def _stand_in(model: Any) -> Any:
+    """Shares the modules. Saving edits a config, and would follow the layout that the model was read from."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), config=copy.deepcopy(model.config), _hf_peft_config_loaded=False)
+    vars(twin).pop("_weight_conversions", None)
+    return twin
+
+
+def _state(model: Any) -> dict[str, Tensor]:
+    """Each tied tensor once. A frozen weight is one entry, and still in FP8."""
+    state = {unwrapped(key): each.detach() for key, each in model.state_dict(keep_vars=True).items()}
+    for key in model._keys_to_ignore_on_save or ():
+        state.pop(key, None)
+    frozen = {key: state.pop(key) for key in list(state) if type(state[key]) is FrozenWeight}
+    return modeling_utils.remove_tied_weights_from_state_dict(state, model) | frozen
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _fp8_tensors(model: Any, pieces: Pieces, weight: Tensor) -> dict[str, Tensor]:
+    frozen = weight if type(weight) is FrozenWeight else quantized(weight, weight.dtype)
+    if not frozen.scale.isfinite().all():
+        raise ValueError(f"{pieces.parameter} holds a NaN or an infinity, which FP8 cannot store")
+    codes, scales = (
+        as_stored(model, {pieces.parameter: each}) if pieces.converter else {pieces.keys[0]: each}
+        for each in (frozen.codes, frozen.scale)
+    )
+    tensors = {}
+    for key, part in codes.items():  # Some versions drop every axis of length 1 when they unstack.
+        tensors |= {key: part, key + SCALE_SUFFIX: scales[key].reshape(scale_shape(part.shape))}
+    return {key: each.to("cpu", copy=True).contiguous() for key, each in tensors.items()}
+
+
+def _tensors(model: Any, state: dict[str, Tensor], chosen: list[Pieces]) -> dict[str, Tensor]:
+    """What is made here goes to the host, one weight at a time. Each scale follows its codes."""
+    plain = state | {each.parameter: _outline(state[each.parameter]) for each in chosen}
+    plain |= {key: each.read().cpu() for key, each in plain.items() if type(each) is FrozenWeight}
+    tensors = {key: each for key, each in as_stored(model, plain).items() if not each.is_meta}
+    for pieces in transformers.logging.tqdm(chosen, desc="Collecting FP8 weights"):
+        tensors |= _fp8_tensors(model, pieces, state[pieces.parameter])
+    return tensors
+
+
+def _warn_of(declined: dict[str, str], wrote_any: bool) -> None:
+    names = defaultdict(list)
+    for name, reason in declined.items():
+        names[reason].append(name)
+    causes = [f"{reason} ({len(each)}, such as {each[0]})" for reason, each in names.items()]
+    warnings.warn(
+        f"te.save_fp8 writes {len(declined)} converted layers in high precision"
+        f"{'' if wrote_any else ', and none in FP8'}, as the format's readers need: {'; '.join(causes)}",
+        stacklevel=4,
+    )
+
+
+def write_checkpoint(given: nn.Module, folder: Path, max_shard_size: int | str) -> None:
+    model = _stand_in(_pretrained_model(given))
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"directory is {folder}, which is a file")
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
+        return  # As `save_pretrained`, which writes nothing there.
+    state = _state(model)
+    outlines = as_stored(model, {key: _outline(each) for key, each in state.items()})
+    pieces = pieces_by_parameter(model, state, outlines)
+    choice = choose(model, pieces, outlines)
+    if choice.declined:
+        _warn_of(choice.declined, bool(choice.weights))
+    tensors = _tensors(model, state, [pieces[key] for key in choice.weights])
+    model.config.quantization_config = METHOD | {"modules_to_not_convert": choice.other_modules}
+    with staged(folder) as stage:
+        type(model).save_pretrained(
+            model, stage, state_dict=tensors, max_shard_size=max_shard_size, save_original_format=False
+        )
