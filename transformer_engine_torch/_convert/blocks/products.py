@@ -71,7 +71,7 @@ class Group:
         if residual is not None and not (type(x) in PLAIN and suits_residual(residual, x, own.width)):
             return None
         is_bare = operands is None and hidden is None and widths is None and residual is None
-        if (is_bare and len(self.layers) == 1 and own.adapter is None) or type(x) not in PLAIN:
+        if (is_bare and len(self.layers) == 1 and own.adapter is None) or type(x) not in PLAIN or x.is_nested:
             return self._run_apart(widths)
         outputs = self._launch(x, NO_NORM if operands is None else operands[0], hidden, residual, widths)
         if normed is not None and operands is not None and residual is None:
