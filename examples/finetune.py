@@ -1,12 +1,16 @@
 """Fine-tunes a pretrained causal language model on a text file, in bfloat16 and in FP8, and compares them.
 
     python examples/finetune.py distilbert/distilgpt2 --text book.txt --min-features 512
+    python examples/finetune.py Qwen/Qwen3-0.6B --text book.txt --lora --save-fp8 tuned
 
-Both runs start from the same weights and see the same batches. Weights are float32, under bfloat16 autocast.
+Both runs start from the same weights and see the same batches, under bfloat16 autocast. Trained weights are
+float32. With --lora the others are bfloat16, or stored in FP8. The model may be an FP8 checkpoint.
 """
 
 import argparse
 import gc
+import importlib.util
+import math
 import statistics
 import sys
 import time
@@ -15,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
 
 import transformer_engine_torch as te
 
@@ -32,6 +36,7 @@ class Run(NamedTuple):
     losses: list[float]
     tokens_per_second: float
     peak_bytes: int | None
+    perplexities: dict[str, float]
 
 
 def positive(text: str) -> int:
@@ -49,45 +54,113 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--steps", type=positive, default=100)
     parser.add_argument("--batch-size", type=positive, default=8)
     parser.add_argument("--sequence-length", type=positive, default=256)
-    parser.add_argument("--learning-rate", type=float, default=5e-5)
+    parser.add_argument("--learning-rate", type=float, help="default: 5e-5, or 2e-4 with --lora")
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--save", type=Path, help="a folder for the FP8 run's model, an ordinary checkpoint")
+    parser.add_argument("--save-fp8", type=Path, help="a folder for the FP8 run's model, an FP8 checkpoint")
+    parser.add_argument(
+        "--lora", type=positive, nargs="?", const=16, metavar="RANK", help="train only adapters; rank 16"
+    )
+    parser.add_argument(
+        "--eval-text", type=Path, help="a text file on which to measure each stage's perplexity"
+    )
     options = parser.parse_args(arguments)
-    if not options.text.is_file():
-        parser.error(f"--text {options.text} is not a file")
+    for flag, file in ("--text", options.text), ("--eval-text", options.eval_text):
+        if file and not file.is_file():
+            parser.error(f"{flag} {file} is not a file")
+    for flag, folder in ("--save", options.save), ("--save-fp8", options.save_fp8):
+        if folder and folder.is_file():
+            parser.error(f"{flag} {folder} is a file, not a folder")
+    if options.save_fp8 and options.save_fp8.resolve() in [
+        Path(each).resolve() for each in (options.model, options.save) if each
+    ]:
+        parser.error("--save-fp8 needs another folder than the model's and that of --save")
+    if options.lora and options.recipe not in (None, "block"):
+        parser.error("--lora stores weights in FP8, which uses --recipe block")
+    if options.lora and not importlib.util.find_spec("peft"):
+        parser.error("--lora needs PEFT: pip install 'te-torch-fp8[lora]'")
+    if options.learning_rate is None:
+        options.learning_rate = 2e-4 if options.lora else 5e-5
     if options.sequence_length < 2:
         parser.error("--sequence-length must be at least 2")
     return options
 
 
+def read_tokens(tokenizer: Any, file: Path, length: int) -> Tensor:
+    text = file.read_text(encoding="utf-8", errors="replace")
+    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
+    if len(ids) < length:
+        sys.exit(f"{file} has {len(ids)} tokens; --sequence-length needs {length}")
+    return ids
+
+
 def make_batches(tokenizer: Any, options: argparse.Namespace) -> Tensor:
     """[steps, batch size, sequence length] token ids, from random places in the text."""
-    text = options.text.read_text(encoding="utf-8", errors="replace")
-    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"], dtype=torch.int64)
-    if len(ids) < options.sequence_length:
-        sys.exit(f"{options.text} has {len(ids)} tokens; --sequence-length needs {options.sequence_length}")
-    windows = ids.unfold(0, options.sequence_length, 1)
+    length = options.sequence_length
+    windows = read_tokens(tokenizer, options.text, length).unfold(0, length, 1)
     generator = torch.Generator().manual_seed(0)
     return windows[torch.randint(len(windows), (options.steps, options.batch_size), generator=generator)]
 
 
+def make_held_out(tokenizer: Any, options: argparse.Namespace) -> list[Tensor]:
+    """Batches of consecutive windows of --eval-text, or none."""
+    if not options.eval_text:
+        return []
+    length = options.sequence_length
+    windows = read_tokens(tokenizer, options.eval_text, length).unfold(0, length, length)
+    return list(windows.to(options.device).split(options.batch_size))
+
+
+def open_model(options: argparse.Namespace, keep_fp8: bool) -> Any:
+    dtype = torch.bfloat16 if options.lora else torch.float32
+    if not getattr(AutoConfig.from_pretrained(options.model), "quantization_config", None):
+        return AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    model = te.load_fp8(options.model, dtype=dtype)
+    return model if keep_fp8 else te.revert(model).requires_grad_()
+
+
+def with_adapters(model: Any, rank: int) -> Any:
+    import peft
+
+    torch.manual_seed(0)
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    )
+
+
 def load_model(options: argparse.Namespace, fp8: bool) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    model = open_model(options, keep_fp8=fp8 and bool(options.lora))
     longest = getattr(model.config, "max_position_embeddings", None)
     if longest is not None and options.sequence_length > longest:
         sys.exit(f"--sequence-length is {options.sequence_length}; the model takes at most {longest}")
+    if options.lora:
+        model = with_adapters(model, options.lora)
     if fp8:
         te.convert(model, RECIPES.get(options.recipe), min_features=options.min_features, fuse_loss=True)
-        report = te.report(model)
-        print(report)
-        if not any(layer.converted for layer in report):
+        if not any(layer.converted for layer in te.report(model)):
+            print(te.report(model))
             sys.exit(f"Nothing was converted; try a --min-features below {options.min_features}.")
-    return model.to(options.device).train()
+        print(te.report(te.quantize_frozen(model) if options.lora else model))
+    return model.to(options.device)
 
 
-def train(label: str, model: Any, batches: Tensor, options: argparse.Namespace) -> Run:
+def measure(stage: str, model: Any, held_out: list[Tensor]) -> dict[str, float]:
+    """The stage's perplexity, if there is a text to measure it on."""
+    if not held_out:
+        return {}
+    model.eval()
+    with torch.no_grad(), torch.autocast(held_out[0].device.type, torch.bfloat16):
+        total = sum(model(input_ids=each, labels=each).loss.item() * len(each) for each in held_out)
+    return {stage: math.exp(total / sum(map(len, held_out)))}
+
+
+def train(
+    label: str, model: Any, batches: Tensor, held_out: list[Tensor], options: argparse.Namespace
+) -> Run:
     device, on_gpu = options.device, options.device.type == "cuda"
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate, fused=True)
+    perplexities = measure("before training", model, held_out)
+    trained = [each for each in model.train().parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=options.learning_rate, fused=True)
     torch.manual_seed(0)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
@@ -97,7 +170,7 @@ def train(label: str, model: Any, batches: Tensor, options: argparse.Namespace) 
         with torch.autocast(device.type, torch.bfloat16):
             loss = model(input_ids=batch, labels=batch, use_cache=False).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
@@ -105,29 +178,54 @@ def train(label: str, model: Any, batches: Tensor, options: argparse.Namespace) 
         if step % max(len(batches) // 10, 1) == 0:
             print(f"{label} step {step}/{len(batches)}: loss {losses[-1]:.4f}", flush=True)
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
-    return Run(losses, batches[0].numel() / statistics.median(seconds), peak)
+    perplexities |= measure("after training", model, held_out)
+    return Run(losses, batches[0].numel() / statistics.median(seconds), peak, perplexities)
+
+
+def save(model: Any, tokenizer: Any, held_out: list[Tensor], options: argparse.Namespace) -> dict[str, float]:
+    """Gives the perplexities of what it saved."""
+    layers = {model.get_submodule(layer.name) for layer in te.report(model) if layer.converted}
+    model = te.revert(model)
+    if options.lora:
+        model = model.merge_and_unload()
+    perplexities = measure("merged" if options.lora else "reverted", model, held_out)
+    if options.save:
+        model.save_pretrained(options.save)
+        tokenizer.save_pretrained(options.save)
+    if options.save_fp8:
+        te.convert(model.bfloat16(), filter_fn=lambda layer, name: layer in layers)
+        te.save_fp8(model, options.save_fp8)
+        tokenizer.save_pretrained(options.save_fp8)
+    if options.save_fp8 and held_out:
+        model.cpu()
+        method = FineGrainedFP8Config(dequantize=True)
+        model = AutoModelForCausalLM.from_pretrained(options.save_fp8, quantization_config=method)
+        perplexities |= measure("reopened in transformers", model.to(options.device), held_out)
+    return perplexities
 
 
 def print_summary(runs: dict[str, Run]) -> None:
     """The final loss is the mean over the last tenth of the steps."""
     print(f"\n{'':<9}{'first loss':>12}{'final loss':>12}{'tokens/s':>12}{'peak GiB':>12}")
-    for label, (losses, speed, peak) in runs.items():
+    for label, (losses, speed, peak, _) in runs.items():
         final = statistics.mean(losses[-max(len(losses) // 10, 1) :])
         memory = "-" if peak is None else f"{peak / 2**30:.2f}"
         print(f"{label:<9}{losses[0]:>12.4f}{final:>12.4f}{speed:>12.0f}{memory:>12}")
+    for label, run in runs.items():
+        for stage, perplexity in run.perplexities.items():
+            print(f"{label} perplexity {stage}: {perplexity:.2f}")
 
 
 def main(arguments: list[str] | None = None) -> dict[str, Run]:
     options = parse_options(arguments)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    batches = make_batches(tokenizer, options)
+    batches, held_out = make_batches(tokenizer, options), make_held_out(tokenizer, options)
     runs = {}
     for label in ("fp8", "bfloat16"):  # FP8 first, so that converting nothing fails at once.
         model = load_model(options, label == "fp8")
-        runs[label] = train(label, model, batches, options)
-        if label == "fp8" and options.save:
-            model.save_pretrained(options.save)
-            tokenizer.save_pretrained(options.save)
+        runs[label] = train(label, model, batches, held_out, options)
+        if label == "fp8" and (options.save or options.save_fp8):
+            runs[label].perplexities.update(save(model, tokenizer, held_out, options))
         del model
         gc.collect()
     print_summary(runs)

@@ -158,7 +158,7 @@ def test_what_readers_cannot_take_is_written_plain(tmp_path, case, is_frozen):
 
 def test_conv1d_is_never_fp8(tmp_path):
     model = frozen(converted("gpt2"))
-    with pytest.warns(UserWarning, match=r"none in FP8.*Conv1D \(4"):
+    with pytest.warns(UserWarning, match=r"none in FP8.*Conv1D, not nn.Linear \(4"):
         te.save_fp8(model, tmp_path)
     assert len(other_modules(tmp_path)) == 5
     assert_same_state(kept_in_fp8_by_transformers(tmp_path).state_dict(), te.revert(model).state_dict())
@@ -224,6 +224,38 @@ def test_adapters_are_refused_until_merged(tmp_path, in_place):
     expected = logits(te.revert(wrapped))
     te.save_fp8(te.convert(wrapped.merge_and_unload(), min_features=2), tmp_path)
     assert relative_error(logits(dequantized_by_transformers(tmp_path)), expected) < 0.05
+
+
+@pytest.mark.parametrize("size", [0, 1e-3, 1e-2])
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "up_proj.weight"), ("mixtral", "experts.gate_up_proj")]
+)
+def test_a_small_update_to_reverted_weights_survives(device, tmp_path, family, name, size):
+    model = te.revert(frozen(converted(family, hidden_size=256, intermediate_size=1152))).to(device)
+    weight = model.get_parameter(f"{LAYER}mlp.{name}")
+    before = weight.clone()
+    update = size * before.std() * torch.randn_like(before)
+    weight += update
+    random_state = torch.get_rng_state()
+    for folder in "first", "second":
+        te.save_fp8(te.convert(model, min_features=2), tmp_path / folder)
+    assert contents(tmp_path / "first") == contents(tmp_path / "second")
+    assert torch.equal(torch.get_rng_state(), random_state)
+    saved = dequantized_by_transformers(tmp_path / "first").get_parameter(f"{LAYER}mlp.{name}").to(device)
+    if size:
+        assert ((saved - before) * update).sum().item() == pytest.approx(
+            update.square().sum().item(), rel=0.1
+        )
+    assert relative_error(saved, weight) <= 0.03 * bool(size)
+
+
+def test_a_pruned_weight_is_rounded_to_nearest(tmp_path):
+    model = converted()
+    weight = model.model.layers[0].mlp.up_proj.weight.data
+    weight[:, ::2] = 0
+    te.save_fp8(model, tmp_path)
+    expected, _ = reference.quantize(weight, (E4M3, BLOCK, "pow2"))
+    assert_same_bits(tensors_in(tmp_path)[LAYER + "mlp.up_proj.weight"], expected)
 
 
 def save_on_ranks(mesh, folder, is_frozen):

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...._layers.linear import Linear
 from ...._weights.frozen import SIDE
-from ...candidates import Candidate, candidates, role_of
+from ...candidates import Candidate, candidates, memory_of, roles
 from ...class_swap import original_class
-from ..conventions import output_heads
 from .layout import Pieces
 
 # Siblings that a server runs as one matrix, so that all of them are FP8 or none.
@@ -55,11 +55,12 @@ class _Survey:
 
     def __init__(self, model: Any, pieces: Mapping[str, Pieces], stored: Mapping[str, Tensor]) -> None:
         self.model, self.pieces, self.stored = model, pieces, stored
-        self.heads = output_heads(model)
-        self.holders = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+        self.candidates = candidates(model)
+        self.roles = roles(model, self.candidates)
+        self.holders = Counter(memory_of(each) for _, each in model.named_parameters(remove_duplicate=False))
 
     def layers(self) -> Iterator[_Layer]:
-        found = {id(each.layer): each for each in candidates(self.model)}
+        found = {id(each.layer): each for each in self.candidates}
         for path, module in self.model.named_modules(remove_duplicate=False):
             name, candidate = unwrapped(path + ".")[:-1], found.get(id(module))
             matrices = {
@@ -86,17 +87,15 @@ class _Survey:
         is_dense = candidate.rule.sides(layer) is not None
         if not candidate.converted:
             yield "not converted"
-        if role := role_of(candidate, self.heads):
+        if role := self.roles[id(layer)]:
             yield role
-        if is_dense and not isinstance(layer, nn.Linear):
-            yield "Conv1D"
-        if is_dense and original_class(layer).__name__ != nn.Linear.__name__:
-            yield "a subclass of nn.Linear"
-        if not matrices or any(self.holders[id(each)] > 1 for each in matrices.values()):
+        if is_dense and original_class(layer) not in (nn.Linear, Linear):
+            yield f"{original_class(layer).__name__}, not nn.Linear"
+        if not matrices or any(self.holders[memory_of(each)] > 1 for each in matrices.values()):
             yield "a tied or computed weight"
         if _is_listed(name, self.model._keep_in_fp32_modules or ()):
             yield "transformers keeps it in float32"
-        if not is_dense and (not name.endswith(".experts") or layer.has_bias or layer.is_transposed):
+        if not is_dense and (not name.endswith(".experts") or getattr(layer, "has_bias", False)):
             yield "experts that transformers does not store one by one"
         for key in matrices:
             yield from self._piece_obstacles(self.pieces.get(key), is_dense)

@@ -66,9 +66,9 @@ class Files:
         dtype = self.outlines[key].dtype
         return key in self.scales or (dtype.is_floating_point and dtype.itemsize == 1)
 
-    def checked_scale(self, key: str) -> Tensor:
+    def checked_scale(self, key: str, codes: Tensor) -> Tensor:
         """As float32, which holds every narrower float exactly."""
-        codes, scale = self.outlines[key], self.scales.get(key)
+        scale = self.scales.get(key)
         if codes.dtype.itemsize > 1:
             raise self.fault(key, f"{key} is not {CODES}, but it or a tensor joined to it has a scale")
         if codes.dim() < 2:

@@ -44,7 +44,8 @@ class _Weight(NamedTuple):
 
 def _owner_obstacle(model: Any, owner: Candidate | None, parameter: str) -> str:
     attribute = parameter.rpartition(".")[2]
-    if owner is None or attribute not in owner.rule.weight_names or attribute.endswith("bias"):
+    names = owner.rule.weight_names if owner and owner.rule.takes_frozen else ()
+    if owner is None or attribute not in names or attribute.endswith("bias"):
         return "it is not the weight of a linear layer or of experts"
     ties = model.all_tied_weights_keys
     return "the config ties it to another weight" if parameter in (*ties, *ties.values()) else obstacle(owner)
@@ -63,24 +64,43 @@ def _check_shape(model: Any, files: Files, pieces: Pieces, shape: torch.Size) ->
     raise files.fault(key, f"{key} has shape {shapes[key]}{among}; {wanted}")
 
 
+def _stacked_scales(files: Files, found: dict[str, Pieces], lone: dict[str, Pieces]) -> dict[str, str]:
+    """By parameter, the key of one scale for all its pieces, as some versions of transformers write."""
+    for parameter, pieces in lone.items():
+        key, parts = pieces.keys[0], found[parameter].keys if parameter in found else []
+        are_bare = all(files.outlines[each].dtype == CODES and each not in files.scales for each in parts)
+        if pieces.converter or not parts or not are_bare:
+            raise files.fault(key, f"{key}{SCALE_SUFFIX} is there, but {key} is missing")
+    return {parameter: pieces.keys[0] for parameter, pieces in lone.items()}
+
+
+def _planned(
+    model: Any, files: Files, pieces: Pieces, owner: Candidate | None, stacked_key: str | None
+) -> _Weight:
+    keys = [] if stacked_key else pieces.keys
+    scales = {key: files.checked_scale(key, files.outlines[key]) for key in keys}
+    if reason := _owner_obstacle(model, owner, pieces.parameter) or pieces.obstacle(files.outlines):
+        raise files.fault(pieces.keys[0], f"{pieces.keys[0]} cannot stay in FP8: {reason}")
+    assert owner is not None
+    plain = model.get_parameter(pieces.parameter)
+    _check_shape(model, files, pieces, plain.shape)
+    scale = files.checked_scale(stacked_key, plain.to(CODES)) if stacked_key else pieces.joined(model, scales)
+    return _Weight(owner, pieces.parameter.rpartition(".")[2], scale, plain.dtype)
+
+
 def _plan(model: Any, files: Files, key_mapping: Any) -> dict[str, _Weight]:
     """Checks the files against the model, which is still on the meta device."""
-    for key in files.scales.keys() - files.outlines.keys():
-        raise files.fault(key, f"{key}{SCALE_SUFFIX} is there, but {key} is missing")
     state, keys = model.state_dict(), [key for key in files.outlines if not key.endswith(SCALE_SUFFIX)]
+    found = pieces_by_parameter(model, state, keys, key_mapping)
+    lone = pieces_by_parameter(model, state, files.scales.keys() - files.outlines.keys(), key_mapping)
+    stacked = _stacked_scales(files, found, lone)
     owners, weights = {name: each for each in candidates(model) for name in each.names}, {}
-    for parameter, pieces in pieces_by_parameter(model, state, keys, key_mapping).items():
-        if not any(map(files.is_quantized, pieces.keys)):
-            if not pieces.obstacle(files.outlines):
-                _check_shape(model, files, pieces, state[parameter].shape)
-            continue
-        scales = {key: files.checked_scale(key) for key in pieces.keys}
-        path, _, attribute = parameter.rpartition(".")
-        if reason := _owner_obstacle(model, owners.get(path), parameter) or pieces.obstacle(files.outlines):
-            raise files.fault(pieces.keys[0], f"{pieces.keys[0]} cannot stay in FP8: {reason}")
-        _check_shape(model, files, pieces, state[parameter].shape)
-        scale = pieces.joined(model, scales)
-        weights[parameter] = _Weight(owners[path], attribute, scale, state[parameter].dtype)
+    for parameter, pieces in found.items():
+        if any(map(files.is_quantized, pieces.keys)):
+            owner = owners.get(parameter.rpartition(".")[0])
+            weights[parameter] = _planned(model, files, pieces, owner, stacked.get(parameter))
+        elif not pieces.obstacle(files.outlines):
+            _check_shape(model, files, pieces, state[parameter].shape)
     return weights
 
 

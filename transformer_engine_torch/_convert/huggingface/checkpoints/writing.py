@@ -14,12 +14,13 @@ from transformers import modeling_utils
 
 from ...._base.checks import PLAIN
 from ...._distributed.tensor_parallel import is_distributed
-from ...._weights.frozen import FrozenWeight, quantized, scale_shape
+from ...._weights.frozen import FrozenWeight, scale_shape
 from ...candidates import candidates
 from ...frozen_state import SCALE_SUFFIX
 from ..conventions import ADAPTER_SUFFIX
 from .choosing import choose, unwrapped
 from .layout import METHOD, Pieces, as_stored, pieces_by_parameter
+from .rounding import rounded
 from .staging import staged
 
 _SHARDED = (
@@ -78,7 +79,7 @@ def _outline(tensor: Tensor) -> Tensor:
 
 
 def _fp8_tensors(model: Any, pieces: Pieces, weight: Tensor) -> dict[str, Tensor]:
-    frozen = weight if type(weight) is FrozenWeight else quantized(weight, weight.dtype)
+    frozen = weight if type(weight) is FrozenWeight else rounded(weight, pieces.parameter)
     if not frozen.scale.isfinite().all():
         raise ValueError(f"{pieces.parameter} holds a NaN or an infinity, which FP8 cannot store")
     codes, scales = (
