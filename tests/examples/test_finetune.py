@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import transformer_engine_torch as te
+
 transformers = pytest.importorskip("transformers", minversion="5")
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -18,12 +20,12 @@ def finetune(tmp_path):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     folder = tmp_path / "model"
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes)).save_pretrained(folder)
     (tmp_path / "text.txt").write_text(TEXT)
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune.py"))["main"]
-    common = [str(folder), "--text", str(tmp_path / "text.txt"), "--steps", "6", "--sequence-length", "16"]
-    return lambda *arguments: main([*common, *arguments])
+    common = ["--text", str(tmp_path / "text.txt"), "--steps", "6", "--sequence-length", "16"]
+    return lambda *arguments, model=folder: main([str(model), *common, *map(str, arguments)])
 
 
 def test_both_runs_learn_alike_and_the_model_is_saved(device, finetune, tmp_path, capsys):
@@ -46,3 +48,49 @@ def test_converting_nothing_fails(finetune):
 def test_a_short_text_fails(finetune):
     with pytest.raises(SystemExit, match="has 180 tokens"):
         finetune("--sequence-length", "500")
+
+
+def test_lora_is_trained_merged_saved_and_opened_again(device, finetune, tmp_path, capsys):
+    pytest.importorskip("peft")
+    options = ["--device", device, "--min-features", 64, "--lora", 4, "--eval-text", tmp_path / "text.txt"]
+    runs = finetune(
+        *options, "--learning-rate", 2e-3, "--save-fp8", tmp_path / "fp8", "--save", tmp_path / "plain"
+    )
+    assert capsys.readouterr().out.count("stored in FP8") == 7
+    assert runs["fp8"].losses == pytest.approx(runs["bfloat16"].losses, rel=0.03)
+    stages = runs["fp8"].perplexities
+    assert stages["after training"] < 0.8 * stages["before training"]
+    for stage in "merged", "reopened in transformers":
+        assert stages[stage] == pytest.approx(stages["after training"], rel=0.02)
+    assert sum(layer.converted for layer in te.report(te.load_fp8(tmp_path / "fp8"))) == 7
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    assert not hasattr(plain.config, "quantization_config")
+    for run in finetune(*options, model=tmp_path / "fp8").values():
+        assert run.perplexities["before training"] == pytest.approx(stages["after training"], rel=0.02)
+        assert run.perplexities["after training"] < run.perplexities["before training"]
+
+
+def test_an_fp8_checkpoint_is_trained_in_full(finetune, tmp_path):
+    options = ["--device", "cpu", "--min-features", 64, "--learning-rate", 3e-4]
+    first = finetune(*options, "--save-fp8", tmp_path / "first")
+    second = finetune(*options, "--save-fp8", tmp_path / "second", model=tmp_path / "first")
+    assert second["fp8"].losses[-1] < first["fp8"].losses[-1] - 0.1
+    assert second["fp8"].losses == pytest.approx(second["bfloat16"].losses, rel=0.03)
+    models = [te.load_fp8(tmp_path / name) for name in ("first", "second")]
+    assert (
+        not models[0].model.layers[0].mlp.up_proj.weight.equal(models[1].model.layers[0].mlp.up_proj.weight)
+    )
+
+
+def test_bad_options_fail_before_training(finetune, tmp_path, capsys):
+    for arguments, words in [
+        (["--lora", "--recipe", "row"], "uses --recipe block"),
+        (["--lora", 0], "not positive"),
+        (["--save-fp8", tmp_path / "text.txt"], "not a folder"),
+        (["--save-fp8", tmp_path / "model"], "another folder"),
+        (["--save-fp8", tmp_path / "out", "--save", tmp_path / "out"], "another folder"),
+        (["--eval-text", tmp_path / "absent"], "is not a file"),
+    ]:
+        with pytest.raises(SystemExit):
+            finetune(*arguments)
+        assert words in capsys.readouterr().err

@@ -25,9 +25,10 @@ from fp8_checkpoints import (
     tensors_in,
     transformers,
 )
-from torch import distributed, nn
+from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import transformer_engine_torch as te
@@ -269,13 +270,14 @@ def save_on_ranks(mesh, folder, is_frozen):
     te.save_fp8(nn.parallel.DistributedDataParallel(model), folder / "whole")
     model = made()
     fully_shard(model.model.layers[0], mesh=mesh)
-    with pytest.raises(ValueError, match=r"is sharded.*get_model_state_dict"):
+    with pytest.raises(ValueError, match=r"is sharded.*distributed\.checkpoint"):
         te.save_fp8(fully_shard(model, mesh=mesh), folder / "gathered")
-    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    if distributed.get_rank() == 0:
-        whole = converted()
-        (frozen(whole) if is_frozen else whole).load_state_dict(state)
-        te.save_fp8(whole, folder / "gathered")
+    checkpoint.save(get_model_state_dict(model), checkpoint_id=folder / "shards")
+    whole = frozen(converted()) if is_frozen else converted()
+    state = whole.state_dict()
+    checkpoint.load(state, checkpoint_id=folder / "shards")
+    whole.load_state_dict(state)
+    te.save_fp8(whole, folder / "gathered")
 
 
 @pytest.mark.heavy

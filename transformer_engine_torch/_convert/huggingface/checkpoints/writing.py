@@ -23,11 +23,6 @@ from .layout import METHOD, Pieces, as_stored, pieces_by_parameter
 from .rounding import rounded
 from .staging import staged
 
-_SHARDED = (
-    "is sharded; gather the state with get_model_state_dict(model, options=StateDictOptions("
-    "full_state_dict=True, cpu_offload=True)), load that into a model that is not sharded, and save that one"
-)
-
 
 def _parameter_obstacle(name: str, parameter: Tensor) -> str:
     if re.search(rf"{ADAPTER_SUFFIX}\.", name):
@@ -36,7 +31,10 @@ def _parameter_obstacle(name: str, parameter: Tensor) -> str:
             "model.merge_and_unload() and te.convert(model) first, or save_pretrained for the adapter alone"
         )
     if is_distributed(parameter) or "_fsdp_wrapped_module" in name or hasattr(parameter, "ds_shape"):
-        return _SHARDED
+        return (
+            "is sharded; save the model with torch.distributed.checkpoint, load that into a model that is "
+            "not sharded, and pass that one"
+        )
     if parameter.is_meta:
         return "is on the meta device or offloaded; it must be in memory"
     if type(parameter) not in (*PLAIN, FrozenWeight) or parameter.dtype.itemsize == 1:
