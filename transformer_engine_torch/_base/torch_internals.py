@@ -43,6 +43,8 @@ _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
 _will_execute = _find("torch._C", "_will_engine_execute_node")
+TO_COPY = _find("torch", "ops.aten._to_copy.default")
+PIN_MEMORY = _find("torch", "ops.aten._pin_memory.default")
 NO_TORCH_FUNCTION = _find("torch._C", "_disabled_torch_function_impl")
 
 

@@ -185,7 +185,7 @@ def convert(
 
     The default recipe is current scaling for dense layers and block scaling for experts. With one scale for a
     whole tensor (`Float8CurrentScaling`, `DelayedScaling`), a token's logits depend on later tokens and on
-    the other sequences in its batch, by a few percent. Where log-probabilities are compared, as in DPO, GRPO
+    the other sequences in its batch, through rounding. Where log-probabilities are compared, as in DPO, GRPO
     and evaluation, use `Float8RowScaling` or `Float8BlockScaling`, which have no such dependence. Convert a
     reference model exactly as its policy, or their difference will include FP8's rounding.
     """

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.callers import is_called_from
-from .._base.torch_internals import local_shard, new_wrapper, tree_map_only
+from .._base.torch_internals import PIN_MEMORY, TO_COPY, local_shard, new_wrapper, tree_map_only
 from .._weights.frozen import CODES, FrozenWeight, empty_scale, keeps_codes
 from .._weights.sealed import Arguments, Keywords, Sealed
 from .tensor_parallel import is_distributed
@@ -17,8 +17,8 @@ _ON_BYTES = {
     aten.new_zeros.default,
     aten.new_empty.default,
     aten.empty_like.default,
-    aten._to_copy.default,
-    aten._pin_memory.default,
+    TO_COPY,
+    PIN_MEMORY,
 }
 
 

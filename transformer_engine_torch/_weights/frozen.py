@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._base.checks import FLOATS
 from .._base.extension import extension
 from .._base.formats import SCALE_KINDS, block_count
+from .._base.torch_internals import TO_COPY
 from .._ops import quantize as ops
 from .scaled import SIDE, ScaledWeight
 from .sealed import refuse
@@ -118,7 +119,7 @@ def _overwritten(weight: FrozenWeight, source: Tensor, non_blocking: bool = Fals
 
 FrozenWeight.handlers.update(
     {
-        aten._to_copy.default: _converted,
+        TO_COPY: _converted,
         aten.empty_like.default: _materialized,
         aten.copy_.default: _overwritten,
     }
