@@ -262,6 +262,9 @@ def test_backward_knows_whose_grad_it_writes():
         (each, [leaf]) for each in (torch.autograd.backward, torch.autograd.grad) for leaf in (w, x)
     ]:
         y = x * w
-        y.register_hook(lambda gradient: seen.append(internals.will_accumulate(node)))
+        y.register_hook(
+            lambda gradient: seen.append(internals.backward_pass() >= 0 and internals.will_accumulate(node))
+        )
         run(y, inputs=inputs)
     assert seen == [True, False, False, False]
+    assert internals.backward_pass() == -1

@@ -39,6 +39,7 @@ _is_legacy_batched = _find("torch._C", "_functorch.is_legacy_batchedtensor")
 _is_func_wrapper = _find("torch._C", "_functorch.is_functorch_wrapped_tensor")
 _backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
 _is_forward_ad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
+backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
 _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
