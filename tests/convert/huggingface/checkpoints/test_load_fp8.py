@@ -326,3 +326,50 @@ def test_progress_is_shown(tmp_path, capsys):
     assert "100%" in capsys.readouterr().err
     te.load_fp8(tmp_path)
     assert "100%" in capsys.readouterr().err
+
+
+def test_a_model_of_several_parts_round_trips(tmp_path):
+    """Transformers renames all its layers as it loads."""
+    vision = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(image_size=16, patch_size=8, **vision)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=build().config, image_token_index=127)
+    model = te.convert(transformers.LlavaForConditionalGeneration(config).eval(), min_features=2)
+    te.save_fp8(model, tmp_path)
+    expected = te.quantize_frozen(model.requires_grad_(False)).state_dict()
+    assert sum(each.dtype == E4M3 for each in expected.values()) == 15
+    assert_same_tensors(te.load_fp8(tmp_path).state_dict(), expected)
+    method = config_in(tmp_path)["quantization_config"]
+    edit_config(
+        tmp_path,
+        quantization_config=None,
+        text_config=config_in(tmp_path)["text_config"] | {"quantization_config": method},
+    )
+    assert_same_tensors(te.load_fp8(tmp_path).state_dict(), expected)
+
+
+OWN_CODE = """
+import transformers
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.mark.heavy
+def test_a_model_with_its_own_code_round_trips(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    first, second = tmp_path / "first", tmp_path / "second"
+    publish(build(), first)
+    expected = logits(te.load_fp8(first))
+    (first / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    edit_config(first, model_type="own", architectures=["OwnForCausalLM"], auto_map=classes)
+    refused(first, "trust_remote_code", trust_remote_code=False)
+    te.save_fp8(te.convert(te.load_fp8(first, trust_remote_code=True), fuse_loss=True), second)
+    model = te.load_fp8(second, trust_remote_code=True)
+    assert type(model).__name__ == "OwnForCausalLM"
+    assert_same_bits(logits(model), expected)

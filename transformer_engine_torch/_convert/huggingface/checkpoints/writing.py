@@ -84,7 +84,7 @@ def _fp8_tensors(model: Any, pieces: Pieces, weight: Tensor) -> dict[str, Tensor
         as_stored(model, {pieces.parameter: each}) if pieces.converter else {pieces.keys[0]: each}
         for each in (frozen.codes, frozen.scale)
     )
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, part in codes.items():  # Some versions drop every axis of length 1 when they unstack.
         tensors |= {key: part, key + SCALE_SUFFIX: scales[key].reshape(scale_shape(part.shape))}
     return {key: each.to("cpu", copy=True).contiguous() for key, each in tensors.items()}
