@@ -151,7 +151,9 @@ def measure(stage: str, model: Any, held_out: list[Tensor]) -> dict[str, float]:
     model.eval()
     with torch.no_grad(), torch.autocast(held_out[0].device.type, torch.bfloat16):
         total = sum(model(input_ids=each, labels=each).loss.item() * len(each) for each in held_out)
-    return {stage: math.exp(total / sum(map(len, held_out)))}
+    perplexity = math.exp(total / sum(map(len, held_out)))
+    print(f"perplexity {stage}: {perplexity:.2f}", flush=True)
+    return {stage: perplexity}
 
 
 def train(
@@ -211,9 +213,6 @@ def print_summary(runs: dict[str, Run]) -> None:
         final = statistics.mean(losses[-max(len(losses) // 10, 1) :])
         memory = "-" if peak is None else f"{peak / 2**30:.2f}"
         print(f"{label:<9}{losses[0]:>12.4f}{final:>12.4f}{speed:>12.0f}{memory:>12}")
-    for label, run in runs.items():
-        for stage, perplexity in run.perplexities.items():
-            print(f"{label} perplexity {stage}: {perplexity:.2f}")
 
 
 def main(arguments: list[str] | None = None) -> dict[str, Run]:
