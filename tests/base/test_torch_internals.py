@@ -70,6 +70,54 @@ def test_transforms_are_noticed():
         internals.apply_eagerly(Doubling, False, forward_ad.make_dual(x, x))
 
 
+def test_batches_of_both_kinds_are_noticed():
+    x = torch.ones(1, requires_grad=True)
+    internals.refuse_batches([x])
+    with pytest.raises(NotImplementedError, match="vmap"):
+        torch.vmap(lambda each: internals.refuse_batches([[each]]))(x)
+    y = x * 2
+    y.register_hook(lambda gradient: internals.refuse_batches([gradient]))
+    with pytest.raises(NotImplementedError, match="vmap"):
+        torch.autograd.grad(y, x, torch.ones(3, 1), is_grads_batched=True)
+
+
+def test_tangents_are_not_sought_below_autograd():
+    class Seeking(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            internals.refuse_tangents(args)
+            return op(*args, **(kwargs or {}))
+
+    x = torch.ones(1)
+    with forward_ad.dual_level(), Seeking():
+        assert internals.dual_level() == 0
+        assert x + x == 2
+    assert internals.dual_level() == -1
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_jit_trace_is_noticed():
+    seen = [internals.jit_trace()]
+    torch.jit.trace(lambda x: seen.append(internals.jit_trace()) or x * 2, torch.ones(1), check_trace=False)
+    assert [each is None for each in seen] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("option", "hides"), [("create_graph", False), ("create_graph", True), ("retain_graph", False)]
+)
+def test_backward_knows_whether_it_creates_a_graph(option, hides):
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return internals.creates_graph()
+
+    seen, x = [], torch.ones(1, requires_grad=True)
+    x.register_hook(lambda _: seen.append(Asking.apply() if hides else internals.creates_graph()))
+    torch.autograd.grad(x * 2, x, **{option: True})
+    assert seen == [option == "create_graph"]
+    assert not internals.creates_graph()
+
+
 @pytest.mark.parametrize("retains", [False, True])
 def test_backward_knows_whether_it_is_the_last(retains):
     x = torch.ones(1, requires_grad=True)
@@ -180,3 +228,40 @@ def test_no_other_module_uses_a_private_api():
     uses = {path: set(private_uses(tree, own_names)) for path, tree in trees.items()}
     assert uses.pop("_base/torch_internals.py")
     assert {path: names for path, names in uses.items() if names} == {}
+
+
+def test_written_arguments_are_found():
+    x, y, aten = torch.ones(1), torch.ones(1), torch.ops.aten
+    for op, args, kwargs, written in [
+        (aten.add.Tensor, (x, y), {}, []),
+        (aten.t.default, (x,), {}, []),
+        (aten.add_.Tensor, (x, y), {}, [x]),
+        (aten.add.out, (x, x), {"out": y}, [y]),
+        (aten._foreach_mul_.Scalar, ([x, y], 2), {}, [x, y]),
+    ]:
+        assert list(map(id, internals.written_arguments(op, args, kwargs))) == list(map(id, written))
+
+
+def test_a_wrapper_has_a_shape_and_gets_its_operators():
+    class Naming(torch.Tensor):
+        __torch_function__ = internals.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return internals.tree_map_only(cls, lambda each: torch.zeros(()), args)[0]
+
+    wrapper = internals.new_wrapper(Naming, torch.ones(2, 3).T, torch.float16)
+    assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((3, 2), (1, 3), torch.float16)
+    assert type(wrapper.sum()) is torch.Tensor
+
+
+def test_backward_knows_whose_grad_it_writes():
+    x, w, seen = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    node = torch.autograd.graph.get_gradient_edge(w).node
+    for run, inputs in [
+        (each, [leaf]) for each in (torch.autograd.backward, torch.autograd.grad) for leaf in (w, x)
+    ]:
+        y = x * w
+        y.register_hook(lambda gradient: seen.append(internals.will_accumulate(node)))
+        run(y, inputs=inputs)
+    assert seen == [True, False, False, False]

@@ -196,7 +196,11 @@ def test_confident_tokens_keep_their_losses_and_gradients(device, recipe, dtype)
     leaves[0].data = rows / rows.square().sum(1, keepdim=True) * torch.linspace(2, 38, 32).to(rows)[:, None]
     ours, exact = results(leaves[:2], target, reduction="none", recipe=RECIPES[recipe])
     assert exact[0].min() < 1e-9 < 1 < exact[0].max()
-    assert (ours[0] / exact[0] - 1).abs().max() < (1e-3 if dtype == torch.float32 else 0.02)
+    # Even in float64, `cross_entropy` rounds off a thousandth of such a loss as it adds to the target's 1.
+    logits = leaves[0].detach().double() @ leaves[1].detach().double().T
+    margins = (logits - logits.gather(1, target[:, None])).scatter(1, target[:, None], -torch.inf)
+    losses = margins.exp().sum(1).log1p()
+    assert (ours[0] / losses - 1).abs().max() < (1e-3 if dtype == torch.float32 else 0.02)
     assert row_errors(ours[1], exact[1]).max() < 1.5 * FP8_NOISE
     assert row_errors(ours[2][target], exact[2][target])[exact[0] > 1e-7].max() < 0.16
 

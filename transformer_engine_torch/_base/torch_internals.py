@@ -2,14 +2,16 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+
+from .transforms import FORWARD_MODE, FUNC, frozen_for_trace, tensors_among, unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,36 +28,87 @@ def _find(module: str, path: str) -> Any:
 FakeTensor = _find("torch._subclasses", "FakeTensor")
 is_fake = _find("torch._subclasses.fake_tensor", "is_fake")
 _count_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
-_is_func_transforming = _find("torch._C", "_are_functorch_transforms_active")
+is_func_transforming = _find("torch._C", "_are_functorch_transforms_active")
+# None unless torch.jit.trace is recording. Newer versions of torch are dropping that.
+jit_trace: Callable[[], object] = getattr(torch._C, "_get_tracing_state", lambda: None)
+dual_level = functools.partial(getattr, forward_ad, "_current_level")  # -1 outside forward-mode AD.
+_is_excluded = _find("torch._C", "_dispatch_tls_is_dispatch_key_excluded")
+_AUTOGRAD = _find("torch._C", "DispatchKey.AutogradFunctionality")
+_is_batched = _find("torch._C", "_functorch.is_batchedtensor")
+_is_legacy_batched = _find("torch._C", "_functorch.is_legacy_batchedtensor")
 _is_func_wrapper = _find("torch._C", "_functorch.is_functorch_wrapped_tensor")
+_backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
+_is_forward_ad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
+tree_map_only = _find("torch.utils._pytree", "tree_map_only")
+_will_execute = _find("torch._C", "_will_engine_execute_node")
+TO_COPY = _find("torch", "ops.aten._to_copy.default")
+PIN_MEMORY = _find("torch", "ops.aten._pin_memory.default")
+NO_TORCH_FUNCTION = _find("torch._C", "_disabled_torch_function_impl")
 
 
 def is_traced() -> bool:
-    """Whether a compiler or a dispatch mode watches the operators.
+    """Whether a compiler, a dispatch mode or `torch.jit.trace` watches the operators.
 
-    Either must see functional ones. Selective checkpointing, for one, skips an operator whose result it kept,
+    Each must see functional ones. Selective checkpointing, for one, skips an operator whose result it kept,
     and a skipped native one would leave its output unwritten.
     """
-    return torch.compiler.is_dynamo_compiling() or _count_dispatch_modes() > 0
+    return torch.compiler.is_dynamo_compiling() or _count_dispatch_modes() > 0 or jit_trace() is not None
+
+
+def refuse_tangents(arguments: Iterable[Any]) -> None:
+    """Within a dual level. A compiler sees no tangent, so it is always refused, and eager code decides."""
+    if torch.compiler.is_dynamo_compiling():
+        raise unsupported(FORWARD_MODE)
+    tensors = [] if _is_excluded(_AUTOGRAD) else tensors_among(arguments)  # There `unpack_dual` fails.
+    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+        raise unsupported(FORWARD_MODE)
+
+
+def refuse_transforms(arguments: Iterable[Any]) -> None:
+    """Ahead of an autograd function, eager or compiled."""
+    if is_func_transforming():
+        raise unsupported(FUNC)
+    if dual_level() >= 0:
+        refuse_tangents(arguments)
+
+
+def refuse_batches(arguments: Iterable[Any]) -> None:
+    """Of `vmap`, or of `is_grads_batched`."""
+    if any(_is_batched(each) or _is_legacy_batched(each) for each in tensors_among(arguments)):
+        raise unsupported(FUNC) from None
 
 
 def apply_eagerly(function: Any, records: bool, *arguments: Any) -> Any:
-    """`function.apply`, with less host time. Unless it `records` for backward, `forward` gets no context.
+    """`refuse_transforms`, then `function.apply` without its slow wrapper.
 
-    `apply` is a slow wrapper that only torch.func and forward-mode AD need. There it raises, where a bare
-    call would drop a gradient.
+    Unless it `records` for backward, `forward` gets no context.
     """
-    needs_wrapper = _is_func_transforming() or forward_ad._current_level >= 0
-    for each in arguments if records else ():  # A wrapper that outlived its transform.
-        if type(each) is Tensor and _is_func_wrapper(each):
-            needs_wrapper = True
-    if needs_wrapper:
-        return function.apply(*arguments)
-    if records:
-        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
-    return function.forward(None, *arguments)
+    if is_func_transforming() or dual_level() >= 0:
+        refuse_transforms(arguments)
+    if not records:
+        return function.forward(None, *arguments)
+    if jit_trace() is not None:
+        return function.apply(*map(frozen_for_trace, arguments))
+    for each in arguments:
+        if type(each) is Tensor and _is_func_wrapper(
+            each
+        ):  # It outlived its transform, and `apply` unwraps it.
+            return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def creates_graph() -> bool:
+    """Whether a backward pass with `create_graph=True` is running, even if it is compiled.
+
+    A compiled one hides in an autograd function's `forward`, which turns both modes of differentiation off.
+    """
+    if _backward_pass() < 0:
+        return False
+    return torch.is_grad_enabled() or (
+        _retains_graph() and not _is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
+    )
 
 
 def take_saved(ctx: Any) -> tuple[list[Any], bool]:
@@ -127,6 +180,76 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
+
+
+def new_wrapper(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
+    """A tensor without memory, whose class serves every operator through `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that the operator's schema says it changes, with lists of them spread out."""
+    parameters = op._schema.arguments
+    given = dict(zip([each.name for each in parameters], args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    return [item for each in written for item in (each if isinstance(each, (list, tuple)) else [each])]
+
+
+def will_accumulate(node: Any) -> bool:
+    """In backward: whether this pass adds to the `.grad` of the leaf that has this node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # `autograd.grad` returns that leaf's gradient instead.
+        return False
+
+
+class ShardedParameter(NamedTuple):
+    """What FSDP2 holds of a parameter."""
+
+    state: Any
+    module: nn.Module
+    name: str
+
+    def local(self) -> Tensor:
+        return local_shard(self.state.sharded_param)
+
+    def gathered_dtype(self) -> torch.dtype:
+        """Known once FSDP2 has begun to gather."""
+        return self.state.param_dtype or self.state.orig_dtype
+
+    def peculiarity(self) -> str:
+        """How it differs from a tensor that is sharded along its first axis and gathered whole, or ""."""
+        state = self.state
+        if state.is_dtensor or state.fsdp_placement.dim != 0:
+            return "is sharded along another axis"
+        if state.post_forward_mesh_info not in (None, state.mesh_info):
+            return "has an integer reshard_after_forward"
+        return "is offloaded" if state.offload_to_cpu else ""
+
+    def holds_gradient(self) -> bool:
+        """One that is not reduced yet."""
+        whole = getattr(self.state, "_unsharded_param", None)
+        return whole is not None and whole.grad is not None
+
+    def forget_gathering(self) -> None:
+        """Once it is resharded: FSDP2 looks for its shard's all-gather hooks again, and makes new buffers."""
+        vars(self.state).pop("_unsharded_param", None)
+        self.state.all_gather_outputs = []
+        self.state._init_extensions()
+
+
+def fsdp_groups(module: Any) -> list[list[ShardedParameter]]:
+    """Of a module that was given to `fully_shard`: the parameters of each all-gather, in its order."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [
+        [
+            ShardedParameter(each, each._module_info.module, each._module_info.param_name)
+            for each in group.fsdp_params
+        ]
+        for group in groups
+        if group is not None
+    ]
 
 
 class NotifiedOfLoads(nn.Module):

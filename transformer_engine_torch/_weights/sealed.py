@@ -5,9 +5,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._base.subclass_internals import NO_TORCH_FUNCTION, new_wrapper, tree_map_only, written_arguments
+from .._base.torch_internals import NO_TORCH_FUNCTION, new_wrapper, tree_map_only, written_arguments
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
 def refuse(action: str) -> NoReturn:
@@ -30,15 +31,15 @@ class Sealed(Tensor):
         return NotImplemented
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         if op.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False):  # A view must be the same kind of tensor as its base.
                 return _dispatch(op, args, kwargs or {})
         return _dispatch(op, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def tolist(self) -> Any:
@@ -53,28 +54,28 @@ class Sealed(Tensor):
 class ReadOnlyView(Sealed):
     """A view of a weight's dequantized values."""
 
-    inner: Tensor
+    viewed: Tensor
 
-    def __new__(cls, inner: Tensor) -> "ReadOnlyView":
-        view = new_wrapper(cls, inner, inner.dtype)
-        view.inner = inner
+    def __new__(cls, viewed: Tensor) -> "ReadOnlyView":
+        view = new_wrapper(cls, viewed, viewed.dtype)
+        view.viewed = viewed
         return view
 
     def read(self) -> Tensor:
-        return self.inner
+        return self.viewed
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.inner.__reduce_ex__(protocol)
+        return self.viewed.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.inner.clone()
+        return self.viewed.clone()
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["viewed"], None
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], *unused: Any) -> "ReadOnlyView":
-        return ReadOnlyView(tensors["inner"])
+        return ReadOnlyView(tensors["viewed"])
 
 
 def _dispatch(op: Any, args: Arguments, kwargs: Keywords) -> Any:

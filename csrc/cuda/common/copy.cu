@@ -26,9 +26,9 @@ __device__ __forceinline__ uint64_t load_mask(const te_tensor &mask, int64_t off
 template <typename Piece>
 __device__ __forceinline__ void copy_piece(const te_copy_job &job, int64_t matrix, int64_t row,
                                            int64_t column) {
-  const int64_t from = column - job.shift;
+  const int64_t from = te_max(column - job.shift, 0);
   const int64_t offset = te_offset(&job.out, matrix, row, column);
-  const bool valid = row < job.input.shape[1] && from >= 0 && from < job.input.shape[2];
+  const bool valid = row < job.input.shape[1] && column >= job.shift && from < job.input.shape[2];
   const Piece input = Piece::load(job.input, te_offset(&job.input, matrix, row, from), valid);
   const uint64_t mask = load_mask<Piece>(job.mask, te_offset(&job.mask, matrix, row, from), valid);
   auto sums = Piece::load(job.out, offset, job.accumulate).floats(job.out.dtype);
