@@ -1,5 +1,6 @@
 """A process group that outlives its test cases, since starting one costs more than most of them."""
 
+import math
 import multiprocessing
 import os
 import tempfile
@@ -15,13 +16,15 @@ HANG_SECONDS = 600
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 WORLD_SIZES = {"cpu": 2, "cuda": 1}
 
+_grids = {}
 
-def _serve(pipe, device, rank, folder):
+
+def _serve(pipe, device, rank, size, folder):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
-    size, backend = WORLD_SIZES[device], "nccl" if device == "cuda" else "gloo"
+    backend = "nccl" if device == "cuda" else "gloo"
     distributed.init_process_group(backend, f"file://{folder}/rendezvous", rank=rank, world_size=size)
     mesh = init_device_mesh(device, (size,))
     while True:
@@ -36,18 +39,19 @@ def _serve(pipe, device, rank, folder):
 
 
 class Ranks:
-    """Two gloo ranks on the CPU, or one NCCL rank on the GPU."""
+    """Gloo ranks on the CPU, two unless told otherwise, or one NCCL rank on the GPU."""
 
-    def __init__(self, device):
-        self.device = device
+    def __init__(self, device, cpu_ranks=WORLD_SIZES["cpu"]):
+        self.device, self.size = device, cpu_ranks if device == "cpu" else WORLD_SIZES[device]
         self.processes, self.pipes = [], []
 
     def start(self):
         context = multiprocessing.get_context("spawn")
         self.folder = tempfile.TemporaryDirectory()
-        for rank in range(WORLD_SIZES[self.device]):
+        for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self.device, rank, self.folder.name))
+            arguments = theirs, self.device, rank, self.size, self.folder.name
+            process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self.processes.append(process)
@@ -84,3 +88,11 @@ class Ranks:
             except EOFError:
                 return "a rank died"
         return None
+
+
+def grid(mesh, names):
+    """The same ranks on two axes: 2 by 2, or 1 by 1."""
+    if names not in _grids:
+        side = math.isqrt(mesh.size())
+        _grids[names] = init_device_mesh(mesh.device_type, (side, side), mesh_dim_names=names)
+    return _grids[names]
