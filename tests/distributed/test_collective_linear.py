@@ -1,4 +1,4 @@
-"""`all_gather_linear` and `linear_reduce_scatter`. Each rank works out alone what the group should compute."""
+"""`all_gather_linear` and `linear_reduce_scatter`. Each rank works out alone what the group should get."""
 
 import collections
 import itertools
@@ -52,11 +52,10 @@ class Problem:
         self.gathers = function is GATHER
         self.xs, self.dys = chunks(width, self.gathers), chunks(height, not self.gathers)
         self.weights = for_each_rank(height, width)
-        biases = [100 * each.bfloat16().to(dtype) for each in for_each_rank(height)]
+        biases = [each.bfloat16().to(dtype) * 64 for each in for_each_rank(height)]  # An engine may round so.
         xs, dys = self.xs[self.rank], self.dys[self.rank]
         self.x, self.dy = (xs[self.rank], torch.cat(dys)) if self.gathers else (torch.cat(xs), dys[self.rank])
         self.weight, self.bias = self.weights[self.rank], biases[self.rank * self.gathers]
-        self.bias = self.bias.bfloat16().to(dtype)  # An engine may round it so.
 
     def _products(self, rank, chunk, pairs):
         x, weight = (each.double().requires_grad_() for each in (self.xs[rank][chunk], self.weights[rank]))

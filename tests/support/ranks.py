@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 HANG_SECONDS = 600
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 WORLD_SIZES = {"cpu": 2, "cuda": 1}
+SLOW_IMPORTS = ["pytest", "torch._dynamo", "torch.distributed.fsdp"]  # Made once for all CPU ranks.
 
 _grids = {}
 
@@ -46,7 +47,8 @@ class Ranks:
         self.processes, self.pipes = [], []
 
     def start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver" if self.device == "cpu" else "spawn")
+        context.set_forkserver_preload(SLOW_IMPORTS)
         self.folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
