@@ -36,7 +36,7 @@ class _Plan(NamedTuple):
 def _cast(matrix: Tensor, cast: Cast, plan: _Plan) -> Operand:
     if cast.dtype is None:
         return Operand(matrix.detach().to(plan.dtype).contiguous())
-    data, scale, _, _ = quantize(matrix.detach(), False, *cast)
+    data, scale, _, _ = quantize(matrix.detach(), False, cast.dtype, *cast[1:])
     return Operand(data, scale, *cast[1:])
 
 
@@ -45,7 +45,7 @@ def _cast_both_ways(
 ) -> tuple[Operand, Operand]:
     """The matrix and its transpose, each if it has a cast, from one read if they have the same."""
     if straight is not None and straight.dtype is not None and straight == transposed:
-        data, scale, data_t, scale_t = quantize(matrix.detach(), True, *straight)
+        data, scale, data_t, scale_t = quantize(matrix.detach(), True, straight.dtype, *straight[1:])
         block = straight[1:]
         return Operand(data, scale, *block), Operand(data_t, scale if scale_t is None else scale_t, *block)
     return (
