@@ -49,6 +49,14 @@ def ranks(request):
     group.stop()
 
 
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def four_ranks(request):
+    """On the GPU there is still one."""
+    group = Ranks(request.param, cpu_ranks=4)
+    yield group
+    group.stop()
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     """Seeds torch. Fresh CUDA pages read as zero and hide unwritten output, so fills both pools with NaN."""

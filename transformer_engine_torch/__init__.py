@@ -16,6 +16,7 @@ from ._convert.huggingface.experts import _ExpertsConfig
 from ._convert.huggingface.saving import _refuse_saving
 from ._convert.report import LayerReport, _ReportTable, report
 from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
+from ._distributed.collective_linear import all_gather_linear, linear_reduce_scatter
 from ._functional.einsum import einsum, scaled_dot_general
 from ._functional.fused import gated_mlp, mlp, multi_linear
 from ._functional.gemm import GemmConfig, gemm, grouped_gemm, scaled_matmul
@@ -64,6 +65,7 @@ __all__ = [
     "MXFP8BlockScaling",
     "NormSpec",
     "Quantized",
+    "all_gather_linear",
     "build_info",
     "convert",
     "diagnose",
@@ -75,6 +77,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "linear_cross_entropy",
+    "linear_reduce_scatter",
     "load_fp8",
     "mlp",
     "moe_mlp",

@@ -137,6 +137,11 @@ def local_shard(dtensor: Any) -> Tensor:
     return dtensor._local_tensor
 
 
+def group_named(name: str) -> Any:
+    """The process group with this `group_name`. Found late: a build of torch may lack torch.distributed."""
+    return _find("torch._C", "_distributed_c10d._resolve_process_group")(name)
+
+
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

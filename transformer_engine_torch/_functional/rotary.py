@@ -1,15 +1,17 @@
 """Rotary embedding of queries and keys in one pass, with their norms."""
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor, shape_text
+from .._base.pipelines import SUMMING_SCHEDULES
 from .._ops import norm as ops
 from .layer_call import Call, checked_call, gradient_types, refuse_double_backward, run_layer
-from .norm import Norm, NormSpec, check_affine, check_spec
+from .norm import NO_NORM, Norm, NormSpec, check_affine, check_spec
 
 
 class _Rotary(torch.autograd.Function):
@@ -102,6 +104,14 @@ def run_rotary(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_norm: Norm, k_norm: Norm, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
     call = checked_call(_check, interleaved, q, k, cos, sin, q_norm[0], q_norm[1], k_norm[0], k_norm[1])
+    if (
+        SUMMING_SCHEDULES in sys.modules
+        and True in call.wanted[3:]
+        and True in call.wanted[1:3] + call.wanted[4:]
+    ):
+        no_heads = q.detach()[..., :0, :]
+        q = run_rotary(q, no_heads, cos, sin, q_norm, NO_NORM, interleaved)[0]
+        return q, run_rotary(k, no_heads, cos, sin, k_norm, NO_NORM, interleaved)[0]
     if not call.plan:
         shape = math.prod(q.shape[:-3]), q.shape[-3], cos.shape[-1]
         cos, sin = [each.expand(*q.shape[:-2], -1).reshape(shape) for each in (cos, sin)]

@@ -1,11 +1,13 @@
 """Half of a transformer block as one autograd node: a norm, projections or an MLP, and a residual."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._base.pipelines import SUMMING_SCHEDULES
 from .._base.torch_internals import take_saved
 from .._ops import layers as ops
 from .adapters import Adapter, adapter_gradients, adapter_operands
@@ -183,6 +185,7 @@ def run_sublayer(
         adds_x,
         passes_x,
         keeps_x,
+        SUMMING_SCHEDULES in sys.modules,
     )
     matrices, factors = adapter_operands(x, adapters) if adapters else ((), ())
     tensors = (

@@ -35,6 +35,7 @@ class _Setting(NamedTuple):
     adds_x: bool
     passes_x: bool
     keeps_x: bool
+    has_one_output: bool
 
 
 class Plan(NamedTuple):
@@ -130,7 +131,7 @@ def plan_sublayer(
         ranks=ranks[0] + ranks[1] * 2**31,
     )
     # A compiler tracks aliases itself, and fuses the residual's sum.
-    eager = not torch.compiler.is_compiling()
+    eager = not (torch.compiler.is_compiling() or setting.has_one_output)
     for_norm = setting.norm > 0 and any(each is not None for each in gradients[: ops.DOWN])
     runs = ops.weight_runs(gradients[ops.WEIGHTS : ops.ADAPTERS_A])
     for_adapters = ranks[0] > 0 and gradients[ops.ADAPTERS_A] is not None
