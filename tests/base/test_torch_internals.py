@@ -224,6 +224,8 @@ def test_no_other_module_uses_a_private_api():
         "_fields",
         "_apply_gate",
         "_apply_post_expert_norm",
+        "_keep_in_fp32_modules",
+        "_keys_to_ignore_on_save",
     }  # Of NamedTuple and transformers.
     uses = {path: set(private_uses(tree, own_names)) for path, tree in trees.items()}
     assert uses.pop("_base/torch_internals.py")
