@@ -168,3 +168,94 @@ def test_compiled_whole(device, hooked, shares_bucket):
             assert not fused.weight.grad.any()
         else:
             assert fused.weight.grad is None
+
+
+class Buckets:
+    """Stands in for Megatron-FSDP, which needs a GPU. A bucket lives from its first use to its reduction."""
+
+    def __init__(self, weight):
+        self.weight, self.bucket, self.reduced = weight, None, torch.ones_like(weight)
+        vars(weight).pop("main_grad", None)
+        weight.get_main_grad = self.fetch
+        weight.grad_added_to_main_grad, weight.overwrite_main_grad = False, True
+        weight.register_post_accumulate_grad_hook(self.reduce)
+
+    def fetch(self):
+        if self.bucket is None:
+            self.bucket = torch.full_like(self.weight, torch.nan)
+        return self.bucket
+
+    def reduce(self, weight):
+        assert weight.grad_added_to_main_grad
+        self.reduced += self.bucket
+        self.bucket.untyped_storage().resize_(0)
+        self.bucket, weight.grad, weight.grad_added_to_main_grad = None, None, False
+
+    def assert_reduced(self, plain):
+        tolerance = 1e-3 * plain.weight.grad.abs().max().item()
+        torch.testing.assert_close(self.reduced - 1, plain.weight.grad, rtol=0, atol=tolerance)
+
+
+CALLS = {
+    "once": lambda layer: layer,
+    "twice": lambda layer: nn.Sequential(layer, layer),
+    "checkpointed": lambda layer: lambda x: checkpoint(nn.Sequential(layer, layer), x, use_reentrant=False),
+    "reentrant": lambda layer: lambda x: layer(checkpoint(layer, x, use_reentrant=True)),
+    "compiled": lambda layer: torch.compile(nn.Sequential(layer, layer), backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES[:2], ids=lambda recipe: type(recipe).__name__)
+@pytest.mark.parametrize("call", [*list(CALLS)[:-1], pytest.param("compiled", marks=pytest.mark.heavy)])
+def test_a_buffer_that_is_made_in_backward(device, recipe, call):
+    """All the microbatches run forward first, as in a pipeline."""
+    torch.compiler.reset()
+    fused, plain = new_layers(device, recipe)
+    buckets, batches = Buckets(fused.weight), torch.randn(2, 32, WIDTH, device=device, requires_grad=True)
+    for model in CALLS[call](fused), CALLS["twice" if call == "compiled" else call](plain):
+        for _ in range(2):
+            losses = [model(x).square().sum() for x in batches]
+            assert buckets.bucket is None
+            for loss in losses:
+                loss.backward()
+    buckets.assert_reduced(plain)
+
+
+def test_a_pass_that_writes_no_grad_asks_for_no_buffer(device):
+    fused, plain = new_layers(device)
+    buckets, x = Buckets(fused.weight), torch.randn(32, WIDTH, device=device)
+    results = [torch.autograd.grad(each(x).square().sum(), each.weight) for each in (fused, plain)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert buckets.bucket is None
+
+
+@pytest.mark.parametrize("call", ["twice", pytest.param("compiled", marks=pytest.mark.heavy)])
+def test_each_pass_overwrites_a_lasting_buffer_once(device, call):
+    torch.compiler.reset()
+    fused, plain = new_layers(device)
+    fused.weight.overwrite_main_grad = True
+    models = [CALLS[call](fused), CALLS["twice"](plain)]
+    for _ in range(2):
+        plain.zero_grad()
+        input_gradients(models, torch.randn(32, WIDTH, device=device))
+    fused.weight.main_grad += 1
+    assert_accumulated(fused, plain)
+
+
+def test_a_given_buffer_is_added_to_unless_it_is_to_be_overwritten(device):
+    fused, plain = new_layers(device)
+    buffer = vars(fused.weight).pop("main_grad")
+    fused.weight.get_main_grad = lambda: buffer
+    for _ in range(2):
+        input_gradients([fused, plain], torch.randn(32, WIDTH, device=device))
+    assert fused.weight.main_grad is buffer
+    assert_accumulated(fused, plain)
+
+
+def test_a_bad_given_buffer_is_named_before_it_is_cleared(device):
+    fused, _ = new_layers(device)
+    buffer = torch.ones(WIDTH, 3, device=device)
+    fused.weight.get_main_grad, fused.weight.overwrite_main_grad = lambda: buffer, True
+    with pytest.raises(ValueError, match=r"weight\.get_main_grad\(\)"):
+        fused(torch.randn(4, WIDTH, device=device)).sum().backward()
+    assert (buffer == 1).all()

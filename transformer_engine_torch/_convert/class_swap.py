@@ -9,14 +9,21 @@ import contextlib
 import copyreg
 import inspect
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, Generic
 
 from torch import nn
 
 from .._base.torch_internals import is_class_forward
 from .._distributed.fsdp import is_fully_sharded
-from .huggingface.conventions import WRAPPED_FORWARD, forward_slot, wraps_subclasses_only
+from .._distributed.zero import is_zero_class_hook
+from .huggingface.conventions import (
+    PARALLEL_FORWARD,
+    WRAPPED_FORWARD,
+    forward_slot,
+    is_parallel_wrapper,
+    wraps_subclasses_only,
+)
 
 Subclass = tuple[tuple[type, ...], dict[str, Any]]  # Its bases and its attributes.
 BUILDERS: dict[str, Callable[[Any], Subclass]] = {}  # By kind, from the table of rules.
@@ -90,10 +97,30 @@ def _rebased(cls: type, inner: type) -> type:
     return twins[0] if twins else type(cls.__name__, bases, dict(vars(cls)))
 
 
+def _inside_parallel(method: Any) -> Any:
+    return _inside_parallel(captured(method)[PARALLEL_FORWARD]) if is_parallel_wrapper(method) else method
+
+
+def _with_inside(wrapper: Any, method: MethodType) -> Any:
+    """Copies the wrappers, so that restoring the module's attributes undoes this."""
+    if not is_parallel_wrapper(wrapper):
+        return method
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
+    cells[PARALLEL_FORWARD] = CellType(_with_inside(cells[PARALLEL_FORWARD].cell_contents, method))
+    copy = FunctionType(wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, (*cells.values(),))
+    copy.__kwdefaults__ = wrapper.__kwdefaults__
+    return copy
+
+
+def _is_bound(module: nn.Module, slot: str) -> bool:
+    """Whether the attribute holds the `forward` of the module's class, where `set_class` can replace it."""
+    return is_class_forward(module, _inside_parallel(vars(module).get(slot)))
+
+
 def follows_class(module: nn.Module) -> bool:
     """Whether calling the module runs its class's `forward`, and will do so after `set_class`."""
-    state, slot = vars(module), forward_slot(module)
-    return slot not in state or is_class_forward(module, state[slot])
+    slot = forward_slot(module)
+    return slot not in vars(module) or _is_bound(module, slot)
 
 
 def forward_runs(module: nn.Module) -> bool:
@@ -103,18 +130,25 @@ def forward_runs(module: nn.Module) -> bool:
     def is_ours(function: object) -> bool:
         return getattr(function, "__func__", function) is ours
 
-    return is_ours(inspect.unwrap(getattr(module, forward_slot(module)), stop=is_ours))
+    return is_ours(inspect.unwrap(_inside_parallel(getattr(module, forward_slot(module))), stop=is_ours))
 
 
 def set_class(module: nn.Module, cls: type) -> None:
     if own_class(module) is cls:
         return
-    bound = [
-        slot for slot in ("forward", WRAPPED_FORWARD) if is_class_forward(module, vars(module).get(slot))
-    ]
+    bound = [slot for slot in ("forward", WRAPPED_FORWARD) if _is_bound(module, slot)]
     module.__class__ = _rebased(type(module), cls)
     for slot in bound:
-        vars(module)[slot] = MethodType(type(module).forward, module)
+        vars(module)[slot] = _with_inside(vars(module)[slot], MethodType(type(module).forward, module))
+
+
+def _has_hook(cls: type, name: str) -> bool:
+    """A tool that undoes a patch by assignment, as `zero.Init` does, leaves `object`'s hook in the class."""
+    hook = vars(cls).get(name)
+    is_inherited = hook is vars(object)[name] or (
+        isinstance(hook, BuiltinMethodType) and hook.__name__ == name
+    )
+    return hook is not None and not is_inherited and not is_zero_class_hook(hook)
 
 
 def can_derive(cls: type) -> bool:
@@ -122,7 +156,7 @@ def can_derive(cls: type) -> bool:
     bases = [
         base for base in cls.__mro__ if base not in (object, Generic) and not wraps_subclasses_only(base)
     ]
-    hooked = any(name in vars(base) for base in bases for name in _CLASS_HOOKS)
+    hooked = any(_has_hook(base, name) for base in bases for name in _CLASS_HOOKS)
     return type(cls) in (type, abc.ABCMeta) and not hooked
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from .._base.checks import PLAIN, check_count
 from .._base.torch_internals import NotifiedOfLoads, is_fake
 from .._functional.linear import run_linear
+from .._functional.main_grad import is_decided_late
 from .._functional.recipes import DENSE_DEFAULT, resolve
 from ..recipe import DelayedScaling, Recipe
 from .detours import is_foreign, run_nested
@@ -69,7 +70,12 @@ def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None)
         weight = weight.detach()  # A wrapper may give the parameter other data before backward.
     recipe = resolve(layer.recipe, DENSE_DEFAULT)
     if not isinstance(recipe, DelayedScaling):
-        return run_linear(x, weight, bias, recipe, None, layer.fuse_wgrad_accumulation)
+        if not layer.fuse_wgrad_accumulation:
+            return run_linear(x, weight, bias, recipe)
+        is_eager = torch.compiler.is_compiling() and is_decided_late(weight)
+        return (torch.compiler.disable(run_linear) if is_eager else run_linear)(
+            x, weight, bias, recipe, None, True
+        )
     run = torch.compiler.disable(_run_delayed) if torch.compiler.is_compiling() else _run_delayed
     return run(layer, x, weight, bias, recipe)
 
@@ -83,7 +89,8 @@ def refuse_misplaced_recipe(**arguments: object) -> None:
 class Linear(nn.Linear, DenseLayer):
     """An `nn.Linear` whose products run in FP8. Its parameters and `state_dict` are those of `nn.Linear`.
 
-    With `fuse_wgrad_accumulation`, a weight that has a `main_grad` buffer gets its gradient added there.
+    With `fuse_wgrad_accumulation`, a weight that has a `main_grad` buffer, or a `get_main_grad()` that gives
+    one in backward, gets its gradient added there.
     """
 
     def __init__(

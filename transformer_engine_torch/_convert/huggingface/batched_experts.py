@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..._base.layer_checks import autocast_dtype
 from ..._distributed.tensor_parallel import is_distributed
+from ..._distributed.zero import PARTITIONED, with_transpose
 from ..._functional.einsum import einsum
 from ..._functional.linear import batched_linear
 from ..._functional.recipes import GROUPED_DEFAULT
@@ -31,6 +32,11 @@ from .experts import WEIGHT_NAMES, looks_like_experts
 def product(module: Any, rows: Tensor, weight: Tensor) -> Tensor:
     if is_distributed(weight):
         raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
+    if hasattr(weight, PARTITIONED):
+        dtype = autocast_dtype(rows) or rows.dtype
+        return with_transpose(
+            weight, module.recipe, lambda view: batched_linear(rows, view, module.recipe, dtype)
+        )
     if type(weight) is FrozenWeight:  # `einsum` would rearrange it, and so read its values.
         return batched_linear(rows, weight.mT, module.recipe, autocast_dtype(rows) or rows.dtype)
     return (

@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._distributed.zero import whole_shape, with_transpose
 from ..._layers.linear import DenseLayer, run_dense
 from ..class_swap import Subclass
 from ..dense import DenseRule
 
 
 def transposed_forward(self: Any, x: Tensor) -> Tensor:
-    return run_dense(self, x, self.weight.t(), self.bias)
+    return with_transpose(self.weight, self.recipe, lambda view: run_dense(self, x, view, self.bias))
 
 
 class Conv1DRule(DenseRule):
@@ -25,4 +26,4 @@ class Conv1DRule(DenseRule):
         return (original, DenseLayer), {"forward": transposed_forward, "_te_replaces": replaced}
 
     def sides(self, layer: Any) -> tuple[int, int]:
-        return layer.nx if hasattr(layer, "nx") else layer.weight.shape[0], layer.nf
+        return layer.nx if hasattr(layer, "nx") else whole_shape(layer.weight)[0], layer.nf

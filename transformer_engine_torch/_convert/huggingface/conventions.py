@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+from typing import Any
 
 from torch import nn
 
@@ -14,6 +15,7 @@ _TASK_HEAD = re.compile(
     r"|(start|end)_logits|answer_class|(class|bbox)_embed"
 )
 WRAPPED_FORWARD = "_old_forward"  # Where accelerate keeps the method that its hook wrapped.
+PARALLEL_FORWARD = "original_forward"  # The variable in which transformers' parallel styles keep theirs.
 
 
 def is_defined_as(function: object, module: str, name: str) -> bool:
@@ -32,6 +34,12 @@ def passes_values_on(wrapper: object) -> bool:
     home = getattr(wrapper, "__globals__", {}).get("__name__", "")
     selects_kernels = home.startswith("kernels.") and is_defined_as(wrapper, home, "new_forward")
     return selects_kernels or is_defined_as(wrapper, "transformers.utils.deprecation", "wrapped_func")
+
+
+def is_parallel_wrapper(function: Any) -> bool:
+    """Whether this is the `forward` that a `tp_plan` gives a module, around the one that it had."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("transformers.distributed.") and PARALLEL_FORWARD in function.__code__.co_freevars
 
 
 def wraps_subclasses_only(cls: type) -> bool:

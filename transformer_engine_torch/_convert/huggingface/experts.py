@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor
-from ..._base.torch_internals import is_class_forward, is_hooked
+from ..._base.torch_internals import is_hooked
 from ..._distributed.tensor_parallel import is_distributed
+from ..._distributed.zero import whole_shape, with_transpose
 from ..._functional.linear import grouped_linear
 from ..._functional.moe_mlp import moe_mlp
 from ..._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
@@ -27,6 +28,7 @@ from ...recipe import DelayedScaling, Recipe
 from ..class_swap import captured, follows_class
 from ..proofs.meanings import activation_of
 from ..rule import LayerRule
+from ..usage.uses import Uses
 
 _MOE = "transformers.integrations.moe"
 _IMPLEMENTATION = "_transformer_engine_torch"
@@ -66,7 +68,9 @@ class _ExpertsConfig:
 def looks_like_experts(module: nn.Module) -> bool:
     """Whatever its class, since a kernel library may have replaced that."""
     names = {
-        name for name, each in module.named_parameters(recurse=False) if not is_lazy(each) and each.dim() == 3
+        name
+        for name, each in module.named_parameters(recurse=False)
+        if not is_lazy(each) and len(whole_shape(each)) == 3
     }
     return bool(names) and (
         type(module).__name__.endswith("Experts") or {"gate_up_proj", "down_proj"} <= names
@@ -91,10 +95,8 @@ class ExpertsRule(LayerRule):
         """Why the module would not call an implementation that we register."""
         if not _dispatches(type(module).forward) or not all(name in vars(module) for name in _LAYOUT):
             return "its forward does not go through transformers' ExpertsInterface"
-        wraps = any(
-            is_class_forward(module, value) for value in captured(vars(module).get("forward")).values()
-        )
-        return "" if follows_class(module) or wraps else "its forward was replaced"
+        is_reached = follows_class(module) or any(map(_dispatches, Uses(module).functions))
+        return "" if is_reached else "its forward was replaced"
 
     def is_applied(self, module: Any) -> bool:
         return isinstance(vars(module).get("config"), _ExpertsConfig)
@@ -144,8 +146,11 @@ def _fusion_obstacle(module: Any) -> str:
 
 def _project(module: Any, name: str, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     bias = getattr(module, name + "_bias") if module.has_bias else None
-    weight = weight.mT if module.is_transposed else weight
-    return grouped_linear(_matched(rows, weight), weight, counts, bias, recipe=module.recipe)
+
+    def product(matrices: Tensor) -> Tensor:
+        return grouped_linear(_matched(rows, matrices), matrices, counts, bias, recipe=module.recipe)
+
+    return with_transpose(weight, module.recipe, product) if module.is_transposed else product(weight)
 
 
 def _matched(x: Tensor, weight: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.torch_internals import constant_when_compiled
+from ..._distributed.zero import PARTITIONED
 from ..class_swap import written_forward
 from .activations import Activation, prove_activation
 from .norms import NormForm, prove_norm
@@ -49,7 +50,11 @@ def _remember(reading: Reading, key: Any, proof: Any) -> Any:
 def _setting(value: Any) -> Any:
     """A value as part of a key. NotImplemented if code that reads it cannot be proved."""
     if isinstance(value, Tensor):
-        return NotImplemented if isinstance(value, _LAZY) else (_TENSOR, *value.shape)
+        return (
+            NotImplemented
+            if isinstance(value, _LAZY)
+            else (_TENSOR, *getattr(value, PARTITIONED, value.shape))
+        )
     if isinstance(value, float):
         if not torch.compiler.is_dynamo_compiling():
             return value
