@@ -107,6 +107,15 @@ def _call_obstacle(model: Any, fused: _Fused, will_be_gathered: bool) -> str:
     return obstacle and f"the head {obstacle}"
 
 
+def _is_scored_by_trl(model: Any) -> bool:
+    """TRL's trainers wrap `forward`, and in training call only the model's backbone."""
+
+    def is_trls(function: Any) -> bool:
+        return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
+
+    return is_trls(inspect.unwrap(model.forward, stop=is_trls))
+
+
 def _is_causal_model(module: Any) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None or not isinstance(module, modeling.PreTrainedModel) or not module.can_generate():
@@ -154,6 +163,8 @@ class LossRule(FusionRule):
         fused = vars(cls).get("_te_fused") or _fused(original_class(model))
         if isinstance(fused, str):
             why = fused
+        elif _is_scored_by_trl(model):
+            why = "TRL computes the loss itself"
         elif "_te_fused" not in vars(cls):
             why = f"the model {self.obstacle(model) or 'changed after converting'}"
         elif not forward_runs(model):

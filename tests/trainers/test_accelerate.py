@@ -1,0 +1,78 @@
+"""Accelerate's loop and its offloading hooks, against the plain model."""
+
+import pytest
+import torch
+from common import relative_error
+from trained_models import (
+    EXACT,
+    assert_gradients,
+    count_converted,
+    fused_names,
+    new_ids,
+    new_model,
+    nodes_behind,
+    with_lora,
+)
+
+import transformer_engine_torch as te
+
+accelerate = pytest.importorskip("accelerate")
+pytest.importorskip("transformers", minversion="5")
+pytest.importorskip("peft")
+
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+
+
+def convert(model, recipe=EXACT):
+    return te.convert(model, recipe, min_features=1, fuse_loss=True)
+
+
+@pytest.mark.parametrize("converts_first", [True, False])
+@pytest.mark.parametrize(
+    ("precision", "recipe", "tolerance"), [("no", EXACT, 1e-4), ("bf16", te.Float8BlockScaling(), 0.2)]
+)
+def test_accumulating_steps(converts_first, precision, recipe, tolerance):
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision=precision, gradient_accumulation_steps=2)
+    model, original = new_model(), new_model()
+    if converts_first:
+        model = accelerator.prepare(convert(model, recipe))
+    else:
+        model = convert(accelerator.prepare(model), recipe)
+    for ids in new_ids(2, 2):
+        with accelerator.accumulate(model):
+            loss = model(ids, labels=ids).loss
+            nodes = nodes_behind(loss)
+            accelerator.backward(loss)
+        (original(ids, labels=ids).loss / 2).backward()
+    assert_gradients(model, original, tolerance)
+    fuses_loss = converts_first or precision == "no"  # Otherwise autocast's wrapper holds the old forward.
+    assert (nodes.count("_SublayerBackward"), "_EarlyLossBackward" in nodes) == (6, fuses_loss)
+    assert len(fused_names(model)) == 14 + fuses_loss
+    unwrapped = te.revert(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+    assert torch.equal(unwrapped(ids).logits, original(ids).logits)
+
+
+@pytest.mark.parametrize("converts_first", [True, False])
+@pytest.mark.parametrize(
+    ("family", "layers", "adapts"),
+    [("llama", 14, False), ("llama", 14, True), ("gpt2", 8, False), ("mixtral", 5, False)],
+)
+@pytest.mark.parametrize("whole_blocks", [False, True])
+def test_offloaded_weights(converts_first, family, layers, adapts, whole_blocks):
+    """Between calls every weight is on the meta device."""
+    model, original = [with_lora(new_model(family)) if adapts else new_model(family) for _ in range(2)]
+    blocks = ["LlamaDecoderLayer", "GPT2Block", "MixtralDecoderLayer"] if whole_blocks else None
+    if converts_first:
+        convert(model)
+    accelerate.cpu_offload(model, torch.device("cpu"), preload_module_classes=blocks)
+    if not converts_first:
+        convert(model)
+    assert all(each.is_meta for each in model.parameters())
+    assert count_converted(model) == layers
+    ids, embedded = new_ids(2), torch.randn(2, 9, 96, requires_grad=True)
+    losses = [each(inputs_embeds=embedded, labels=ids).loss for each in (model, original)]
+    fused = [name for name in fused_names(model) if not name.endswith("experts")]
+    assert bool(fused) == ("_SublayerBackward" in nodes_behind(losses[0])) == whole_blocks
+    torch.testing.assert_close(*losses)
+    actual, expected = [torch.autograd.grad(each, embedded)[0] for each in losses]
+    assert relative_error(actual, expected.double()) < 1e-4

@@ -1,0 +1,68 @@
+"""Liger Kernel on the same model, against the plain one. On the CPU, Triton interprets its kernels.
+
+Liger patches transformers for the whole process, so the cases run in one of their own.
+"""
+
+import importlib.util
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from trained_models import (
+    EXACT,
+    assert_gradients,
+    count_converted,
+    fused_names,
+    new_ids,
+    new_model,
+    nodes_behind,
+)
+
+import transformer_engine_torch as te
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger-kernel"),
+]
+
+ALL = {"rope": True, "rms_norm": True, "swiglu": True, "fused_linear_cross_entropy": True}
+LOSS_ONLY = dict.fromkeys(ALL, False) | {"fused_linear_cross_entropy": True}
+
+
+def check_orders(parts, original, ids):
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    first, last = te.convert(new_model(), EXACT, min_features=1, fuse_loss=True), new_model()
+    for model in first, last:
+        apply_liger_kernel_to_llama(model=model, **parts)
+    te.convert(last, EXACT, min_features=1, fuse_loss=True)
+    for model in first, last:
+        loss = model(ids, labels=ids).loss
+        nodes = nodes_behind(loss)
+        loss.backward()
+        print(te.report(model), sorted(each for each in nodes if each.startswith(("_", "Liger"))))
+        assert_gradients(model, original, 1e-3)
+        assert count_converted(model) == 14
+        assert any(each.startswith("LigerFusedLinearCrossEntropy") for each in nodes)
+        assert "unfused" in te.report(model)[-1].reason
+        assert "_SublayerBackward" in nodes
+        assert parts is ALL or len(fused_names(model)) == 14
+
+
+def liger_case():
+    from liger_kernel.ops import rms_norm
+    from triton import language
+
+    rms_norm.rsqrt = lambda x: language.rsqrt(x)  # The interpreter lacks the one in libdevice.
+    torch.set_num_threads(1)
+    original, ids = new_model(), new_ids(1)
+    original(ids, labels=ids).loss.backward()
+    for parts in LOSS_ONLY, ALL:  # In this order, since a patch stays.
+        check_orders(parts, original, ids)
+
+
+def test_liger_before_and_after_converting(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(liger_case).result()

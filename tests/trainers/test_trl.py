@@ -1,0 +1,87 @@
+"""TRL's SFT and DPO trainers on a converted model, against the same runs on the plain one."""
+
+import math
+
+import pytest
+import torch
+from common import relative_error
+from trained_models import EXACT, WORDS, count_converted, fused_names, lora_config, new_model, nodes_behind
+
+import transformer_engine_torch as te
+
+trl = pytest.importorskip("trl", minversion="1.20")
+datasets = pytest.importorskip("datasets")
+tokenizers = pytest.importorskip("tokenizers")
+transformers = pytest.importorskip("transformers", minversion="5")
+
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("fresh_accelerate")]
+
+STEPS = 3
+
+
+def new_tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(WORDS)}, "w3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2"
+    )
+
+
+def new_data(*columns):
+    ids = torch.randint(30, WORDS, (len(columns), 4, 6), generator=torch.Generator().manual_seed(0))
+    texts = [["".join(f" w{i}" for i in row) + " " for row in column] for column in ids.tolist()]
+    return datasets.Dataset.from_dict(dict(zip(columns, texts, strict=True)))
+
+
+def train(method, folder, model, adapts=False, **extras):
+    """The loss of each step, what training did to the weights, and the trainer."""
+    settings = getattr(trl, f"{method}Config")(
+        str(folder),
+        max_steps=STEPS,
+        per_device_train_batch_size=4,
+        learning_rate=0.05,
+        optim="sgd",
+        logging_steps=1,
+        bf16=False,
+        use_cpu=True,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    data = new_data("prompt", "completion") if method == "SFT" else new_data("prompt", "chosen", "rejected")
+    torch.manual_seed(0)
+    trainer = getattr(trl, f"{method}Trainer")(
+        model,
+        args=settings,
+        train_dataset=data,
+        processing_class=new_tokenizer(),
+        peft_config=lora_config() if adapts else None,
+        **extras,
+    )
+    before = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+    trainer.train()
+    change = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach() - before
+    return [each["loss"] for each in trainer.state.log_history[:STEPS]], change, trainer
+
+
+def convert(recipe):
+    return te.convert(new_model(), recipe, min_features=1, fuse_loss=True)
+
+
+@pytest.mark.parametrize("adapts", [False, True], ids=["whole", "LoRA"])
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_training_follows_the_plain_run(tmp_path, method, adapts):
+    has_reference = method == "DPO" and not adapts  # With LoRA, the reference is the model without adapters.
+    extras = {"ref_model": new_model()} if has_reference else {}
+    expected, moved, _ = train(method, tmp_path, new_model(), adapts, **extras)
+    for recipe, least, most in (EXACT, 0, 1e-3), (te.Float8BlockScaling(), 1e-3, 0.3):
+        extras = {"ref_model": convert(recipe)} if has_reference else {}
+        losses, change, trainer = train(method, tmp_path, convert(recipe), adapts, **extras)
+        assert losses == pytest.approx(expected, rel=most / 3)
+        assert least <= relative_error(change, moved.double()) < most
+        assert not has_reference or losses[0] == pytest.approx(math.log(2), abs=1e-4)
+        model, batch = trainer.model.train(), next(iter(trainer.get_train_dataloader()))
+        nodes = nodes_behind(trainer.compute_loss(model, batch))
+        assert (nodes.count("_SublayerBackward"), "_EarlyLossBackward" in nodes) == (6, False)
+        assert count_converted(model) == len(fused_names(model)) == 14
+        assert "TRL computes the loss itself" in te.report(model)[-1].reason
