@@ -10,15 +10,15 @@ WORDS = 64
 _SIZES = {
     "vocab_size": WORDS,
     "hidden_size": 96,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "use_cache": False,
-    "pad_token_id": 0,
+    "pad_token_id": None,
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
 _LLAMA = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 24, "tie_word_embeddings": False}
-_MOE = _LLAMA | {"num_hidden_layers": 1, "num_local_experts": 4, "num_experts_per_tok": 2}
+_MOE = _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}
 _FAMILIES = {
     "llama": _LLAMA,
     "qwen3": _LLAMA,
@@ -30,12 +30,12 @@ _FAMILIES = {
 }
 
 
-def new_model(family="llama"):
+def new_model(family="llama", **changes):
     """The same one each time."""
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(_SIZES | _FAMILIES[family]))
+    config = transformers.AutoConfig.for_model(family, **(_SIZES | _FAMILIES[family] | changes))
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
@@ -56,12 +56,12 @@ def new_ids(*leading):
     return torch.randint(3, WORDS, (*leading, 9))
 
 
-def count_converted(model):
-    return sum(each.converted for each in te.report(model))
+def count_converted(table):
+    return sum(each.converted for each in table)
 
 
-def fused_names(model):
-    return [each.name for each in te.report(model) if "fused: " in each.reason.replace("unfused: ", "")]
+def fused_names(table):
+    return [each.name for each in table if "fused: " in each.reason.replace("unfused: ", "")]
 
 
 def nodes_behind(tensor):

@@ -26,8 +26,9 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger-kernel"),
 ]
 
-ALL = {"rope": True, "rms_norm": True, "swiglu": True, "fused_linear_cross_entropy": True}
-LOSS_ONLY = dict.fromkeys(ALL, False) | {"fused_linear_cross_entropy": True}
+# Its SwiGLU does not run in the interpreter. Its norm and rotary function work in place.
+LOSS_ONLY = {"rope": False, "rms_norm": False, "swiglu": False}
+MOST = {"swiglu": False}
 
 
 def check_orders(parts, original, ids):
@@ -41,13 +42,14 @@ def check_orders(parts, original, ids):
         loss = model(ids, labels=ids).loss
         nodes = nodes_behind(loss)
         loss.backward()
-        print(te.report(model), sorted(each for each in nodes if each.startswith(("_", "Liger"))))
+        table = te.report(model)
         assert_gradients(model, original, 1e-3)
-        assert count_converted(model) == 14
+        assert count_converted(table) == 7
         assert any(each.startswith("LigerFusedLinearCrossEntropy") for each in nodes)
-        assert "unfused" in te.report(model)[-1].reason
+        assert "unfused" in table[-1].reason
         assert "_SublayerBackward" in nodes
-        assert parts is ALL or len(fused_names(model)) == 14
+        assert ("LigerRMSNormFunctionBackward" in nodes) == (parts is MOST)
+        assert parts is MOST or len(fused_names(table)) == 7
 
 
 def liger_case():
@@ -58,7 +60,7 @@ def liger_case():
     torch.set_num_threads(1)
     original, ids = new_model(), new_ids(1)
     original(ids, labels=ids).loss.backward()
-    for parts in LOSS_ONLY, ALL:  # In this order, since a patch stays.
+    for parts in LOSS_ONLY, MOST:  # In this order, since a patch stays.
         check_orders(parts, original, ids)
 
 

@@ -28,6 +28,8 @@ import transformer_engine_torch as te
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
+LINEAR = torch.nn.functional.linear
+
 pytestmark = pytest.mark.heavy
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 
@@ -54,36 +56,36 @@ def whole_gradient(parameter):
     return parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
 
 
-def tp_plan_case(mesh, folder, family, layers, plan):
+def tp_plan_case(mesh, folder, layers, plan):
     """Gradients are those of the unconverted parallel model, whose layout of packed weights they share."""
     original, ids = load_in_parallel(mesh, folder, **plan), new_ids(2)
     original(ids, labels=ids).loss.backward()
-    logits = new_model(family)(ids).logits.double()
+    logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits.double()
     expected = {name: whole_gradient(each).double() for name, each in original.named_parameters()}
     model = load_in_parallel(mesh, folder, **plan)
     for recipe, least, most in (EXACT, 0, 1e-4), (te.Float8BlockScaling(), 1e-3, 0.3):
         te.convert(model, recipe, min_features=1, fuse_loss=True).zero_grad()
-        assert count_converted(model) == layers, te.report(model)
-        output = model(ids, labels=ids)
-        output.loss.backward()
-        assert least <= relative_error(output.logits, logits) < most
+        loss = model(ids, labels=ids).loss
+        assert ("_EarlyLossBackward" in nodes_behind(loss)) == (type(model.lm_head.weight) is not DTensor)
+        loss.backward()
+        assert least <= relative_error(model(ids).logits, logits) < most
         with torch.no_grad():  # The wrappers then hand each layer plain shards.
             assert least <= relative_error(model(ids).logits, logits) < most
         for name, each in model.named_parameters():
-            is_routed = recipe is not EXACT and family not in ("llama", "qwen3", "phi3")
-            assert is_routed or relative_error(whole_gradient(each), expected[name]) < most, name
+            assert relative_error(whole_gradient(each), expected[name]) < most, name
+    assert count_converted(te.report(model)) == layers
     assert torch.equal(te.revert(model)(ids).logits, original(ids).logits)
 
 
-@pytest.mark.parametrize(("family", "layers"), [("llama", 14), ("qwen3", 14), ("phi3", 8), ("mixtral", 5)])
+@pytest.mark.parametrize(("family", "layers"), [("llama", 14), ("qwen3", 7), ("phi3", 4), ("mixtral", 5)])
 def test_tp_plan(ranks, tmp_path, family, layers):
-    new_model(family).save_pretrained(tmp_path)
-    ranks.run(tp_plan_case, tmp_path, family, layers, {})
+    new_model(family, num_hidden_layers=2 if family == "llama" else 1).save_pretrained(tmp_path)
+    ranks.run(tp_plan_case, tmp_path, layers, {})
 
 
 def test_expert_parallel_plan(ranks, tmp_path):
     new_model("gpt_oss").save_pretrained(tmp_path)
-    ranks.run(tp_plan_case, tmp_path, "gpt_oss", 5, {"tp_size": 2, "enable_expert_parallel": True})
+    ranks.run(tp_plan_case, tmp_path, 5, {"tp_size": 2, "enable_expert_parallel": True})
 
 
 def failed_conversion_case(mesh, folder):
@@ -105,6 +107,7 @@ def import_deepspeed(mesh):
     set_launcher_variables(mesh)
     import deepspeed
 
+    torch.nn.functional.linear = LINEAR  # ZeRO-3 replaces it for good, and a rank serves many cases.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = (
         False  # It would be compiled; gloo does its work.
     )
@@ -171,8 +174,9 @@ def zero3_case(mesh, family, layers, variant):
     deepspeed.zero.Init(module=model, config_dict_or_path=zero_config())
     te.convert(model, EXACT, min_features=1, fuse_loss=True)
     engine = new_engine(deepspeed, model)
-    assert count_converted(model) == layers, te.report(model)
-    assert all(name.endswith("experts") for name in fused_names(model))
+    table = te.report(model)
+    assert count_converted(table) == layers, table
+    assert all(name.endswith("experts") for name in fused_names(table))
     nodes = check_steps(mesh, deepspeed, engine, original, 1e-4, watch_gathered_weights(model))
     assert "_LinearBackward" in nodes
     assert not {"_SublayerBackward", "_EarlyLossBackward"} & set(nodes)
@@ -182,11 +186,11 @@ def zero3_case(mesh, family, layers, variant):
 @pytest.mark.parametrize(
     ("family", "layers", "variant"),
     [
-        ("llama", 14, "plain"),
-        ("llama", 14, "LoRA"),
-        ("gpt2", 8, "plain"),
-        ("gpt2", 8, "LoRA"),
-        ("gpt2", 8, "checkpointed"),
+        ("llama", 7, "plain"),
+        ("llama", 7, "LoRA"),
+        ("gpt2", 4, "plain"),
+        ("gpt2", 4, "LoRA"),
+        ("gpt2", 4, "checkpointed"),
         ("mixtral", 5, "plain"),
         ("gpt_oss", 5, "plain"),
         ("llama4_text", 8, "plain"),
@@ -203,8 +207,8 @@ def zero_init_case(mesh):
         inside, after = te.convert(new_model(), min_features=1), new_model()
     assert after.lm_head.weight.numel() == 0
     for model in inside, te.convert(after, min_features=1), te.convert(new_model(), min_features=1):
-        assert count_converted(model) == 14
-        assert te.report(model).fused_norms == expected.fused_norms != ()
+        assert repr(te.report(model)) == repr(expected)
+    assert (count_converted(expected), len(expected.fused_norms)) == (7, 3)
 
 
 @needs_deepspeed
@@ -224,17 +228,20 @@ def test_zero3_in_fp8(ranks):
     ranks.run(fp8_case, "gpt2")
 
 
-def fused_case(mesh, stage):
+def fused_case(mesh, stage, adapts):
     deepspeed = import_deepspeed(mesh)
-    model = te.convert(new_model(), EXACT, min_features=1, fuse_loss=True)
+    model, original = [with_lora(new_model()) if adapts else new_model() for _ in range(2)]
+    te.convert(model, EXACT, min_features=1, fuse_loss=True)
     if stage == 3:
-        deepspeed.utils.set_z3_leaf_modules(model, [type(new_model().model.layers[0])])
+        deepspeed.utils.set_z3_leaf_modules(model, ["LlamaDecoderLayer"])
     engine = new_engine(deepspeed, model, stage)
-    assert len(fused_names(model)) >= 14, te.report(model)
-    assert check_steps(mesh, deepspeed, engine, new_model(), 1e-4).count("_SublayerBackward") == 6
+    assert len(fused_names(te.report(model))) >= 7
+    nodes = check_steps(mesh, deepspeed, engine, original, 1e-4)
+    assert (nodes.count("_SublayerBackward"), "_EarlyLossBackward" in nodes) == (3, stage == 2)
 
 
 @needs_deepspeed
-@pytest.mark.parametrize("stage", [2, 3], ids=["ZeRO-2", "ZeRO-3 with blocks as leaves"])
-def test_blocks_stay_fused_where_their_weights_are_whole(ranks, stage):
-    ranks.run(fused_case, stage)
+@pytest.mark.parametrize(("stage", "adapts"), [(2, False), (3, False), (3, True)])
+def test_blocks_stay_fused_where_their_weights_are_whole(ranks, stage, adapts):
+    """Under ZeRO-3, as leaf modules."""
+    ranks.run(fused_case, stage, adapts)
