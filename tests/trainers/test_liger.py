@@ -65,6 +65,7 @@ def liger_case():
 
 
 def test_liger_before_and_after_converting(monkeypatch):
+    pytest.importorskip("triton", minversion="3.9")  # The interpreter of 3.6 fails under today's NumPy.
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(liger_case).result()

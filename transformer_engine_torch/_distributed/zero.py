@@ -21,16 +21,14 @@ def is_zero_class_hook(hook: object) -> bool:
 
 
 def with_transpose(weight: Tensor, recipe: Any, product: Callable[[Tensor], Tensor]) -> Tensor:
-    """`product(weight.mT)`, for a product that is one autograd node.
+    """`product(weight.mT)`, for a partitioned weight and a product that is one autograd node.
 
     The view that it saves would keep a gathered weight alive. So the view is emptied as the parameter is, and
     has the parameter's data again while the node runs. A saved-tensor hook decides for itself what is kept.
     """
     view = weight.mT
     y = product(view)
-    if not hasattr(weight, PARTITIONED) or not saves_privately():
-        return y
-    if y.grad_fn is None or y.is_nested or recipe._observe is not None:
+    if not saves_privately() or y.grad_fn is None or y.is_nested or getattr(recipe, "_observe", None):
         return y
 
     def fill(*gradients: object) -> None:

@@ -5,14 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._distributed.zero import whole_shape, with_transpose
+from ..._distributed.zero import PARTITIONED, whole_shape, with_transpose
 from ..._layers.linear import DenseLayer, run_dense
 from ..class_swap import Subclass
 from ..dense import DenseRule
 
 
 def transposed_forward(self: Any, x: Tensor) -> Tensor:
-    return with_transpose(self.weight, self.recipe, lambda view: run_dense(self, x, view, self.bias))
+    weight, bias = self.weight, self.bias
+    if hasattr(weight, PARTITIONED):
+        return with_transpose(weight, self.recipe, lambda view: run_dense(self, x, view, bias))
+    return run_dense(self, x, weight.t(), bias)
 
 
 class Conv1DRule(DenseRule):

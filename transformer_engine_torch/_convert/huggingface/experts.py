@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from ..._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor
 from ..._base.torch_internals import is_hooked
 from ..._distributed.tensor_parallel import is_distributed
-from ..._distributed.zero import whole_shape, with_transpose
+from ..._distributed.zero import PARTITIONED, whole_shape, with_transpose
 from ..._functional.linear import grouped_linear
 from ..._functional.moe_mlp import moe_mlp
 from ..._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
@@ -146,11 +146,12 @@ def _fusion_obstacle(module: Any) -> str:
 
 def _project(module: Any, name: str, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     bias = getattr(module, name + "_bias") if module.has_bias else None
-
-    def product(matrices: Tensor) -> Tensor:
-        return grouped_linear(_matched(rows, matrices), matrices, counts, bias, recipe=module.recipe)
-
-    return with_transpose(weight, module.recipe, product) if module.is_transposed else product(weight)
+    rows, recipe = _matched(rows, weight), module.recipe
+    if module.is_transposed and hasattr(weight, PARTITIONED):
+        return with_transpose(
+            weight, recipe, lambda view: grouped_linear(rows, view, counts, bias, recipe=recipe)
+        )
+    return grouped_linear(rows, weight.mT if module.is_transposed else weight, counts, bias, recipe=recipe)
 
 
 def _matched(x: Tensor, weight: Tensor) -> Tensor:
