@@ -233,6 +233,7 @@ def fused_case(mesh, stage, adapts):
     model, original = [with_lora(new_model()) if adapts else new_model() for _ in range(2)]
     te.convert(model, EXACT, min_features=1, fuse_loss=True)
     if stage == 3:
+        model.enable_input_require_grads()  # Or DeepSpeed releases a leaf before its backward, in any model.
         deepspeed.utils.set_z3_leaf_modules(model, ["LlamaDecoderLayer"])
     engine = new_engine(deepspeed, model, stage)
     assert len(fused_names(te.report(model))) >= 7
