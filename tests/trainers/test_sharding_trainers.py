@@ -52,16 +52,16 @@ def load_in_parallel(mesh, folder, **plan):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
 
 
-def whole_gradient(parameter):
-    return parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+def local_gradient(parameter):
+    return parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad
 
 
 def tp_plan_case(mesh, folder, layers, plan):
-    """Gradients are those of the unconverted parallel model, whose layout of packed weights they share."""
+    """Gradients are those of the unconverted parallel model, shard by shard."""
     original, ids = load_in_parallel(mesh, folder, **plan), new_ids(2)
     original(ids, labels=ids).loss.backward()
     logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits.double()
-    expected = {name: whole_gradient(each).double() for name, each in original.named_parameters()}
+    expected = {name: local_gradient(each).double() for name, each in original.named_parameters()}
     model = load_in_parallel(mesh, folder, **plan)
     for recipe, least, most in (EXACT, 0, 1e-4), (te.Float8BlockScaling(), 1e-3, 0.3):
         te.convert(model, recipe, min_features=1, fuse_loss=True).zero_grad()
@@ -72,7 +72,7 @@ def tp_plan_case(mesh, folder, layers, plan):
         with torch.no_grad():  # The wrappers then hand each layer plain shards.
             assert least <= relative_error(model(ids).logits, logits) < most
         for name, each in model.named_parameters():
-            assert relative_error(whole_gradient(each), expected[name]) < most, name
+            assert relative_error(local_gradient(each), expected[name]) < most, name
     assert count_converted(te.report(model)) == layers
     assert torch.equal(te.revert(model)(ids).logits, original(ids).logits)
 
