@@ -5,13 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._distributed.zero import PARTITIONED, whole_shape, with_transpose
 from ..._layers.linear import DenseLayer, run_dense
 from ..class_swap import Subclass
 from ..dense import DenseRule
 
 
 def transposed_forward(self: Any, x: Tensor) -> Tensor:
-    return run_dense(self, x, self.weight.t(), self.bias)
+    weight, bias = self.weight, self.bias
+    if hasattr(weight, PARTITIONED):
+        return with_transpose(weight, self.recipe, lambda view: run_dense(self, x, view, bias))
+    return run_dense(self, x, weight.t(), bias)
 
 
 class Conv1DRule(DenseRule):
@@ -25,4 +29,4 @@ class Conv1DRule(DenseRule):
         return (original, DenseLayer), {"forward": transposed_forward, "_te_replaces": replaced}
 
     def sides(self, layer: Any) -> tuple[int, int]:
-        return layer.nx if hasattr(layer, "nx") else layer.weight.shape[0], layer.nf
+        return layer.nx if hasattr(layer, "nx") else whole_shape(layer.weight)[0], layer.nf
