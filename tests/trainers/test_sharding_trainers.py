@@ -246,3 +246,33 @@ def fused_case(mesh, stage, adapts):
 def test_blocks_stay_fused_where_their_weights_are_whole(ranks, stage, adapts):
     """Under ZeRO-3, as leaf modules."""
     ranks.run(fused_case, stage, adapts)
+
+
+def transposed_leaf_case(mesh):
+    deepspeed = import_deepspeed(mesh)
+    model = te.convert(new_model("gpt2"), EXACT, min_features=1)
+    deepspeed.utils.set_z3_leaf_modules(model, ["GPT2Block"])
+    engine, seen = new_engine(deepspeed, model), []
+    block = model.transformer.h[0]
+    weight = block.mlp.c_fc.weight
+    block.register_forward_pre_hook(
+        lambda *args: seen.append((block, "c_fc", StorageWeakRef(weight.untyped_storage())))
+    )
+    check_steps(mesh, deepspeed, engine, new_model("gpt2"), 1e-4, seen)
+
+
+@needs_deepspeed
+def test_a_leaf_module_keeps_no_transposed_weight(ranks):
+    ranks.run(transposed_leaf_case)
+
+
+def frozen_case(mesh):
+    model = te.convert(new_model().requires_grad_(False), min_features=1)
+    import_deepspeed(mesh).zero.Init(module=model, config_dict_or_path=zero_config())
+    with pytest.raises(ValueError, match="partitioned by ZeRO-3"):
+        te.quantize_frozen(model)
+
+
+@needs_deepspeed
+def test_a_partitioned_weight_is_not_stored_in_fp8(ranks):
+    ranks.run(frozen_case)

@@ -10,6 +10,7 @@ from torch import nn
 
 from .._base.checks import FLOATS, PLAIN
 from .._distributed.tensor_parallel import is_distributed
+from .._distributed.zero import PARTITIONED
 from .._weights.frozen import FrozenWeight, quantized
 from ..recipe import Float8BlockScaling
 from .candidates import NOTE, Candidate, candidates, check_model, count_holders, lapse, memory_of
@@ -31,6 +32,10 @@ def _freezable_names(candidate: Candidate, holders: Counter[object]) -> Iterator
             raise ValueError(
                 f"the weight of {candidate.names[0]} is sharded; call te.quantize_frozen before fully_shard, "
                 "and not with tensor parallelism"
+            )
+        if hasattr(weight, PARTITIONED):
+            raise ValueError(
+                f"the weight of {candidate.names[0]} is partitioned by ZeRO-3, so it cannot be stored in FP8"
             )
         if type(weight) in PLAIN and weight.dtype in FLOATS:
             yield name

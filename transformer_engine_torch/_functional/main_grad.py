@@ -93,10 +93,8 @@ def refuse(weight: Tensor) -> None:
 
 def prepare(weight: Any) -> tuple[Tensor, Accumulator | None]:
     """For a call that gives `weight` a gradient: the weight to multiply by, and its buffer if it has one."""
-    if hasattr(
-        weight, "get_main_grad"
-    ):  # A `main_grad` beside it is that of an earlier pass, and may be freed.
-        main_grad = None
+    if hasattr(weight, "get_main_grad"):
+        main_grad = None  # One beside that is from an earlier pass, and may be freed.
     elif getattr(weight, "main_grad", None) is None:
         return weight, None
     else:

@@ -2,6 +2,7 @@
 // and the columns of the activation itself, which forward therefore does not save.
 //
 // The scales are known beforehand, so each value is cast once, at once, and only bytes are transposed.
+#include "cuda/common/bytes.cuh"
 #include "cuda/quantize/column_sums.cuh"
 #include "cuda/quantize/fp8_cast.cuh"
 #include "cuda/quantize/scales.cuh"
@@ -26,15 +27,6 @@ union alignas(16) Shared {
   Staged staged[kOutputs];
   WarpSums sums[kOutputs];
 };
-
-__device__ __forceinline__ void transpose_bytes(uint32_t (&words)[kRows]) {
-  const uint32_t low[] = {__byte_perm(words[0], words[1], 0x5140), __byte_perm(words[2], words[3], 0x5140)};
-  const uint32_t high[] = {__byte_perm(words[0], words[1], 0x7362), __byte_perm(words[2], words[3], 0x7362)};
-  words[0] = __byte_perm(low[0], low[1], 0x5410);
-  words[1] = __byte_perm(low[0], low[1], 0x7632);
-  words[2] = __byte_perm(high[0], high[1], 0x5410);
-  words[3] = __byte_perm(high[0], high[1], 0x7632);
-}
 
 __device__ __forceinline__ void stage_half(const uint2 (&codes)[kRows], int half, Staged &staged) {
 #pragma unroll

@@ -12,6 +12,7 @@ from torch.nn import functional
 from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
+from ..._distributed.zero import PARTITIONED
 from ..._functional.adapters import Adapter
 from ..._layers.linear import Linear, follows_patch
 from ..._weights.frozen import FrozenWeight
@@ -86,6 +87,8 @@ def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
         return "is compiled under DelayedScaling"
     weight, bias = weight_and_bias(layer) if cls is Linear else (layer.weight, layer.bias)
     is_transposed = cls.forward is transposed_forward
+    if is_transposed and hasattr(weight, PARTITIONED):
+        return "is transposed and partitioned by ZeRO-3"
     if type(weight) in _WEIGHTS and (bias is None or type(bias) in PLAIN):
         weight = weight.t() if is_transposed else weight
         return Dense(layer, recipe, weight.shape[0], weight, bias)
