@@ -197,7 +197,7 @@ def test_confident_tokens_keep_their_losses_and_gradients(device, recipe, dtype)
     ours, exact = results(leaves[:2], target, reduction="none", recipe=RECIPES[recipe])
     assert exact[0].min() < 1e-9 < 1 < exact[0].max()
     # Even in float64, `cross_entropy` rounds off a thousandth of such a loss as it adds to the target's 1.
-    logits = leaves[0].detach().double() @ leaves[1].detach().double().T
+    logits = (leaves[0].detach().double() @ leaves[1].detach().double().T).to(dtype).double()
     margins = (logits - logits.gather(1, target[:, None])).scatter(1, target[:, None], -torch.inf)
     losses = margins.exp().sum(1).log1p()
     assert (ours[0] / losses - 1).abs().max() < (1e-3 if dtype == torch.float32 else 0.02)
