@@ -58,6 +58,11 @@ def follows_patch(layer: DenseLayer) -> bool:
     return replaced.forward is not forward and layer._te_own_recipe is None
 
 
+def _must_be_itself(layer: DenseLayer, weight: Tensor) -> bool:
+    """A view of it would lack its `main_grad`, or keep alive what ZeRO-3 has gathered."""
+    return (layer.fuse_wgrad_accumulation and weight.requires_grad) or hasattr(weight, "ds_shape")
+
+
 def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     replaced, forward = layer._te_replaces
     if replaced.forward is not forward and follows_patch(layer):
@@ -66,8 +71,8 @@ def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None)
         return functional.linear(x, weight, bias)
     if isinstance(x, Tensor) and x.is_nested:
         return run_nested(x, lambda rows: run_dense(layer, rows, weight, bias))
-    if "forward" in layer.__dict__ and type(weight) is nn.Parameter and not weight.requires_grad:
-        weight = weight.detach()  # A wrapper may give the parameter other data before backward.
+    if "forward" in layer.__dict__ and type(weight) is nn.Parameter and not _must_be_itself(layer, weight):
+        weight = weight.view_as(weight)  # A wrapper may give the parameter other data before backward.
     recipe = resolve(layer.recipe, DENSE_DEFAULT)
     if not isinstance(recipe, DelayedScaling):
         if not layer.fuse_wgrad_accumulation:
