@@ -77,9 +77,9 @@ enum { TE_MAX_COPIES = 2 * TE_MAX_PARTS };
  * and take none of the options. */
 typedef struct {
   te_tensor input, out;
-  float factor;
-  int64_t shift;
   te_tensor mask; /* Optional, uint8 in the input's shape. Where it is 0, so is the input. */
+  int64_t shift;
+  float factor;
   bool accumulate;
 } te_copy_job;
 
