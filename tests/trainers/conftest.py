@@ -9,8 +9,12 @@ def fresh_accelerate(monkeypatch):
     """Accelerate keeps its settings for the whole process. TRL reports its use unless it is told not to."""
     from accelerate.state import AcceleratorState, GradientState
 
+    def reset():
+        AcceleratorState._reset_state(True)
+        GradientState._reset_state()
+
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    reset()  # Another folder's Trainer may have run in this process.
     with mock.patch.dict(os.environ):
         yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
+    reset()

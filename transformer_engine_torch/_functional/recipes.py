@@ -21,7 +21,7 @@ def resolve(recipe: Recipe | None, default: Recipe) -> Recipe:
         raise TypeError(
             f"recipe is {recipe!r}; it must be None or an instance such as te.Float8CurrentScaling()"
         )
-    if not hasattr(recipe, "_casts"):
+    if recipe._observe is None and not hasattr(recipe, "_casts"):  # An observer notes who reads those.
         raise TypeError(
             f"recipe is a bare {type(recipe).__name__}, which names no formats; it must be an instance "
             "such as te.Float8CurrentScaling(), or a te.FormatRecipe of your own formats"

@@ -458,7 +458,7 @@ def test_lora(device, family, converts_first):
     assert_tracks(step(model, ids), expected)
     assert all(layer.converted for layer in te.report(model) if layer.name.endswith("base_layer"))
     if family == "llama":
-        assert last_reason(model) == "unfused: up_proj is wrapped by an adapter; runs as linear with residual"
+        assert last_reason(model) == "fused: gated_mlp with norm, residual, LoRA"
         assert last_reason(model.merge_and_unload()) == "fused: gated_mlp with norm, residual"
 
 

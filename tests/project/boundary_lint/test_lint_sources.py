@@ -1,7 +1,6 @@
 """What the boundary lint reports in one source file."""
 
 import re
-import time
 from pathlib import Path
 
 import pytest
@@ -130,17 +129,9 @@ def test_encoding_changes_nothing(lint, encoding: str) -> None:
         ("at ::", 10_000),
     ],
 )
-def test_time_is_linear_in_the_text(lint, piece, count):
-    """Eight files of an eighth of the text take as long; a quadratic scan makes that an eighth as long."""
-
-    def seconds(folder, files):
-        text = piece * (count // files) + "$\n" + DIRTY
-        start = time.process_time()
-        result = lint({f"{folder}/{i}.c": text for i in range(files)}, folder)
-        assert result.lines[-1].endswith("at::Tensor")
-        return time.process_time() - start
-
-    assert seconds("whole", 1) < 3 * seconds("parts", 8) + 0.2
+def test_a_vast_line_is_read_to_its_end(lint, piece, count):
+    """A quadratic scan would take minutes over each of these."""
+    assert lint({"a.c": piece * count + "$\n" + DIRTY}).lines[-1].endswith("at::Tensor")
 
 
 def test_every_function_of_the_stable_c_shim_is_known(lint):

@@ -34,8 +34,11 @@ def product(module: Any, rows: Tensor, weight: Tensor) -> Tensor:
         raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
     if isinstance(weight, ScaledWeight) or hasattr(weight, PARTITIONED):  # `einsum` might copy it.
         dtype = output_dtype(rows, weight=weight)
-        return with_transpose(
-            weight, module.recipe, lambda view: batched_linear(rows, view, module.recipe, dtype)
+        multiply = functools.partial(batched_linear, rows, recipe=module.recipe, dtype=dtype)
+        return (
+            with_transpose(weight, module.recipe, multiply)
+            if hasattr(weight, PARTITIONED)
+            else multiply(weight.mT)
         )
     return (
         torch.bmm(rows, weight)
