@@ -53,7 +53,7 @@ using Tensor = const te_tensor &;
 // A tensor of bytes that a layer's forward gave. The call may free it, by emptying the tensor.
 using Buffer = const te_buffer &;
 
-// `Tensor?[]`, each element as a Tensor.
+// `Tensor?[]?`, each element as a Tensor; empty for None, which alone torch.jit.trace can record.
 using Tensors = const std::vector<te_tensor> &;
 
 using Integers = const std::vector<int64_t> &;  // `int[]`
@@ -420,11 +420,12 @@ struct Argument<Tensor> {
 
 template <>
 struct Argument<Tensors> {
-  using Passed = const std::vector<std::optional<Native>> &;
+  using Passed = const std::optional<std::vector<std::optional<Native>>> &;
   static std::vector<te_tensor> convert(Call &call, Passed tensors) {
     std::vector<te_tensor> views;
-    views.reserve(tensors.size());
-    for (const auto &tensor : tensors) views.push_back(Argument<Tensor>::convert(call, tensor));
+    if (!tensors) return views;
+    views.reserve(tensors->size());
+    for (const auto &tensor : *tensors) views.push_back(Argument<Tensor>::convert(call, tensor));
     return views;
   }
 };

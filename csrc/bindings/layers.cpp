@@ -136,7 +136,7 @@ TE_OPERATORS(registry) {
       "Tensor(a!)? history, Tensor(b!)? main_grad, SymInt matrices, SymInt width, " +
           common);
   const std::string weights = "Tensor? weight0, Tensor? weight1, Tensor? weight2, ";
-  const std::string rest = "float epsilon, float gain_offset, Tensor?[] extras, float[] factors, " + common;
+  const std::string rest = "float epsilon, float gain_offset, Tensor?[]? extras, float[] factors, " + common;
   const std::string experts = "Tensor? gate_up, Tensor? down, Tensor? gate_up_scale, Tensor? down_scale, ";
   registry.add<sublayer_forward, 5>(
       "sublayer_forward",

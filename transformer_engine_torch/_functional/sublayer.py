@@ -108,7 +108,7 @@ class _Sublayer(torch.autograd.Function):
             *weights,
             x if plan.adds_x else residual,
             *others,
-            extras,
+            extras or None,
             factors,
             call.options,
         )
@@ -136,7 +136,7 @@ class _Sublayer(torch.autograd.Function):
             saved, spends = take_saved(ctx)
             backward = ops.SUBLAYER_BACKWARDS[(others[0] is not None) + (others[1] is not None)]
             results = backward(
-                *parts, carried, *saved[count:], spends, *others, saved[:count], ctx.factors, options
+                *parts, carried, *saved[count:], spends, *others, saved[:count] or None, ctx.factors, options
             )
         d_residual = dys[0] if wanted[_RESIDUAL] else None
         return (

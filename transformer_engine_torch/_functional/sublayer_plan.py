@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor
 from .._base.layer_checks import check_input_width, output_dtype
+from .._base.transforms import unsupported
 from .._ops import layers as ops
 from .._weights.scaled import origin_in_product, precast_bits
 from .adapters import Layout, adapter_layout, check_adapters
@@ -109,6 +110,8 @@ def plan_sublayer(
     of_biases, ranks = gradient_types(*biases), check_adapters(x, (*weights, down), adapters)
     of_a, of_b = [gradient_types(*adapters[kind * ops.SLOTS :][: ops.SLOTS]) for kind in (0, 1)]
     origins = [origin_in_product(each, setting.casts) for each in (weights[: setting.parts], [down])]
+    if torch.jit.is_tracing() and (adapters or origins != [None, None]):
+        raise unsupported("torch.jit.trace of a fused layer that has LoRA adapters or weights in FP8")
     gradients = [
         *gradient_types(x, gain, shift, down, down_bias),
         _joint_type(of_biases),

@@ -203,7 +203,7 @@ LINEAR_BACKWARDS = {
 _SAVED = "Tensor? records, Tensor? input, Tensor? inner, Tensor? hidden, bool spends_saved"
 _EXPERTS = "Tensor gate_up, Tensor down, Tensor? gate_up_scale, Tensor? down_scale"
 _WEIGHTS = "Tensor weight0, Tensor? weight1, Tensor? weight2"
-_REST = "float epsilon, float gain_offset, Tensor?[] extras, float[] factors"
+_REST = "float epsilon, float gain_offset, Tensor?[]? extras, float[] factors"
 
 experts_forward = _layer_op(
     "experts_forward",

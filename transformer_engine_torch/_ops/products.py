@@ -62,9 +62,9 @@ def _linear_backward(dy: Tensor, *others: Any) -> int:
     return dy.numel() * width * sum(_wanted(codes)[:2])
 
 
-def _adapter_sizes(extras: Sequence[Any], kind: int) -> tuple[int, int]:
+def _adapter_sizes(extras: Sequence[Any] | None, kind: int) -> tuple[int, int]:
     """Of the A (kind 1) or the B (kind 2): those of the first product together, and the down projection's."""
-    sizes = [_size(each) for each in extras[kind * layers.SLOTS :][: layers.SLOTS]]
+    sizes = [_size(each) for each in (extras or ())[kind * layers.SLOTS :][: layers.SLOTS]]
     return sum(sizes[: layers.MAX_PARTS]), sum(sizes[layers.MAX_PARTS :])
 
 
