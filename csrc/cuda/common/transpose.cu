@@ -67,6 +67,6 @@ te_status te_cuda_copy_codes(const te_context *context, const te_tensor *input, 
         cudaMemcpyAsync(out->data, input->data, bytes, cudaMemcpyDeviceToDevice, te_cuda_stream(context)),
         "cudaMemcpyAsync");
   }
-  const te_quantized codes = {*input};
+  const te_quantized codes{*input, {}, {}};
   return te_cuda_convert(context, &codes, out);
 }
