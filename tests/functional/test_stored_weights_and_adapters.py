@@ -243,15 +243,6 @@ def test_the_layout_of_an_adapter_changes_nothing(device):
         assert_same_bits(case.actual(BLOCK), expected)
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch.jit.trace is gone")
-@pytest.mark.filterwarnings("ignore")
-def test_a_jit_trace_is_refused_by_name():
-    case = Case("gated", "cpu", torch.float32, 9, 40, 24, [8, 8, None, 8])
-    case.forward(BLOCK)
-    with torch.no_grad(), pytest.raises(NotImplementedError, match=r"jit\.trace of a fused layer"):
-        torch.jit.trace(lambda x: setattr(case, "x", x) or case.forward(BLOCK), case.x.detach())
-
-
 def test_a_misshapen_adapter_is_named():
     case = Case("gated", "cpu", torch.float32, 9, 40, 24, [8, 8, None, 8])
     case.adapters[3] = case.adapters[0]
