@@ -24,7 +24,7 @@ class Transfer:
         incoming, outgoing = [0] * ranks, [0] * ranks
         incoming[(rank - step) % ranks] = outgoing[(rank + step) % ranks] = sent.shape[0]
         self._sent, self._received = sent, torch.empty_like(sent)
-        self._work = distributed.all_to_all_single(
+        self._work: Any = distributed.all_to_all_single(
             self._received, sent, incoming, outgoing, group=group, async_op=True
         )
 
