@@ -49,7 +49,7 @@ def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: in
     parts = roles(model, layers)
     reasons = ["" if each.converted else obstacle(each) or parts[id(each.layer)] for each in layers]
     eligible = [each for each, reason in zip(layers, reasons, strict=True) if not reason]
-    merged = possible_fusions(model, widths_of(eligible)).merged_widths if fuse else {}
+    merged = possible_fusions(model, widths_of(eligible)).merged_widths() if fuse else {}
     return [
         reason or ("" if each.converted else size_reason(each, merged, min_features))
         for each, reason in zip(layers, reasons, strict=True)

@@ -9,7 +9,7 @@ from .._base.checks import shape_text
 from .._base.torch_internals import local_shard
 from .._distributed.frozen_shards import FrozenShard, loaded_shard, stored_shard
 from .._distributed.tensor_parallel import is_distributed
-from .._weights.frozen import CODES, FrozenWeight, from_stored, quantized, scale_shape
+from .._weights.frozen import CODES, FrozenWeight, from_stored, keeps_codes, quantized, scale_shape
 from .huggingface.saving import refuse_bare_codes
 
 SCALE_SUFFIX = "_scale_inv"
@@ -77,7 +77,7 @@ def stored_form_fault(key: str, codes: Tensor, scale: Tensor | None, shape: torc
 
 def _incoming(key: str, given: Tensor, scale: Tensor | None, weight: Any) -> Tensor | str:
     """What the module's own loading will copy or assign, or else an error."""
-    is_plain = scale is None and given.is_floating_point() and given.dtype.itemsize > 1
+    is_plain = scale is None and keeps_codes(given.dtype)
     if not is_plain and (fault := stored_form_fault(key, given, scale, weight.shape)):
         return fault
     if is_distributed(weight) or is_distributed(given):

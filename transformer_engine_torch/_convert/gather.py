@@ -34,10 +34,9 @@ def _weights_by_layer(
 def _misfits(candidate: Candidate, parameters: list[ShardedParameter], holders: Any) -> Iterator[str]:
     layer: Any = candidate.layer
     if not candidate.rule.takes_codes or any(
-        may_read_weight(each[-1]) for each in candidate.ancestors if each
+        (each and may_read_weight(each[-1])) or candidate.callers.partial_bypass(layer, each)
+        for each in candidate.ancestors
     ):
-        yield "its weight is read outside its products"
-    if any(candidate.callers.partial_bypass(layer, each) for each in candidate.ancestors):
         yield "its weight is read outside its products"
     yield "it has fuse_wgrad_accumulation" if getattr(layer, "fuse_wgrad_accumulation", False) else ""
     yield recipe_misfit(layer.recipe._casts)

@@ -50,7 +50,6 @@ class Survey(ABC):
     def __init__(self, model: nn.Module, widths: dict[int, int]) -> None:
         self.widths = widths
         self.outcomes: defaultdict[int, Outcome] = defaultdict(Outcome)
-        self.merged_widths: dict[int, int] = {}
         self.merged: dict[int, tuple[int, ...]] = {}  # By layer id, those of the layers in its product.
         self.stack: Stack = ()
         self._calls: dict[int, tuple[Any, Any, Stack]] = {}  # A layer or a deferred value, its callee, where.
@@ -80,6 +79,9 @@ class Survey(ABC):
 
     def holds_layers(self, module: nn.Module) -> bool:
         return any(id(each) in self.widths and each is not module for each in module.modules())
+
+    def merged_widths(self) -> dict[int, int]:
+        return {layer: sum(self.widths[each] for each in product) for layer, product in self.merged.items()}
 
     def modules_around(self, layers: set[int]) -> list[nn.Module]:
         return [
@@ -156,6 +158,3 @@ class Survey(ABC):
         merged = fusion.layers if fusion.function == "multi_linear" else []
         merged = fusion.layers[:-1] if fusion.function == "gated_mlp" else merged
         self.merged.update(dict.fromkeys(map(id, merged), tuple(map(id, merged))))
-        self.merged_widths.update(
-            dict.fromkeys(map(id, merged), sum(self.widths[id(each)] for each in merged))
-        )

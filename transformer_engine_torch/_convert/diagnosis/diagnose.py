@@ -41,7 +41,7 @@ def _shared_histories(model: nn.Module, layers: list[Candidate]) -> dict[int, Te
     found = {}
     for each in delayed:
         layer: Any = each.layer
-        if id(layer) in survey.merged_widths and layer._amax_history is None:
+        if id(layer) in survey.merged and layer._amax_history is None:
             first = next((part for part in survey.outcomes[id(layer)].parts if id(part) in modules), layer)
             found[id(layer)] = first._amax_history if first.recipe == layer.recipe else None
     return found
