@@ -70,6 +70,13 @@ def cuda_archs() -> list[str]:
     return list(dict.fromkeys("90a" if name == "90" else name for name in names))
 
 
+def code_targets(archs: list[str]) -> list[str]:
+    """Machine code for each GPU, and PTX for later ones. That of an "a" target would fit no other."""
+    newest = max(int(arch.rstrip("a")) for arch in archs)
+    machine_code = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
+    return [*machine_code, f"-gencode=arch=compute_{newest},code=compute_{newest}"]
+
+
 def package_folder(name: str) -> Path:
     spec = util.find_spec(name)
     if spec is None or spec.origin is None:
@@ -135,10 +142,9 @@ class Build:
         ]
         if "-Werror" in self.warnings:
             flags += ["-Werror=all-warnings", "-Xcompiler=" + ",".join(self.warnings)]
-        targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self.archs]
         hopper_only = sources("cuda/gemm/sm90/*.cu")
         others = [each for each in sources("cuda/**/*.cu") if each not in hopper_only]
-        self.compile(others, "sm" + "-".join(self.archs), nvcc, flags + targets)
+        self.compile(others, "sm" + "-".join(self.archs), nvcc, flags + code_targets(self.archs))
         self.compile(hopper_only, "sm90a", nvcc, [*flags, "-gencode=arch=compute_90a,code=sm_90a"])
 
     def add_bindings(self) -> None:

@@ -194,7 +194,7 @@ typedef enum {
   TE_ENGINE_CUBLASLT,    /* FP8 tensor cores through cuBLASLt. */
   TE_ENGINE_SM90,        /* FP8 tensor cores through this library's Hopper kernel. */
   TE_ENGINE_DEQUANTIZED, /* Dequantize, then cuBLASLt. */
-  TE_ENGINE_PORTABLE     /* Dequantize, then this library's kernel for any GPU. Takes everything. */
+  TE_ENGINE_PORTABLE     /* This library's kernel for any GPU. Takes everything. */
 } te_engine;
 
 typedef struct {

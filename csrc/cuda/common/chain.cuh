@@ -35,7 +35,7 @@ te_status launch_chained(const te_context *context, const char *name, void (*ker
   cudaLaunchAttribute chain{};
   chain.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   chain.val.programmaticStreamSerializationAllowed = 1;
-  const bool chains = te_cuda_device(context).capability >= 90;
+  const bool chains = te_cuda_device(context).instruction_set >= 90;  // Or await_turn is empty.
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, te_cuda_stream(context),
                                   &chain,      chains};
   return te_cuda_check(cudaLaunchKernelEx(&config, kernel, arguments...), name);

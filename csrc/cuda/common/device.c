@@ -4,8 +4,8 @@
 
 enum { BLOCKS_PER_MULTIPROCESSOR = 32 };
 
-/* Racing threads store the same values; a non-zero capability publishes the other field. */
-static struct { atomic_int capability, multiprocessors; } devices[TE_MAX_DEVICES];
+/* Racing threads store the same values; a non-zero capability publishes the other fields. */
+static struct { atomic_int capability, instruction_set, multiprocessors; } devices[TE_MAX_DEVICES];
 
 static const char *advice(cudaError_t error) {
   if (error == cudaErrorInsufficientDriver) {
@@ -52,13 +52,18 @@ te_status te_cuda_enter(const te_context *context) {
     return TE_FAIL(TE_UNSUPPORTED, "cuda:%d has compute capability %d.%d; 8.0 or later is needed", device,
                    major, minor);
   }
+  int instruction_set = 0;
+  TE_TRY(te_cuda_instruction_set(&instruction_set));
+  devices[device].instruction_set = instruction_set;
   devices[device].multiprocessors = multiprocessors;
   devices[device].capability = 10 * major + minor;
   return te_ok();
 }
 
 te_device te_cuda_device(const te_context *context) {
-  return (te_device){devices[context->device].capability, devices[context->device].multiprocessors};
+  const int device = context->device;
+  return (te_device){devices[device].capability, devices[device].instruction_set,
+                     devices[device].multiprocessors};
 }
 
 bool te_rows_aligned(const te_tensor *t, int bytes) {

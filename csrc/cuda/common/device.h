@@ -14,8 +14,13 @@ enum { TE_MAX_DEVICES = 64, TE_CHUNK = 8 /* Elements that a thread moves at once
 
 typedef struct {
   int capability; /* 90 for Hopper. */
+  /* The capability that the kernels were compiled for. It is lower on a GPU that the build does not name,
+   * and the kernels then lack the newer instructions. */
+  int instruction_set;
   int multiprocessors;
 } te_device;
+
+te_status te_cuda_instruction_set(int *instruction_set);
 
 /* Makes the context's device current on this thread, which autograd's threads need before cuBLASLt. */
 te_status te_cuda_enter(const te_context *context);

@@ -17,6 +17,12 @@ namespace te {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffU;
 
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
+
+__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
 __device__ __forceinline__ float2 from_fp8_pair(te_dtype dtype, uint16_t codes) {
   return __half22float2(dtype == TE_E4M3 ? __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3)
                                          : __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E5M2));

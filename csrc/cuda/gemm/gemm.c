@@ -3,6 +3,7 @@
 
 #include "core/emulation.h"
 #include "cuda/gemm/cublaslt/engine.h"
+#include "cuda/gemm/dequantize.h"
 #include "cuda/gemm/portable/engine.h"
 #include "cuda/gemm/sm90/engine.h"
 
@@ -63,32 +64,66 @@ static te_status fold_residual(const te_context *context, te_gemm_args *args, te
   return te_cuda_convert(context, &residual, &args->out);
 }
 
-static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args, te_gemm_config *config,
+static bool portable_takes_fp8(const te_context *context, const te_gemm_args *args) {
+  return te_cuda_device(context).instruction_set >= TE_FIRST_WITH_FP8 && suits_fp8_units(args) &&
+         te_scales_follow_tiles(&args->a) && te_scales_follow_tiles(&args->b);
+}
+
+static bool portable_reaches_fp8_units(const te_context *context) {
+  const te_device device = te_cuda_device(context);
+  return TE_HAS_FP8_MMA(device.capability) && TE_HAS_FP8_MMA(device.instruction_set);
+}
+
+static te_status realign_operands(const te_context *context, te_gemm_args *args) {
+  TE_TRY(te_cuda_realign(context, &args->a.data, 16));
+  return te_cuda_realign(context, &args->b.data, 16);
+}
+
+static te_status run_portable(const te_context *context, const te_gemm_args *args,
+                              const te_gemm_config *config) {
+  return counted(TE_PATH_GEMM_PORTABLE, te_portable_gemm(context, args, config));
+}
+
+static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args, const te_gemm_config *config,
                                   te_engine first) {
   const bool cublaslt = first <= TE_ENGINE_CUBLASLT && te_cublaslt_takes_fp8(context, args);
   const bool sm90 = first <= TE_ENGINE_SM90 && te_sm90_takes(context, args);
+  const bool portable = first != TE_ENGINE_DEQUANTIZED && portable_reaches_fp8_units(context) &&
+                        portable_takes_fp8(context, args);
   te_status status = te_status_of(TE_UNSUPPORTED, "no FP8 engine takes this product");
-  if (!cublaslt && !sm90) return status;
-  TE_TRY(te_cuda_realign(context, &args->a.data, 16));
-  TE_TRY(te_cuda_realign(context, &args->b.data, 16));
+  if (!cublaslt && !sm90 && !portable) return status;
+  TE_TRY(realign_operands(context, args));
   if (cublaslt) status = counted(TE_PATH_GEMM_CUBLASLT, te_cublaslt_gemm(context, args, config));
-  if (!sm90 || status.code != TE_UNSUPPORTED) return status;
-  return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, config));
+  if (status.code != TE_UNSUPPORTED) return status;
+  if (sm90) return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, config));
+  return portable ? run_portable(context, args, config) : status;
 }
 
-static te_status run_dequantized(const te_context *context, te_gemm_args *args, te_gemm_config *config) {
-  const bool cublaslt = config->engine <= TE_ENGINE_DEQUANTIZED && args->grouping == TE_DENSE &&
-                        args->a.data.shape[2] > 0 && te_output_is_aligned(&args->out);
+/* It is the faster, unless it needs float32 operands where the portable kernel does not. */
+static bool prefers_cublaslt_on_floats(const te_gemm_args *args) {
+  const te_dtype dtype = te_dequantized_type(args, te_cublaslt_applies_scale);
+  return te_cublaslt_takes_product_of(dtype, args) &&
+         (dtype != TE_F32 || te_dequantized_type(args, te_scales_follow_tiles) == TE_F32);
+}
+
+/* Leaves operands that the portable kernel takes too, should cuBLASLt decline them. */
+static te_status prepare_operands(const te_context *context, te_gemm_args *args, bool cublaslt) {
+  if (cublaslt) return te_cuda_dequantize_operands(context, args, te_cublaslt_applies_scale);
+  if (portable_takes_fp8(context, args)) return realign_operands(context, args);
+  return te_cuda_dequantize_operands(context, args, te_scales_follow_tiles);
+}
+
+static te_status run_on_floats(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
+  const bool cublaslt = config->engine <= TE_ENGINE_DEQUANTIZED && prefers_cublaslt_on_floats(args);
   const bool as_they_are = cublaslt && te_cublaslt_takes_floats(args);
-  if (!as_they_are) TE_TRY(te_cuda_dequantize_operands(context, args));
+  if (!as_they_are) TE_TRY(prepare_operands(context, args, cublaslt));
   if (args->a.data.dtype == TE_F32) te_count_path(TE_PATH_GEMM_FLOAT32);
-  if (cublaslt && !te_present(&args->a.scale) && !te_present(&args->b.scale)) {
+  if (cublaslt) {
     const te_status status = counted(TE_PATH_GEMM_DEQUANTIZED, te_cublaslt_gemm(context, args, config));
     if (status.code != TE_UNSUPPORTED) return status;
   }
-  if (as_they_are) TE_TRY(te_cuda_dequantize_operands(context, args));
-  TE_TRY(fold_residual(context, args, config));
-  return counted(TE_PATH_GEMM_PORTABLE, te_portable_gemm(context, args, config));
+  if (as_they_are) TE_TRY(realign_operands(context, args));
+  return run_portable(context, args, config);
 }
 
 /* Kernels keep tile coordinates in 32 bits, with room to round them up. */
@@ -117,12 +152,13 @@ te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given,
     if (status.code != TE_UNSUPPORTED) return status;
   }
   te_note_emulation(te_emulation_cause(&args, config.engine, te_cuda_device(context).capability));
-  return run_dequantized(context, &args, &config);
+  return run_on_floats(context, &args, &config);
 }
 
 bool te_cuda_is_native(const te_context *context, te_format format) {
   const int capability = te_cuda_device(context).capability;
   const te_block_class block = te_classify_block(format);
   if (format.scale == TE_SCALE_E8M0 || block == TE_BLOCK_GENERAL || block == TE_BLOCK_1X32) return false;
-  return block == TE_BLOCK_MATRIX ? capability >= 89 : capability == 90;
+  if (block == TE_BLOCK_MATRIX) return capability >= TE_FIRST_WITH_FP8;
+  return capability == 90 || portable_reaches_fp8_units(context);
 }

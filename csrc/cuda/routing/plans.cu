@@ -11,7 +11,6 @@ constexpr int kRounds = TE_SORT_TILE / kThreads;
 constexpr int kTokensPerWarp = TE_MASK_TILE / kWarps;
 static_assert(TE_MASK_TILE == 32, "a tile's tokens are the bits of one word");
 
-__device__ int lane() { return threadIdx.x % kWarp; }
 __device__ int warp() { return threadIdx.x / kWarp; }
 __device__ int64_t thread_in_grid() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 __device__ int bits_below(uint32_t bits, int position) { return __popc(bits & ((1U << position) - 1)); }

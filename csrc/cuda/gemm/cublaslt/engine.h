@@ -7,10 +7,16 @@
 /* Whether it knows these FP8 types, scales and output, whatever the operands' alignment. */
 bool te_cublaslt_takes_fp8(const te_context *context, const te_gemm_args *args);
 
+/* Whether it knows this product once both operands are floats of this type. */
+bool te_cublaslt_takes_product_of(te_dtype dtype, const te_gemm_args *args);
+
+/* Whether it can apply this scale of an operand of floats: there must be just one. */
+bool te_cublaslt_applies_scale(const te_quantized *q);
+
 /* Whether it reads these operands without a copy: unscaled floats, each row-major or column-major. */
 bool te_cublaslt_takes_floats(const te_gemm_args *args);
 
-/* Scaled FP8 operands, or unscaled floats of one type. */
+/* Scaled FP8 operands, or floats of one type with scales that it applies. */
 te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
 
 #endif

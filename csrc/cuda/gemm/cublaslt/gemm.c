@@ -1,4 +1,5 @@
 /* Which products cuBLASLt takes, and their translation into its terms. */
+#include "core/emulation.h"
 #include "cuda/gemm/cublaslt/engine.h"
 #include "cuda/gemm/cublaslt/plan.h"
 
@@ -26,7 +27,7 @@ static int scale_mode(const te_quantized *q) {
 
 bool te_cublaslt_takes_fp8(const te_context *context, const te_gemm_args *args) {
   const int capability = te_cuda_device(context).capability;
-  if (capability < 89 || args->grouping != TE_DENSE || args->out.shape[0] != 1 ||
+  if (capability < TE_FIRST_WITH_FP8 || args->grouping != TE_DENSE || args->out.shape[0] != 1 ||
       !te_output_is_aligned(&args->out)) {
     return false;
   }
@@ -37,6 +38,17 @@ bool te_cublaslt_takes_fp8(const te_context *context, const te_gemm_args *args) 
   if (capability != 90 || !lt || lt->version < FIRST_VERSION_WITH_VECTOR_SCALES) return false;
   return (a == OUTER_VECTOR && b == OUTER_VECTOR) || (a == VECTOR_128 && b >= VECTOR_128) ||
          (b == VECTOR_128 && a >= VECTOR_128);
+}
+
+bool te_cublaslt_takes_product_of(te_dtype dtype, const te_gemm_args *args) {
+  return args->grouping == TE_DENSE && args->a.data.shape[2] > 0 && args->bias.shape[1] <= 1 &&
+         te_output_is_aligned(&args->out) && (args->out.dtype == dtype || args->out.dtype == TE_F32);
+}
+
+/* A narrow block that happens to be the only one is left out: the portable kernel must take over what
+ * cuBLASLt declines. */
+bool te_cublaslt_applies_scale(const te_quantized *q) {
+  return te_elements(&q->scale) == 1 && te_scales_follow_tiles(q);
 }
 
 static bool is_column_major(const te_tensor *t) { return t->stride[2] > 1; }
@@ -73,49 +85,54 @@ static te_lt_matrix matrix_of(const te_tensor *given) {
 static te_status prepare_bias(const te_context *context, const te_gemm_args *args, te_tensor *bias) {
   *bias = args->bias;
   if (!te_present(bias)) return te_ok();
-  const te_dtype dtype = te_present(&args->a.scale) && args->out.dtype == TE_F32 ? TE_BF16 : args->out.dtype;
+  const te_dtype dtype =
+      te_is_fp8(args->a.data.dtype) && args->out.dtype == TE_F32 ? TE_BF16 : args->out.dtype;
   if (bias->dtype == dtype && te_rows_aligned(bias, 16)) return te_ok();
   const te_quantized plain = {.data = args->bias};
   return te_cuda_convert_to_scratch(context, &plain, dtype, bias->shape[2], bias);
 }
 
 /* Even a single scale must be 16-byte aligned. One that is not, such as a batch's second, is copied. */
-static te_status prepare_scale(const te_context *context, const te_tensor *given, te_tensor *scale) {
-  *scale = *given;
-  if ((uintptr_t)given->data % 16 == 0) return te_ok();
+static te_status prepare_scale(const te_context *context, const te_tensor *given, const void **pointer) {
+  te_tensor scale = *given;
   const te_quantized plain = {.data = *given};
-  return te_cuda_convert_to_scratch(context, &plain, TE_F32, 1, scale);
+  if ((uintptr_t)given->data % 16 != 0)
+    TE_TRY(te_cuda_convert_to_scratch(context, &plain, TE_F32, 1, &scale));
+  *pointer = scale.data;
+  return te_ok();
+}
+
+static te_status prepare_fp8_scales(const te_context *context, const te_gemm_args *args, bool fast,
+                                    te_lt_problem *problem, te_lt_pointers *pointers) {
+  problem->a_scale_mode = scale_mode(&args->a);
+  problem->b_scale_mode = scale_mode(&args->b);
+  problem->fast_accumulation = fast && problem->a_scale_mode < VECTOR_128;
+  TE_TRY(prepare_scale(context, &args->a.scale, &pointers->a_scale));
+  return prepare_scale(context, &args->b.scale, &pointers->b_scale);
 }
 
 te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
                            const te_gemm_config *config) {
-  const bool scaled = te_present(&args->a.scale);
-  const te_dtype out = args->out.dtype;
-  if (args->bias.shape[1] > 1 || (!scaled && out != TE_F32 && out != args->a.data.dtype)) {
-    return te_status_of(TE_UNSUPPORTED, "cuBLASLt lacks this bias or output type");
-  }
   te_tensor bias;
-  te_tensor a_scale;
-  te_tensor b_scale;
   TE_TRY(prepare_bias(context, args, &bias));
-  TE_TRY(prepare_scale(context, &args->a.scale, &a_scale));
-  TE_TRY(prepare_scale(context, &args->b.scale, &b_scale));
-  const int a_mode = scale_mode(&args->a);
-  const te_lt_problem problem = {
-      .a = matrix_of(&args->a.data),
-      .b = matrix_of(&args->b.data),
-      .out = matrix_of(&args->out),
-      .device = context->device,
-      .batch = args->out.shape[0],
-      .a_scale_mode = a_mode,
-      .b_scale_mode = scale_mode(&args->b),
-      .bias_type = te_present(&bias) ? cuda_type(bias.dtype) : -1,
-      .fast_accumulation = scaled && config->fast_accumulation && a_mode < VECTOR_128,
-      .accumulate = config->accumulate || te_present(&args->residual)};
-  const te_lt_pointers pointers = {
-      args->a.data.data, args->b.data.data,
-      a_scale.data,      b_scale.data,
-      bias.data,         te_present(&args->residual) ? args->residual.data : args->out.data,
-      args->out.data};
+  const bool has_residual = te_present(&args->residual);
+  te_lt_problem problem = {.a = matrix_of(&args->a.data),
+                           .b = matrix_of(&args->b.data),
+                           .out = matrix_of(&args->out),
+                           .device = context->device,
+                           .batch = args->out.shape[0],
+                           .bias_type = te_present(&bias) ? cuda_type(bias.dtype) : -1,
+                           .accumulate = config->accumulate || has_residual};
+  te_lt_pointers pointers = {.a = args->a.data.data,
+                             .b = args->b.data.data,
+                             .bias = bias.data,
+                             .addend = has_residual ? args->residual.data : args->out.data,
+                             .out = args->out.data};
+  if (te_is_fp8(args->a.data.dtype)) {
+    TE_TRY(prepare_fp8_scales(context, args, config->fast_accumulation, &problem, &pointers));
+  } else if (te_present(&args->a.scale) || te_present(&args->b.scale)) {
+    problem.factors_on_device = true;
+    TE_TRY(te_cublaslt_factors(context, args, problem.accumulate, &pointers.factors));
+  }
   return te_cublaslt_run(context, &problem, &pointers);
 }

@@ -57,6 +57,7 @@ static te_status describe(descriptors *d, const te_lt_problem *problem, const te
   if (!problem->b.transposed) SET(TRANSA, int32_t, CUBLAS_OP_T);
   if (problem->a.transposed) SET(TRANSB, int32_t, CUBLAS_OP_T);
   if (pointers->a_scale) TE_TRY(describe_scales(d, problem, pointers));
+  if (problem->factors_on_device) SET(POINTER_MODE, int32_t, CUBLASLT_POINTER_MODE_DEVICE);
   if (pointers->bias) {
     SET(EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
     SET(BIAS_POINTER, const void *, pointers->bias);
@@ -157,12 +158,13 @@ static te_status multiply(const te_context *context, descriptors *d, const te_lt
   if (!p.supported) return te_status_of(TE_UNSUPPORTED, "cuBLASLt has no algorithm for this product");
   void *workspace = NULL;
   if (p.workspace_bytes) TE_TRY(te_scratch(context, 1, p.workspace_bytes, &workspace));
-  const float alpha = 1.0F;
-  const float beta = problem->accumulate ? 1.0F : 0.0F;
-  return te_cublaslt_check(d->lt->Matmul(d->handle, d->operation, &alpha, pointers->b, d->b, pointers->a,
-                                         d->a, &beta, pointers->addend, d->out, pointers->out, d->out,
-                                         &p.algorithm, workspace, p.workspace_bytes, te_cuda_stream(context)),
-                           "cublasLtMatmul");
+  const te_lt_factors on_host = {1.0F, problem->accumulate ? 1.0F : 0.0F};
+  const te_lt_factors *factors = problem->factors_on_device ? pointers->factors : &on_host;
+  return te_cublaslt_check(
+      d->lt->Matmul(d->handle, d->operation, &factors->alpha, pointers->b, d->b, pointers->a, d->a,
+                    &factors->beta, pointers->addend, d->out, pointers->out, d->out, &p.algorithm, workspace,
+                    p.workspace_bytes, te_cuda_stream(context)),
+      "cublasLtMatmul");
 }
 
 te_status te_cublaslt_run(const te_context *context, const te_lt_problem *problem,

@@ -2,6 +2,7 @@
 #ifndef TE_CUDA_GEMM_CUBLASLT_PLAN_H
 #define TE_CUDA_GEMM_CUBLASLT_PLAN_H
 
+#include "cuda/gemm/cublaslt/factors.h"
 #include "cuda/gemm/cublaslt/library.h"
 
 typedef struct {
@@ -15,13 +16,14 @@ typedef struct {
   int64_t device, batch;
   int64_t a_scale_mode, b_scale_mode;
   int64_t bias_type; /* -1 without a bias. */
-  int64_t fast_accumulation, accumulate;
+  int64_t fast_accumulation, accumulate, factors_on_device;
 } te_lt_problem;
 
 typedef struct {
   const void *a, *b, *a_scale, *b_scale, *bias;
   const void *addend; /* Laid out as `out`, and read if the problem accumulates. */
   void *out;
+  const te_lt_factors *factors; /* If the problem has them on the device. */
 } te_lt_pointers;
 
 /* Runs the product with the algorithm that is cached for `problem`, asking cuBLASLt the first time. Every

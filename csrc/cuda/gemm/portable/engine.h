@@ -8,11 +8,8 @@
 extern "C" {
 #endif
 
-/* Rewrites both operands as floats of the narrowest type that holds them exactly. Scales that do not vary
- * along K, and that would cost precision, stay behind for the kernel to apply. */
-te_status te_cuda_dequantize_operands(const te_context *context, te_gemm_args *args);
-
-/* Floats of one type, with scales that do not vary along K. */
+/* Floats of one type; or FP8, not both E5M2, if the device's instruction set has FP8. Scales, if there are
+ * any, follow tiles. */
 te_status te_portable_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
 
 #ifdef __cplusplus

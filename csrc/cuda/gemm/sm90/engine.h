@@ -13,11 +13,11 @@ enum { TE_SM90_TILE_COLUMNS = 256 };
 /* Whether it knows these scales, whatever the operands' alignment. */
 bool te_sm90_takes(const te_context *context, const te_gemm_args *args);
 
-/* Scaled FP8 operands that it takes. */
 /* Whether it can add what it must, if anything, to whole fragments. Otherwise it goes an element at a time.
  */
 bool te_sm90_adds_quickly(const te_gemm_args *args, const te_gemm_config *config);
 
+/* Scaled FP8 operands that it takes. */
 te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
 
 #ifdef __cplusplus

@@ -39,7 +39,7 @@ typedef struct {
   te_tensor bias; /* float32, or absent. */
   te_tensor out;
   te_tensor addend;     /* The residual, the output itself, or absent. It lies as the output does. */
-  uint32_t *claimed;    /* Counts the tiles that blocks have claimed, from 0; NULL deals them out in turn. */
+  uint32_t *claimed;    /* Counts the tiles that blocks have claimed, from 0; NULL if each block has one. */
   bool has_out_map;     /* Otherwise elements are stored one by one. */
   bool overlaps_stores; /* The output has a map, 16 bits and no bias, so the main loop can write it. */
 } te_sm90_params;

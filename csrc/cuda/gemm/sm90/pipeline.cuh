@@ -77,8 +77,6 @@ struct Shared {
   te_work work[kWorkSlots];  // A negative depth ends the kernel.
 };
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarp; }
-
 __device__ __forceinline__ void arrive_as_warp(Barrier &barrier) {
   __syncwarp();
   if (lane() < kArrivingLanes) barrier.arrive();

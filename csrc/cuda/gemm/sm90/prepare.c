@@ -1,14 +1,13 @@
 /* Host side of the Hopper product: what it takes, its tensor maps and its schedule. */
 #include <pthread.h>
 
+#include "core/emulation.h"
 #include "cuda/gemm/sm90/launch.h"
 
 enum { WHOLE_AXIS_SHIFT = 31 };
 
 static bool takes_scales(const te_quantized *q) {
-  const te_format format = q->format;
-  return (format.block_rows & (format.block_rows - 1)) == 0 &&
-         (format.block_columns == 0 || format.block_columns == TE_TILE) &&
+  return (q->format.block_rows & (q->format.block_rows - 1)) == 0 && te_scales_follow_tiles(q) &&
          q->scale.shape[1] * q->scale.stride[1] <= UINT32_MAX;
 }
 
@@ -82,7 +81,7 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
     if (params.bias.shape[1] == 1) params.bias.stride[1] = 0;
   }
   const int64_t tiles = te_count_work(&params.schedule, te_row_tile_bound(&params.schedule));
-  if (args->grouping != TE_DENSE && tiles > te_cuda_device(context).multiprocessors)
+  if (tiles > te_cuda_device(context).multiprocessors)
     TE_TRY(te_cuda_zeroed_words(context, 1, &params.claimed));
   return te_sm90_launch(context, &params, scaling_of(args, config), args->a.data.dtype, args->b.data.dtype);
 }

@@ -5,10 +5,10 @@
 
 namespace te::sm90 {
 
-// Grouped tiles differ in cost, so blocks claim them as they go. Who computes a tile does not change its
-// result.
-__device__ __forceinline__ uint32_t next_index(const te_sm90_params &params, uint32_t index) {
-  return gridDim.x + (params.claimed ? atomicAdd(params.claimed, 1) : index);
+// Blocks claim tiles as they go: grouped tiles differ in cost, and a block starts late if a collective holds
+// its multiprocessor. Who computes a tile does not change its result.
+__device__ __forceinline__ uint32_t claim_index(const te_sm90_params &params) {
+  return gridDim.x + (params.claimed ? atomicAdd(params.claimed, 1) : 0);
 }
 
 // Runs ahead of the others, so that none of them waits for a division or for the group plan.
@@ -17,7 +17,7 @@ __device__ void find_work(const te_sm90_params &params, Storage &shared) {
   const int row_tiles = te_row_tiles(&params.schedule);
   const uint32_t count = te_count_work(&params.schedule, row_tiles);
   Cursor<kWorkSlots> cursor;
-  for (uint32_t index = blockIdx.x;; index = next_index(params, index), cursor.advance()) {
+  for (uint32_t index = blockIdx.x;; index = claim_index(params)) {
     te_work work = {};
     work.depth_tiles = -1;
     if (index < count) work = te_find_work(&params.schedule, row_tiles, index);
@@ -25,6 +25,9 @@ __device__ void find_work(const te_sm90_params &params, Storage &shared) {
     shared.work[cursor.slot] = work;
     shared.work_ring.full[cursor.slot].arrive();
     if (index >= count) return;
+    cursor.advance();
+    // A dense product may have few waves. A block that claimed a third tile early could then add one.
+    if (params.schedule.grouping == TE_DENSE) cursor.wait_until_empty(shared.work_ring);
   }
 }
 
@@ -74,7 +77,7 @@ class ScaleReader {
 
   __device__ void copy_next(float *target) {
 #pragma unroll
-    for (int i = 0; i < kCount; i++) copy_float(target + i * kWarp, next_ + offsets_[i]);
+    for (int i = 0; i < kCount; i++) start_copy(target + i * kWarp, next_ + offsets_[i]);
     next_ += depth_stride_;
   }
 
@@ -103,7 +106,7 @@ __device__ void load_scales(const te_sm90_params &params, Storage &shared) {
       shared.stages.full[cursor.slot].arrive_after_copies();
     }
   });
-  wait_for_copies();
+  wait_for_all_copies();
 }
 
 }  // namespace te::sm90

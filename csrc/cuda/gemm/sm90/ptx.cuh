@@ -3,13 +3,9 @@
 
 #include <cuda.h>
 
-#include "cuda/common/elements.cuh"
+#include "cuda/common/async_copy.cuh"
 
 namespace te::sm90 {
-
-__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
 
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
@@ -58,7 +54,7 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives when this thread's earlier copy_float calls have landed.
+  // Arrives when this thread's earlier start_copy calls have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
@@ -76,13 +72,6 @@ class Barrier {
  private:
   uint64_t state_;
 };
-
-__device__ __forceinline__ void copy_float(float *target, const float *source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
-               : "memory");
-}
-
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A box's corner in a [matrix, row, column] tensor map.
 struct Corner {
