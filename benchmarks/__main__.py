@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import dense, generation, grouped, host, loss, models, report, routing
+from . import dense, engines, generation, grouped, host, loss, models, report, routing, sharing
 
 WORKLOADS = {
     "cpu": dense.cpu,
@@ -21,6 +21,9 @@ WORKLOADS = {
     "chunk-sort": routing.chunk_sort,
     "grouped-kernels": grouped.kernels,
     "grouped-layers": grouped.layers,
+    "dequantized": engines.dequantized,
+    "portable": engines.portable,
+    "sharing": sharing.steps,
     "loss": loss.losses,
     "moe": models.moe,
     "llama": models.llama,

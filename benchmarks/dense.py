@@ -49,7 +49,9 @@ def _layer_step(layer: nn.Module, x: Tensor, dy: Tensor) -> Work:
     return step_of(partial(layer, x), [x, *layer.parameters()], dy)
 
 
-def _steps(tokens: int, k: int, n: int, recipes: list[te.recipe.Recipe], torchao: list[str]) -> list[float]:
+def race_layers(
+    tokens: int, k: int, n: int, recipes: list[te.recipe.Recipe], torchao: list[str]
+) -> list[float]:
     """Times of nn.Linear, then ours under each recipe, then compiled torchao under each of its own."""
     plain = nn.Linear(k, n, False, "cuda", torch.bfloat16)
     layers: list[nn.Module] = [
@@ -74,7 +76,7 @@ def linear() -> Iterator[Result]:
     ]
     torchao = ["tensorwise", "rowwise"] if peers.available("torchao") else []
     for k, n in LAYERS:
-        plain, current, delayed, row, block, mx, *theirs = _steps(TOKENS, k, n, recipes, torchao)
+        plain, current, delayed, row, block, mx, *theirs = race_layers(TOKENS, k, n, recipes, torchao)
         shape = label(TOKENS, k, n)
         for name, ours, peer in (("current", current, 0), ("delayed", delayed, 0), ("row", row, 1)):
             yield Result(f"Linear step, {name} scaling (bfloat16)", shape, ours, plain)
@@ -85,14 +87,14 @@ def linear() -> Iterator[Result]:
 
 
 def lone_layer() -> Iterator[Result]:
-    plain, ours = _steps(64, 128, 128, [te.Float8CurrentScaling()], [])
+    plain, ours = race_layers(64, 128, 128, [te.Float8CurrentScaling()], [])
     yield Result("Linear step, host cost", label(64, 128, 128), ours, plain)
 
 
 def break_even() -> Iterator[Result]:
     for tokens in (4096, TOKENS):
         for size in (256, 512, 1024, 1536, 2048, 4096, 8192):
-            plain, ours = _steps(tokens, size, size, [te.Float8CurrentScaling()], [])
+            plain, ours = race_layers(tokens, size, size, [te.Float8CurrentScaling()], [])
             yield Result("Linear step, square layers", label(tokens, size, size), ours, plain)
 
 

@@ -54,14 +54,15 @@ def kernels() -> Iterator[Result]:
         yield Result("grouped weight gradient", shape, *race(weight_gradient_kernel(dy, x, sizes), theirs))
 
 
-def _race_layer(experts: int, rows: int, k: int, n: int) -> list[float]:
+def layer_steps(experts: int, rows: int, k: int, n: int) -> tuple[Work, Work]:
+    """Ours, and torch's."""
     layer = te.GroupedLinear(experts, k, n, False, "cuda", torch.bfloat16)
     sizes = random_sizes(experts, rows, 1)
     ends = sizes.cumsum(0, dtype=torch.int32)
     x, dy = random(rows, k, requires_grad=True), random(rows, n)
     leaves = [x, layer.weight]
     theirs = step_of(lambda: torch._grouped_mm(x, layer.weight.mT, ends), leaves, dy)
-    return race(step_of(partial(layer, x, sizes), leaves, dy), theirs)
+    return step_of(partial(layer, x, sizes), leaves, dy), theirs
 
 
 def _race_einsum(experts: int, rows: int, k: int, n: int, recipe: te.recipe.Recipe) -> list[float]:
@@ -78,7 +79,7 @@ def _race_einsum(experts: int, rows: int, k: int, n: int, recipe: te.recipe.Reci
 
 def layers() -> Iterator[Result]:
     for shape in SHAPES:
-        yield Result("GroupedLinear step", label(*shape), *_race_layer(*shape))
+        yield Result("GroupedLinear step", label(*shape), *race(*layer_steps(*shape)))
     for recipe in (te.Float8CurrentScaling(), te.Float8RowScaling(), te.Float8BlockScaling()):
         for shape in SHAPES[1:3]:
             yield Result(

@@ -24,7 +24,7 @@ class Result:
     baseline: float
 
 
-def _gpu_ms(work: Work, calls: int) -> float:
+def gpu_ms(work: Work, calls: int) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     work()  # The GPU is busy when the clock starts, as it is in a training loop.
     start.record()
@@ -48,7 +48,7 @@ def race(*contenders: Work, on_gpu: bool = True, rounds: int = ROUNDS) -> list[f
     Large products are limited by power, so contenders take turns in bursts. A burst inherits its clock rate
     from the one before, so the order changes with every round.
     """
-    clock = _gpu_ms if on_gpu else _cpu_ms
+    clock = gpu_ms if on_gpu else _cpu_ms
     calls = []
     for work in contenders:
         clock(work, 1)

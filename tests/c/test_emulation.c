@@ -2,7 +2,7 @@
 #include "core/emulation.h"
 #include "harness.h"
 
-enum { AMPERE = 80, ADA = 89, HOPPER = 90, BLACKWELL = 100 };
+enum { AMPERE = 80, ADA = 89, HOPPER = 90, BLACKWELL = 100, GEFORCE_BLACKWELL = 120 };
 
 static te_gemm_args product(te_dtype a, te_dtype b, te_format format) {
   const te_tensor scale = te_matrix(NULL, format.scale == TE_SCALE_E8M0 ? TE_E8M0 : TE_F32, 1, 1);
@@ -20,8 +20,8 @@ static void test_causes(void) {
   const te_format whole = {0};
   te_gemm_args usual = product(TE_E4M3, TE_E5M2, whole);
   CHECK(blames(usual, TE_ENGINE_AUTO, AMPERE, "no FP8 units"));
-  CHECK(blames(usual, TE_ENGINE_AUTO, ADA, "16-byte aligned"));
-  CHECK(blames(usual, TE_ENGINE_SM90, ADA, "TE_FP8_GEMM_ENGINE"));
+  CHECK(blames(usual, TE_ENGINE_AUTO, BLACKWELL, "16-byte aligned"));
+  CHECK(blames(usual, TE_ENGINE_SM90, BLACKWELL, "TE_FP8_GEMM_ENGINE"));
   CHECK(blames(usual, TE_ENGINE_PORTABLE, HOPPER, "TE_FP8_GEMM_ENGINE"));
   CHECK(blames(product(TE_E5M2, TE_E5M2, whole), TE_ENGINE_AUTO, HOPPER, "E5M2 by E5M2"));
   CHECK(
@@ -29,9 +29,18 @@ static void test_causes(void) {
   CHECK(blames(product(TE_E4M3, TE_E4M3, (te_format){1, 64}), TE_ENGINE_SM90, HOPPER, "128 wide"));
   CHECK(blames(product(TE_E4M3, TE_E4M3, (te_format){1, 128}), TE_ENGINE_AUTO, BLACKWELL, "block scales"));
   usual.grouping = TE_GROUPED_ROWS;
-  CHECK(blames(usual, TE_ENGINE_AUTO, ADA, "grouped"));
+  CHECK(blames(usual, TE_ENGINE_AUTO, BLACKWELL, "grouped"));
   usual.b.scale = (te_tensor){0};
   CHECK(blames(usual, TE_ENGINE_AUTO, HOPPER, "no scale"));
+}
+
+/* There the portable engine is an FP8 one, if the build has its FP8 kernels. */
+static void test_causes_with_fp8_mma(int capability) {
+  const te_gemm_args usual = product(TE_E4M3, TE_E4M3, (te_format){1, 128});
+  CHECK(blames(usual, TE_ENGINE_DEQUANTIZED, capability, "TE_FP8_GEMM_ENGINE"));
+  CHECK(blames(usual, TE_ENGINE_AUTO, capability, "TE_CUDA_ARCHS"));
+  CHECK(blames(usual, TE_ENGINE_PORTABLE, capability, "TE_CUDA_ARCHS"));
+  CHECK(blames(product(TE_E4M3, TE_E4M3, (te_format){3, 64}), TE_ENGINE_AUTO, capability, "128 wide"));
 }
 
 static void test_what_is_no_fp8_product(void) {
@@ -51,6 +60,8 @@ static void test_the_first_cause_stays(void) {
 
 int main(void) {
   test_causes();
+  test_causes_with_fp8_mma(ADA);
+  test_causes_with_fp8_mma(GEFORCE_BLACKWELL);
   test_what_is_no_fp8_product();
   test_the_first_cause_stays();
   return 0;

@@ -170,6 +170,17 @@ def test_hopper_blocks_take_many_tiles_each(pair, precise):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("pair", ["tensor", "vector-vector", "plain-vector", "float32"])
+@pytest.mark.parametrize("depth", [48, 272])
+def test_portable_blocks_take_several_tiles_each(pair, depth):
+    """The ring of stages runs on into the next tile, which may be shallower than the ring."""
+    tiles = 32 * torch.cuda.get_device_properties(0).multi_processor_count  # As many as there are blocks.
+    a, b, expected = operands(pair, 128 * tiles + 5, 136, depth, "cuda")
+    with forced_engine("portable"):
+        assert_product(te.gemm(a, b), expected)
+
+
+@pytest.mark.cuda
 @pytest.mark.skipif(not on_hopper(), reason="names Hopper's engines")
 @pytest.mark.parametrize(
     ("engine", "pair", "expected"),
@@ -179,12 +190,16 @@ def test_hopper_blocks_take_many_tiles_each(pair, precise):
         ("sm90", "vector-tile", {"gemm_sm90"}),
         ("auto", "row-tensor", {"gemm_sm90"}),
         ("auto", "mx", {"gemm_dequantized"}),
-        ("auto", "e5m2-e5m2", {"gemm_portable"}),
+        ("auto", "e5m2-e5m2", {"gemm_dequantized"}),
         ("auto", "general", {"gemm_dequantized", "gemm_float32"}),
         ("cublaslt", "vector-tile", {"gemm_cublaslt"}),
         ("sm90", "vector-vector", {"gemm_sm90"}),
         ("cublaslt", "vector-vector", {"gemm_cublaslt"}),
         ("sm90", "tensor", {"gemm_sm90"}),
+        ("auto", "odd-rows", {"gemm_portable"}),
+        ("auto", "plain-vector", {"gemm_portable"}),
+        ("dequantized", "tensor", {"gemm_dequantized"}),
+        ("dequantized", "vector-vector", {"gemm_portable"}),
         ("dequantized", "row", {"gemm_dequantized"}),
         ("portable", "row", {"gemm_portable"}),
     ],

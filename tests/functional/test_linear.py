@@ -363,7 +363,9 @@ def test_support_tells_what_runs(device, recipe):
         layer_step(
             layer, leaf((301, 256), device, torch.bfloat16), uneven((301, 256), device, torch.bfloat16)
         )
-    native = taken <= {"gemm_cublaslt", "gemm_sm90"}
+    capability = torch.cuda.get_device_capability() if device == "cuda" else (0, 0)
+    has_fp8_mma = capability == (8, 9) or capability >= (12, 0)
+    native = taken <= {"gemm_cublaslt", "gemm_portable" if has_fp8_mma else "gemm_sm90"}
     assert te.support(RECIPES[recipe], device) == ("native" if native else "emulated")
     assert native == (recipe != "mxfp8") or not (device == "cuda" and on_hopper())
 

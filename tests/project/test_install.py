@@ -120,3 +120,10 @@ def test_architectures_take_the_usual_spellings(setup, monkeypatch):
     monkeypatch.setenv("TE_CUDA_ARCHS", "75")
     with pytest.raises(SystemExit, match="from 80 on"):
         setup["cuda_archs"]()
+
+
+@pytest.mark.parametrize(("archs", "newest"), [(["120", "80", "90a"], 120), (["80", "90a"], 90)])
+def test_later_gpus_get_ptx_that_is_not_hoppers_alone(setup, archs, newest):
+    *machine_code, ptx = setup["code_targets"](archs)
+    assert [each.split("code=")[-1] for each in machine_code] == [f"sm_{arch}" for arch in archs]
+    assert ptx == f"-gencode=arch=compute_{newest},code=compute_{newest}"
