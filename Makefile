@@ -10,7 +10,7 @@ PY := $(VENV)/bin/python
 LIBRARY = transformer_engine_torch/_C$(shell $(PY) -c 'import sysconfig as s; print(s.get_config_var("EXT_SUFFIX"))')
 
 .PHONY: build build-classic demo bench bench-jobs check-wheel clean test test-quick test-boundary test-c test-python
-.PHONY: lint lint-python lint-format lint-tidy lint-cuda
+.PHONY: trainers lint lint-python lint-format lint-tidy lint-cuda
 .DELETE_ON_ERROR:
 .NOTPARALLEL: # The builds share one ninja folder, and ninja is parallel itself.
 
@@ -37,6 +37,10 @@ $(VENV)/.has-demo: pyproject.toml | $(PY)
 $(VENV)/.has-tools: $(VENV)/.has-demo
 	$(PY) -m pip install --no-build-isolation --editable '.[test,lint]'
 	touch $@
+
+# The tests of a trainer that is not installed are skipped.
+trainers: $(VENV)/.has-tools
+	DS_BUILD_OPS=0 $(PY) -m pip install --no-build-isolation --editable '.[trainers]'
 
 demo: build
 	$(PY) examples/demo.py $(ARGS)
