@@ -23,13 +23,6 @@ typedef struct {
 
 TE_INLINE int64_t te_clamp(int64_t value, int64_t most) { return te_min(te_max(value, 0), most); }
 
-/* `t` is uint8, int32 or int64. */
-TE_INLINE int64_t te_integer(const te_tensor *t, int64_t row, int64_t column) {
-  const int64_t offset = te_offset(t, 0, row, column);
-  if (t->dtype == TE_I64) return ((const int64_t *)t->data)[offset];
-  return t->dtype == TE_I32 ? ((const int32_t *)t->data)[offset] : ((const uint8_t *)t->data)[offset];
-}
-
 TE_INLINE int64_t te_map_tokens(const te_tensor *map) { return map->shape[0] - 1; }
 TE_INLINE int64_t te_map_slots(const te_tensor *map) { return map->shape[1]; }
 

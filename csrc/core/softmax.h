@@ -85,12 +85,6 @@ typedef struct {
   te_status (*centre)(const te_context *, const te_centre_args *);
 } te_softmax_ops;
 
-TE_INLINE int64_t te_target_at(const te_tensor *target, int64_t token) {
-  const int64_t offset = token * target->stride[2];
-  return target->dtype == TE_I64 ? ((const int64_t *)target->data)[offset]
-                                 : ((const int32_t *)target->data)[offset];
-}
-
 /* Of an optional float32 vector. */
 TE_INLINE float te_factor_at(const te_tensor *factors, int64_t index) {
   return te_present(factors) ? ((const float *)factors->data)[index * factors->stride[2]] : 1.0F;

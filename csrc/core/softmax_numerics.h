@@ -37,7 +37,7 @@ typedef struct {
 
 /* Whether a token's row is read. If not, this writes its loss and its record. */
 TE_INLINE bool te_admit_token(const te_softmax_args *args, int64_t row) {
-  const int64_t target = te_target_at(&args->target, row);
+  const int64_t target = te_integer(&args->target, 0, row);
   const bool ignored = target == args->form.ignore_index;
   if (!ignored && target >= 0 && target < args->logits.shape[2]) return true;
   const te_token token = {0, 0, 0, 0, ignored ? 0.0F : te_float(TE_NAN_BITS), -1, 0, 0};
@@ -69,7 +69,7 @@ TE_INLINE void te_finish_token(const te_softmax_args *args, int64_t row, te_logi
                           floor / largest,
                           at_target / largest,
                           isnan(loss) ? loss : bound,
-                          (int32_t)te_target_at(&args->target, row),
+                          (int32_t)te_integer(&args->target, 0, row),
                           sum,
                           sum * bound};
   args->tokens[row] = token;

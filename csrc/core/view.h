@@ -22,6 +22,13 @@ TE_INLINE int64_t te_offset(const te_tensor *t, int64_t batch, int64_t row, int6
   return batch * t->stride[0] + row * t->stride[1] + column * t->stride[2];
 }
 
+/* `t` is uint8, int32 or int64. */
+TE_INLINE int64_t te_integer(const te_tensor *t, int64_t row, int64_t column) {
+  const int64_t offset = te_offset(t, 0, row, column);
+  if (t->dtype == TE_I64) return ((const int64_t *)t->data)[offset];
+  return t->dtype == TE_I32 ? ((const int32_t *)t->data)[offset] : ((const uint8_t *)t->data)[offset];
+}
+
 /* The block that holds `index`, and how many blocks cover `extent`. A side of 0 is the whole axis. */
 TE_INLINE int64_t te_block_of(int64_t index, int64_t side) {
 #ifdef __CUDA_ARCH__ /* A 64-bit division is a subroutine there, and the usual sides are powers of two. */

@@ -1,17 +1,12 @@
 #include "cpu/cpu.h"
 
-static int64_t size_of_group(const te_tensor *sizes, int64_t group) {
-  const void *size = te_address(sizes, 0, 0, group);
-  return sizes->dtype == TE_I32 ? *(const int32_t *)size : *(const int64_t *)size;
-}
-
 te_status te_cpu_plan_groups(const te_context *context, const te_tensor *sizes, int64_t rows,
                              const te_groups *groups) {
   (void)context;
   te_group_record *records = te_group_records(groups);
   te_group_record next = {0};
   for (int64_t group = 0; group <= groups->count; group++) {
-    const int64_t wanted = group < groups->count ? te_max(size_of_group(sizes, group), 0) : rows;
+    const int64_t wanted = group < groups->count ? te_max(te_integer(sizes, 0, group), 0) : rows;
     next.rows = (int32_t)te_min(wanted, rows - next.first_row);
     next.tiles = (int32_t)te_ceil_div(next.rows, TE_TILE);
     records[group] = next;

@@ -9,7 +9,7 @@ static te_status tally(const te_context *context, const te_tally_args *args) {
   double sum = args->losses ? 0 : 1;
   int64_t count = 0;
   for (int64_t token = 0; token < args->target.shape[2]; token++) {
-    count += te_target_at(&args->target, token) != args->ignore_index;
+    count += te_integer(&args->target, 0, token) != args->ignore_index;
     if (args->losses) sum += args->losses[token];
   }
   *args->out = (float)(args->mean ? sum / (double)count : sum);
@@ -52,7 +52,7 @@ static void softmax_rows(int64_t begin, int64_t end, void *argument) {
   const te_softmax_args *args = argument;
   for (int64_t row = begin; row < end; row++) {
     if (!te_admit_token(args, row)) continue;
-    const int64_t target = te_target_at(&args->target, row);
+    const int64_t target = te_integer(&args->target, 0, row);
     float own;
     te_cpu_load(&args->logits, 0, row, target, 1, &own);
     te_finish_token(args, row, te_logit_of(&args->form, own), find_rivals(args, row, target));

@@ -12,6 +12,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
 PLAIN = (Tensor, nn.Parameter)
+PARTITIONED = "ds_shape"  # The attribute in which a parameter under ZeRO-3 has its shape when gathered.
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -8,9 +8,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from .._base.checks import FLOATS, PLAIN
+from .._base.checks import FLOATS, PARTITIONED, PLAIN
 from .._distributed.tensor_parallel import is_distributed
-from .._distributed.zero import PARTITIONED
 from .._weights.frozen import FrozenWeight, quantized
 from ..recipe import Float8BlockScaling
 from .candidates import NOTE, Candidate, candidates, check_model, count_holders, lapse, memory_of

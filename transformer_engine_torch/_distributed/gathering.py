@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
 
-from .._base.extension import extension
 from .._base.formats import E8M0, Cast, block_count
 from .._base.torch_internals import ShardedParameter, backward_pass
-from .._ops.quantize import quantize_into
+from .._ops.quantize import quantize_into, scale_pitch
 from .._weights.scaled import SIDE, ScaledWeight
 
 _HOOKS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
@@ -73,10 +72,8 @@ class Member:
             quantize_into(codes, self.scale, shard, self.cast, self.gathering.amax_of(self, mesh))
             return (codes.view(torch.uint8),), shape
         down, across = (block_count(each, self.cast.rows) for each in shard.shape[-2:])
-        multiple = extension.scale_layout(self.cast.rows, self.cast.columns)[1]
-        scale = shard.new_zeros(
-            (*shard.shape[:-2], down, block_count(across, multiple) * multiple), dtype=torch.float32
-        )
+        pitch = scale_pitch(across, self.cast.rows, self.cast.columns)
+        scale = shard.new_zeros((*shard.shape[:-2], down, pitch), dtype=torch.float32)
         quantize_into(codes, scale[..., :across], shard, self.cast, None)
         return (codes.view(torch.uint8), scale), shape
 

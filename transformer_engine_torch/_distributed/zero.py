@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Size, Tensor
 
+from .._base.checks import PARTITIONED
 from .._base.torch_internals import saves_privately
-
-PARTITIONED = "ds_shape"  # Each such parameter has this attribute, which is its shape when gathered.
 
 
 def whole_shape(tensor: Tensor) -> Size:

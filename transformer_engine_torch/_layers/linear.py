@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._base.checks import PLAIN, check_count
+from .._base.checks import PARTITIONED, PLAIN, check_count
 from .._base.torch_internals import NotifiedOfLoads, is_fake
 from .._functional.linear import run_linear
 from .._functional.main_grad import is_decided_late
@@ -60,7 +60,7 @@ def follows_patch(layer: DenseLayer) -> bool:
 
 def _must_be_itself(layer: DenseLayer, weight: Tensor) -> bool:
     """A view of it would lack its `main_grad`, or keep alive what ZeRO-3 has gathered."""
-    return (layer.fuse_wgrad_accumulation and weight.requires_grad) or hasattr(weight, "ds_shape")
+    return (layer.fuse_wgrad_accumulation and weight.requires_grad) or hasattr(weight, PARTITIONED)
 
 
 def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

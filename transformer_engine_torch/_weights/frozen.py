@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from .._base.checks import FLOATS
-from .._base.extension import extension
 from .._base.formats import SCALE_KINDS, block_count
 from .._base.torch_internals import TO_COPY
 from .._ops import quantize as ops
@@ -31,8 +30,7 @@ def keeps_codes(dtype: torch.dtype) -> bool:
 
 def empty_scale(shape: Sequence[int], device: torch.device) -> Tensor:
     """With the padded rows that the core prefers, which `to` and `clone` would close up."""
-    multiple = extension.scale_layout(SIDE, SIDE)[1]
-    padded = (*shape[:-1], block_count(shape[-1], multiple) * multiple)
+    padded = (*shape[:-1], ops.scale_pitch(shape[-1], SIDE, SIDE))
     strides = torch.empty(padded, device="meta").stride()
     return torch.empty_strided(shape, strides, dtype=torch.float32, device=device)
 

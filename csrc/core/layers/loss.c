@@ -46,7 +46,7 @@ static te_status check_tensors(te_loss *loss) {
 static te_status check_targets(const te_loss *loss) {
   const int64_t words = loss->weight.shape[1];
   for (int64_t token = 0; token < loss->target.shape[2]; token++) {
-    const int64_t target = te_target_at(&loss->target, token);
+    const int64_t target = te_integer(&loss->target, 0, token);
     TE_REQUIRE(target == loss->form.ignore_index || (target >= 0 && target < words),
                "target is %" PRId64 " at token %" PRId64 "; it must be in [0, %" PRId64
                "), or ignore_index, which is %" PRId64,

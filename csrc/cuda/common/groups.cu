@@ -12,10 +12,7 @@ constexpr int kThreads = 512;
 // The tail asks for every row, and gets what is left.
 __device__ int64_t wanted_rows(const te_tensor &sizes, int64_t group, int64_t rows) {
   if (group >= sizes.shape[2]) return rows;
-  const int64_t offset = group * sizes.stride[2];
-  const int64_t size = sizes.dtype == TE_I32 ? static_cast<const int32_t *>(sizes.data)[offset]
-                                             : static_cast<const int64_t *>(sizes.data)[offset];
-  return te_min(te_max(size, 0), rows);
+  return te_min(te_max(te_integer(&sizes, 0, group), 0), rows);
 }
 
 __global__ void __launch_bounds__(kThreads) plan_groups(const __grid_constant__ te_tensor sizes, int64_t rows,

@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kRowThreads) softmax_rows(const __grid_constan
   const int64_t row = blockIdx.x;
   await_turn();
   if (__syncthreads_or(threadIdx.x == 0 && te_admit_token(&args, row))) {
-    const int target = te_target_at(&args.target, row);
+    const int target = te_integer(&args.target, 0, row);
     const int64_t offset = row * args.logits.stride[1];
     const te_logit own = te_logit_of(&args.form, load_float(args.logits, offset + target));
     const T *logits = static_cast<const T *>(args.logits.data) + offset;
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kTallyThreads) tally_losses(const __grid_const
   await_turn();
 #pragma unroll 4
   for (int64_t token = threadIdx.x; token < args.target.shape[2]; token += kTallyThreads) {
-    count += te_target_at(&args.target, token) != args.ignore_index;
+    count += te_integer(&args.target, 0, token) != args.ignore_index;
     if (args.losses) sum += args.losses[token];
   }
   sum = args.losses ? sum_over_block<kTallyThreads>(sum) : 1;

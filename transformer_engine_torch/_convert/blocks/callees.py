@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._base.checks import PLAIN
+from ..._base.checks import PARTITIONED, PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
-from ..._distributed.zero import PARTITIONED
 from ..._functional.adapters import Adapter
 from ..._layers.linear import Linear, follows_patch
 from ..._weights.frozen import FrozenWeight

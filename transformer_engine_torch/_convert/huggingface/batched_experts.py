@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._base.checks import PARTITIONED
 from ..._base.layer_checks import output_dtype
 from ..._distributed.tensor_parallel import is_distributed
-from ..._distributed.zero import PARTITIONED, with_transpose
+from ..._distributed.zero import with_transpose
 from ..._functional.einsum import einsum
 from ..._functional.linear import batched_linear
 from ..._functional.recipes import GROUPED_DEFAULT

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._distributed.zero import PARTITIONED, whole_shape, with_transpose
+from ..._base.checks import PARTITIONED
+from ..._distributed.zero import whole_shape, with_transpose
 from ..._layers.linear import DenseLayer, run_dense
 from ..class_swap import Subclass
 from ..dense import DenseRule

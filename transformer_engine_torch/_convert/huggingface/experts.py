@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor
+from ..._base.checks import FLOATS, INDICES, PARTITIONED, check_same_device, check_shape, check_tensor
 from ..._base.torch_internals import is_hooked
 from ..._distributed.tensor_parallel import is_distributed
-from ..._distributed.zero import PARTITIONED, whole_shape, with_transpose
+from ..._distributed.zero import whole_shape, with_transpose
 from ..._functional.linear import grouped_linear
 from ..._functional.moe_mlp import moe_mlp
 from ..._functional.recipes import GROUPED_DEFAULT, grouping_obstacle

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._base.checks import PARTITIONED
 from ..._base.torch_internals import constant_when_compiled
-from ..._distributed.zero import PARTITIONED
 from ..class_swap import written_forward
 from .activations import Activation, prove_activation
 from .norms import NormForm, prove_norm

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, distributed, nn
 from transformers import modeling_utils
 
-from ...._base.checks import PLAIN
+from ...._base.checks import PARTITIONED, PLAIN
 from ...._distributed.tensor_parallel import is_distributed
 from ...._weights.frozen import FrozenWeight, scale_shape
 from ...candidates import candidates
@@ -30,7 +30,7 @@ def _parameter_obstacle(name: str, parameter: Tensor) -> str:
             "is inside an adapter, for which the format has no place; call te.revert(model), model = "
             "model.merge_and_unload() and te.convert(model) first, or save_pretrained for the adapter alone"
         )
-    if is_distributed(parameter) or "_fsdp_wrapped_module" in name or hasattr(parameter, "ds_shape"):
+    if is_distributed(parameter) or "_fsdp_wrapped_module" in name or hasattr(parameter, PARTITIONED):
         return (
             "is sharded; save the model with torch.distributed.checkpoint, load that into a model that is "
             "not sharded, and pass that one"
