@@ -8,7 +8,17 @@ import weakref
 import pytest
 import reference
 import torch
-from common import assert_same_bits, captured, leaf, no_host_sync, step, uneven
+from common import (
+    PINNED_ENGINE,
+    assert_same_bits,
+    captured,
+    forced_engine,
+    leaf,
+    no_host_sync,
+    on_hopper,
+    step,
+    uneven,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -42,7 +52,10 @@ def is_stored(layer):
 def test_it_runs_as_block_scaling_does_and_reads_as_its_values(device, dtype):
     original = plain(device, dtype)
     model = frozen(original)
-    assert_same_bits(results(model), results(te.convert(copy.deepcopy(original), BLOCK, min_features=1)))
+    converted = te.convert(copy.deepcopy(original), BLOCK, min_features=1)
+    # A GPU that emulates would give stored scales, which may be any float32, to another engine.
+    with forced_engine("portable" if device == "cuda" and not on_hopper() else PINNED_ENGINE or "auto"):
+        assert_same_bits(results(model), results(converted))
     values = reference.rounded(original[0].weight, reference.TILE_128).to(dtype)
     weight = model[0].weight
     assert isinstance(weight, nn.Parameter)
