@@ -53,7 +53,7 @@ te_status te_cuda_enter(const te_context *context) {
                    major, minor);
   }
   int instruction_set = 0;
-  TE_TRY(te_cuda_instruction_set(&instruction_set));
+  TE_TRY(te_cuda_check(te_cuda_instruction_set(&instruction_set), "loading the kernels"));
   devices[device].instruction_set = instruction_set;
   devices[device].multiprocessors = multiprocessors;
   devices[device].capability = 10 * major + minor;

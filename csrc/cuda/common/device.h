@@ -20,7 +20,7 @@ typedef struct {
   int multiprocessors;
 } te_device;
 
-te_status te_cuda_instruction_set(int *instruction_set);
+cudaError_t te_cuda_instruction_set(int *instruction_set);
 
 /* Makes the context's device current on this thread, which autograd's threads need before cuBLASLt. */
 te_status te_cuda_enter(const te_context *context);

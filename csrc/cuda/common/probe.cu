@@ -7,9 +7,9 @@ __global__ void probe() {}
 }  // namespace
 }  // namespace te
 
-te_status te_cuda_instruction_set(int *instruction_set) {
-  cudaFuncAttributes attributes;
-  TE_TRY(te_cuda_check(cudaFuncGetAttributes(&attributes, te::probe), "loading the kernels"));
+cudaError_t te_cuda_instruction_set(int *instruction_set) {
+  cudaFuncAttributes attributes{};
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, te::probe);
   *instruction_set = attributes.ptxVersion;
-  return te_ok();
+  return error;
 }
