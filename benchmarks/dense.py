@@ -45,7 +45,7 @@ def gemm() -> Iterator[Result]:
         yield Result("gemm, 1x128 by 128x128", shape, *_race_scaled_mm(a, b, False))
 
 
-def _layer_step(layer: nn.Module, x: Tensor, dy: Tensor) -> Work:
+def layer_step(layer: nn.Module, x: Tensor, dy: Tensor) -> Work:
     return step_of(partial(layer, x), [x, *layer.parameters()], dy)
 
 
@@ -63,7 +63,7 @@ def race_layers(
         layers.append(peers.torchao_copy(plain, name))
         layers[-1].compile(dynamic=False, fullgraph=True)
     x, dy = random(tokens, k, requires_grad=True), random(tokens, n)
-    return race(*(_layer_step(layer, x, dy) for layer in layers))
+    return race(*(layer_step(layer, x, dy) for layer in layers))
 
 
 def linear() -> Iterator[Result]:

@@ -3,14 +3,13 @@
 import statistics
 import time
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
 import transformer_engine_torch as te
 
 from . import dense, grouped
-from .measure import BURST_MS, ROUNDS, Result, Work, gpu_ms, label, random, step_of
+from .measure import BURST_MS, ROUNDS, Result, Work, gpu_ms, label, random
 
 HELD = 16
 HOLD_NANOSECONDS = 10 * BURST_MS * 10**6
@@ -42,8 +41,7 @@ def _beside_and_alone(work: Work) -> list[float]:
 
 def _dense_step(k: int, n: int, recipe: te.recipe.Recipe) -> Work:
     layer = te.Linear(k, n, False, "cuda", torch.bfloat16, recipe=recipe)
-    x = random(dense.TOKENS, k, requires_grad=True)
-    return step_of(partial(layer, x), [x, layer.weight], random(dense.TOKENS, n))
+    return dense.layer_step(layer, random(dense.TOKENS, k, requires_grad=True), random(dense.TOKENS, n))
 
 
 def steps() -> Iterator[Result]:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from .._base.formats import E8M0, Cast, block_count
 from .._base.torch_internals import ShardedParameter, backward_pass
-from .._ops.quantize import quantize_into, scale_pitch
+from .._ops.quantize import quantize_into, scale_layout
 from .._weights.scaled import SIDE, ScaledWeight
 
 _HOOKS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
@@ -72,7 +72,7 @@ class Member:
             quantize_into(codes, self.scale, shard, self.cast, self.gathering.amax_of(self, mesh))
             return (codes.view(torch.uint8),), shape
         down, across = (block_count(each, self.cast.rows) for each in shard.shape[-2:])
-        pitch = scale_pitch(across, self.cast.rows, self.cast.columns)
+        _, pitch = scale_layout(across, self.cast.rows, self.cast.columns)
         scale = shard.new_zeros((*shard.shape[:-2], down, pitch), dtype=torch.float32)
         quantize_into(codes, scale[..., :across], shard, self.cast, None)
         return (codes.view(torch.uint8), scale), shape

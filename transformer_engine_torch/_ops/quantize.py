@@ -26,18 +26,17 @@ class Operand(NamedTuple):
     kind: int = 0
 
 
-def scale_pitch(across: int, block_rows: int, block_columns: int) -> int:
-    """The padded length that the core prefers for a row of this many scales."""
-    multiple = extension.scale_layout(block_rows, block_columns)[1]
-    return block_count(across, multiple) * multiple
+def scale_layout(across: int, block_rows: int, block_columns: int) -> tuple[bool, int]:
+    """Whether the core prefers column-major scales, and else the padded length of a row of this many."""
+    column_major, multiple = extension.scale_layout(block_rows, block_columns)
+    return column_major, block_count(across, multiple) * multiple
 
 
 def _new_scale(data: Tensor, block_rows: int, block_columns: int, kind: int) -> Tensor:
     """With the strides that the core prefers."""
     *batch, rows, columns = data.shape
     down, across = block_count(rows, block_rows), block_count(columns, block_columns)
-    column_major = extension.scale_layout(block_rows, block_columns)[0]
-    pitch = scale_pitch(across, block_rows, block_columns)
+    column_major, pitch = scale_layout(across, block_rows, block_columns)
     strides = (down * pitch, 1, down) if column_major else (down * pitch, pitch, 1)
     dtype = torch.uint8 if kind == E8M0 else torch.float32
     return data.new_empty_strided((*batch, down, across), strides[1 - len(batch) :], dtype=dtype)

@@ -30,8 +30,8 @@ def keeps_codes(dtype: torch.dtype) -> bool:
 
 def empty_scale(shape: Sequence[int], device: torch.device) -> Tensor:
     """With the padded rows that the core prefers, which `to` and `clone` would close up."""
-    padded = (*shape[:-1], ops.scale_pitch(shape[-1], SIDE, SIDE))
-    strides = torch.empty(padded, device="meta").stride()
+    _, pitch = ops.scale_layout(shape[-1], SIDE, SIDE)
+    strides = torch.empty((*shape[:-1], pitch), device="meta").stride()
     return torch.empty_strided(shape, strides, dtype=torch.float32, device=device)
 
 
