@@ -198,9 +198,8 @@ def traffic_case(mesh, name):
         assert wire.bytes[torch.bfloat16] == 2 * elements
         assert wire.bytes.total() == in_fp8 + 2 * elements + 4 * height * (function is SCATTER)
         assert wire.events == events
-        # Under a dispatch mode sums are added apart from their products, which can tip a rounding.
         for actual, expected in zip(watched, problem.step(RECIPES[name]), strict=True):
-            assert relative_error(actual, expected.double()) < 1e-3
+            assert_product(actual, expected.double())
 
 
 @pytest.mark.parametrize("name", STATELESS)
