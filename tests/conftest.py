@@ -10,7 +10,7 @@ import transformer_engine_torch as te
 # Last, so that `benchmarks` is found while the build under test stays ahead of the checkout's package.
 sys.path.append(str(Path(__file__).parents[1]))
 
-pytest.register_assert_rewrite("common")
+pytest.register_assert_rewrite("common", "own_modules", "tiny_models")
 from common import ENGINES, forced_engine  # noqa: E402
 from ranks import Ranks  # noqa: E402
 

@@ -2,39 +2,31 @@
 
 import copy
 import functools
-import gc
 import inspect
 import linecache
 import traceback
-import weakref
 
 import pytest
 import torch
-from common import RECIPES
+from own_modules import (
+    WIDTH,
+    Block,
+    HiddenUsedTwice,
+    Mlp,
+    Siblings,
+    Swapped,
+    assert_matches,
+    convert,
+    pair,
+    reasons,
+    runs_fused,
+)
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
 
-WIDTH = 32
-EXACT = te.FormatRecipe(None, None, None)
 SEEN = []
-
-
-class Mlp(nn.Module):
-    def __init__(self, act=None, bias=False):
-        super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = (nn.Linear(WIDTH, WIDTH, bias) for _ in range(3))
-        self.act_fn = act or nn.SiLU()
-
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
-
-
-class Swapped(Mlp):
-    def forward(self, x):
-        return self.gate_proj(self.down_proj(x) * functional.gelu(self.up_proj(x), approximate="tanh"))
 
 
 class Stepwise(Mlp):
@@ -159,13 +151,6 @@ class CutAlongTokens(Joined):
         return self.down((first * second)[..., :WIDTH])
 
 
-class HiddenUsedTwice(Mlp):
-    def forward(self, x):
-        gate = self.gate_proj(x)
-        hidden = self.act_fn(gate) * self.up_proj(x)
-        return self.down_proj(hidden) + hidden + gate
-
-
 class UnusedInPlace(Mlp):
     def forward(self, x):
         gate = self.gate_proj(x)
@@ -229,16 +214,6 @@ class Dispatching(Mlp):
     @forward.register
     def _(self, x: torch.Tensor):
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
-
-
-class Siblings(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q, self.k, self.v = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
-
-    def forward(self, x):
-        q, k, v = self.q(x), self.k(x), self.v(x)
-        return q.view(-1) + (k * v).view(-1)
 
 
 class Interrupted(Siblings):
@@ -358,37 +333,6 @@ WAYS_OF_CALLING = [
 WAYS_OF_CALLING += [functools.partial(nested, each) for each in (Dispatching, *WAYS_OF_CALLING)]
 
 
-class Attention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.qkv, self.out, self.dropout = (
-            nn.Linear(WIDTH, 3 * WIDTH),
-            nn.Linear(WIDTH, WIDTH),
-            nn.Dropout(0.0),
-        )
-
-    def forward(self, x):
-        batch, tokens, width = x.size()
-        q, k, v = self.qkv(x).split(WIDTH, dim=2)
-        q = q.view(batch, tokens, 4, width // 4).transpose(1, 2)
-        k = k.view(batch, tokens, 4, width // 4).transpose(1, 2)
-        v = v.view(batch, tokens, 4, width // 4).transpose(1, 2)
-        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return self.dropout(self.out(y.transpose(1, 2).contiguous().view(batch, tokens, width)))
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.LayerNorm(WIDTH), nn.RMSNorm(WIDTH)
-        self.attention = Attention()
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, 48), nn.GELU(), nn.Linear(48, WIDTH))
-
-    def forward(self, x):
-        x = x + self.attention(self.first(x))
-        return x + self.mlp(self.second(x))
-
-
 class Parallel(Block):
     def forward(self, x):
         normed = self.first(x)
@@ -413,55 +357,6 @@ class NormChanged(Block):
         alias = normed
         alias.data.mul_(2)
         return self.mlp(normed)
-
-
-def convert(model, recipe=EXACT, **options):
-    return te.convert(model, recipe, min_features=1, **options)
-
-
-def results(model, x, call=None):
-    x = x.detach().requires_grad_()
-    model.zero_grad()
-    y = (model if call is None else call)(x * 1)
-    y.square().sum().backward()
-    return [y, x.grad] + [each.grad for each in model.parameters() if each.requires_grad]
-
-
-def assert_matches(model, original, device="cpu"):
-    x = torch.randn(2, 6, WIDTH, device=device)
-    torch.testing.assert_close(results(model, x), results(original, x), rtol=1e-3, atol=1e-3)
-
-
-def pair(make, device="cpu", recipe=EXACT):
-    original = make().to(device)
-    for each in original.parameters():
-        each.data += 0.1 * torch.randn_like(each)
-    return convert(copy.deepcopy(original), recipe), original
-
-
-def reasons(model):
-    notes = [each.reason.split("; ") for each in te.report(model)]
-    return ["; ".join(note for note in each if "recipe has no formats" not in note) for each in notes]
-
-
-def layer_nodes(model, device="cpu"):
-    """How many of our products' nodes the autograd graph holds: fused ones, and those of lone layers."""
-    y = model(torch.randn(2, 6, WIDTH, device=device, requires_grad=True) * 1)
-    seen, pending = set(), [y.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-    names = [type(each).__name__ for each in seen]
-    return names.count("_SublayerBackward"), names.count("_LinearBackward")
-
-
-def runs_fused(mlp, device="cpu"):
-    """What the autograd graph shows, which `report` must agree with."""
-    fused = layer_nodes(mlp, device) == (1, 0)
-    assert all(each.startswith(("fused: gated_mlp", "fused: mlp")) for each in reasons(mlp)) == fused
-    return fused
 
 
 def swish(x):
@@ -569,45 +464,6 @@ def test_a_change_in_place_between_two_layers_is_seen(tmp_path, change, source):
         torch.testing.assert_close(model(x.clone()), original(x.clone()), rtol=1e-3, atol=1e-3)
 
 
-def test_a_block_of_ones_own_is_three_nodes(device):
-    block, original = pair(Block, device)
-    assert reasons(block) == [
-        "fused: linear with norm",
-        "fused: linear with residual",
-        *["fused: mlp with norm, residual"] * 2,
-    ]
-    assert layer_nodes(block, device) == (3, 0)
-    assert_matches(block, original, device)
-
-
-def test_dropout_draws_what_it_drew(device):
-    block, original = pair(Block, device)
-    x, outputs = torch.randn(2, 6, WIDTH, device=device), []
-    for each in block, original:
-        each.attention.dropout.p = 0.5
-        torch.manual_seed(1)
-        outputs.append(results(each, x))
-    torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
-    assert (reasons(block)[1], reasons(block.eval())[1]) == ("", "fused: linear with residual")
-
-
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-def test_every_recipe_fuses(device, recipe):
-    block, original = pair(Block, device, recipe)
-    assert layer_nodes(block, device) == (3, 0)
-    x = torch.randn(2, 40, WIDTH, device=device)
-    for _ in range(3):
-        pairs = list(zip(results(block, x), results(original, x), strict=True))
-    assert all(0 < (actual - expected).norm() < 0.25 * expected.norm() for actual, expected in pairs)
-
-
-def test_each_fused_product_records_in_the_history_of_its_first_layer():
-    mlp = convert(Mlp(), te.DelayedScaling())
-    results(mlp, torch.randn(5, WIDTH))
-    assert (mlp.gate_proj._amax_history.any(), mlp.up_proj._amax_history) == (True, None)
-    assert mlp.down_proj._amax_history.any()
-
-
 class ReadsInputs(Mlp):
     def forward(self, batch):
         return self.down_proj(batch.inputs[0])
@@ -624,87 +480,6 @@ def test_a_layer_with_nothing_to_fuse_with_has_no_note(cls):
     assert [layer.converted for layer in te.report(model)] == [True] * 3
     assert reasons(model) == [""] * 3
     assert type(model) is cls
-
-
-@pytest.mark.parametrize("child", ["gate_proj", "up_proj", "down_proj", "act_fn"])
-@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_a_hook_unfuses_until_it_is_removed(child, kind):
-    mlp, calls = convert(Mlp()), []
-    with getattr(getattr(mlp, child), f"register_{kind}_hook")(lambda *arguments: calls.append(1)):
-        results(mlp, torch.randn(5, WIDTH))
-        assert calls == [1]
-        assert not runs_fused(mlp)
-        assert all(each.startswith(f"unfused: {child} is hooked") for each in reasons(mlp))
-    assert runs_fused(mlp)
-
-
-@pytest.mark.parametrize("name", [name for name, _ in Block().named_modules()])
-def test_a_hook_anywhere_sees_tensors_and_has_its_effect(name):
-    block, original = pair(Block)
-    for each in block, original:
-        each.get_submodule(name).register_forward_pre_hook(lambda module, args: args[0].roll(1, -1))
-        each.get_submodule(name).register_forward_hook(lambda module, args, output: output.sin())
-    assert_matches(block, original)
-    untouched = reasons(block)[:2] if name.startswith(("second", "mlp")) else reasons(block)[2:]
-    assert all(each.startswith("fused") for each in untouched)
-
-
-def test_a_global_hook_sees_every_child():
-    mlp, seen = convert(Mlp()), set()
-    with nn.modules.module.register_module_forward_hook(lambda module, *rest: seen.add(module)):
-        assert not runs_fused(mlp)
-    assert seen == set(mlp.modules())
-    assert runs_fused(mlp)
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (lambda mlp: setattr(mlp, "up_proj", nn.Sequential(mlp.up_proj)), "up_proj is wrapped"),
-        (lambda mlp: setattr(mlp, "act_fn", nn.Tanh()), "act_fn is not a known norm or activation"),
-        (lambda mlp: setattr(mlp.up_proj, "forward", torch.sin), "up_proj is hooked"),
-        (lambda mlp: setattr(mlp.up_proj, "recipe", te.Float8RowScaling()), "different recipes"),
-        (lambda mlp: setattr(mlp.up_proj, "fuse_wgrad_accumulation", True), "fuse_wgrad_accumulation"),
-        (
-            lambda mlp: nn.utils.parametrizations.weight_norm(mlp.up_proj),
-            "up_proj is subclassed or parametrized",
-        ),
-        (lambda mlp: te.revert(mlp.up_proj), "up_proj is not converted"),
-        (lambda mlp: te.convert(mlp, fuse=False), "fuse=True"),
-    ],
-)
-def test_a_later_change_unfuses(change, reason):
-    mlp = convert(Mlp())
-    change(mlp)
-    assert not runs_fused(mlp)
-    assert reasons(mlp)[0].startswith("unfused: ")
-    assert reason in reasons(mlp)[0]
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "patch"),
-    [
-        (Mlp, "forward", Swapped.forward),
-        (nn.SiLU, "forward", lambda self, x: x.tanh()),
-        (functional, "silu", lambda x, inplace: x.tanh()),
-        (Mlp.forward, "__code__", HiddenUsedTwice.forward.__code__),
-    ],
-)
-def test_a_patch_is_followed(monkeypatch, owner, name, patch):
-    mlp, original = pair(Mlp)
-    assert runs_fused(mlp)
-    with monkeypatch.context() as patches:
-        patches.setattr(owner, name, patch)
-        assert not runs_fused(mlp)
-        assert_matches(mlp, original)
-    assert runs_fused(mlp)
-
-
-def test_a_patch_of_our_own_layer_is_followed(monkeypatch):
-    mlp, x = convert(Mlp()), torch.randn(5, WIDTH)
-    monkeypatch.setattr(te.Linear, "forward", lambda self, x: x)
-    assert torch.equal(mlp(x), functional.silu(x) * x)
-    assert "is patched" in reasons(mlp)[0]
 
 
 def test_a_file_that_changed_since_its_import_is_not_believed(tmp_path):
@@ -726,14 +501,6 @@ def test_a_parent_keeps_its_name_signature_and_lines():
     assert any("q.view(-1)" in each.line for each in traceback.extract_tb(raised.tb))
 
 
-def test_siblings_save_their_input_once(device):
-    model, saved = convert(Siblings().to(device), te.Float8CurrentScaling()), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
-        model(torch.randn(64, WIDTH, device=device))
-    assert sum(each.nbytes for each in saved if each.dtype == torch.uint8) < 1.5 * 64 * WIDTH
-    assert reasons(model) == ["fused: multi_linear"] * 3
-
-
 def test_narrow_siblings_are_judged_by_their_total_width():
     model = Siblings()
     model.k, model.v = nn.Linear(WIDTH, 8), nn.Linear(WIDTH, 8)
@@ -744,65 +511,7 @@ def test_narrow_siblings_are_judged_by_their_total_width():
     ]
 
 
-@pytest.mark.parametrize("frozen", ["attention.qkv", "first", "mlp.0", ""])
-def test_frozen_parts(device, frozen):
-    block, original = pair(Block, device)
-    for each in block, original:
-        each.get_submodule(frozen).requires_grad_(False)
-    assert_matches(block, original, device)
-
-
-def test_no_tensor_waits_for_the_garbage_collector():
-    block, x = convert(Block()), torch.randn(2, 6, WIDTH, requires_grad=True) * 1
-    gc.disable()
-    try:
-        block(x)
-        x = weakref.ref(x)
-        assert x() is None
-    finally:
-        gc.enable()
-
-
 def test_a_long_chain_needs_no_deep_recursion():
     kinds = lambda: (nn.LayerNorm(4), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))  # noqa: E731
     model = convert(nn.Sequential(*[each for _ in range(300) for each in kinds()]))
     assert model(torch.randn(3, 4)).isfinite().all()
-
-
-class PartlyCheckpointed(Siblings):
-    def forward(self, x, reentrant):
-        return self.q(x) + checkpoint(self.k, x, use_reentrant=reentrant) * self.v(x)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_around_and_inside_a_parent(device, reentrant):
-    x, block = torch.randn(2, 11, WIDTH, device=device), convert(Block().to(device), None)
-    checkpointed = results(block, x, lambda x: checkpoint(block, x, use_reentrant=reentrant))
-    torch.testing.assert_close(checkpointed, results(block, x))
-    outputs = [
-        results(each, x, functools.partial(each, reentrant=reentrant))
-        for each in pair(PartlyCheckpointed, device)
-    ]
-    torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("hooked", [False, True])
-def test_a_compiled_block_fuses_and_honours_hooks(device, hooked, dynamic):
-    torch.compiler.reset()
-    block, x = convert(Block().to(device), None), torch.randn(2, 11, WIDTH, device=device)
-    if hooked:
-        block.mlp[1].register_forward_hook(lambda module, arguments, output: -output)
-    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    torch.testing.assert_close(results(block, x, compiled), results(block, x), rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("broken", ["first", "attention.qkv", "attention", "mlp.1"])
-def test_a_graph_break_inside_a_block(broken):
-    torch.compiler.reset()
-    block, x = convert(Block(), None), torch.randn(2, 11, WIDTH)
-    block.get_submodule(broken).register_forward_hook(torch.compiler.disable(lambda module, args, y: -y))
-    compiled = torch.compile(block, backend="aot_eager")
-    torch.testing.assert_close(results(block, x, compiled), results(block, x), rtol=1e-3, atol=1e-3)
