@@ -1,7 +1,6 @@
 """Runs the benchmark, prints a table and writes JSON."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
@@ -49,7 +48,6 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
     results, counts = [], host.counts("cuda" if torch.cuda.is_available() else "cpu")
     for name in arguments.only or WORKLOADS:
         torch.manual_seed(0)
@@ -60,7 +58,7 @@ def main() -> None:
             )
             results.append(result)
         torch.cuda.empty_cache()
-        arguments.json.write_text(json.dumps(report.summary(results, counts), indent=1) + "\n")
+        report.save(arguments.json, report.summary(results, counts))
     print(report.table(report.summary(results, counts)))
 
 

@@ -1,10 +1,13 @@
-"""Draws the README's chart from the benchmark's JSON: `python -m benchmarks.chart FIGURES.json CHART.png`."""
+"""Draws any benchmark's JSON: `python -m benchmarks.chart FIGURES.json CHART.png`."""
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
+
+from .jobs.tables import beside_best_peer
 
 # Rows that are measured against bfloat16, and their labels.
 BARS = {
@@ -17,18 +20,14 @@ BARS = {
     "MoE block step": "MoE block step (bfloat16 compiled)",
     "Llama step": "Llama 8B layers, step",
 }
+JOB_PANELS = {"ms": "ms a step", "gib": "peak GiB", "first_step_seconds": "seconds to the first step's end"}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path)
-    parser.add_argument("chart", type=Path)
-    arguments = parser.parse_args()
-    report = json.loads(arguments.figures.read_text())
+def draw_layers(report: dict[str, Any]) -> Figure:
     ratios = {row["row"]: row["ratio"] for row in report["rows"]}
     bars = {label: ratios[name] for name, label in BARS.items() if name in ratios}
     if not bars:
-        parser.error(f"{arguments.figures} holds no row that is measured against bfloat16")
+        raise ValueError("holds no row that is measured against bfloat16")
     figure = Figure(figsize=(7.5, 3), layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh(list(bars), list(bars.values()))
@@ -37,6 +36,64 @@ def main() -> None:
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(f"Eager FP8 against bfloat16, {report['gpu']}")
+    return figure
+
+
+def draw_jobs(report: dict[str, Any]) -> Figure:
+    pairs = beside_best_peer(report["jobs"], "ours")
+    if not pairs:
+        raise ValueError("holds no job that ours and both compiled peers ran")
+    figure = Figure(figsize=(9, 1.4 + 0.4 * len(pairs)), layout="constrained")
+    panels = figure.subplots(1, len(JOB_PANELS), sharey=True)
+    for axes, (key, title) in zip(panels, JOB_PANELS.items(), strict=True):
+        for side, label in enumerate(("te.convert, eager", "the faster of compiled bfloat16 and torchao")):
+            places = [row + 0.4 * side - 0.2 for row in range(len(pairs))]
+            drawn = axes.barh(places, [pair[side][key] for pair in pairs.values()], 0.4, label=label)
+            axes.bar_label(drawn, fmt="%.0f" if key == "ms" else "%.1f", padding=2, fontsize=8)
+        axes.set(xlabel=title, xticks=[], xmargin=0.15)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].set_yticks(range(len(pairs)), list(pairs))
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(f"Whole training jobs, {report['gpu']}; lower is better")
+    return figure
+
+
+def draw_curves(report: dict[str, Any]) -> Figure:
+    """The curves nearly coincide, so a second panel shows the held-out gaps."""
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    curves, gaps = figure.subplots(2, sharex=True)
+    baseline = dict(report["runs"]["bfloat16"]["held_out"])
+    for name, run in report["runs"].items():
+        curves.plot(range(1, len(run["losses"]) + 1), run["losses"], linewidth=0.7, label=name)
+        gaps.plot(list(baseline), [100 * (loss / baseline[step] - 1) for step, loss in run["held_out"]], ".-")
+    title = f"A Llama of {report['parameters'] / 1e6:.0f}M parameters, {report['gpu'] or 'CPU'}"
+    curves.set(title=title, ylabel="training loss (nats a token)")
+    curves.legend()
+    gaps.set(xlabel="step", ylabel="held-out loss above bfloat16's (%)")
+    return figure
+
+
+# By a key that only that benchmark writes.
+DRAWINGS = {"rows": draw_layers, "jobs": draw_jobs, "runs": draw_curves}
+
+
+def draw(report: dict[str, Any]) -> Figure:
+    for key, drawing in DRAWINGS.items():
+        if key in report:
+            return drawing(report)
+    raise ValueError("holds no layers, jobs or training runs")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("figures", type=Path)
+    parser.add_argument("chart", type=Path)
+    arguments = parser.parse_args()
+    try:
+        figure = draw(json.loads(arguments.figures.read_text()))
+    except ValueError as error:
+        parser.error(f"{arguments.figures}: {error}")
     figure.savefig(arguments.chart, dpi=100)
 
 

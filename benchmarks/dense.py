@@ -11,7 +11,7 @@ import transformer_engine_torch as te
 from . import peers
 from .measure import Result, Work, copy_of, label, race, random, step_of
 
-TOKENS = 16384
+TOKENS, CHAIN = 16384, 8
 LAYERS = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
 VECTORS = te.Format(block=(1, 128), scale="pow2")
 TILES = te.Format(block=(128, 128), scale="pow2")
@@ -91,11 +91,20 @@ def lone_layer() -> Iterator[Result]:
     yield Result("Linear step, host cost", label(64, 128, 128), ours, plain)
 
 
+def square_chain(size: int, device: str) -> nn.Module:
+    return nn.Sequential(*[nn.Linear(size, size, False, device, torch.bfloat16) for _ in range(CHAIN)])
+
+
 def break_even() -> Iterator[Result]:
+    """On a chain, since a model pays the hand-over to autograd's thread once a step and not once a layer."""
     for tokens in (4096, TOKENS):
         for size in (256, 512, 1024, 1536, 2048, 4096, 8192):
-            plain, ours = race_layers(tokens, size, size, [te.Float8CurrentScaling()], [])
-            yield Result("Linear step, square layers", label(tokens, size, size), ours, plain)
+            chains = te.convert(square_chain(size, "cuda"), min_features=1), square_chain(size, "cuda")
+            x, dy = random(tokens, size, requires_grad=True), random(tokens, size)
+            times = race(*(layer_step(chain, x, dy) for chain in chains))
+            yield Result(
+                "Linear step, square layers", label(tokens, size, size), *[ms / CHAIN for ms in times]
+            )
 
 
 def cpu() -> Iterator[Result]:

@@ -1,8 +1,10 @@
 """Results as a table and as JSON."""
 
+import json
 import statistics
 from collections.abc import Iterable, Sequence
 from importlib import metadata, util
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -59,6 +61,11 @@ def summary(results: list[Result], counts: dict[str, int]) -> dict[str, Any]:
     by_row = {name: [each for each in results if each.row == name] for name in TARGETS}
     rows = [_summarise(name, each) for name, each in by_row.items() if each]
     return {**setting(), "rows": rows, "counts": counts}
+
+
+def save(file: Path, figures: dict[str, Any]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(figures, indent=1, default=str) + "\n")
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

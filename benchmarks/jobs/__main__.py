@@ -77,7 +77,6 @@ def main() -> None:
     option = f"--lora-dropout={arguments.lora_dropout}"
     if arguments.warmers > 0:
         warm_caches(runs, arguments.warmers, option)
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
     figures: Figures = {}
     setting = report.setting() | {"lora_dropout": arguments.lora_dropout}
     failed, workers = [], [start(runs[0], option)]
@@ -88,7 +87,7 @@ def main() -> None:
             continue
         print(f"{job}, {name}: {result['ms']:.1f} ms, {result['gib']:.1f} GiB", file=sys.stderr)
         figures.setdefault(job, {})[name] = result
-        arguments.json.write_text(json.dumps({**setting, "jobs": figures}, indent=1) + "\n")
+        report.save(arguments.json, {**setting, "jobs": figures})
     print(tables(figures))
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")

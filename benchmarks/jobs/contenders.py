@@ -10,7 +10,7 @@ from torch import nn
 import transformer_engine_torch as te
 
 from .. import peers
-from .definitions import Job, build_model, with_adapters
+from .definitions import Job, with_adapters
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ def _ours(model: Any) -> None:
     te.convert(model, fuse_loss=model.can_generate())
 
 
+def _fusions(model: Any) -> None:
+    te.convert(model, te.FormatRecipe(None, None, None), fuse_loss=model.can_generate())
+
+
 def _liger(model: Any) -> None:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -41,6 +45,7 @@ CONTENDERS = {
     "compiled": Contender(compiled=True),
     "torchao": Contender(_torchao, compiled=True, package="torchao"),
     "liger": Contender(_liger, package="liger_kernel", takes_vision=False),
+    "fusions": Contender(_fusions),
     "ours": Contender(_ours, after_adapters=te.quantize_frozen),
     "ours-compiled": Contender(_ours, compiled=True, after_adapters=te.quantize_frozen),
 }
@@ -55,8 +60,7 @@ def _compile(model: Any, with_loss: bool) -> None:
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
 
-def prepared_model(job: Job, contender: Contender, device: str, layers: int | None = None) -> Any:
-    model = build_model(job, device, layers)
+def prepare(model: Any, job: Job, contender: Contender) -> Any:
     if contender.change:
         contender.change(model)
     adapted = with_adapters(job, model)

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from ..measure import Work
-from .contenders import CONTENDERS, prepared_model
-from .definitions import JOBS, make_batch
+from .contenders import CONTENDERS, prepare
+from .definitions import JOBS, build_model, make_batch
 from .kernels import kernel_times
 
 WARM_UP_STEPS, TIMED_PAIRS = 2, 5
@@ -47,7 +47,7 @@ def _seconds(step: Work, steps: int) -> float:
 
 
 def measure(step: Work) -> dict[str, Any]:
-    _seconds(step, 1 + WARM_UP_STEPS)
+    _seconds(step, WARM_UP_STEPS)
     torch.cuda.reset_peak_memory_stats()
     ms = 1000 * statistics.median(_seconds(step, 2) for _ in range(TIMED_PAIRS))
     gib, loss = torch.cuda.max_memory_allocated() / 2**30, torch.as_tensor(step())
@@ -70,9 +70,13 @@ def main() -> None:
         importlib.import_module(module)
     sys.stdin.read()
     torch.manual_seed(0)
-    model = prepared_model(job, contender, "cuda", 1 if arguments.warm else None)
-    step = training_step(model, make_batch(job, "cuda"), "cuda")
-    print(json.dumps({"seconds": _seconds(step, 1)} if arguments.warm else measure(step)))
+    model, batch = build_model(job, "cuda", 1 if arguments.warm else None), make_batch(job, "cuda")
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    step = training_step(prepare(model, job, contender), batch, "cuda")
+    _seconds(step, 1)
+    figures = {"first_step_seconds": time.perf_counter() - start}
+    print(json.dumps(figures if arguments.warm else figures | measure(step)))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def test_each_job_trains_converted(name):
     ours = dataclasses.replace(
         contenders.CONTENDERS["ours"], change=lambda model: te.convert(model, min_features=16)
     )
-    model = contenders.prepared_model(job, ours, "cpu", layers=1)
+    model = contenders.prepare(definitions.build_model(job, "cpu", layers=1), job, ours)
     before = [each.detach().clone() for each in model.parameters()]
     assert worker.training_step(model, definitions.make_batch(job, "cpu"), "cpu")().isfinite()
     changed = {
@@ -50,10 +50,11 @@ def test_generation_makes_the_tokens_that_it_counts():
         )
 
 
-def test_the_best_peer_is_the_faster_one_and_brings_its_own_memory():
-    def run(ms, gib):
-        return {"ms": ms, "gib": gib, "kernels": {"te::sm90::fp8_gemm": ms / 2}}
+def run(ms, gib):
+    return {"ms": ms, "gib": gib, "first_step_seconds": ms / 10, "kernels": {"te::sm90::fp8_gemm": ms / 2}}
 
+
+def test_the_best_peer_is_the_faster_one_and_brings_its_own_memory():
     figures = {
         "a": {"compiled": run(80, 10), "torchao": run(100, 5), "ours": run(40, 20)},
         "b": {"compiled": run(90, 10), "torchao": run(80, 40), "ours": run(10, 5)},
@@ -62,6 +63,32 @@ def test_the_best_peer_is_the_faster_one_and_brings_its_own_memory():
     assert tables.against_best_peer(figures, "ours") == {"a": (2, 2), "b": (8, 0.125)}
     assert "| these 2 | 4.00 | 0.50 |" in tables.tables(figures)
     assert "| a | 20 | 0 | 0 | 0 | 0 | 0 | 0 | 20 | 40 |" in tables.tables(figures)
+    assert "| b | 9.0 | 8.0 | 1.0 |" in tables.tables(figures)
+
+
+def test_the_gain_is_split_between_fusion_and_fp8():
+    figures = {"a": {"bfloat16": run(120, 1), "fusions": run(80, 1), "ours": run(40, 1)}}
+    assert "| a | 1.50 | 2.00 | 3.00 |" in tables.tables(figures)
+
+
+def test_the_chart_sets_ours_beside_the_best_peer():
+    chart = pytest.importorskip("benchmarks.chart")
+    jobs = {"a": {"compiled": run(80, 10), "torchao": run(100, 5), "ours": run(40, 20)}}
+    panels = chart.draw({"gpu": "a card", "jobs": jobs}).axes
+    assert [[bar.get_width() for bar in axes.patches] for axes in panels] == [[40, 80], [20, 10], [4, 8]]
+    with pytest.raises(ValueError, match="both compiled peers"):
+        chart.draw({"gpu": "a card", "jobs": {"a": {"ours": run(1, 1)}}})
+
+
+def test_the_fusions_contender_fuses_and_has_no_fp8():
+    job = definitions.JOBS["llama-1b-4k"]
+    job = dataclasses.replace(
+        job, config=job.config | TINY | {"hidden_size": 1024, "intermediate_size": 1024}
+    )
+    model = definitions.build_model(job, "cpu", layers=1)
+    layers = te.report(contenders.prepare(model, job, contenders.CONTENDERS["fusions"]))
+    assert all("fused:" in layer.reason and "unfused:" not in layer.reason for layer in layers)
+    assert all("not in FP8" in layer.reason for layer in layers if layer.converted)
 
 
 @pytest.mark.parametrize(

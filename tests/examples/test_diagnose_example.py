@@ -5,23 +5,15 @@ from pathlib import Path
 
 import pytest
 from diagnoses import figures
+from saved_models import SENTENCE, save_llama
 
-transformers = pytest.importorskip("transformers", minversion="5")
-tokenizers = pytest.importorskip("tokenizers")
 pytest.importorskip("matplotlib")
-
-TEXT = "the quick brown fox jumps over the lazy dog " * 8
 
 
 @pytest.fixture
 def example(tmp_path):
-    words = {word: index for index, word in enumerate(sorted(set(TEXT.split())))}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="the"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes)).save_pretrained(tmp_path)
-    (tmp_path / "text.txt").write_text(TEXT)
+    save_llama(tmp_path, width=64)
+    (tmp_path / "text.txt").write_text(SENTENCE * 8)
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "diagnose.py"))["main"]
     common = [str(tmp_path), "--text", str(tmp_path / "text.txt"), "--sequence-length", "32"]
     return lambda *arguments: main([*common, *arguments])

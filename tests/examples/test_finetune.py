@@ -4,24 +4,17 @@ import runpy
 from pathlib import Path
 
 import pytest
+from saved_models import SENTENCE, save_llama, transformers
 
 import transformer_engine_torch as te
 
-transformers = pytest.importorskip("transformers", minversion="5")
-tokenizers = pytest.importorskip("tokenizers")
-
-TEXT = "the quick brown fox jumps over the lazy dog " * 20
+TEXT = SENTENCE * 20
 
 
 @pytest.fixture
 def finetune(tmp_path):
-    words = {word: index for index, word in enumerate(sorted(set(TEXT.split())))}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="the"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     folder = tmp_path / "model"
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes)).save_pretrained(folder)
+    save_llama(folder, width=128)
     (tmp_path / "text.txt").write_text(TEXT)
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune.py"))["main"]
     common = ["--text", str(tmp_path / "text.txt"), "--steps", "6", "--sequence-length", "16"]
