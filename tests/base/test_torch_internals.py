@@ -270,3 +270,10 @@ def test_backward_knows_whose_grad_it_writes():
         run(y, inputs=inputs)
     assert seen == [True, False, False, False]
     assert internals.backward_pass() == -1
+
+
+def test_a_change_in_place_raises_the_version():
+    x = torch.zeros(2)
+    before = internals.version_of(x)
+    x[None][0, 1:] += 1
+    assert internals.version_of(x) > before

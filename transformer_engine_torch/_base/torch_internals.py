@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
@@ -37,13 +38,13 @@ _AUTOGRAD = _find("torch._C", "DispatchKey.AutogradFunctionality")
 _is_batched = _find("torch._C", "_functorch.is_batchedtensor")
 _is_legacy_batched = _find("torch._C", "_functorch.is_legacy_batchedtensor")
 _is_func_wrapper = _find("torch._C", "_functorch.is_functorch_wrapped_tensor")
-_backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
 _is_forward_ad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
 _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
 _will_execute = _find("torch._C", "_will_engine_execute_node")
+version_of = operator.attrgetter("_version")  # Counts changes in place. An inference tensor has none.
 TO_COPY = _find("torch", "ops.aten._to_copy.default")
 PIN_MEMORY = _find("torch", "ops.aten._pin_memory.default")
 NO_TORCH_FUNCTION = _find("torch._C", "_disabled_torch_function_impl")
@@ -105,7 +106,7 @@ def creates_graph() -> bool:
 
     A compiled one hides in an autograd function's `forward`, which turns both modes of differentiation off.
     """
-    if _backward_pass() < 0:
+    if backward_pass() < 0:
         return False
     return torch.is_grad_enabled() or (
         _retains_graph() and not _is_forward_ad_enabled() and not torch.is_inference_mode_enabled()

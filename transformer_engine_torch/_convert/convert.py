@@ -28,7 +28,7 @@ from .norms import norms_beside
 from .rollback import all_or_nothing
 from .rule import HEIGHT, FusionRule
 from .skipping import skipped_modules
-from .table import LOSSES, NORMS, PARENTS, RULES
+from .table import LOSSES, NORMS, PARENTS, POSITIONS, RULES
 from .usage.bypassed import Callers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -79,11 +79,15 @@ def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> N
 def _neighbours(model: nn.Module, layers: list[Candidate], chosen: set[int]) -> list[tuple[FusionRule, Any]]:
     """The modules that fusing the chosen layers concerns, so that calls with different filters add up.
 
-    A module has one derived class at most, so a layer that holds other layers keeps its own.
+    A module has one derived class at most: a layer that holds other layers keeps its own, and otherwise the
+    last in this list wins.
     """
     running = [each for each in layers if each.converted or id(each.layer) in chosen]
     parents = possible_fusions(model, widths_of(running)).modules_around(chosen)
-    found = [(PARENTS, each) for each in parents] + [(NORMS, each) for each in norms_beside(model, chosen)]
+    found: list[tuple[FusionRule, Any]] = [
+        (POSITIONS, each) for each in POSITIONS.models_around(model, chosen)
+    ]
+    found += [(PARENTS, each) for each in parents] + [(NORMS, each) for each in norms_beside(model, chosen)]
     taken = {id(each.layer) for each in layers}
     return [(rule, module) for rule, module in found if id(module) not in taken and not rule.obstacle(module)]
 

@@ -13,7 +13,7 @@ from .candidates import NOTE, Candidate, candidates, check_model, lapse, obstacl
 from .frozen_state import is_frozen
 from .gather import gathering_note
 from .huggingface.conventions import output_heads
-from .table import LOSSES, NORMS
+from .table import LOSSES, NORMS, POSITIONS
 
 _FAST_PATH = "not in FP8 on TransformerEncoderLayer's inference fast path"
 _NO_FORMATS = "not in FP8: the recipe has no formats"
@@ -33,6 +33,7 @@ class _ReportTable(list[LayerReport]):
     """A list that prints as a table."""
 
     fused_norms: tuple[str, ...] = ()
+    skips_packing_check: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         rows = [("layer", "recipe", "reason")]
@@ -95,11 +96,15 @@ def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None
 def report(model: nn.Module) -> list[LayerReport]:
     """Every layer that `convert` considers: its recipe and whether it is fused now, or why it is skipped.
 
-    The list prints as a table. Its attribute `fused_norms` names the written-out norms that `convert` fused.
+    The list prints as a table. Its attribute `fused_norms` names the written-out norms that `convert` fused,
+    and `skips_packing_check` the Hugging Face models that do not read back positions that they made.
     """
     check_model(model)
     layers = candidates(model)
     notes, losses = _block_notes(model, layers), _loss_notes(model)
     table = _ReportTable(_describe(each, notes, losses.get(id(each.layer))) for each in layers)
     table.fused_norms = tuple(name for name, module in model.named_modules() if NORMS.runs_fused(module))
+    table.skips_packing_check = tuple(
+        name for name, each in model.named_modules() if POSITIONS.skips_check(each)
+    )
     return table

@@ -8,12 +8,13 @@ from .huggingface.causal_loss import LossRule
 from .huggingface.conv1d import Conv1DRule
 from .huggingface.experts import ExpertsRule
 from .huggingface.falcon import WrittenOutLinearRule
+from .huggingface.positions import PositionsRule
 from .norms import NormRule
 from .parents import ParentRule
 from .replaced import ReplacedRule
 from .rule import LayerRule, Rule
 
-PARENTS, NORMS, LOSSES = ParentRule(), NormRule(), LossRule()
+PARENTS, NORMS, POSITIONS, LOSSES = ParentRule(), NormRule(), PositionsRule(), LossRule()
 
 # A module belongs to the first that matches it.
 LAYER_RULES: tuple[LayerRule, ...] = (
@@ -25,6 +26,6 @@ LAYER_RULES: tuple[LayerRule, ...] = (
     ExpertsRule(),
     ReplacedRule(),
 )
-RULES: tuple[Rule, ...] = (*LAYER_RULES, PARENTS, NORMS, LOSSES)
+RULES: tuple[Rule, ...] = (*LAYER_RULES, PARENTS, NORMS, POSITIONS, LOSSES)
 
 class_swap.BUILDERS.update({rule.kind: rule.subclass for rule in RULES if rule.kind})

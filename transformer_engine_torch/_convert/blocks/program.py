@@ -15,6 +15,7 @@ from .steps import Attempt, Branch, Loop, Names, Opaque, Plain, Step, reads
 
 _SEES_ITS_FRAME = {"locals", "vars", "eval", "exec", "dir", "_getframe", "currentframe"}
 _REFUSED_NODES = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr, ast.Global, ast.Nonlocal)
+_NOT_FOLLOWED = "is written in a way that is not followed"
 
 
 class Program(NamedTuple):
@@ -47,13 +48,22 @@ def _is_mangled(node: ast.AST) -> bool:
     return name.startswith("__") and not name.endswith("__")
 
 
-def _read(function: FunctionType) -> Program | str:
-    code, definition = function.__code__, definition_of(function)
+def recompilable(function: FunctionType) -> ast.FunctionDef | str:
+    """A new tree that `recompiled` gives the same meaning, also with more variables. Or why there is none."""
+    definition = definition_of(function)
     if definition is None:
         return "has no source that matches its code"
-    unusual = any(isinstance(node, _REFUSED_NODES) or _is_mangled(node) for node in ast.walk(definition))
-    if unusual or _SEES_ITS_FRAME & set(code.co_names) or code.co_posonlyargcount or code.co_argcount < 2:
-        return "is written in a way that is not followed"
+    unusual = any(map(_is_mangled, ast.walk(definition))) or _SEES_ITS_FRAME & set(function.__code__.co_names)
+    return _NOT_FOLLOWED if unusual else definition
+
+
+def _read(function: FunctionType) -> Program | str:
+    code, definition = function.__code__, recompilable(function)
+    if isinstance(definition, str):
+        return definition
+    unusual = any(isinstance(node, _REFUSED_NODES) for node in ast.walk(definition))
+    if unusual or code.co_posonlyargcount or code.co_argcount < 2:
+        return _NOT_FOLLOWED
     stored = {
         node.id for node in ast.walk(definition) if isinstance(node, ast.Name) and node.id[:4] == "_te_"
     }
