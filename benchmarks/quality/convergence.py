@@ -31,7 +31,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
         help="UTF-8; default: the source of Python's library and torch",
     )
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=NATIVE_ON_HOPPER)
-    parser.add_argument("--steps", type=at_least(1), default=1000)
+    parser.add_argument("--steps", type=at_least(1), default=800)
     parser.add_argument("--batch-size", type=at_least(1), default=16)
     parser.add_argument("--length", type=at_least(2), default=1024, help="tokens in a passage")
     parser.add_argument("--held-out", type=at_least(1), default=128, help="passages that are not trained on")

@@ -14,6 +14,8 @@ from .._functional.recipes import DENSE_DEFAULT, resolve
 from ..recipe import DelayedScaling, Recipe
 from .detours import is_foreign, run_nested
 
+TORCH_FORWARD = nn.Linear.forward  # As it is before anyone patches it.
+
 
 class DenseLayer(NotifiedOfLoads):
     """The state of a dense FP8 layer.
@@ -24,7 +26,7 @@ class DenseLayer(NotifiedOfLoads):
     recipe: Recipe = DENSE_DEFAULT
     fuse_wgrad_accumulation: bool = False
     _amax_history: Tensor | None = None  # Not a buffer: it must not be saved, cast or broadcast.
-    _te_replaces: tuple[Any, Any] = nn.Linear, nn.Linear.forward  # The class, and its `forward` unpatched.
+    _te_replaces: tuple[Any, Any] = nn.Linear, TORCH_FORWARD  # The class, and its `forward` unpatched.
     _te_own_recipe: Any = DENSE_DEFAULT  # None on a layer that was not built as an FP8 one.
 
     def _te_after_load(self) -> None:

@@ -13,7 +13,7 @@ from ..._base.checks import PARTITIONED, PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.adapters import Adapter
-from ..._layers.linear import Linear, follows_patch
+from ..._layers.linear import STOCK_FORWARD, Linear, follows_patch
 from ..._weights.frozen import FrozenWeight
 from ..._weights.scaled import ScaledWeight
 from ...recipe import DelayedScaling, Recipe
@@ -22,7 +22,7 @@ from ..huggingface.conventions import only_captures
 from .program import Program
 
 # As they are before anyone patches them.
-_LINEAR_FORWARD, _DROPOUT_FORWARD, _IDENTITY_FORWARD = Linear.forward, nn.Dropout.forward, nn.Identity.forward
+_DROPOUT_FORWARD, _IDENTITY_FORWARD = nn.Dropout.forward, nn.Identity.forward
 DROPOUT = functional.dropout
 
 _WEIGHTS = (*PLAIN, FrozenWeight, ScaledWeight)
@@ -74,7 +74,7 @@ def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
         return "is hooked"
     if cls is not Linear and "_te_kind" not in cls.__dict__:
         return "is subclassed or parametrized"
-    if cls.forward is not _LINEAR_FORWARD and cls.forward is not transposed_forward:
+    if cls.forward is not STOCK_FORWARD and cls.forward is not transposed_forward:
         return "is patched"
     if cls._te_replaces[0].forward is not cls._te_replaces[1] and follows_patch(layer):
         return "is patched"
