@@ -48,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
     results, counts = [], host.counts("cuda" if torch.cuda.is_available() else "cpu")
     for name in arguments.only or WORKLOADS:
         torch.manual_seed(0)

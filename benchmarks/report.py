@@ -64,7 +64,6 @@ def summary(results: list[Result], counts: dict[str, int]) -> dict[str, Any]:
 
 
 def save(file: Path, figures: dict[str, Any]) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(figures, indent=1, default=str) + "\n")
 
 

@@ -77,6 +77,7 @@ def main() -> None:
     option = f"--lora-dropout={arguments.lora_dropout}"
     if arguments.warmers > 0:
         warm_caches(runs, arguments.warmers, option)
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
     figures: Figures = {}
     setting = report.setting() | {"lora_dropout": arguments.lora_dropout}
     failed, workers = [], [start(runs[0], option)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,12 +27,8 @@ def _torchao(model: Any) -> None:
     peers.to_torchao(model, "tensorwise", lambda _, name: name not in ("lm_head", "classifier"))
 
 
-def _ours(model: Any) -> None:
-    te.convert(model, fuse_loss=model.can_generate())
-
-
-def _fusions(model: Any) -> None:
-    te.convert(model, te.FormatRecipe(None, None, None), fuse_loss=model.can_generate())
+def _ours(model: Any, recipe: te.recipe.Recipe | None = None) -> None:
+    te.convert(model, recipe, fuse_loss=model.can_generate())
 
 
 def _liger(model: Any) -> None:
@@ -45,7 +42,7 @@ CONTENDERS = {
     "compiled": Contender(compiled=True),
     "torchao": Contender(_torchao, compiled=True, package="torchao"),
     "liger": Contender(_liger, package="liger_kernel", takes_vision=False),
-    "fusions": Contender(_fusions),
+    "fusions": Contender(partial(_ours, recipe=te.FormatRecipe(None, None, None))),
     "ours": Contender(_ours, after_adapters=te.quantize_frozen),
     "ours-compiled": Contender(_ours, compiled=True, after_adapters=te.quantize_frozen),
 }

@@ -21,7 +21,7 @@ RECIPES: dict[str, te.recipe.Recipe] = {
 
 def convert(model: Any, recipe: str, min_features: int) -> None:
     te.convert(model, RECIPES[recipe], min_features=min_features, fuse_loss=True)
-    if not any(layer.converted for layer in te.report(model)) and recipe != "fusions":
+    if not any(layer.converted for layer in te.report(model)):
         raise SystemExit(f"Nothing was converted; try a --min-features below {min_features}.")
 
 

@@ -111,6 +111,7 @@ def table(runs: dict[str, dict[str, Any]]) -> str:
 
 def main(arguments: list[str] | None = None) -> dict[str, dict[str, Any]]:
     options = parse_options(arguments)
+    options.json.parent.mkdir(parents=True, exist_ok=True)
     corpus = read_corpus(
         options.text or python_sources(), options.vocabulary, options.length, options.held_out
     )

@@ -66,6 +66,7 @@ def table(figures: dict[str, dict[str, float]]) -> str:
 
 def main(arguments: list[str] | None = None) -> dict[str, dict[str, float]]:
     options = parse_options(arguments)
+    options.json.parent.mkdir(parents=True, exist_ok=True)
     passages = read_passages(options)
     plain = passage_losses(load_model(options, None), passages, options.batch_size)
     figures = {options.dtype: compare(plain, plain)}

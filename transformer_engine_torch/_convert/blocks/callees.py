@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from ..._weights.scaled import ScaledWeight
 from ...recipe import DelayedScaling, Recipe
 from ..huggingface.conv1d import transposed_forward
 from ..huggingface.conventions import only_captures
-from .program import Program
+from .program import Program, Proven
 
 # As they are before anyone patches them.
 _DROPOUT_FORWARD, _IDENTITY_FORWARD = nn.Dropout.forward, nn.Identity.forward
@@ -41,24 +40,14 @@ class Dense(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Block:
-    """A class's `forward`, and what runs in its place."""
+class Block(Proven):
+    """With what runs in its place."""
 
-    original: Any
-    proven: Any
-    function: Any  # `proven`, inside its decorators.
-    code: CodeType
     program: Program
     closed: Callable[..., Any]  # Takes and returns tensors.
     opened: (
         Callable[..., Any] | None
     )  # May take and return deferred values. None if a decorator would see them.
-
-    def is_current(self) -> bool:
-        """False once the class is patched. Reloading a file in a notebook replaces a function's code."""
-        return self.original.forward is self.proven and (
-            torch.compiler.is_dynamo_compiling() or self.function.__code__ is self.code
-        )
 
 
 def weight_obstacle(weight: object) -> str:

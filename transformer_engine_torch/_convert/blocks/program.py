@@ -5,8 +5,11 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
-from types import CellType, FunctionType, ModuleType
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+import torch
 
 from .inert import INERT_BUILTINS, OPERATIONS, constant, operation
 from .lowering import Lowering
@@ -24,6 +27,22 @@ class Program(NamedTuple):
     definition: ast.FunctionDef
     input_name: str  # The one parameter that may be deferred.
     steps: list[Step]
+
+
+@dataclass(frozen=True)
+class Proven:
+    """A class's `forward`, as it was when it was read."""
+
+    original: Any
+    proven: Any
+    function: Any  # `proven`, inside its decorators.
+    code: CodeType
+
+    def is_current(self) -> bool:
+        """False once the class is patched. Reloading a file in a notebook replaces a function's code."""
+        return self.original.forward is self.proven and (
+            torch.compiler.is_dynamo_compiling() or self.function.__code__ is self.code
+        )
 
 
 _programs: weakref.WeakKeyDictionary[FunctionType, tuple[object, Program | str]] = weakref.WeakKeyDictionary()

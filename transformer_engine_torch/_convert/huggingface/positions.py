@@ -8,15 +8,16 @@ import ast
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, SimpleNamespace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..._base.torch_internals import version_of
 from ..blocks.inert import OPERATIONS
-from ..blocks.program import decorators_of, recompilable, recompiled, redecorated, with_own_code
+from ..blocks.program import Proven, decorators_of, recompilable, recompiled, redecorated, with_own_code
 from ..blocks.steps import names_in
 from ..class_swap import Subclass, forward_runs, kind_of, original_class, own_class, plain_forward
 from ..rule import FusionRule
@@ -111,16 +112,9 @@ def _parsed(text: str, place: ast.AST) -> Any:
     return statement
 
 
-class _Rewritten(NamedTuple):
-    """A class's `forward`, and what runs in its place."""
-
-    proven: Any
-    function: Any  # `proven`, inside its decorators.
-    code: CodeType
-    forward: Callable[..., Any]
-
-    def is_current(self, original: Any) -> bool:
-        return original.forward is self.proven and self.function.__code__ is self.code
+@dataclass(frozen=True)
+class _Rewritten(Proven):
+    forward: Callable[..., Any]  # What runs in its place.
 
 
 def _rewritten(original: type) -> _Rewritten | None:
@@ -137,7 +131,7 @@ def _rewritten(original: type) -> _Rewritten | None:
         return None
     definition.body = [_parsed(f"_te_masks = {OPERATIONS}.Masks()", body[0]), *body]
     forward = recompiled(function, definition, SimpleNamespace(Masks=_Masks))
-    return _Rewritten(chain[0], function, function.__code__, redecorated(chain, forward))
+    return _Rewritten(original, chain[0], function, function.__code__, redecorated(chain, forward))
 
 
 class PositionsRule(FusionRule):
@@ -156,7 +150,7 @@ class PositionsRule(FusionRule):
             return (original,), {}
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            runs = not torch.compiler.is_compiling() and rewritten.is_current(original)
+            runs = not torch.compiler.is_compiling() and rewritten.is_current()
             return (rewritten.forward if runs else original.forward)(self, *args, **kwargs)
 
         functools.update_wrapper(with_own_code(forward, original), original.forward, updated=())
@@ -164,7 +158,7 @@ class PositionsRule(FusionRule):
 
     def skips_check(self, module: nn.Module) -> bool:
         rewritten = vars(own_class(module)).get("_te_positions")
-        if rewritten is None or not rewritten.is_current(original_class(module)) or not forward_runs(module):
+        if rewritten is None or not rewritten.is_current() or not forward_runs(module):
             return False
         names = _BUILDERS.intersection(rewritten.function.__code__.co_names)
         return all(_is_stock(rewritten.function.__globals__.get(name)) for name in names)
