@@ -161,6 +161,22 @@ class WithPenalty(transformers.LlamaForCausalLM):
         return CausalLMOutputWithPast(loss=loss, logits=logits)
 
 
+class Reloaded(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None, use_cache=False):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state)
+        loss = self.loss_function(logits, labels, self.config.vocab_size)
+        return CausalLMOutputWithPast(loss=loss, logits=logits)
+
+
+def test_a_forward_that_a_notebook_reloads_is_followed(monkeypatch):
+    original = Reloaded(pair()[1].config).train()
+    model = fused(copy.deepcopy(original))
+    assert_matches(model, original, batch())
+    monkeypatch.setattr(Reloaded.forward, "__code__", WithPenalty.forward.__code__)
+    assert_matches(model, original, batch(), is_fused=False)
+    assert "forward is patched" in head_reason(model)
+
+
 class Delegating(transformers.LlamaForCausalLM):
     def forward(self, input_ids, labels=None, use_cache=False):
         output = super().forward(input_ids, labels=labels)

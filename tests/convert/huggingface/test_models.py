@@ -136,6 +136,25 @@ def test_each_of_llama_4s_experts_is_two_fp8_layers(device, compiles):
     assert error(call(x.flatten(0, 1)).detach(), torch.cat(expected).detach()) < 1e-3
 
 
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_a_patch_of_batched_experts_runs(monkeypatch, reloaded):
+    experts = convert(build("llama4_text", "cpu")).model.layers[0].feed_forward.experts
+    original = type(experts).__base__
+
+    def forward(self, x):
+        return -x
+
+    if reloaded:
+        monkeypatch.setattr(original.forward, "__code__", forward.__code__)
+    else:
+        monkeypatch.setattr(original, "forward", forward)
+    x = torch.randn(2 * experts.num_experts, experts.hidden_size)
+    assert torch.equal(experts(x), -x)
+    (row,) = te.report(experts)
+    assert not row.converted
+    assert "forward is patched" in row.reason
+
+
 @pytest.mark.parametrize(
     ("family", "task", "heads"),
     [

@@ -45,6 +45,11 @@ class Proven:
         )
 
 
+@dataclass(frozen=True)
+class Rewritten(Proven):
+    forward: Callable[..., Any]  # What runs in its place.
+
+
 _programs: weakref.WeakKeyDictionary[FunctionType, tuple[object, Program | str]] = weakref.WeakKeyDictionary()
 
 

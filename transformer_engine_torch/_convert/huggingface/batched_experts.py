@@ -7,7 +7,6 @@ import ast
 import copy
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from ..._layers.detours import is_foreign
 from ..._weights.scaled import ScaledWeight
 from ...recipe import DelayedScaling, Recipe
 from ..blocks.inert import operation
-from ..blocks.program import decorators_of, program_of, recompiled, redecorated, with_own_code
+from ..blocks.program import Rewritten, decorators_of, program_of, recompiled, redecorated, with_own_code
 from ..class_swap import Subclass, original_class, own_class, plain_forward
 from ..rule import DerivingRule
 from .experts import WEIGHT_NAMES, looks_like_experts
@@ -62,7 +61,7 @@ class _Products(ast.NodeTransformer):
         return ast.copy_location(operation("product", ast.Name(self.module, ast.Load()), *node.args), node)
 
 
-def _fp8_forward(original: type) -> Callable[..., Any] | None:
+def _fp8_forward(original: type) -> Rewritten | None:
     forward = plain_forward(original)
     chain = decorators_of(forward)
     if (
@@ -75,11 +74,10 @@ def _fp8_forward(original: type) -> Callable[..., Any] | None:
     if isinstance(program, str):
         return None
     definition = products.visit(copy.deepcopy(program.definition))
-    return (
-        redecorated(chain, recompiled(chain[-1], definition, sys.modules[__name__]))
-        if products.count
-        else None
-    )
+    if not products.count:
+        return None
+    in_fp8 = redecorated(chain, recompiled(chain[-1], definition, sys.modules[__name__]))
+    return Rewritten(original, forward, chain[-1], chain[-1].__code__, in_fp8)
 
 
 class BatchedExpertsRule(DerivingRule):
@@ -97,16 +95,16 @@ class BatchedExpertsRule(DerivingRule):
         return "DelayedScaling, which needs a dense layer" if isinstance(recipe, DelayedScaling) else ""
 
     def lapse(self, layer: Any) -> str:
-        is_current = original_class(layer).forward is vars(own_class(layer)).get("_te_proven")
-        return "" if is_current else f"{type(layer).__name__}.forward is patched"
+        in_fp8 = vars(own_class(layer)).get("_te_in_fp8")
+        return "" if in_fp8 and in_fp8.is_current() else f"{type(layer).__name__}.forward is patched"
 
     def subclass(self, original: Any) -> Subclass:
-        proven, in_fp8 = original.forward, _fp8_forward(original)
+        in_fp8 = _fp8_forward(original)
         if in_fp8 is None:  # A stored model names a class whose code has changed.
             return (original,), {}
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return (in_fp8 if original.forward is proven else original.forward)(self, *args, **kwargs)
+            return (in_fp8.forward if in_fp8.is_current() else original.forward)(self, *args, **kwargs)
 
-        functools.update_wrapper(with_own_code(forward, original), proven, updated=())
-        return (original,), {"forward": forward, "_te_proven": proven}
+        functools.update_wrapper(with_own_code(forward, original), original.forward, updated=())
+        return (original,), {"forward": forward, "_te_in_fp8": in_fp8}

@@ -4,9 +4,9 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,7 +14,7 @@ from torch.nn import functional
 from ..._base.torch_internals import constant_when_compiled
 from ..._functional.loss import checked_form
 from ...recipe import Recipe
-from ..blocks.program import decorators_of, program_of, recompiled, redecorated, with_own_code
+from ..blocks.program import Rewritten, decorators_of, program_of, recompiled, redecorated, with_own_code
 from ..class_swap import Subclass, forward_runs, original_class, own_class, plain_forward
 from ..head.logits import Logits, head_obstacle
 from ..head.reading import Reading, read_forward
@@ -63,12 +63,9 @@ def _is_stock_loss(function: Any) -> bool:
     return names <= _KNOWN_PARAMETERS and functional.cross_entropy is _CROSS_ENTROPY
 
 
-class _Fused(NamedTuple):
-    """A class's `forward`, and what runs in its place."""
-
-    proven: Any
+@dataclass(frozen=True)
+class _Fused(Rewritten):
     reading: Reading
-    forward: Callable[..., Any]
     labels_at: int  # Among the arguments after the model.
 
 
@@ -84,7 +81,7 @@ def _fused(original: type) -> _Fused | str:
     positional = code.co_varnames[1 : code.co_argcount]
     fused = recompiled(function, reading.definition, SimpleNamespace(Logits=Logits, score=_score))
     labels_at = positional.index("labels") if "labels" in positional else sys.maxsize
-    return _Fused(proven, reading, redecorated(chain, fused), labels_at)
+    return _Fused(original, proven, function, code, redecorated(chain, fused), reading, labels_at)
 
 
 def _is_number(model: Any, path: tuple[str, ...]) -> bool:
@@ -96,7 +93,7 @@ def _is_number(model: Any, path: tuple[str, ...]) -> bool:
 
 
 def _call_obstacle(model: Any, fused: _Fused, will_be_gathered: bool) -> str:
-    if type(model)._te_original.forward is not fused.proven:
+    if not fused.is_current():
         return "the model's forward is patched"
     if not _is_stock_loss(model.loss_function):
         return "the model has its own loss function"

@@ -7,8 +7,7 @@ next forward while the GPU is still busy with the last backward.
 import ast
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from ..._base.torch_internals import version_of
 from ..blocks.inert import OPERATIONS
-from ..blocks.program import Proven, decorators_of, recompilable, recompiled, redecorated, with_own_code
+from ..blocks.program import Rewritten, decorators_of, recompilable, recompiled, redecorated, with_own_code
 from ..blocks.steps import names_in
 from ..class_swap import Subclass, forward_runs, kind_of, original_class, own_class, plain_forward
 from ..rule import FusionRule
@@ -112,12 +111,7 @@ def _parsed(text: str, place: ast.AST) -> Any:
     return statement
 
 
-@dataclass(frozen=True)
-class _Rewritten(Proven):
-    forward: Callable[..., Any]  # What runs in its place.
-
-
-def _rewritten(original: type) -> _Rewritten | None:
+def _rewritten(original: type) -> Rewritten | None:
     chain = decorators_of(plain_forward(original))
     if chain is None or _BUILDERS.isdisjoint(chain[-1].__code__.co_names):
         return None
@@ -131,7 +125,7 @@ def _rewritten(original: type) -> _Rewritten | None:
         return None
     definition.body = [_parsed(f"_te_masks = {OPERATIONS}.Masks()", body[0]), *body]
     forward = recompiled(function, definition, SimpleNamespace(Masks=_Masks))
-    return _Rewritten(original, chain[0], function, function.__code__, redecorated(chain, forward))
+    return Rewritten(original, chain[0], function, function.__code__, redecorated(chain, forward))
 
 
 class PositionsRule(FusionRule):
