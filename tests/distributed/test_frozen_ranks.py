@@ -139,7 +139,7 @@ def refusals_case(mesh):
     with pytest.raises(ValueError, match="stored in FP8 and sharded"):
         te.revert(model)
     with pytest.raises(RuntimeError, match="has no values by itself"):
-        model.model.model.layers[0].mlp.up_proj.weight.full_tensor()
+        model.model.model.layers[0].mlp.up_proj.weight.full_tensor().sum()  # One rank gathers nothing.
     check(mesh, te.quantize_frozen(model), lora_model(mesh))
     layer = fully_shard(te.Linear(8, 8, device=mesh.device_type).requires_grad_(False), mesh=mesh)
     with pytest.raises(ValueError, match="before fully_shard"):

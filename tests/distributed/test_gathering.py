@@ -11,6 +11,7 @@ from common import RECIPES, assert_same_bits
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -125,6 +126,16 @@ def same_bits_case(mesh, name, recipe, way):
 )
 def test_training_gives_the_same_bits(ranks, name, recipe, way):
     ranks.run(same_bits_case, name, recipe, way)
+
+
+def replicas_case(mesh, name):
+    replicas = init_device_mesh(mesh.device_type, (mesh.size(), 1), mesh_dim_names=("replicate", "shard"))
+    same_bits_case(replicas, name, "block", "resharded")
+
+
+@pytest.mark.parametrize("name", ["llama", "moe"])
+def test_blocks_on_a_lone_shard(ranks, name):
+    ranks.run(replicas_case, name)
 
 
 class Traffic(TorchDispatchMode):

@@ -43,7 +43,7 @@ class Member:
     recipe: Any
     team: int
     gathering: "Gathering"
-    scale: Tensor | None = None  # If it has one. It stays, since one stream writes it and another reads it.
+    scale: Tensor | None = None  # Unless it travels. It stays: one stream writes it, and another reads it.
 
     @property
     def cast(self) -> Cast:
@@ -67,15 +67,21 @@ class Member:
         if missing := block_count(shape[0], mesh.size()) - len(shard):
             shard = functional.pad(shard, (0, 0, 0, missing))
         codes = shard.new_empty(shard.shape, dtype=self.cast.dtype)
-        if self.has_one_scale:
-            self.scale = shard.new_empty((1, 1), dtype=torch.float32) if self.scale is None else self.scale
-            quantize_into(codes, self.scale, shard, self.cast, self.gathering.amax_of(self, mesh))
+        scale = self._new_scale(shard) if self.scale is None else self.scale
+        amax = self.gathering.amax_of(self, mesh) if self.has_one_scale else None
+        quantize_into(codes, self._unpadded(scale, shape), shard, self.cast, amax)
+        if self.has_one_scale or mesh.size() == 1:  # On one rank, torch 2.11 passes on only the first tensor.
+            self.scale = scale
             return (codes.view(torch.uint8),), shape
+        return (codes.view(torch.uint8), scale), shape
+
+    def _new_scale(self, shard: Tensor) -> Tensor:
         down, across = (block_count(each, self.cast.rows) for each in shard.shape[-2:])
         _, pitch = scale_layout(across, self.cast.rows, self.cast.columns)
-        scale = shard.new_zeros((*shard.shape[:-2], down, pitch), dtype=torch.float32)
-        quantize_into(codes, scale[..., :across], shard, self.cast, None)
-        return (codes.view(torch.uint8), scale), shape
+        return shard.new_zeros((*shard.shape[:-2], down, pitch), dtype=torch.float32)
+
+    def _unpadded(self, scale: Tensor, shape: torch.Size) -> Tensor:
+        return scale[..., : block_count(shape[-1], self.cast.columns)]
 
     def fsdp_post_all_gather(
         self, gathered: Any, shape: torch.Size, dtype: torch.dtype, *, out: Any = None
@@ -84,11 +90,7 @@ class Member:
         if out is not None:
             return None
         codes = gathered[0][: shape[0]].view(self.cast.dtype)
-        scale: Any = (
-            self.scale
-            if self.has_one_scale
-            else gathered[1][..., : block_count(shape[-1], self.cast.columns)]
-        )
+        scale = self._unpadded(gathered[1] if self.scale is None else self.scale, shape)
         return ScaledWeight(codes, scale, dtype, (*self.cast, self.team)), ()
 
     def is_attached(self) -> bool:
