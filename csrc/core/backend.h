@@ -83,6 +83,11 @@ typedef struct {
   bool accumulate;
 } te_copy_job;
 
+/* A product of two thin matrices of floats, a [M, R] and b [N, R], that is added to a dense product. */
+typedef struct {
+  te_tensor a, b;
+} te_update;
+
 /* `route` sees a capacity of 1 to INT32_MAX. The others are called only if there is something to write. */
 typedef struct {
   te_status (*route)(const te_context *, const te_route_args *);
@@ -107,6 +112,9 @@ struct te_backend {
   /* A grouped product leaves the rows past the last group alone, and `zero_tail` zeroes them. */
   te_status (*gemm)(const te_context *, const te_gemm_args *, const te_gemm_config *);
   te_status (*zero_tail)(const te_context *, const te_groups *, const te_tensor *out);
+  /* Optional. A product and its update in one pass; or else TE_UNSUPPORTED, with nothing written. */
+  te_status (*updated_gemm)(const te_context *, const te_gemm_args *, const te_update *,
+                            const te_gemm_config *);
   bool (*is_native)(const te_context *, te_format); /* Optional. */
   te_status (*normalize)(const te_context *, const te_norm_args *);
   te_status (*normalize_gradient)(const te_context *, const te_norm_gradient_args *); /* Also with no rows. */

@@ -40,12 +40,35 @@ static te_status check_operands(te_gemm_args *args) {
   return te_check_output("out", &args->out, TE_FLOATS, out_batch, a[1], n);
 }
 
-te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
+static te_status check_product(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
   TE_TRY(check_groups(context, args));
   TE_TRY(check_operands(args));
   TE_REQUIRE(!config->accumulate || !te_present(&args->residual),
              "a product that accumulates has no residual");
+  return te_ok();
+}
+
+te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
+  TE_TRY(check_product(context, args, config));
   return te_elements(&args->out) ? context->backend->gemm(context, args, config) : te_ok();
+}
+
+te_status te_run_updated_gemm(const te_context *context, te_gemm_args *args, te_update update,
+                              const te_gemm_config *config) {
+  if (!te_present(&update.a)) return te_run_gemm(context, args, config);
+  const te_backend *backend = context->backend;
+  const te_gemm_config adding = {.size = sizeof adding, .accumulate = true, .engine = config->engine};
+  te_gemm_args thin = {.size = sizeof thin, .a.data = update.a, .b.data = update.b, .out = args->out};
+  TE_TRY(check_product(context, args, config));
+  TE_TRY(check_product(context, &thin, &adding));
+  if (!te_elements(&args->out)) return te_ok();
+  if (backend->updated_gemm) {
+    const te_status status =
+        backend->updated_gemm(context, args, &(te_update){thin.a.data, thin.b.data}, config);
+    if (status.code != TE_UNSUPPORTED) return status;
+  }
+  TE_TRY(backend->gemm(context, args, config));
+  return backend->gemm(context, &thin, &adding);
 }
 
 te_status te_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out) {

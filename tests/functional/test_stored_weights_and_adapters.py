@@ -13,13 +13,14 @@ from common import (
     leaf,
     paths_taken,
     relative_error,
+    skip_if_pinned_away_from,
     step,
     uneven,
 )
 
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.adapters import Adapter
-from transformer_engine_torch._functional.norm import check_spec
+from transformer_engine_torch._functional.norm import NO_NORM, check_spec
 from transformer_engine_torch._functional.sublayer import NO_DOWN, Down, run_sublayer
 from transformer_engine_torch._ops.layers import GATED_MLP, MLP
 from transformer_engine_torch._weights.frozen import quantized
@@ -218,6 +219,45 @@ def test_adapters_on_frozen_weights(device, kind, inner, dropout):
     assert_near(
         case.actual(BLOCK), case.expected(reference.pairs_of("block")), 0.02 if device == "cuda" else 2e-3
     )
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("rank", [8, 24, 72])
+@pytest.mark.parametrize(
+    ("tokens", "width", "rows"),
+    [(20, 128, 72), (100, 136, 264), pytest.param(2500, 1024, 1152, marks=pytest.mark.heavy)],
+)
+def test_adapters_add_exactly_to_bfloat16_products(engine_device, stored, rank, tokens, width, rows):
+    """Every operand is exact in FP8 and every sum in bfloat16. The last shape has several waves of tiles."""
+    x, dy = (torch.randint(-1, 2, (2 * tokens, each), device=engine_device) for each in (width, 2 * rows))
+    w, a, b = (
+        [
+            torch.randint(-1, 2, shape, device=engine_device)
+            * (torch.rand(shape, device=engine_device) < 0.03)
+            for _ in range(2)
+        ]
+        for shape in ((rows, width), (rank, width), (rows, rank))
+    )
+    whole = torch.cat([w[i] + b[i].double() @ a[i].double() for i in range(2)])
+    expected = x.double() @ whole.T, dy.double() @ whole
+    assert max(each.abs().max() for each in expected) <= 256
+    x = x.bfloat16().requires_grad_()
+    weights = [frozen(each.bfloat16()) if stored else each.bfloat16() for each in w]
+    adapters = [*[Adapter(a[i].float(), b[i].float(), 1.0, 0.0) for i in range(2)], None, None]
+    y = torch.cat(run_sublayer(BLOCK, x, NO_NORM, weights, [None] * 2, adapters=adapters), -1)
+    assert torch.equal(y.double(), expected[0])
+    assert torch.equal(torch.autograd.grad(y, x, dy.bfloat16())[0].double(), expected[1])
+
+
+@pytest.mark.cuda
+def test_on_hopper_an_adapter_adds_inside_the_product():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    case = Case("projections", "cuda", torch.bfloat16, 64, 256, 256, [8, 8, 8, None], stored=True)
+    skip_if_pinned_away_from("auto")
+    before = te.path_counts()["gemm_dequantized"]
+    case.actual(BLOCK)
+    assert te.path_counts()["gemm_dequantized"] - before == len(["u", "du", "dA", "dB"])
 
 
 @pytest.mark.parametrize("recipe", [BLOCK, te.Float8CurrentScaling()])

@@ -44,9 +44,12 @@ static te_status multiply(te_run *run, te_tensor a, te_tensor b, te_tensor out, 
   return te_ok();
 }
 
-static te_status pack(te_run *run, te_adapters *adapters) {
+/* Backward sums over A's rows, and so packs it column-major. */
+static te_status pack(te_run *run, te_adapters *adapters, bool for_backward) {
+  const int64_t sides[] = {adapters->rank, adapters->width};
   te_copy_job jobs[TE_MAX_COPIES];
-  TE_TRY(te_take_floats(run, run->layer->dtype, adapters->rank, adapters->width, &adapters->a));
+  TE_TRY(te_take_floats(run, run->layer->dtype, sides[for_backward], sides[!for_backward], &adapters->a));
+  if (for_backward) adapters->a = te_transposed(adapters->a);
   TE_TRY(te_take_floats(run, run->layer->dtype, adapters->features, adapters->rank, &adapters->b));
   for (int i = 0; i < adapters->count; i++) {
     const te_adapter_part *part = &adapters->parts[i];
@@ -79,12 +82,17 @@ static te_status in_layers_type(te_run *run, te_source *source, te_tensor *matri
 typedef te_status (*product_with_x)(te_run *, const te_adapters *, te_range ranks, te_tensor mask,
                                     te_tensor matrix, te_tensor out);
 
+static bool is_masked(const te_adapters *adapters) {
+  bool any = false;
+  for (int i = 0; i < adapters->count; i++) any |= te_present(&adapters->parts[i].given.mask);
+  return any;
+}
+
 /* Once for all adapters, or once for each if they read x through masks. */
 static te_status for_each_reader(te_run *run, const te_adapters *adapters, product_with_x product,
                                  te_tensor matrix, te_tensor out) {
-  bool masked = false;
-  for (int i = 0; i < adapters->count; i++) masked |= te_present(&adapters->parts[i].given.mask);
-  if (!masked) return product(run, adapters, (te_range){0, adapters->rank}, (te_tensor){0}, matrix, out);
+  if (!is_masked(adapters))
+    return product(run, adapters, (te_range){0, adapters->rank}, (te_tensor){0}, matrix, out);
   for (int i = 0; i < adapters->count; i++) {
     const te_adapter_part *part = &adapters->parts[i];
     if (part->ranks.count) TE_TRY(product(run, adapters, part->ranks, part->given.mask, matrix, out));
@@ -139,12 +147,13 @@ te_status te_adapted_forward(te_run *run, const te_dense *dense, te_adapters *ad
   if (!adapters->rank) return te_dense_forward(run, dense, x, x_t, y);
   if (!te_present(&adapters->u))
     TE_TRY(te_take_floats(run, run->layer->dtype, y.out.shape[1], adapters->rank, &adapters->u));
-  TE_TRY(pack(run, adapters));
+  TE_TRY(pack(run, adapters, false));
   TE_TRY(in_layers_type(run, &x, &matrix, &scratch));
   TE_TRY(for_each_reader(run, adapters, reduce, matrix, adapters->u));
+  y.update = (te_update){adapters->u, adapters->b};
   TE_TRY(te_dense_forward(run, dense, x, x_t, y));
   te_give_back(run, scratch);
-  return multiply(run, adapters->u, adapters->b, y.out, true);
+  return te_ok();
 }
 
 /* ---- Backward ---- */
@@ -210,7 +219,7 @@ te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, 
   if (!adapters->rank || !(for_input || for_a || for_b)) return te_ok();
   TE_TRY(in_layers_type(run, dy, &matrix, &adapters->stored_dy));
   if (for_input || for_a) {
-    TE_TRY(pack(run, adapters));
+    TE_TRY(pack(run, adapters, true));
     TE_TRY(te_take_floats(run, run->layer->dtype, matrix.shape[1], adapters->rank, &adapters->du));
     TE_TRY(multiply(run, matrix, te_transposed(adapters->b), adapters->du, false));
   }
@@ -225,6 +234,11 @@ te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, 
   return te_ok();
 }
 
-te_status te_add_adapters_to_dx(te_run *run, const te_adapters *adapters, te_tensor dx) {
-  return adapters->rank ? for_each_reader(run, adapters, add_to_dx, adapters->du, dx) : te_ok();
+te_update te_update_of_dx(const te_adapters *adapters) {
+  if (!adapters->rank || is_masked(adapters)) return (te_update){0};
+  return (te_update){adapters->du, te_transposed(adapters->a)};
+}
+
+te_status te_add_masked_to_dx(te_run *run, const te_adapters *adapters, te_tensor dx) {
+  return is_masked(adapters) ? for_each_reader(run, adapters, add_to_dx, adapters->du, dx) : te_ok();
 }

@@ -45,6 +45,9 @@ te_status te_new_adapter_gradients(te_run *run, te_adapters sets[2]);
 te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, te_source *dy,
                                bool for_input);
 
-te_status te_add_adapters_to_dx(te_run *run, const te_adapters *adapters, te_tensor dx);
+/* What the adapters add to dx is an update of its product, unless one of them has a mask. Then that is
+ * absent, and they are added afterwards. */
+te_update te_update_of_dx(const te_adapters *adapters);
+te_status te_add_masked_to_dx(te_run *run, const te_adapters *adapters, te_tensor dx);
 
 #endif

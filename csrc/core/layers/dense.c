@@ -175,7 +175,7 @@ static te_status multiply(te_run *run, const te_dense *dense, te_grouping groupi
   }
   te_gemm_config config = run->layer->config;
   config.accumulate = epilogue.accumulate;
-  TE_TRY(te_run_gemm(&run->context, &args, &config));
+  TE_TRY(te_run_updated_gemm(&run->context, &args, epilogue.update, &config));
   te_end_loans(run);
   return te_ok();
 }
@@ -199,8 +199,11 @@ static te_status apply_stored_weight(te_run *run, const te_dense *dense, const t
     te_operand part;
     TE_TRY(te_stored_parts(run, &dense->weight, i, at_once, &part));
     const int64_t count = part.values.data.shape[1];
-    const te_epilogue some = {te_some_columns(y.out, first, count), te_some_columns(y.bias, first, count),
-                              te_some_columns(y.residual, first, count), y.accumulate};
+    const te_epilogue some = {te_some_columns(y.out, first, count),
+                              te_some_columns(y.bias, first, count),
+                              te_some_columns(y.residual, first, count),
+                              y.accumulate,
+                              {y.update.a, te_some_rows(y.update.b, first, count)}};
     TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, tokens, &part, some));
     te_give_back(run, part.scratch);
     first += count;

@@ -29,6 +29,7 @@ te_dense te_dense_at(const te_saved *saved, int index, te_weight weight, te_tens
 typedef struct {
   te_tensor out, bias, residual;
   bool accumulate;
+  te_update update; /* Optional. */
 } te_epilogue;
 
 /* Q(x) and Q(x^T). */

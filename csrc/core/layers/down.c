@@ -12,13 +12,13 @@ te_source te_activated(const te_layer *layer, const te_saved *saved, te_tensor g
 }
 
 te_status te_hidden_gradient(te_run *run, const te_dense *down, te_gradient *gradient, const te_saved *saved,
-                             te_tensor *d_hidden) {
-  TE_TRY(te_take_matrix(run, run->layer->dtype, saved->gate.shape[1], saved->gate.shape[2], d_hidden));
-  return te_input_gradient(run, down, gradient, (te_epilogue){.out = *d_hidden});
+                             te_epilogue *d_hidden) {
+  TE_TRY(te_take_matrix(run, run->layer->dtype, saved->gate.shape[1], saved->gate.shape[2], &d_hidden->out));
+  return te_input_gradient(run, down, gradient, *d_hidden);
 }
 
 te_status te_backward_down(te_run *run, const te_dense *down, te_source dy, const te_saved *saved,
-                           te_tensor *d_hidden) {
+                           te_epilogue *d_hidden) {
   const te_layer *layer = run->layer;
   te_gradient gradient;
   TE_TRY(

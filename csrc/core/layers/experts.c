@@ -128,12 +128,12 @@ te_status te_backward_experts(const te_lender *lender, const te_layer *layer, te
   const te_layer_sizes sizes = sizes_of(&experts, dy.shape[1]);
   const unsigned x_types = TE_FLOATS | (te_wants(layer, TE_EXPERTS_GATE_UP) ? 0 : TE_OPTIONAL);
   mixture m;
-  te_tensor d_hidden;
+  te_epilogue d_hidden = {0};
   TE_TRY(begin(&m, lender, layer, &experts));
   TE_TRY(te_check_tensor("dy", &dy, TE_FLOATS, 1, TE_ANY, sizes.width));
   TE_TRY(te_check_tensor("x", &experts.x, x_types, 1, sizes.tokens, sizes.width));
   TE_TRY(te_open_saved(&m.run, sizes, saved, &m.saved));
   compose(&m, &experts);
   TE_TRY(te_backward_down(&m.run, &m.down, gathered(&m, dy), &m.saved, &d_hidden));
-  return te_wants_inner(layer) ? backward_gate_up(&m, experts.x, d_hidden) : te_ok();
+  return te_wants_inner(layer) ? backward_gate_up(&m, experts.x, d_hidden.out) : te_ok();
 }

@@ -18,6 +18,12 @@ static te_status new_dx(te_run *run, int64_t tokens, int64_t width, te_tensor *d
   return te_new_result(run, TE_X, TE_TOKEN_AXES, dx);
 }
 
+static te_status first_input_gradient(te_sublayer_call *call, te_gradient *gradient, te_epilogue dx) {
+  dx.update = te_update_of_dx(&call->adapters[0]);
+  TE_TRY(te_input_gradient(&call->run, &call->first, gradient, dx));
+  return te_add_masked_to_dx(&call->run, &call->adapters[0], dx.out);
+}
+
 static te_status input_gradients(te_sublayer_call *call, te_gradient *gradient, te_tensor carried) {
   te_run *run = &call->run;
   const int64_t tokens = gradient->dy.rows.values.data.shape[1];
@@ -25,13 +31,10 @@ static te_status input_gradients(te_sublayer_call *call, te_gradient *gradient, 
   te_norm_gradient_args args = {call->given.norm, call->given.x, call->saved.moments, .carried = carried};
   if (!run->layer->norm) {
     TE_TRY(new_dx(run, tokens, width, &args.dx));
-    TE_TRY(
-        te_input_gradient(run, &call->first, gradient, (te_epilogue){.out = args.dx, .residual = carried}));
-    return te_add_adapters_to_dx(run, &call->adapters[0], args.dx);
+    return first_input_gradient(call, gradient, (te_epilogue){.out = args.dx, .residual = carried});
   }
   TE_TRY(te_take_matrix(run, run->layer->dtype, tokens, width, &args.dy));
-  TE_TRY(te_input_gradient(run, &call->first, gradient, (te_epilogue){.out = args.dy}));
-  TE_TRY(te_add_adapters_to_dx(run, &call->adapters[0], args.dy));
+  TE_TRY(first_input_gradient(call, gradient, (te_epilogue){.out = args.dy}));
   TE_TRY(new_dx(run, tokens, width, &args.dx));
   TE_TRY(new_vector(run, TE_GAIN, width, &args.gradients.gain));
   TE_TRY(new_vector(run, TE_SHIFT, width, &args.gradients.shift));
@@ -119,12 +122,12 @@ static te_status backward_remaking_hidden(te_sublayer_call *call, te_source dy, 
   te_source hidden = te_activated(run->layer, &call->saved, (te_tensor){0});
   te_operand hidden_t;
   te_gradient down;
-  te_tensor d_hidden;
+  te_epilogue d_hidden = {0};
   if (waits) TE_TRY(te_take_matrix(run, TE_F32, 1, 2, &dy.args.amax_out));
   TE_TRY(te_quantize_gradient(run, &call->down, dy, true, !waits, NULL, &down));
   TE_TRY(te_hidden_gradient(run, &call->down, &down, &call->saved, &d_hidden));
   TE_TRY(te_plan_input_again(run, &call->down, &hidden, &hidden_t));
-  TE_TRY(quantize_inner(call, d_hidden, &hidden, inner));
+  TE_TRY(quantize_inner(call, d_hidden.out, &hidden, inner));
   if (waits) TE_TRY(quantize_late(call, dy, &down));
   TE_TRY(te_weight_gradient_result(run, &call->down, &down.dy.columns, &hidden_t, TE_DOWN));
   te_give_back(run, down.dy.columns.scratch);
@@ -137,17 +140,17 @@ static te_status backward_mlp(te_sublayer_call *call, te_source dy, te_gradient 
   te_run *run = &call->run;
   te_adapters *adapters = &call->adapters[1];
   const bool goes_on = te_wants_inner(run->layer);
-  te_tensor d_hidden = {0};
   TE_TRY(new_vector(run, TE_DOWN_BIAS, call->given.down.shape[1], &dy.args.column_sums));
   if (te_remakes_hidden(run->layer)) return backward_remaking_hidden(call, dy, inner);
   TE_TRY(te_adapter_gradients(run, adapters, te_activated(run->layer, &call->saved, (te_tensor){0}), &dy,
                               goes_on));
+  te_epilogue d_hidden = {.update = te_update_of_dx(adapters)};
   if (goes_on || te_wants_any(run->layer, TE_DOWN, TE_DOWN_BIAS) || run->layer->delayed)
     TE_TRY(te_backward_down(run, &call->down, dy, &call->saved, &d_hidden));
   te_give_back(run, adapters->stored_dy);
   if (!goes_on) return te_ok();
-  TE_TRY(te_add_adapters_to_dx(run, adapters, d_hidden));
-  return quantize_inner(call, d_hidden, NULL, inner);
+  TE_TRY(te_add_masked_to_dx(run, adapters, d_hidden.out));
+  return quantize_inner(call, d_hidden.out, NULL, inner);
 }
 
 static te_status join_dy(const te_sublayer_call *call, te_tensor dy[TE_MAX_PARTS], te_source *joined) {

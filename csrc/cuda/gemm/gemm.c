@@ -95,7 +95,7 @@ static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args,
   TE_TRY(realign_operands(context, args));
   if (cublaslt) status = counted(TE_PATH_GEMM_CUBLASLT, te_cublaslt_gemm(context, args, config));
   if (status.code != TE_UNSUPPORTED) return status;
-  if (sm90) return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, config));
+  if (sm90) return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, args, NULL, config));
   return portable ? run_portable(context, args, config) : status;
 }
 
@@ -153,6 +153,18 @@ te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given,
   }
   te_note_emulation(te_emulation_cause(&args, config.engine, te_cuda_device(context).capability));
   return run_on_floats(context, &args, &config);
+}
+
+te_status te_cuda_updated_gemm(const te_context *context, const te_gemm_args *given, const te_update *update,
+                               const te_gemm_config *config) {
+  te_gemm_args args = *given;
+  const bool fuses = (config->engine == TE_ENGINE_AUTO || config->engine == TE_ENGINE_SM90) &&
+                     suits_fp8_units(&args) && te_sm90_takes(context, &args) &&
+                     te_sm90_takes_update(&args, update, config);
+  if (!fuses) return te_status_of(TE_UNSUPPORTED, "no engine takes this product with its update");
+  TE_TRY(check_limits(&args));
+  TE_TRY(realign_operands(context, &args));
+  return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, &args, update, config));
 }
 
 bool te_cuda_is_native(const te_context *context, te_format format) {

@@ -9,6 +9,8 @@
 #include "cuda/common/device.h"
 
 te_status te_cuda_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
+te_status te_cuda_updated_gemm(const te_context *context, const te_gemm_args *args, const te_update *update,
+                               const te_gemm_config *config);
 bool te_cuda_is_native(const te_context *context, te_format format);
 
 #endif

@@ -28,7 +28,7 @@ class Consumer {
   // Of this thread's columns, four to each span of 16; all 1 unless columns have their own scales.
   using ColumnScales = float4[kFragment / 8];
 
-  static constexpr bool kFirst = true;
+  static constexpr bool kFirst = true, kOfUpdate = true, kUpdates = Storage::kUpdates;
   static constexpr bool kWritesEarly = Storage::kScaling == TE_SM90_TILES;
 
   static __device__ void idle(int) {}
@@ -50,7 +50,7 @@ class Consumer {
   }
 
   __device__ void compute_alone(const te_work &work) {
-    if (!has_columns(work)) return skip(work.depth_tiles);
+    if (!has_columns(work)) return skip(update_stages<Storage>(params_) + work.depth_tiles);
     Sums sums = {};
     if constexpr (Storage::kScaling == TE_SM90_FAST) {
       accumulate_directly(work.depth_tiles, sums);
@@ -81,11 +81,12 @@ class Consumer {
     write_half(strip, packed);
   }
 
-  // All of a tile but its first K tile. The upper half is written here if there are registers to spare, which
+  // All of a tile but its first stage. The upper half is written here if there are registers to spare, which
   // gives it longer to drain.
   __device__ void finish_overlapped(const te_work &work, Sums &sums) {
+    add_update<kHalves>(1, sums);
 #pragma unroll 1
-    for (int left = work.depth_tiles - 1 - kWritesEarly; left > 0; left--)
+    for (int left = work.depth_tiles - !kUpdates - kWritesEarly; left > 0; left--)
       add_depth_tile<kHalves>(sums, kWritesEarly || left > 1, idle);
     if constexpr (kWritesEarly) {
       add_depth_tile<kHalves>(sums, false, [&](int half) {
@@ -108,26 +109,27 @@ class Consumer {
       if (half == 1) write_owed(1, lower);
     };
     cursor_.wait_until_full(shared_.stages);
-    add_depth_tile<kHalves, kFirst>(sums, true, idle);
+    add_depth_tile<kHalves, kFirst, kUpdates>(sums, true, idle);
     while (true) {
       finish_overlapped(queue.front(), sums);
       queue.pop();
       if (!can_overlap(queue.front())) break;
       cursor_.wait_until_full(shared_.stages);
-      add_depth_tile<kHalves, kFirst>(sums, true, write_last_tile);
+      add_depth_tile<kHalves, kFirst, kUpdates>(sums, true, write_last_tile);
     }
     write_last_tile(0);
     write_last_tile(1);
   }
 
+  template <bool kIsUpdate = false>
   __device__ void start_half(int half, Fragment &d, bool adds) {
     const uint32_t a =
         operand_start(shared_.a[0]) + (cursor_.slot * kBoxBytes + half * kBoxBytes / kHalves) / 16;
     const uint32_t b = operand_start(shared_.b[0]) + (cursor_.slot * kSides + side()) * (kBoxBytes / 16);
 #pragma unroll
     for (int step = 0; step < TE_TILE / 32; step++)
-      multiply_32<kA, kB>(d, describe_operand(a + 2 * step), describe_operand(b + 2 * step),
-                          adds || step > 0);
+      multiply_32<kIsUpdate ? TE_BF16 : kA, kB>(d, describe_operand(a + 2 * step),
+                                                describe_operand(b + 2 * step), adds || step > 0);
   }
 
   __device__ void accumulate_directly(int tiles, Sums &sums) {
@@ -183,7 +185,7 @@ class Consumer {
   // Adds the stage at the cursor, which must be full, to the sums; or starts them with it. While the tensor
   // cores work on a half, `meanwhile(half)` is called, scales are read, and the next stage is awaited if
   // `more`.
-  template <int kLiveHalves, bool kStarts = false, typename Meanwhile>
+  template <int kLiveHalves, bool kStarts = false, bool kIsUpdate = false, typename Meanwhile>
   __device__ void add_depth_tile(Sums &sums, bool more, const Meanwhile &meanwhile) {
     Fragment partial;
     ColumnScales columns;
@@ -193,10 +195,10 @@ class Consumer {
       const bool last = half == kLiveHalves - 1;
       pin(partial);
       begin_multiplies();
-      start_half(half, partial, false);
+      start_half<kIsUpdate>(half, partial, false);
       commit_multiplies();
       meanwhile(half);
-      const float2 rows = row_scales(half);
+      const float2 rows = kIsUpdate ? float2{1.0F, 1.0F} : row_scales(half);
       if (half == 0) read_column_scales(columns);
       if (last) cursor_.advance();
       if (last && more) cursor_.wait_until_full(shared_.stages);
@@ -207,9 +209,20 @@ class Consumer {
     }
   }
 
+  // The update's stages from `first` on. K tiles always follow them.
+  template <int kLiveHalves>
+  __device__ void add_update(int first, Sums &sums) {
+    if constexpr (kUpdates) {
+#pragma unroll 1
+      for (int left = params_.update_stages - first; left > 0; left--)
+        add_depth_tile<kLiveHalves, !kFirst, kOfUpdate>(sums, true, idle);
+    }
+  }
+
   template <int kLiveHalves>
   __device__ void accumulate_by_tiles(int tiles, Sums &sums) {
     if (tiles > 0) cursor_.wait_until_full(shared_.stages);
+    add_update<kLiveHalves>(0, sums);
     for (int left = tiles; left > 0; left--) add_depth_tile<kLiveHalves>(sums, left > 1, idle);
   }
 

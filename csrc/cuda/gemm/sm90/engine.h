@@ -17,8 +17,12 @@ bool te_sm90_takes(const te_context *context, const te_gemm_args *args);
  */
 bool te_sm90_adds_quickly(const te_gemm_args *args, const te_gemm_config *config);
 
-/* Scaled FP8 operands that it takes. */
-te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
+/* Whether it can add this to a product that it takes. */
+bool te_sm90_takes_update(const te_gemm_args *args, const te_update *update, const te_gemm_config *config);
+
+/* Scaled FP8 operands that it takes, and an update that it takes, or NULL. */
+te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_update *update,
+                       const te_gemm_config *config);
 
 #ifdef __cplusplus
 }

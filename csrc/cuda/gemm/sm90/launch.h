@@ -12,8 +12,9 @@ extern "C" {
 #endif
 
 enum {
-  TE_SM90_BOX_BYTES = 128, /* The width of every TMA box: one swizzle span. */
-  TE_SM90_STORE_ROWS = 16  /* Each warp stores its own rows. */
+  TE_SM90_BOX_BYTES = 128,                      /* The width of every TMA box: one swizzle span. */
+  TE_SM90_UPDATE_DEPTH = TE_SM90_BOX_BYTES / 2, /* Of a stage of bfloat16. */
+  TE_SM90_STORE_ROWS = 16                       /* Each warp stores its own rows. */
 };
 
 /* How scales meet the sums. */
@@ -33,15 +34,16 @@ typedef struct {
 } te_sm90_scales;
 
 typedef struct {
-  CUtensorMap a_map, b_map, out_map;
+  CUtensorMap a_map, b_map, out_map, update_a_map, update_b_map;
   te_schedule schedule;
   te_sm90_scales a_scales, b_scales;
   te_tensor bias; /* float32, or absent. */
   te_tensor out;
-  te_tensor addend;     /* The residual, the output itself, or absent. It lies as the output does. */
-  uint32_t *claimed;    /* Counts the tiles that blocks have claimed, from 0; NULL if each block has one. */
-  bool has_out_map;     /* Otherwise elements are stored one by one. */
-  bool overlaps_stores; /* The output has a map, 16 bits and no bias, so the main loop can write it. */
+  te_tensor addend;      /* The residual, the output itself, or absent. It lies as the output does. */
+  uint32_t *claimed;     /* Counts the tiles that blocks have claimed, from 0; NULL if each block has one. */
+  int32_t update_stages; /* They come ahead of each tile's others, and have no scales. */
+  bool has_out_map;      /* Otherwise elements are stored one by one. */
+  bool overlaps_stores;  /* The output has a map, 16 bits and no bias, so the main loop can write it. */
 } te_sm90_params;
 
 te_status te_sm90_launch(const te_context *context, const te_sm90_params *params, te_sm90_scaling scaling,

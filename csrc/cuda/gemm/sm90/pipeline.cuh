@@ -57,9 +57,10 @@ struct alignas(16) Strip {
   int matrix, first_row, rows, first_column;
 };
 
-template <te_sm90_scaling kScalingMode>
+template <te_sm90_scaling kScalingMode, bool kHasUpdate = false>
 struct Shared {
   static constexpr te_sm90_scaling kScaling = kScalingMode;
+  static constexpr bool kUpdates = kHasUpdate;
   static constexpr bool kStagesScales = kScaling == TE_SM90_TILES || kScaling == TE_SM90_COLUMNS;
   static constexpr int kStages = 4;
   // Column scales take the room of the second store box, and need more registers.
@@ -76,6 +77,11 @@ struct Shared {
   Ring<kWorkSlots> work_ring;
   te_work work[kWorkSlots];  // A negative depth ends the kernel.
 };
+
+template <typename Storage>
+__device__ __forceinline__ int update_stages(const te_sm90_params &params) {
+  return Storage::kUpdates ? params.update_stages : 0;
+}
 
 __device__ __forceinline__ void arrive_as_warp(Barrier &barrier) {
   __syncwarp();

@@ -34,6 +34,17 @@ bool te_sm90_adds_quickly(const te_gemm_args *args, const te_gemm_config *config
   return args->out.dtype == TE_BF16 && scaling_of(args, config) == TE_SM90_FAST;
 }
 
+static bool is_loadable_bfloat16(const te_tensor *t) {
+  return t->dtype == TE_BF16 && te_elements(t) > 0 && te_output_is_aligned(t);
+}
+
+/* Each combination is one more kernel to compile, so it has only that of adapters on weights in blocks. */
+bool te_sm90_takes_update(const te_gemm_args *args, const te_update *update, const te_gemm_config *config) {
+  return args->a.data.dtype == TE_E4M3 && args->b.data.dtype == TE_E4M3 &&
+         scaling_of(args, config) == TE_SM90_TILES && te_sm90_adds_quickly(args, config) &&
+         is_loadable_bfloat16(&update->a) && is_loadable_bfloat16(&update->b);
+}
+
 /* From the runtime rather than the linker, so that the binary loads without a driver. */
 static __typeof__(cuTensorMapEncodeTiled) *encode_tiled;
 
@@ -62,7 +73,14 @@ static te_status map_tensor(const te_tensor *t, unsigned box_rows, CUtensorMap *
   return TE_FAIL(TE_DEVICE_ERROR, "cuTensorMapEncodeTiled failed with error %d", (int)result);
 }
 
-te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config) {
+static te_status map_update(const te_update *update, te_sm90_params *params) {
+  params->update_stages = (int32_t)te_ceil_div(update->a.shape[2], TE_SM90_UPDATE_DEPTH);
+  TE_TRY(map_tensor(&update->a, TE_TILE, &params->update_a_map));
+  return map_tensor(&update->b, TE_TILE, &params->update_b_map);
+}
+
+te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_update *update,
+                       const te_gemm_config *config) {
   te_sm90_params params = {.schedule = te_schedule_of(args, TE_SM90_TILE_COLUMNS),
                            .a_scales = scales_of(&args->a),
                            .b_scales = scales_of(&args->b),
@@ -74,6 +92,7 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
                            !te_present(&params.addend);
   TE_TRY(map_tensor(&args->a.data, TE_TILE, &params.a_map));
   TE_TRY(map_tensor(&args->b.data, TE_TILE, &params.b_map));
+  if (update) TE_TRY(map_update(update, &params));
   if (params.has_out_map) TE_TRY(map_tensor(&args->out, TE_SM90_STORE_ROWS, &params.out_map));
   if (te_present(&args->bias) && args->bias.dtype != TE_F32) {
     const te_quantized plain = {.data = args->bias};

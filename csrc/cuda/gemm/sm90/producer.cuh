@@ -32,14 +32,15 @@ __device__ void find_work(const te_sm90_params &params, Storage &shared) {
 }
 
 template <typename Storage>
-__device__ void load_stage(const te_sm90_params &params, const te_work &work, int depth, int slot,
-                           Storage &shared) {
+__device__ void load_stage(const CUtensorMap &a, const CUtensorMap &b, const te_work &work, int depth,
+                           const Cursor<Storage::kStages> &cursor, Storage &shared) {
+  const int slot = cursor.slot;
+  cursor.wait_until_empty(shared.stages);
   Barrier &full = shared.stages.full[slot];
   full.arrive_expecting((1 + kSides) * kBoxBytes);
-  load_box(params.a_map, {depth, work.first_row, work.a_matrix}, shared.a[slot], full);
+  load_box(a, {depth, work.first_row, work.a_matrix}, shared.a[slot], full);
   for (int side = 0; side < kSides; side++) {
-    load_box(params.b_map, {depth, work.first_column + side * TE_TILE, work.b_matrix}, shared.b[slot][side],
-             full);
+    load_box(b, {depth, work.first_column + side * TE_TILE, work.b_matrix}, shared.b[slot][side], full);
   }
 }
 
@@ -50,10 +51,12 @@ __device__ void load_operands(const te_sm90_params &params, Storage &shared) {
     if (lane() != 0) return;
     const te_work work = queued;
 #pragma unroll 1
-    for (int tile = 0; tile < work.depth_tiles; tile++, cursor.advance()) {
-      cursor.wait_until_empty(shared.stages);
-      load_stage(params, work, (work.first_depth_tile + tile) * TE_TILE, cursor.slot, shared);
-    }
+    for (int stage = 0; stage < update_stages<Storage>(params); stage++, cursor.advance())
+      load_stage(params.update_a_map, params.update_b_map, work, stage * TE_SM90_UPDATE_DEPTH, cursor,
+                 shared);
+#pragma unroll 1
+    for (int tile = 0; tile < work.depth_tiles; tile++, cursor.advance())
+      load_stage(params.a_map, params.b_map, work, (work.first_depth_tile + tile) * TE_TILE, cursor, shared);
   });
 }
 
@@ -97,6 +100,11 @@ __device__ void load_scales(const te_sm90_params &params, Storage &shared) {
     ScaleReader<kColumns ? TE_SM90_TILE_COLUMNS / kWarp : 1> b(
         params.b_scales, work, work.first_column + lane() * (kColumns ? 1 : TE_TILE),
         params.schedule.columns);
+#pragma unroll 1
+    for (int left = update_stages<Storage>(params); left > 0; left--, cursor.advance()) {
+      cursor.wait_until_empty(shared.stages);
+      shared.stages.full[cursor.slot].arrive_after_copies();
+    }
 #pragma unroll 1
     for (int left = work.depth_tiles; left > 0; left--, cursor.advance()) {
       cursor.wait_until_empty(shared.stages);

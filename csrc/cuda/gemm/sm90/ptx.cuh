@@ -147,28 +147,30 @@ __device__ __forceinline__ void wait_for_multiplies() {
 // clang-format off
 #define TE_FOUR(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define TE_SIXTEEN(i) TE_FOUR(i), TE_FOUR((i) + 4), TE_FOUR((i) + 8), TE_FOUR((i) + 12)
-#define TE_WGMMA(types) \
+#define TE_WGMMA(kind, transposes) \
   asm volatile( \
       "{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n" \
-      "wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {" \
+      "wgmma.mma_async.sync.aligned.m64n128" kind " {" \
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
-      "}, %64, %65, adds, 1, 1;\n}" \
+      "}, %64, %65, adds, 1, 1" transposes ";\n}" \
       : TE_SIXTEEN(0), TE_SIXTEEN(16), TE_SIXTEEN(32), TE_SIXTEEN(48) \
       : "l"(a), "l"(b), "r"(int{adds}))
 // clang-format on
 
-// d = a * b^T over 32 elements of K, added to d if `adds`.
+// d = a * b^T over 32 bytes of K, added to d if `adds`.
 template <te_dtype kA, te_dtype kB>
 __device__ __forceinline__ void multiply_32(Fragment &d, uint64_t a, uint64_t b, bool adds) {
-  if constexpr (kA == TE_E5M2) {
-    TE_WGMMA("e5m2.e4m3");
+  if constexpr (kA == TE_BF16) {
+    TE_WGMMA("k16.f32.bf16.bf16", ", 0, 0");
+  } else if constexpr (kA == TE_E5M2) {
+    TE_WGMMA("k32.f32.e5m2.e4m3", "");
   } else if constexpr (kB == TE_E5M2) {
-    TE_WGMMA("e4m3.e5m2");
+    TE_WGMMA("k32.f32.e4m3.e5m2", "");
   } else {
-    TE_WGMMA("e4m3.e4m3");
+    TE_WGMMA("k32.f32.e4m3.e4m3", "");
   }
 }
 
