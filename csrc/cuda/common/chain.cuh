@@ -25,7 +25,7 @@ __device__ __forceinline__ void await_turn_and_admit_next() {
 }
 
 struct Grid {
-  unsigned blocks, threads;
+  dim3 blocks, threads;
   size_t shared_bytes = 0;
 };
 

@@ -1,6 +1,7 @@
 // A norm's backward in one read of its operands. Each thread keeps its columns, and so the sums for the gain
 // and the shift, while its block walks down the rows. A row that is wider than a block is cut into spans,
 // whose blocks each read all of it for its two means.
+#include "cuda/common/chain.cuh"
 #include "cuda/norm/partials.cuh"
 
 namespace te {
@@ -107,6 +108,7 @@ __global__ void __launch_bounds__(kThreads, 1) differentiate_rows(const __grid_c
   const int column = (blockIdx.y * blockDim.x + threadIdx.x) * Piece::kCount;
   Floats<Piece::kCount> d_gain{}, d_shift{};
   int turn = 0;
+  await_turn();
   for (int64_t first = blockIdx.x * blockDim.y; first < args.x.shape[1]; first += step, turn ^= 1) {
     const int64_t row = first + threadIdx.y;
     const bool valid = row < args.x.shape[1] && column < args.x.shape[2];
@@ -152,8 +154,7 @@ te_status te_cuda_normalize_gradient(const te_context *context, const te_norm_gr
     using Piece = decltype(piece);
     const auto kernel =
         job.partials.shift ? differentiate_rows<Piece, true> : differentiate_rows<Piece, false>;
-    kernel<<<blocks, threads, 0, te_cuda_stream(context)>>>(job);
-    return te_cuda_launched("differentiate_rows");
+    return launch_chained(context, "differentiate_rows", kernel, {blocks, threads}, job);
   }));
   return sum_partials(context, job.partials, blocks.x, args->gradients);
 }

@@ -48,11 +48,11 @@ __device__ void store_partial(float *partials, int64_t block, int64_t columns, i
 #pragma unroll
   for (int i = 0; i < kCount; i++) shared[i][thread] = own[i];
   __syncthreads();
-  if (thread >= period || column >= columns) return;
-#pragma unroll
-  for (int i = 0; i < kCount; i++) {
+  const unsigned sharers = blockDim.x * blockDim.y / period;
+  for (unsigned i = thread / period; i < kCount && column < columns; i += sharers) {
     float sum = 0.0F;
-    for (unsigned other = thread; other < blockDim.x * blockDim.y; other += period) sum += shared[i][other];
+#pragma unroll 4
+    for (unsigned other = 0; other < sharers; other++) sum += shared[i][other * period + thread % period];
     partials[block * columns + column + i] = sum;
   }
 }

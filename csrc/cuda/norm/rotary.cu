@@ -1,13 +1,14 @@
 // Rotary embedding of queries and keys in one launch, with their norms. A thread takes two pieces, which
 // hold whole pairs, of a few heads of one token. The threads of a head that has a norm are neighbours in a
 // warp.
+#include "cuda/common/chain.cuh"
 #include "cuda/norm/partials.cuh"
 
 namespace te {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kSummingBlocksPerMultiprocessor = 4;
+constexpr int kSummingBlocksPerMultiprocessor = 2;
 
 // They share one read of the tables, and their loads are in flight together.
 template <typename Piece, bool kSums>
@@ -220,6 +221,7 @@ __global__ void __launch_bounds__(kThreads, 2) rotate_heads(const __grid_constan
   const Normed<Piece> normed{part.norm, share, static_cast<int>(plan.lanes),
                              1.0F / static_cast<float>(width)};
   Sums<Piece::kCount> sums{};
+  await_turn();
   for (unsigned first = block * kThreads; first < threads; first += plan.blocks * kThreads) {
     const unsigned index = (first + threadIdx.x) / plan.lanes;
     rotate_bundle<Piece, kBackward, kNorms>(job.args, part, normed, index / plan.bundles,
@@ -281,8 +283,8 @@ te_status launch(const te_context *context, Job &job) {
                      kBackward && kNorms >, &job.plans[i]));
   }
   const unsigned blocks = job.plans[0].blocks + job.plans[1].blocks;
-  rotate_heads<Piece, kBackward, kNorms><<<blocks, kThreads, 0, te_cuda_stream(context)>>>(job);
-  return te_cuda_launched("rotate_heads");
+  return launch_chained(context, "rotate_heads", rotate_heads<Piece, kBackward, kNorms>, {blocks, kThreads},
+                        job);
 }
 
 template <typename Piece>

@@ -61,32 +61,50 @@ __device__ __forceinline__ uint32_t exact_amax(const te_quantize_args &args, int
   return max(chunk_amax(g), kGradient && te_present(&args.gate.up) ? chunk_amax(up) : 0);
 }
 
-// Raises `known`, and the plan's one cell, to the amax of the warp's patches. In each round, every eight
-// lanes take one of their patches that is still open, a row each.
+// A block's search. Its threads form teams of eight, which each take one patch in a round, a row each.
+struct Search {
+  static constexpr int kTeams = kTileThreads / kChunk;
+  uint32_t known;          // The largest value that it has found or heard of.
+  int claims;              // For a team, in this round.
+  uint8_t owners[kTeams];  // The thread whose patch each team takes.
+};
+
 template <typename T, bool kGradient>
-__device__ __forceinline__ uint32_t settle_patches(const te_tile_plan &plan, const Tile &tile, uint32_t bound,
-                                                   uint32_t known) {
-  const int own = threadIdx.x % kChunk, team = threadIdx.x % kWarp - own;
-  const bool speaks = threadIdx.x % kWarp == 0 && !plan.flat;
-  while (const unsigned open = __ballot_sync(kAllLanes, bound > known)) {
-    const int chosen = __ffs(open >> team & 0xff) - 1;
-    const int row = patch_row() + own;
-    const int64_t column = tile.first_column + patch_column() + (chosen - own) * kChunk;
+__device__ __forceinline__ uint32_t row_amax(const te_tile_plan &plan, const Tile &tile, int owner) {
+  const int row = owner / kPatchesAcross * kChunk + threadIdx.x % kChunk;
+  const int64_t column = tile.first_column + owner % kPatchesAcross * kChunk;
+  return row < tile.rows ? exact_amax<T, kGradient>(plan.args, tile.first_row + row, column) : 0;
+}
+
+// Raises what is known, and the plan's one cell, to the amax of the block's patches.
+template <typename T, bool kGradient>
+__device__ __forceinline__ void settle_patches(const te_tile_plan &plan, const Tile &tile, uint32_t bound,
+                                               Search &search) {
+  const int team = threadIdx.x / kChunk;
+  const bool speaks = threadIdx.x == 0 && !plan.flat;
+  uint32_t known = search.known;
+  while (const int open = __syncthreads_count(bound > known)) {
     const uint32_t news = speaks ? __ldcg(plan.cells) : 0;
-    uint32_t amax = 0;
-    if (chosen >= 0 && row < tile.rows)
-      amax = exact_amax<T, kGradient>(plan.args, tile.first_row + row, column);
-    known = max(known, __reduce_max_sync(kAllLanes, max(amax, news)));
+    const int claim = bound > known ? atomicAdd(&search.claims, 1) : Search::kTeams;
+    if (claim < Search::kTeams) {
+      search.owners[claim] = threadIdx.x;
+      bound = 0;
+    }
+    __syncthreads();
+    const uint32_t own = team < open ? row_amax<T, kGradient>(plan, tile, search.owners[team]) : 0;
+    const uint32_t amax = __reduce_max_sync(kAllLanes, max(own, news));
+    if (threadIdx.x % kWarp == 0) atomicMax(&search.known, amax);
+    if (threadIdx.x == 0) search.claims = 0;
+    __syncthreads();
+    known = search.known;
     if (speaks && known > news) atomicMax(plan.cells, known);
-    if (own == chosen) bound = 0;
   }
-  return known;
 }
 
 template <typename T, bool kGradient>
 __global__ void __launch_bounds__(kTileThreads, 8 / sizeof(T))
     measure_activation(const __grid_constant__ te_tile_plan plan) {
-  __shared__ uint32_t found_before;
+  __shared__ Search search;
   const Tile tile = locate_tile(plan, blockIdx.x);
   const int64_t top = tile.first_row + patch_row(), column = tile.first_column + patch_column();
   const int rows = readable_rows(plan, tile, column);
@@ -94,10 +112,14 @@ __global__ void __launch_bounds__(kTileThreads, 8 / sizeof(T))
   const uint32_t found = threadIdx.x == 0 && !plan.flat ? __ldcg(plan.cells) : 0;
   const float bound = kMargin * (kGradient ? bound_gradient<T>(plan, top, column, rows)
                                            : bound_activation<T>(plan, top, column, rows));
-  if (threadIdx.x == 0) found_before = found;
+  if (threadIdx.x == 0) {
+    search.known = found;
+    search.claims = 0;
+  }
   __syncthreads();
-  const uint32_t amax = settle_patches<T, kGradient>(plan, tile, te_magnitude(bound), found_before);
-  if (plan.flat) publish_amax<kTileThreads>(amax, {plan.cells, TE_FLAT_CELLS, plan.tiles}, blockIdx.x);
+  settle_patches<T, kGradient>(plan, tile, te_magnitude(bound), search);
+  if (plan.flat)
+    publish_amax<kTileThreads>(search.known, {plan.cells, TE_FLAT_CELLS, plan.tiles}, blockIdx.x);
 }
 
 }  // namespace
