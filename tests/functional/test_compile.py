@@ -121,3 +121,14 @@ def test_errors_surface_with_eagers_words():
         torch.compile(te.linear, fullgraph=True)(x, weight)
     with pytest.raises(ValueError, match="sums to 9"):
         torch.compile(te.grouped_linear, fullgraph=True)(x, torch.ones(2, 5, 6), torch.tensor([4, 5]))
+
+
+def test_no_guard_walks_the_imported_modules():
+    def attention_inputs(x, weight, cos):
+        q, k = (each.unflatten(-1, (1, 16)) for each in te.multi_linear(x, [weight, 2 * weight]))
+        return te.rotary(q, k, cos, cos)
+
+    operands = torch.randn(4, 16), torch.randn(16, 16, requires_grad=True), torch.randn(4, 16)
+    guards = torch._dynamo.explain(attention_inputs)(*operands).out_guards
+    assert guards
+    assert not [each.name for each in guards if "sys.modules" in each.name]

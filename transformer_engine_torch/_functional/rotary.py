@@ -1,7 +1,6 @@
 """Rotary embedding of queries and keys in one pass, with their norms."""
 
 import math
-import sys
 from typing import Any
 
 import torch
@@ -104,11 +103,7 @@ def run_rotary(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_norm: Norm, k_norm: Norm, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
     call = checked_call(_check, interleaved, q, k, cos, sin, q_norm[0], q_norm[1], k_norm[0], k_norm[1])
-    if (
-        SUMMING_SCHEDULES in sys.modules
-        and True in call.wanted[3:]
-        and True in call.wanted[1:3] + call.wanted[4:]
-    ):
+    if hasattr(*SUMMING_SCHEDULES) and True in call.wanted[3:] and True in call.wanted[1:3] + call.wanted[4:]:
         no_heads = q.detach()[..., :0, :]
         q = run_rotary(q, no_heads, cos, sin, q_norm, NO_NORM, interleaved)[0]
         return q, run_rotary(k, no_heads, cos, sin, k_norm, NO_NORM, interleaved)[0]

@@ -1,6 +1,5 @@
 """Half of a transformer block as one autograd node: a norm, projections or an MLP, and a residual."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -185,7 +184,7 @@ def run_sublayer(
         adds_x,
         passes_x,
         keeps_x,
-        SUMMING_SCHEDULES in sys.modules,
+        hasattr(*SUMMING_SCHEDULES),
     )
     matrices, factors = adapter_operands(x, adapters) if adapters else ((), ())
     tensors = (
