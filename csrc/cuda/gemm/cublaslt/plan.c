@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <string.h>
 
-enum { WORKSPACE_BYTES = 32 << 20, CACHE_SLOTS = 1021 };
+enum { WORKSPACE_BYTES = 32 << 20, CACHE_SLOTS = 1021, CANDIDATES = 4 };
 
 typedef struct {
   const te_cublaslt *lt;
@@ -76,19 +76,37 @@ static void release(const descriptors *d) {
   if (d->operation) d->lt->MatmulDescDestroy(d->operation);
 }
 
+/* With a float32 addend the largest tiles are up to half as slow again, though cuBLASLt ranks them first. */
+static te_status is_overrated(const descriptors *d, const te_lt_problem *problem,
+                              const cublasLtMatmulAlgo_t *algorithm, bool *is) {
+  uint32_t tile = 0;
+  size_t written;
+  if (problem->fast_accumulation && problem->accumulate && problem->out.type == CUDA_R_32F)
+    CHECK(
+        MatmulAlgoConfigGetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, &tile, sizeof tile, &written));
+  *is = tile == CUBLASLT_MATMUL_TILE_128x256 || tile == CUBLASLT_MATMUL_TILE_256x128;
+  return te_ok();
+}
+
 static te_status ask_heuristic(const descriptors *d, uint32_t reductions, plan *p) {
   PREFER(REDUCTION_SCHEME_MASK, uint32_t, reductions);
-  cublasLtMatmulHeuristicResult_t best = {0};
+  cublasLtMatmulHeuristicResult_t ranked[CANDIDATES] = {0};
   int found = 0;
-  const cublasStatus_t status = d->lt->MatmulAlgoGetHeuristic(d->handle, d->operation, d->b, d->a, d->out,
-                                                              d->out, d->preference, 1, &best, &found);
+  const cublasStatus_t status = d->lt->MatmulAlgoGetHeuristic(
+      d->handle, d->operation, d->b, d->a, d->out, d->out, d->preference, CANDIDATES, ranked, &found);
   /* It answers some combinations of types that it lacks with "invalid value". */
   if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) {
     TE_TRY(te_cublaslt_check(status, "MatmulAlgoGetHeuristic"));
   }
   p->supported = status == CUBLAS_STATUS_SUCCESS && found > 0;
-  p->workspace_bytes = best.workspaceSize;
-  p->algorithm = best.algo;
+  int best = 0;
+  for (int i = p->supported ? found - 1 : -1; i >= 0; i--) {
+    bool overrated;
+    TE_TRY(is_overrated(d, &p->problem, &ranked[i].algo, &overrated));
+    if (!overrated) best = i;
+  }
+  p->workspace_bytes = ranked[best].workspaceSize;
+  p->algorithm = ranked[best].algo;
   return te_ok();
 }
 
