@@ -35,11 +35,13 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <tuple>
 #include <type_traits>
+#include <variant>
 #include <vector>
 
 #include "core/backend.h"
@@ -71,6 +73,14 @@ constexpr int64_t kSmallestFreed = 1 << 20;  // A smaller Buffer is not worth th
 
 using Sizes = std::vector<int64_t>;
 
+// The message of the exception that a shim has just caught. It is empty before torch 2.13, which only logs
+// it.
+inline const char *swallowed_message() {
+  const auto getter =
+      reinterpret_cast<const char *(*)()>(dlsym(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace"));
+  return getter ? getter() : "";
+}
+
 #if TE_WITH_STABLE_ABI
 
 using Native = torch::stable::Tensor;
@@ -80,14 +90,6 @@ using Library = torch::stable::detail::StableLibrary;
 
 inline int cuda_index(const Native &tensor) { return tensor.get_device_index(); }
 inline void guard(std::optional<DeviceGuard> &slot, int device) { slot.emplace(device); }
-
-// The message of the exception that a shim has just caught. It is empty before torch 2.13, which only logs
-// it.
-inline const char *swallowed_message() {
-  const auto getter =
-      reinterpret_cast<const char *(*)()>(dlsym(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace"));
-  return getter ? getter() : "";
-}
 
 inline Native allocate(int device, ScalarType type, size_t axes, const int64_t *sizes,
                        const int64_t *strides) {
@@ -210,16 +212,30 @@ inline Native allocate_contiguous(int device, ScalarType type, const Sizes &size
 }
 
 // Looked up at run time so that a binary with CUDA inside builds against, and loads under, a CPU-only torch.
+template <typename... Parameters>
+auto cuda_shim(const char *name) {
+  void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  void *shim = library ? dlsym(library, name) : nullptr;
+  if (!shim) throw std::runtime_error(std::string("torch's CUDA library lacks ") + name);
+  return reinterpret_cast<int32_t (*)(Parameters...)>(shim);
+}
+
 inline void *current_cuda_stream(int device) {
-  using Getter = int32_t (*)(int32_t, void **);
-  static const Getter getter = [] {
-    void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    return reinterpret_cast<Getter>(library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr);
-  }();
+  static const auto get = cuda_shim<int32_t, void **>("aoti_torch_get_current_cuda_stream");
   void *stream = nullptr;
-  if (!getter || getter(device, &stream) != 0)
-    throw std::runtime_error("cannot get torch's current CUDA stream");
+  if (get(device, &stream) != 0) throw std::runtime_error("cannot get torch's current CUDA stream");
   return stream;
+}
+
+using CudaMemory = std::unique_ptr<void, int32_t (*)(void *)>;
+
+// From torch's allocator, for the current device and stream. It takes less than half a tensor's host time.
+inline CudaMemory allocate_on_cuda(size_t bytes) {
+  static const auto take = cuda_shim<uint64_t, void **>("aoti_torch_cuda_caching_allocator_raw_alloc");
+  static const auto give_back = cuda_shim<void *>("aoti_torch_cuda_caching_allocator_raw_delete");
+  void *memory = nullptr;
+  if (take(bytes, &memory) != 0) throw std::runtime_error(swallowed_message());
+  return {memory, give_back};
 }
 
 // One operator call: its device, its results, and the memory that it holds until it returns or gives that
@@ -282,7 +298,7 @@ class Call {
 
  private:
   struct Held {
-    Native tensor;
+    std::variant<Native, CudaMemory> owner;
     void *memory;
     bool shared;  // With the caller, so that letting go of the tensor would free nothing.
   };
@@ -327,13 +343,18 @@ class Call {
 #endif
   }
 
-  static void *lend_scratch(void *user, size_t bytes) noexcept {
-    auto *call = static_cast<Call *>(user);
+  void hold_scratch(size_t bytes) {
     const auto size = static_cast<int64_t>(bytes);
     const int64_t stride = 1;
-    const bool lent = call->attempt(
-        [&] { call->hold(allocate(call->device(), ScalarType::Byte, 1, &size, &stride), false); });
-    return lent ? call->held_.back().memory : nullptr;
+    if (device() == kHost) return hold(allocate(kHost, ScalarType::Byte, 1, &size, &stride), false);
+    CudaMemory owner = allocate_on_cuda(bytes);
+    void *memory = owner.get();
+    held_.push_back({std::move(owner), memory, false});
+  }
+
+  static void *lend_scratch(void *user, size_t bytes) noexcept {
+    auto *call = static_cast<Call *>(user);
+    return call->attempt([&] { call->hold_scratch(bytes); }) ? call->held_.back().memory : nullptr;
   }
 
   Native new_result(int axes, const te_tensor &view) {
@@ -358,7 +379,7 @@ class Call {
         std::find_if(held.begin(), held.end(), [=](const Held &each) { return each.memory == memory; });
     if (found == held.end()) return;
     call->attempt([&] {
-      if (found->shared) drop_storage(found->tensor);
+      if (found->shared) drop_storage(std::get<Native>(found->owner));
       held.erase(found);
     });
   }
