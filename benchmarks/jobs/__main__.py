@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from .. import peers, report
 from .contenders import CONTENDERS
 from .definitions import JOBS
 from .tables import Figures, tables
+from .worker import READY
 
 Run = tuple[str, str]  # A job and a contender.
+STARTED_TOGETHER = 12
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -60,6 +63,15 @@ def finish(worker: subprocess.Popen[str]) -> dict[str, Any] | None:
     return json.loads(output.splitlines()[-1]) if worker.returncode == 0 else None
 
 
+def ready_workers(runs: list[Run], option: str) -> Iterator[tuple[Run, subprocess.Popen[str]]]:
+    """Several import at once, but none while another is timed: that would slow a job that the host limits."""
+    for first in range(0, len(runs), STARTED_TOGETHER):
+        workers = {run: start(run, option) for run in runs[first : first + STARTED_TOGETHER]}
+        for worker in workers.values():
+            any(line.strip() == READY for line in worker.stdout or ())
+        yield from workers.items()
+
+
 def warm_caches(runs: list[Run], at_once: int, option: str) -> None:
     """A warm-up that fails, as for lack of memory beside the others, only leaves its run more to compile."""
     with ThreadPoolExecutor(at_once) as pool:
@@ -80,10 +92,9 @@ def main() -> None:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     figures: Figures = {}
     setting = report.setting() | {"lora_dropout": arguments.lora_dropout}
-    failed, workers = [], [start(runs[0], option)]
-    for index, (job, name) in enumerate(runs):
-        workers += [start(run, option) for run in runs[len(workers) : index + 3]]
-        if (result := finish(workers[index])) is None:
+    failed = []
+    for (job, name), worker in ready_workers(runs, option):
+        if (result := finish(worker)) is None:
             failed.append(f"{name} on {job}")
             continue
         print(f"{job}, {name}: {result['ms']:.1f} ms, {result['gib']:.1f} GiB", file=sys.stderr)

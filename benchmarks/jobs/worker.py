@@ -1,6 +1,6 @@
 """One job under one contender, in a process of its own. Its last line of output is its figures as JSON.
 
-It imports, and then waits for its input to close, so that it can be started while another still runs.
+It imports, says so, and then waits for its input to close, so that several can be started together.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from .definitions import JOBS, build_model, make_batch
 from .kernels import kernel_times
 
 WARM_UP_STEPS, TIMED_PAIRS = 2, 5
+READY = "ready"
 
 
 def training_step(model: Any, batch: dict[str, Any], device: str) -> Work:
@@ -68,6 +69,7 @@ def main() -> None:
     family = f"transformers.models.{job.family}.modeling_{job.family}"
     for module in (family, contender.package, *["peft"] * job.lora):
         importlib.import_module(module)
+    print(READY, flush=True)
     sys.stdin.read()
     torch.manual_seed(0)
     model, batch = build_model(job, "cuda", 1 if arguments.warm else None), make_batch(job, "cuda")
