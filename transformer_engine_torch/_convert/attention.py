@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._base.patches import Replaced, as_it_is
 from .._functional.recipes import DENSE_DEFAULT
 from .._layers.attention import attention_forward
 from ..recipe import DelayedScaling, Recipe
-from .class_swap import Subclass, original_class, plain_forward
+from .class_swap import Subclass, original_class, own_class, plain_forward
 from .huggingface.conventions import is_defined_as
 from .rule import DerivingRule
 
@@ -35,7 +36,8 @@ class AttentionRule(DerivingRule):
         return super().obstacle(module) or self.lapse(module)
 
     def lapse(self, layer: Any) -> str:
-        return "" if _is_stock(original_class(layer)) else "MultiheadAttention.forward is patched"
+        is_stock = layer._te_replaces.is_current() if self.is_applied(layer) else _is_stock(own_class(layer))
+        return "" if is_stock else "MultiheadAttention.forward is patched"
 
     def sides(self, layer: Any) -> tuple[int, int]:
         return layer.embed_dim, layer.embed_dim
@@ -44,7 +46,7 @@ class AttentionRule(DerivingRule):
         return "DelayedScaling, which needs a dense layer" if isinstance(recipe, DelayedScaling) else ""
 
     def subclass(self, original: Any) -> Subclass:
-        stock = original.forward if _is_stock(original) else None
+        replaced = as_it_is(original) if _is_stock(original) else Replaced(original)
 
         def forward(
             self: Any,
@@ -57,7 +59,7 @@ class AttentionRule(DerivingRule):
             average_attn_weights: bool = True,
             is_causal: bool = False,
         ) -> Any:
-            run = attention_forward if original.forward is stock else original.forward
+            run = attention_forward if replaced.is_current() else original.forward
             return run(
                 self,
                 query,
@@ -70,4 +72,4 @@ class AttentionRule(DerivingRule):
                 is_causal=is_causal,
             )
 
-        return (original,), {"forward": forward}
+        return (original,), {"forward": forward, "_te_replaces": replaced}

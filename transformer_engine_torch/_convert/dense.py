@@ -47,7 +47,7 @@ class DenseRule(LayerRule):
         )
 
     def lapse(self, layer: Any) -> str:
-        return f"{layer._te_replaces[0].__name__}.forward is patched" if follows_patch(layer) else ""
+        return f"{layer._te_replaces.cls.__name__}.forward is patched" if follows_patch(layer) else ""
 
     def obstacle(self, layer: Any) -> str:
         cls = own_class(layer)

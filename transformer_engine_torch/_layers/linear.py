@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._base.checks import PARTITIONED, PLAIN, check_count
+from .._base.patches import Replaced, as_it_is
 from .._base.torch_internals import NotifiedOfLoads, is_fake
 from .._functional.linear import run_linear
 from .._functional.main_grad import is_decided_late
@@ -14,7 +15,8 @@ from .._functional.recipes import DENSE_DEFAULT, resolve
 from ..recipe import DelayedScaling, Recipe
 from .detours import is_foreign, run_nested
 
-TORCH_FORWARD = nn.Linear.forward  # As it is before anyone patches it.
+TORCH_LINEAR = as_it_is(nn.Linear)  # Before anyone patches it.
+TORCH_FORWARD = TORCH_LINEAR.forward
 
 
 class DenseLayer(NotifiedOfLoads):
@@ -26,7 +28,7 @@ class DenseLayer(NotifiedOfLoads):
     recipe: Recipe = DENSE_DEFAULT
     fuse_wgrad_accumulation: bool = False
     _amax_history: Tensor | None = None  # Not a buffer: it must not be saved, cast or broadcast.
-    _te_replaces: tuple[Any, Any] = nn.Linear, TORCH_FORWARD  # The class, and its `forward` unpatched.
+    _te_replaces: Replaced = TORCH_LINEAR
     _te_own_recipe: Any = DENSE_DEFAULT  # None on a layer that was not built as an FP8 one.
 
     def _te_after_load(self) -> None:
@@ -56,8 +58,7 @@ def _run_delayed(
 
 def follows_patch(layer: DenseLayer) -> bool:
     """Whether the `forward` that converting replaced has been patched since. The patch then runs."""
-    replaced, forward = layer._te_replaces
-    return replaced.forward is not forward and layer._te_own_recipe is None
+    return layer._te_own_recipe is None and not layer._te_replaces.is_current()
 
 
 def _must_be_itself(layer: DenseLayer, weight: Tensor) -> bool:
@@ -66,8 +67,8 @@ def _must_be_itself(layer: DenseLayer, weight: Tensor) -> bool:
 
 
 def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    replaced, forward = layer._te_replaces
-    if replaced.forward is not forward and follows_patch(layer):
+    replaced, forward, code = layer._te_replaces  # Compared in line, which saves each step two calls.
+    if (replaced.forward is not forward or forward.__code__ is not code) and follows_patch(layer):
         return replaced.forward(layer, x)
     if type(weight) not in PLAIN and is_foreign(weight):
         return functional.linear(x, weight, bias)

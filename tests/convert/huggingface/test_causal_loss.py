@@ -116,6 +116,14 @@ def hooked_head(model, patch):
     model.lm_head.register_forward_hook(lambda module, args, output: output * 2)
 
 
+def reloaded_head(model, patch):
+    def forward(self, x):
+        return getattr(self, "factor", 1) * x @ self.weight.T
+
+    model.lm_head.factor = 2
+    patch.setattr(nn.Linear.forward, "__code__", forward.__code__)
+
+
 def wrapped_head(model, patch):
     model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
 
@@ -139,6 +147,7 @@ def patched_class(model, patch):
         (own_loss, "its own loss function"),
         (patched_helper, "its own loss function"),
         (hooked_head, "the head is hooked"),
+        (reloaded_head, "the head is patched"),
         (wrapped_head, "the head is wrapped"),
         (parametrized_head, "parametrized"),
         (learnt_scale, "logit_scale is not a plain factor"),

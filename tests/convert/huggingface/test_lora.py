@@ -210,6 +210,18 @@ def test_a_patched_class_is_honoured(monkeypatch, patched):
     assert_near(results(model), results(original))
 
 
+def test_a_reloaded_lora_layer_is_proved_again(monkeypatch):
+    def forward(self, x):
+        return 2 * self.base_layer(x)
+
+    original, model = adapted(base()), convert(adapted(base()))
+    assert is_all_fused(model)
+    monkeypatch.setattr(peft.tuners.lora.Linear.forward, "__code__", forward.__code__)
+    assert "forward is patched" in reasons(model)[0]
+    with torch.no_grad():
+        torch.testing.assert_close(model(tokens()).logits, original(tokens()).logits)
+
+
 def test_a_batch_of_mixed_adapters():
     original, model = adapted(base()).eval(), convert(adapted(base())).eval()
     logits = [each(tokens(), adapter_names=["default", "__base__"]).logits for each in (model, original)]

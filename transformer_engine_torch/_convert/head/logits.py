@@ -9,7 +9,7 @@ from torch.nn import functional
 from ..._base.torch_internals import forward_hooks, forward_pre_hooks, is_hooked
 from ..._distributed.fsdp import is_fsdp_hook
 from ..._functional.loss import LossForm, run_loss
-from ..._layers.linear import TORCH_FORWARD, Linear
+from ..._layers.linear import TORCH_LINEAR, Linear
 from ...recipe import DelayedScaling, Recipe
 from ..blocks.callees import as_dense, weight_obstacle
 from ..class_swap import own_class
@@ -36,7 +36,8 @@ def head_obstacle(head: Any, will_be_gathered: bool) -> str:
         return _converted_obstacle(head, will_be_gathered)
     if own_class(head) is not nn.Linear or "parametrizations" in dict(head.named_children()):
         return "is wrapped, subclassed or parametrized"
-    if type(head).forward is not TORCH_FORWARD or functional.linear is not _LINEAR:
+    is_stock = type(head).forward is TORCH_LINEAR.forward and TORCH_LINEAR.is_current()
+    if not is_stock or functional.linear is not _LINEAR:
         return "is patched"
     if is_hooked(head):
         return "" if _is_only_gathered(head) else "is hooked"

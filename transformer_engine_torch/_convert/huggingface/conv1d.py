@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._base.checks import PARTITIONED
+from ..._base.patches import Replaced, as_it_is
 from ..._distributed.zero import whole_shape, with_transpose
 from ..._layers.linear import DenseLayer, run_dense
 from ..class_swap import Subclass
@@ -26,7 +27,7 @@ class Conv1DRule(DenseRule):
         return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
     def subclass(self, original: Any) -> Subclass:
-        replaced = self.base(), None if self.forward_obstacle(self.base()) else self.base().forward
+        replaced = Replaced(original) if self.forward_obstacle(original) else as_it_is(original)
         return (original, DenseLayer), {"forward": transposed_forward, "_te_replaces": replaced}
 
     def sides(self, layer: Any) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._base.patches import Replaced, as_it_is
 from ..._layers.linear import Linear
 from ..class_swap import Subclass, kind_of, original_class, own_class, plain_forward
 from ..dense import LinearRule
@@ -63,5 +64,5 @@ class WrittenOutLinearRule(LinearRule):
         return ""
 
     def subclass(self, original: Any) -> Subclass:
-        replaced = original, original.forward if _is_written_out(original) else None
+        replaced = as_it_is(original) if _is_written_out(original) else Replaced(original)
         return (original, Linear), {"forward": Linear.forward, "_te_replaces": replaced}

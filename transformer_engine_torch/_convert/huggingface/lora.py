@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ LORA_MODULE = "peft.tuners.lora.layer"
 
 Parts = tuple[nn.Module, nn.Module, nn.Module, float]  # The dropout, A, B and the scaling.
 
-_proofs: weakref.WeakKeyDictionary[Callable[..., Any], bool] = weakref.WeakKeyDictionary()
+_proofs: weakref.WeakKeyDictionary[Callable[..., Any], tuple[CodeType, bool]] = weakref.WeakKeyDictionary()
 
 
 def is_adapter(name: str) -> bool:
@@ -62,9 +63,10 @@ def _is_known(cls: Any) -> bool:
     forward = cls.forward
     if not is_defined_as(forward, LORA_MODULE, "forward"):
         return False
-    if forward not in _proofs:
-        _proofs[forward] = bool(isolated(_prove, cls))
-    return _proofs[forward]
+    proof = _proofs.get(forward)
+    if proof is None or proof[0] is not forward.__code__:
+        proof = _proofs[forward] = forward.__code__, bool(isolated(_prove, cls))
+    return proof[1]
 
 
 def may_read_weight(module: nn.Module) -> bool:
