@@ -91,15 +91,16 @@ def lone_layer() -> Iterator[Result]:
     yield Result("Linear step, host cost", label(64, 128, 128), ours, plain)
 
 
-def square_chain(size: int, device: str) -> nn.Module:
-    return nn.Sequential(*[nn.Linear(size, size, False, device, torch.bfloat16) for _ in range(CHAIN)])
+def square_chain(layers: int, width: int, device: str = "cpu") -> nn.Module:
+    return nn.Sequential(*[nn.Linear(width, width, False, device, torch.bfloat16) for _ in range(layers)])
 
 
 def break_even() -> Iterator[Result]:
     """On a chain, since a model pays the hand-over to autograd's thread once a step and not once a layer."""
     for tokens in (4096, TOKENS):
         for size in (256, 512, 1024, 1536, 2048, 4096, 8192):
-            chains = te.convert(square_chain(size, "cuda"), min_features=1), square_chain(size, "cuda")
+            ours, plain = (square_chain(CHAIN, size, "cuda") for _ in range(2))
+            chains = te.convert(ours, min_features=1), plain
             x, dy = random(tokens, size, requires_grad=True), random(tokens, size)
             times = race(*(layer_step(chain, x, dy) for chain in chains))
             yield Result(

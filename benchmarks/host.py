@@ -15,6 +15,7 @@ import transformer_engine_torch as te
 
 from . import peers
 from .counts import autograd_nodes, python_calls
+from .dense import square_chain
 from .measure import Result, Work, label, race, step_of
 from .models import moe_block
 
@@ -41,10 +42,6 @@ def _llama_config(layers: int) -> Any:
     return LlamaConfig(vocab_size=8, num_hidden_layers=layers, **sizes)
 
 
-def linears(layers: int) -> nn.Module:
-    return nn.Sequential(*[nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers)])
-
-
 def mlps(layers: int) -> nn.Module:
     from transformers.models.llama.modeling_llama import LlamaMLP
 
@@ -62,7 +59,7 @@ def llama(layers: int) -> nn.Module:
 
 
 CHAINS: dict[str, Callable[[int], nn.Module]] = {
-    "Linear": linears,
+    "Linear": partial(square_chain, width=WIDTH),
     "LlamaMLP": mlps,
     "MoE block": moe_blocks,
     "LlamaModel": llama,

@@ -41,7 +41,7 @@ def llama_step(model: Any, compiled: bool = False) -> Work:
 
 
 def with_fused_norms(plain: nn.Module) -> nn.Module:
-    """A bfloat16 copy that has the one gain of `convert` which owes nothing to FP8."""
+    """A bfloat16 copy with torch's one-kernel norms: a gain of `convert` that owes nothing to FP8."""
     model: Any = copy.deepcopy(plain)
     for name, module in list(model.named_modules()):
         if type(module).__name__.endswith("RMSNorm"):

@@ -42,7 +42,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def build_model(options: argparse.Namespace, seed: int) -> Any:
+def build_model(options: argparse.Namespace, device: torch.device) -> Any:
     width = options.heads * HEAD_WIDTH
     config = LlamaConfig(
         vocab_size=options.vocabulary,
@@ -53,8 +53,7 @@ def build_model(options: argparse.Namespace, seed: int) -> Any:
         max_position_embeddings=options.length,
         tie_word_embeddings=True,
     )
-    torch.manual_seed(seed)
-    with options.device:
+    with device:
         return LlamaForCausalLM(config)
 
 
@@ -78,7 +77,8 @@ def training_step(model: Any, optimizer: torch.optim.Optimizer, batch: Tensor) -
 
 def train(corpus: Corpus, options: argparse.Namespace, recipe: str | None, seed: int) -> dict[str, Any]:
     """The loss of each step; the held-out loss by step; and the last one again, with the model reverted."""
-    model, steps = build_model(options, seed), options.steps
+    torch.manual_seed(seed)
+    model, steps = build_model(options, options.device), options.steps
     if recipe:
         convert_whole(model, recipe)
     optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate, betas=(0.9, 0.95), fused=True)
@@ -116,7 +116,7 @@ def main(arguments: list[str] | None = None) -> dict[str, dict[str, Any]]:
         options.text or python_sources(), options.vocabulary, options.length, options.held_out
     )
     sizes = {
-        "parameters": build_model(options, 0).num_parameters(),
+        "parameters": build_model(options, torch.device("meta")).num_parameters(),
         "tokens": corpus.training.numel(),
         "passes": round(options.steps * options.batch_size / len(corpus.training), 2),
     }
