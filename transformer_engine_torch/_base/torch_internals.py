@@ -94,10 +94,8 @@ def apply_eagerly(function: Any, records: bool, *arguments: Any) -> Any:
     if jit_trace() is not None:
         return function.apply(*map(frozen_for_trace, arguments))
     for each in arguments:
-        if type(each) is Tensor and _is_func_wrapper(
-            each
-        ):  # It outlived its transform, and `apply` unwraps it.
-            return function.apply(*arguments)
+        if type(each) is Tensor and _is_func_wrapper(each):
+            return function.apply(*arguments)  # It outlived its transform, and `apply` unwraps it.
     return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
 

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from .._base.patches import Replaced, as_it_is
 from .._functional.recipes import DENSE_DEFAULT
 from .._layers.attention import attention_forward
-from ..recipe import DelayedScaling, Recipe
 from .class_swap import Subclass, original_class, own_class, plain_forward
 from .huggingface.conventions import is_defined_as
 from .rule import DerivingRule
@@ -41,9 +40,6 @@ class AttentionRule(DerivingRule):
 
     def sides(self, layer: Any) -> tuple[int, int]:
         return layer.embed_dim, layer.embed_dim
-
-    def recipe_obstacle(self, recipe: Recipe) -> str:
-        return "DelayedScaling, which needs a dense layer" if isinstance(recipe, DelayedScaling) else ""
 
     def subclass(self, original: Any) -> Subclass:
         replaced = as_it_is(original) if _is_stock(original) else Replaced(original)

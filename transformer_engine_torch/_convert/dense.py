@@ -46,6 +46,9 @@ class DenseRule(LayerRule):
             else f"{base.__name__}.forward is patched"
         )
 
+    def recipe_obstacle(self, recipe: Recipe) -> str:
+        return ""
+
     def lapse(self, layer: Any) -> str:
         return f"{layer._te_replaces.cls.__name__}.forward is patched" if follows_patch(layer) else ""
 

@@ -2,8 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
+
+
+def restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
 
 
 @contextmanager
@@ -16,6 +22,5 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
         for module, cls, attributes in before:
             if type(module) is not cls:
                 object.__setattr__(module, "__class__", cls)
-            vars(module).clear()
-            vars(module).update(attributes)
+            restore_attributes(module, attributes)
         raise

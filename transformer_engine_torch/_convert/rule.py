@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from ..recipe import Recipe
+from ..recipe import DelayedScaling, Recipe
 from .class_swap import (
     Subclass,
     derived_class,
@@ -58,7 +58,7 @@ class LayerRule(Rule):
 
     def recipe_obstacle(self, recipe: Recipe) -> str:
         """Why such layers get current scaling in place of this recipe, or ""."""
-        return ""
+        return "DelayedScaling, which needs a dense layer" if isinstance(recipe, DelayedScaling) else ""
 
     @abstractmethod
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None: ...

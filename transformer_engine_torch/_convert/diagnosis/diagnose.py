@@ -15,11 +15,12 @@ from ...recipe import DelayedScaling
 from ..blocks.fusions import possible_fusions
 from ..candidates import Candidate, candidates, check_model, widths_of
 from ..gather import paused_gathering
+from ..rollback import restore_attributes
 from ..rule import LayerRule
 from .backward import differentiate
 from .measures import largest
 from .observer import FORWARD, Observer, Run, observer_of
-from .preserve import preserved, restore_attributes
+from .preserve import preserved
 from .table import LayerDiagnosis, _DiagnosisTable, badness
 
 _UNOBSERVED, _BYPASSED = "has products that could not be observed", "was called, but no FP8 product was seen"
@@ -70,9 +71,8 @@ def _observe(stack: contextlib.ExitStack, layer: _Layer, run: Run) -> Observer:
     vars(module).update(attributes | vars(module), recipe=observer)  # With the history that `apply` drops.
     if layer.history is not None:
         module._amax_history = layer.history
-    stack.enter_context(
-        module.register_forward_pre_hook(observer.pre_hook)
-    )  # No parent fuses a hooked layer.
+    hook = module.register_forward_pre_hook(observer.pre_hook)  # No parent fuses a hooked layer.
+    stack.enter_context(hook)
     return observer
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..._base.checks import PLAIN
 from ..._base.formats import HIGH_PRECISION, Cast
 from ..._base.layer_checks import autocast_dtype
-from ..._functional.layer_call import refuse_double_backward
+from ..._base.transforms import refuse_double_backward
 from ..._functional.linear import batched_linear, grouped_linear, run_linear
 from ..._ops.group_sizes import GroupSizes
 from ...recipe import DelayedScaling, Recipe

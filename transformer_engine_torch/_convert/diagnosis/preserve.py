@@ -13,11 +13,7 @@ from ..._base.checks import PLAIN
 from ..._base.torch_internals import local_shard
 from ..._distributed.fsdp import is_fully_sharded
 from ..._distributed.tensor_parallel import is_distributed
-
-
-def restore_attributes(module: nn.Module, attributes: dict[str, Any]) -> None:
-    vars(module).clear()
-    vars(module).update(attributes)
+from ..rollback import restore_attributes
 
 
 def _keep_random_state(stack: contextlib.ExitStack, tensors: list[Tensor]) -> None:

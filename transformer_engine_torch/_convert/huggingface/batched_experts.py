@@ -21,7 +21,6 @@ from ..._functional.linear import batched_linear
 from ..._functional.recipes import GROUPED_DEFAULT
 from ..._layers.detours import is_foreign
 from ..._weights.scaled import ScaledWeight
-from ...recipe import DelayedScaling, Recipe
 from ..blocks.inert import operation
 from ..blocks.program import Rewritten, decorators_of, program_of, recompiled, redecorated, with_own_code
 from ..class_swap import Subclass, original_class, own_class, plain_forward
@@ -90,9 +89,6 @@ class BatchedExpertsRule(DerivingRule):
             return True
         is_free = "is_transposed" not in vars(module) and looks_like_experts(module)  # Of the interface.
         return is_free and _fp8_forward(original_class(module)) is not None
-
-    def recipe_obstacle(self, recipe: Recipe) -> str:
-        return "DelayedScaling, which needs a dense layer" if isinstance(recipe, DelayedScaling) else ""
 
     def lapse(self, layer: Any) -> str:
         in_fp8 = vars(own_class(layer)).get("_te_in_fp8")

@@ -24,7 +24,7 @@ from ..._functional.routing import moe_unpermute
 from ..._functional.routing_autograd import permute_rows
 from ..._layers.detours import is_foreign
 from ..._ops.routing import route_top_k
-from ...recipe import DelayedScaling, Recipe
+from ...recipe import Recipe
 from ..class_swap import captured, follows_class
 from ..proofs.meanings import activation_of
 from ..rule import LayerRule
@@ -105,9 +105,9 @@ class ExpertsRule(LayerRule):
         return _dispatches(function)
 
     def recipe_obstacle(self, recipe: Any) -> str:
-        if isinstance(recipe, DelayedScaling):
-            return "DelayedScaling, which needs a dense layer"
-        return "a FormatRecipe whose blocks experts cannot take" if grouping_obstacle(recipe._casts) else ""
+        if grouping_obstacle(recipe._casts):
+            return "a FormatRecipe whose blocks experts cannot take"
+        return super().recipe_obstacle(recipe)
 
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
         config = layer.config._te_config if self.is_applied(layer) else layer.config

@@ -44,8 +44,7 @@ class _Weight(NamedTuple):
 
 def _owner_obstacle(model: Any, owner: Candidate | None, parameter: str) -> str:
     attribute = parameter.rpartition(".")[2]
-    names = owner.rule.weight_names if owner and owner.rule.takes_codes else ()
-    if owner is None or attribute not in names or attribute.endswith("bias"):
+    if owner is None or not owner.rule.takes_codes or attribute not in owner.matrix_names():
         return "it is not the weight of a linear layer or of experts"
     ties = model.all_tied_weights_keys
     return "the config ties it to another weight" if parameter in (*ties, *ties.values()) else obstacle(owner)
