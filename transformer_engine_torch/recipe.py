@@ -45,7 +45,8 @@ class Float8CurrentScaling(Recipe):
 class DelayedScaling(Recipe):
     """One scale per tensor, from earlier steps, which saves a pass: `FMAX / amax / 2**margin`.
 
-    `amax` is the `"max"` or the `"most_recent"` of the last `amax_history_len` steps.
+    `amax` is the `"max"` or the `"most_recent"` of the last `amax_history_len` steps. That holds for the
+    input and the output gradient; the weight is scaled as `Float8CurrentScaling` scales it.
     """
 
     margin: int = 0

@@ -225,7 +225,10 @@ def convert(
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert` and `quantize_frozen`, in place. A `te.Linear` gets its own recipe back."""
+    """Undoes `convert`, `quantize_frozen` and `gather_in_fp8`, in place.
+
+    A layer that was built as a `te.Linear` gets its own recipe back.
+    """
     check_model(model)
     modules = list(model.named_modules())
     with ending_gathering(model, warns=False), thawing(model, modules), all_or_nothing(model):

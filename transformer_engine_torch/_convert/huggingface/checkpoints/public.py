@@ -37,7 +37,7 @@ def save_fp8(
     """Writes a converted Hugging Face model as a fine-grained FP8 checkpoint, and leaves the model unchanged.
 
     Each converted layer that transformers and vLLM can read in FP8 gets E4M3 codes and a scale for each
-    128x128 block; a warning lists the others, which are written in the model's dtype. A frozen weight keeps
+    128x128 block; a warning counts the others, which are written in the model's dtype. A frozen weight keeps
     its bytes. If the save fails, an earlier checkpoint in the directory stays whole.
     """
     check_model(model)
