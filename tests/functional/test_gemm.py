@@ -170,14 +170,41 @@ def test_hopper_blocks_take_many_tiles_each(pair, precise):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("pair", ["tensor", "vector-vector", "plain-vector", "float32"])
-@pytest.mark.parametrize("depth", [48, 272])
-def test_portable_blocks_take_several_tiles_each(pair, depth):
-    """The ring of stages runs on into the next tile, which may be shallower than the ring."""
-    tiles = 32 * torch.cuda.get_device_properties(0).multi_processor_count  # As many as there are blocks.
-    a, b, expected = operands(pair, 128 * tiles + 5, 136, depth, "cuda")
+@pytest.mark.parametrize("pair", ["tensor", "vector-tile", "vector-vector", "plain-vector", "float32"])
+@pytest.mark.parametrize("depth", [16, 48, 128, 208, 272, 512, 1008])
+def test_portable_short_tiles_change_no_bit(pair, depth):
+    """A tile skips the rows that it lacks, and may be shallower than the ring of stages."""
+    a, b, expected = operands(pair, 128, 136, depth, "cuda")
     with forced_engine("portable"):
-        assert_product(te.gemm(a, b), expected)
+        whole = te.gemm(a, b, config=FLOAT32)
+        assert_product(whole, expected, 4e-4)
+        for rows in (1, 17, 32, 33, 64, 65, 96, 97):
+            quantized = isinstance(a, te.Quantized)
+            top = te.Quantized(a.data[:rows], a.scale[:rows], a.format) if quantized else a[:rows]
+            assert_same_bits(te.gemm(top, b, config=FLOAT32), whole[:rows])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pair", ["vector-tile", "tile-vector", "vector-vector"])
+@pytest.mark.parametrize("block", range(4))
+@pytest.mark.parametrize("zero_codes", [False, True])
+def test_portable_takes_any_scale_along_k(pair, block, zero_codes):
+    """With zero codes the other blocks make the result, however large this one's scales are."""
+    a, b, _ = operands(pair, 200, 136, 512, "cuda")
+    if zero_codes:
+        a.data.view(torch.uint8)[:, 128 * block : 128 * (block + 1)] = 0
+    odd = [0.0, -3.0, 1e-42, 1e-25, 1e-9, 1e9, 1e25, torch.inf, torch.nan]
+    for factors in [*((f, 1) for f in odd), *((1, f) for f in odd), (1e9, 1e9), (1e-9, 1e-9), (1e30, 1e-30)]:
+        scaled = [te.Quantized(each.data, each.scale.clone(), each.format) for each in (a, b)]
+        for each, factor in zip(scaled, factors, strict=True):
+            each.scale[-1, block] *= factor
+        with forced_engine("portable"):
+            result = te.gemm(*scaled, config=FLOAT32)
+        left, right = map(values_of, scaled)
+        expected = left @ right.T
+        finite = expected.isfinite()
+        assert torch.equal(result.isfinite(), finite), factors
+        assert ((result - expected).abs() <= 4e-4 * (left.abs() @ right.abs().T))[finite].all(), factors
 
 
 @pytest.mark.cuda

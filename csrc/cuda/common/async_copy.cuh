@@ -12,9 +12,11 @@ __device__ __forceinline__ void start_copy(float *target, const float *source) {
 
 // Unless it is `valid`, the source is not read and the target becomes zero.
 __device__ __forceinline__ void start_copy(uint4 *target, const void *source, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
-               "r"(valid ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{\n.reg .pred ignore;\nsetp.eq.u32 ignore, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, ignore;\n}" ::"r"(shared_address(target)),
+      "l"(source), "r"(unsigned{valid})
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

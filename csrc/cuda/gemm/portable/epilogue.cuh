@@ -1,5 +1,4 @@
-// From a thread's sums to the output of the portable product. It uses no shared memory, which the next tile
-// is already filling.
+// From a thread's sums to the output of the portable product.
 #pragma once
 
 #include "cuda/common/pieces.cuh"
@@ -10,7 +9,15 @@ namespace te::portable {
 struct Output {
   te_tensor addend;  // The residual, the output itself, or absent. It lies as the output does.
   bool is_chunked;
+  bool is_plain;  // Chunks of bfloat16, with nothing to add.
 };
+
+inline Output output_of(const te_gemm_args &args, const te_gemm_config &config) {
+  const te_tensor &addend = config.accumulate ? args.out : args.residual;
+  const bool is_chunked = te_is_chunked(&args.out);
+  return {addend, is_chunked,
+          is_chunked && args.out.dtype == TE_BF16 && !te_present(&addend) && !te_present(&args.bias)};
+}
 
 template <typename Piece>
 __device__ __forceinline__ void write_piece(const te_tensor &out, const te_tensor &addend, int64_t offset,
@@ -34,29 +41,42 @@ __device__ __forceinline__ void write_singly(const te_tensor &out, const te_tens
   }
 }
 
-__device__ __forceinline__ void write_tile(const te_gemm_args &args, const Output &output,
-                                           const te_work &work, const Sums &sums) {
-  const int column = work.first_column + own_column();
-  const int count = te_min(args.out.shape[2] - column, kChunk);
+// Calls `write` with the offset and the sums of each of the thread's rows in a panel.
+template <typename Write>
+__device__ __forceinline__ void write_rows(const te_tensor &out, const te_work &work, const Sums &sums,
+                                           int panel, const Write &write) {
+  int64_t offset =
+      te_offset(&out, work.out_matrix, work.first_row + own_row(0), work.first_column + own_column(panel));
+#pragma unroll
+  for (int row = 0; row < 2 * kDown; row++) {
+    Floats<kChunk> values;
+#pragma unroll
+    for (int c = 0; c < kChunk; c++) values[c] = own_sum(sums, row, panel, c);
+    if (own_row(row) < work.rows) write(offset, values);
+    offset += (row % 2 ? kStripPitch - 8 : 8) * out.stride[1];
+  }
+}
+
+__device__ __forceinline__ void write_panel(const te_gemm_args &args, const Output &output,
+                                            const te_work &work, const Sums &sums, int panel) {
+  const int column = work.first_column + own_column(panel);
+  const int count = min(int(args.out.shape[2]) - column, kChunk);
   if (count <= 0) return;
+  if (output.is_plain) {
+    return write_rows(args.out, work, sums, panel, [&](int64_t offset, const Floats<kChunk> &values) {
+      Bfloat16Chunk::store(args.out, offset, values);
+    });
+  }
   Floats<kChunk> bias;
 #pragma unroll
   for (int c = 0; c < kChunk; c++)
     bias[c] = load_piece<Single>(args.bias, work.b_matrix, column + c, c < count).value;
+  write_rows(args.out, work, sums, panel, [&](int64_t offset, Floats<kChunk> values) {
 #pragma unroll
-  for (int index = 0; index < 2 * kDown; index++) {
-    const int strip = index / 2, half = index % 2, row = own_row(strip, half);
-    if (row >= work.rows) return;
-    Floats<kChunk> values;
-#pragma unroll
-    for (int c = 0; c < kChunk; c++) values[c] = sums[strip][c / 2][2 * half + c % 2] + bias[c];
-    const int64_t offset = te_offset(&args.out, work.out_matrix, work.first_row + row, column);
-    if (output.is_chunked) {
-      write_piece<AnyChunk>(args.out, output.addend, offset, values);
-    } else {
-      write_singly(args.out, output.addend, offset, values, count);
-    }
-  }
+    for (int c = 0; c < kChunk; c++) values[c] += bias[c];
+    if (output.is_chunked) return write_piece<AnyChunk>(args.out, output.addend, offset, values);
+    write_singly(args.out, output.addend, offset, values, count);
+  });
 }
 
 }  // namespace te::portable

@@ -1,8 +1,9 @@
-// The instructions of the portable product, one wrapper each.
+// The instructions of the portable product.
 #pragma once
 
 #include <type_traits>
 
+#include "core/emulation.h"
 #include "cuda/common/elements.cuh"
 
 namespace te::portable {
@@ -26,6 +27,11 @@ __device__ __forceinline__ Squares load_squares(const uint4 *row) {
                : "r"(shared_address(row))
                : "memory");
   return s;
+}
+
+__device__ __forceinline__ float approximate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 #define TE_WIDEN(type)                                                     \
@@ -69,6 +75,30 @@ __device__ __forceinline__ void mma(Fragment &c, const Squares &a, uint32_t b0, 
     TE_MMA("k32", "e4m3.e5m2");
   } else {
     TE_MMA("k32", "e4m3.e4m3");
+  }
+}
+
+// Where there is no FP8 mma the assembler would widen too, but with two more additions for each
+// multiplication.
+template <typename T>
+constexpr bool kIsWidened = sizeof(T) == 1 && !TE_HAS_FP8_MMA(kInstructionSet);
+
+// As `mma`, for a row of fragments. Widening reorders K, in the same way in both operands.
+template <typename A, typename B, int kCount>
+__device__ __forceinline__ void multiply_step(Fragment (&c)[kCount], const Squares &a,
+                                              const Squares (&b)[kCount / 2]) {
+  if constexpr (kIsWidened<A>) {
+#pragma unroll
+    for (int index = 0; index < 2 * kCount; index++) {
+      const int half = index / kCount, j = index % kCount;
+      const uint2 upper = widen<A>(a.words[2 * half]), lower = widen<A>(a.words[2 * half + 1]);
+      const uint2 wide = widen<B>(b[j / 2].words[j % 2 * 2 + half]);
+      mma<__half, __half>(c[j], {upper.x, lower.x, upper.y, lower.y}, wide.x, wide.y);
+    }
+  } else {
+#pragma unroll
+    for (int j = 0; j < kCount; j++)
+      mma<A, B>(c[j], a, b[j / 2].words[j % 2 * 2], b[j / 2].words[j % 2 * 2 + 1]);
   }
 }
 
