@@ -79,4 +79,10 @@ __device__ __forceinline__ void write_panel(const te_gemm_args &args, const Outp
   });
 }
 
+__device__ __forceinline__ void write_tile(const te_gemm_args &args, const Output &output,
+                                           const te_work &work, const Sums &sums) {
+#pragma unroll
+  for (int panel = 0; panel < kPanels; panel++) write_panel(args, output, work, sums, panel);
+}
+
 }  // namespace te::portable

@@ -8,14 +8,21 @@
 namespace te::portable {
 namespace {
 
+extern __shared__ Stage stages[];
+
 template <typename A, typename B>
-__device__ __forceinline__ void sum_tile(const te_gemm_args &args, const Hops &hops, const te_work &work,
-                                         Sums &sums) {
-  extern __shared__ Stage stages[];
-  if constexpr (kIsWidened<A>) {
-    if (sum_by_rescaling<A, B>(args, hops, work, stages, sums)) return;
-  }
+__device__ __forceinline__ void promote_tile(const te_gemm_args &args, const Hops &hops, const Output &output,
+                                             const te_work &work) {
+  Sums sums;
   sum_by_promoting<A, B>(args, hops, work, stages, sums);
+  write_tile(args, output, work, sums);
+}
+
+// Inlined, its registers would be allocated with those of the first try, which would then spill.
+template <typename A, typename B>
+__device__ __noinline__ void redo_tile(const te_gemm_args &args, const te_schedule &schedule,
+                                       const Hops &hops, const Output &output) {
+  promote_tile<A, B>(args, hops, output, te_find_work(&schedule, te_row_tiles(&schedule), blockIdx.x));
 }
 
 // Where two blocks fit on a multiprocessor, one multiplies while the other begins or ends.
@@ -27,10 +34,13 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int row_tiles = te_row_tiles(&schedule);
     if (blockIdx.x >= te_count_work(&schedule, row_tiles)) return;
     const te_work work = te_find_work(&schedule, row_tiles, blockIdx.x);
-    Sums sums;
-    sum_tile<A, B>(args, hops, work, sums);
-#pragma unroll
-    for (int panel = 0; panel < kPanels; panel++) write_panel(args, output, work, sums, panel);
+    if constexpr (kIsWidened<A>) {
+      Sums sums;
+      if (sum_by_rescaling<A, B>(args, hops, work, stages, sums)) return write_tile(args, output, work, sums);
+      redo_tile<A, B>(args, schedule, hops, output);
+    } else {
+      promote_tile<A, B>(args, hops, output, work);
+    }
   } else {
     __trap();
   }

@@ -9,9 +9,8 @@ namespace te::portable {
 
 using Products = Fragment[kPanelFragments];
 
-template <bool kColumnsShare>
-__device__ __forceinline__ void add_scaled(const Products &products, const Scales<kColumnsShare> &scales,
-                                           int strip, int panel, Sums &sums) {
+__device__ __forceinline__ void add_scaled(const Products &products, const Scales<false> &scales, int strip,
+                                           int panel, Sums &sums) {
 #pragma unroll
   for (int index = 0; index < 2 * kChunk; index++) {
     const int half = index / kChunk, c = index % kChunk, row = 2 * strip + half;
@@ -31,7 +30,8 @@ __device__ __forceinline__ void add_panel(Stage &stage, int panel, int rows, Sum
   const Scales<false> scales(stage, panel);
 #pragma unroll
   for (int strip = 0; strip < kDown; strip++) {
-    if (strip == kDown / 2 && rows <= TE_TILE / 2) return;
+    // Widened b leaves registers for one strip, and a branch keeps the assembler from mixing them.
+    if (strip > 0 && (kIsWidened<A> || strip == kDown / 2) && rows <= strip * kStripPitch) return;
     Products products = {};
 #pragma unroll
     for (int step = 0; step < kSteps; step++)
@@ -53,7 +53,8 @@ __device__ __forceinline__ void add_panel<float, float>(Stage &stage, int panel,
       const auto a = bit_cast<float4>(*stage.a.at(place_of(own_row(0), vector), a_down));
       const auto b =
           bit_cast<float4>(*stage.b.at(place_of(warp_column() + lane() % 4 * 2 + e % 2, vector), b_down));
-      products[strip][j][e] += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+      float &product = products[strip][j][e];
+      product = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, product))));
     }
   }
   const Scales<false> scales(stage, panel);
