@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from own_modules import EXACT, WIDTH, convert, reasons
+from own_modules import EXACT, WIDTH, HiddenUsedTwice, Mlp, assert_matches, convert, pair, reasons, runs_fused
 from torch import nn
 
 import transformer_engine_torch as te
@@ -90,3 +90,48 @@ def test_attention(monkeypatch, compiles):
     monkeypatch.setattr(nn.MultiheadAttention.forward, "__code__", forward.__code__)
     assert torch.equal(call(x, x, x)[0], -x)
     assert reasons(attention) == ["not in FP8: MultiheadAttention.forward is patched"]
+
+
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="eager")
+
+
+@every_dense_layer
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_dense_layer_in_a_fused_block(monkeypatch, make, compiles):
+    original, x = Mlp(), torch.randn(5, WIDTH)
+    original.gate_proj = make()
+    original.up_proj, original.down_proj = (
+        copy.deepcopy(original.gate_proj),
+        copy.deepcopy(original.gate_proj),
+    )
+    mlp = convert(copy.deepcopy(original))
+    assert runs_fused(mlp)
+    call = compiled(mlp) if compiles else mlp
+    torch.testing.assert_close(call(x), original(x))
+    reload_negated(monkeypatch, type(original.up_proj).forward)
+    assert torch.equal(call(x), original(x))
+    assert not any(each.converted for each in te.report(mlp))
+
+
+@pytest.mark.parametrize("compiles_first", [False, True])
+def test_a_compiled_block(monkeypatch, compiles_first):
+    (mlp, original), x = pair(Mlp), torch.randn(5, WIDTH)
+    call = compiled(mlp)
+    if compiles_first:
+        call(x)
+    monkeypatch.setattr(Mlp.forward, "__code__", HiddenUsedTwice.forward.__code__)
+    torch.testing.assert_close(call(x), original(x), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("idle", [nn.Dropout, nn.Identity])
+def test_an_idle_module_between_fused_layers(monkeypatch, idle):
+    def forward(self, x):
+        return 2 * x
+
+    mlp, original = pair(lambda: nn.Sequential(linear(), nn.ReLU(), idle(), linear()).eval())
+    assert runs_fused(mlp)
+    monkeypatch.setattr(idle.forward, "__code__", forward.__code__)
+    assert not runs_fused(mlp)
+    assert_matches(mlp, original)

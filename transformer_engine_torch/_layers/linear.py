@@ -16,7 +16,6 @@ from ..recipe import DelayedScaling, Recipe
 from .detours import is_foreign, run_nested
 
 TORCH_LINEAR = as_it_is(nn.Linear)  # Before anyone patches it.
-TORCH_FORWARD = TORCH_LINEAR.forward
 
 
 class DenseLayer(NotifiedOfLoads):

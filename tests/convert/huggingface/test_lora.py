@@ -222,6 +222,25 @@ def test_a_reloaded_lora_layer_is_proved_again(monkeypatch):
         torch.testing.assert_close(model(tokens()).logits, original(tokens()).logits)
 
 
+def test_reloaded_adapter_matrices_are_called(monkeypatch):
+    def forward(self, x):
+        return (1.5 if self.out_features == 4 else 1) * x @ self.weight.T
+
+    def build():
+        model = adapted(base())
+        for each in model.modules():
+            if isinstance(each, peft.tuners.lora.Linear):  # One that is built in FP8 follows no patch.
+                built = te.Linear(each.in_features, each.out_features, bias=False, recipe=EXACT)
+                built.weight, each.base_layer = each.base_layer.weight, built
+        return model
+
+    original, model = build(), convert(build())
+    assert is_all_fused(model)
+    monkeypatch.setattr(nn.Linear.forward, "__code__", forward.__code__)
+    assert not is_all_fused(model)
+    assert_near(results(model), results(original))
+
+
 def test_a_batch_of_mixed_adapters():
     original, model = adapted(base()).eval(), convert(adapted(base())).eval()
     logits = [each(tokens(), adapter_names=["default", "__base__"]).logits for each in (model, original)]

@@ -8,14 +8,20 @@ from ..._base.checks import FLOATS, PLAIN
 from ..._base.torch_internals import is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.adapters import Adapter
-from ..._layers.linear import TORCH_FORWARD, DenseLayer
+from ..._layers.linear import TORCH_LINEAR, DenseLayer
 from ..huggingface.lora import Parts, active_parts
 from .callees import Dense, as_dense, dropout_rate
 
 
 def _matrix_of(layer: Any, will_be_gathered: bool) -> Any:
     """The weight of an adapter's A or B, or why that must be called."""
-    if type(layer) is not nn.Linear or nn.Linear.forward is not TORCH_FORWARD or is_hooked(layer):
+    cls, forward, code = TORCH_LINEAR
+    if (
+        type(layer) is not cls
+        or cls.forward is not forward
+        or forward.__code__ is not code
+        or is_hooked(layer)
+    ):
         return "has an adapter that is hooked, patched or not an nn.Linear"
     weight, bias = weight_and_bias(layer)
     if bias is not None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._base.checks import PARTITIONED, PLAIN
+from ..._base.patches import as_it_is
 from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.adapters import Adapter
@@ -21,7 +22,7 @@ from ..huggingface.conventions import only_captures
 from .program import Program, Proven
 
 # As they are before anyone patches them.
-_DROPOUT_FORWARD, _IDENTITY_FORWARD = nn.Dropout.forward, nn.Identity.forward
+_DROPOUT_LAYER, _IDENTITY_LAYER = as_it_is(nn.Dropout), as_it_is(nn.Identity)
 DROPOUT = functional.dropout
 
 _WEIGHTS = (*PLAIN, FrozenWeight, ScaledWeight)
@@ -65,7 +66,8 @@ def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
         return "is subclassed or parametrized"
     if cls.forward is not STOCK_FORWARD and cls.forward is not transposed_forward:
         return "is patched"
-    if cls._te_replaces[0].forward is not cls._te_replaces[1] and follows_patch(layer):
+    replaced, forward, code = cls._te_replaces  # In line, as in `run_dense`.
+    if (replaced.forward is not forward or forward.__code__ is not code) and follows_patch(layer):
         return "is patched"
     if layer.fuse_wgrad_accumulation:
         return "has fuse_wgrad_accumulation"
@@ -88,10 +90,14 @@ def as_dense(layer: Any, will_be_gathered: bool = False) -> Dense | str:
 def dropout_rate(module: Any) -> float | None:
     """What its `forward` now drops, if it does nothing else. At 0 it returns its very argument."""
     forward = type(module).forward
-    if forward is _DROPOUT_FORWARD and functional.dropout is DROPOUT:
+    if (
+        forward is _DROPOUT_LAYER.forward
+        and forward.__code__ is _DROPOUT_LAYER.code
+        and functional.dropout is DROPOUT
+    ):
         rate = module.p if module.training else 0
         return None if rate != 0 and (module.inplace or not 0 < rate <= 1) else rate
-    return 0 if forward is _IDENTITY_FORWARD else None
+    return 0 if forward is _IDENTITY_LAYER.forward and forward.__code__ is _IDENTITY_LAYER.code else None
 
 
 def block_obstacle(module: Any, block: Block) -> str:

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import torch
-
 from .inert import INERT_BUILTINS, OPERATIONS, constant, operation
 from .lowering import Lowering
 from .source import definition_of, nested_code
@@ -40,9 +38,7 @@ class Proven:
 
     def is_current(self) -> bool:
         """False once the class is patched. Reloading a file in a notebook replaces a function's code."""
-        return self.original.forward is self.proven and (
-            torch.compiler.is_dynamo_compiling() or self.function.__code__ is self.code
-        )
+        return self.original.forward is self.proven and self.function.__code__ is self.code
 
 
 @dataclass(frozen=True)
