@@ -1,12 +1,11 @@
 """The modules around converted layers, whose `forward` runs rewritten: blocks, attention and MLPs."""
 
-import functools
 from typing import Any
 
 from .blocks import operations
 from .blocks.callees import Block
 from .blocks.deferred import computed
-from .blocks.program import decorators_of, program_of, redecorated, rewritten, with_own_code
+from .blocks.program import as_forward_of, decorators_of, program_of, redecorated, rewritten, with_own_code
 from .class_swap import Subclass, plain_forward
 from .huggingface.conventions import passes_values_on
 from .rule import FusionRule
@@ -39,5 +38,4 @@ class ParentRule(FusionRule):
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             return (block.closed if block.is_current() else original.forward)(self, *args, **kwargs)
 
-        functools.update_wrapper(with_own_code(forward, original), original.forward, updated=())
-        return (original,), {"forward": forward, "_te_block": block}
+        return (original,), {"forward": as_forward_of(original, forward), "_te_block": block}

@@ -13,7 +13,8 @@ from .._base import settings
 from .._base.checks import shape_text
 from .._base.formats import Cast
 from .._base.layer_checks import check_layer
-from .._functional.layer_call import Call, Casts, gradient_types, refuse_double_backward, run_layer
+from .._base.transforms import refuse_double_backward
+from .._functional.layer_call import Call, Casts, gradient_types, run_layer
 from .._functional.recipes import DENSE_DEFAULT, resolve_stateless
 from .._ops.quantize import Operand, quantize
 from ..recipe import Recipe

@@ -10,7 +10,6 @@ from .._base.checks import PLAIN
 from .._base.formats import Cast
 from .._base.layer_checks import autocast_dtype
 from .._base.torch_internals import apply_eagerly
-from .._base.transforms import refuse_double_backward as refuse_double_backward
 from .._ops.layers import ACTIVATIONS, Options, encode
 from .._ops.registry import apply_compiled
 from .._weights.scaled import ScaledWeight

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._base.checks import FLOATS, PLAIN, check_tensor
 from .._base.layer_checks import check_layer
+from .._base.transforms import refuse_double_backward
 from .._ops import layers as ops
 from .._ops.group_sizes import GroupSizes, sizes_beside
 from .._weights.scaled import origin_in_product, precast_bits
@@ -23,7 +24,6 @@ from .layer_call import (
     is_column_major,
     measures_again,
     new_call,
-    refuse_double_backward,
     run_layer,
 )
 from .norm import NormSpec, check_spec

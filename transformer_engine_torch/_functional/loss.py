@@ -9,11 +9,11 @@ from .._base.checks import INDICES, check_count, check_number, check_same_device
 from .._base.formats import HIGH_PRECISION
 from .._base.layer_checks import check_layer
 from .._base.torch_internals import is_traced, jit_trace, saves_privately, take_saved
-from .._base.transforms import JIT_TRACE, unsupported
+from .._base.transforms import JIT_TRACE, refuse_double_backward, unsupported
 from .._ops import loss as ops
 from .._ops.layers import LINEAR, Options
 from ..recipe import Recipe
-from .layer_call import Call, gradient_types, new_call, refuse_double_backward, run_layer
+from .layer_call import Call, gradient_types, new_call, run_layer
 from .recipes import DENSE_DEFAULT, resolve_stateless
 
 # The room for a chunk's logits. On a GPU it holds 4,096 tokens of the usual vocabularies, enough to keep

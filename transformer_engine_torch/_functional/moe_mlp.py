@@ -8,6 +8,7 @@ from torch import Tensor
 from .._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor, shape_text
 from .._base.layer_checks import check_input_width, output_dtype
 from .._base.torch_internals import take_saved
+from .._base.transforms import refuse_double_backward
 from .._ops import layers as ops
 from .._weights.scaled import origin_in_product, precast_bits
 from ..recipe import Recipe
@@ -20,7 +21,6 @@ from .layer_call import (
     gradient_types,
     measures_again,
     new_call,
-    refuse_double_backward,
     run_layer,
 )
 from .recipes import GROUPED_DEFAULT, resolve_stateless

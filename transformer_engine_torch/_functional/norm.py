@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._base.checks import FLOATS, check_number, check_same_device, check_shape, check_tensor
+from .._base.transforms import refuse_double_backward
 from .._ops import norm as ops
-from .layer_call import Call, checked_call, gradient_types, refuse_double_backward, run_layer
+from .layer_call import Call, checked_call, gradient_types, run_layer
 
 
 @dataclass(frozen=True, eq=False)

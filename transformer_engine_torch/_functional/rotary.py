@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor, shape_text
 from .._base.pipelines import SUMMING_SCHEDULES
+from .._base.transforms import refuse_double_backward
 from .._ops import norm as ops
-from .layer_call import Call, checked_call, gradient_types, refuse_double_backward, run_layer
+from .layer_call import Call, checked_call, gradient_types, run_layer
 from .norm import NO_NORM, Norm, NormSpec, check_affine, check_spec
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .._base.pipelines import SUMMING_SCHEDULES
 from .._base.torch_internals import take_saved
+from .._base.transforms import refuse_double_backward
 from .._ops import layers as ops
 from .adapters import Adapter, adapter_gradients, adapter_operands
-from .layer_call import Call, checked_call, refuse_double_backward, run_layer
+from .layer_call import Call, checked_call, run_layer
 from .norm import Norm
 from .sublayer_plan import Plan, plan_sublayer
 

@@ -178,6 +178,11 @@ def with_own_code(function: Any, original: type) -> Any:
     return function
 
 
+def as_forward_of(cls: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """With code of its own, and the name and the signature of that class's `forward`."""
+    return functools.update_wrapper(with_own_code(function, cls), cls.forward, updated=())
+
+
 def redecorated(chain: list[FunctionType], function: Callable[..., Any]) -> Callable[..., Any]:
     """The chain's wrappers, around `function` in place of its last."""
     for wrapper, inner in zip(chain[-2::-1], chain[::-1], strict=False):

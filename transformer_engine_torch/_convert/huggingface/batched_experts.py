@@ -22,7 +22,14 @@ from ..._functional.recipes import GROUPED_DEFAULT
 from ..._layers.detours import is_foreign
 from ..._weights.scaled import ScaledWeight
 from ..blocks.inert import operation
-from ..blocks.program import Rewritten, decorators_of, program_of, recompiled, redecorated, with_own_code
+from ..blocks.program import (
+    Rewritten,
+    as_forward_of,
+    decorators_of,
+    program_of,
+    recompiled,
+    redecorated,
+)
 from ..class_swap import Subclass, original_class, own_class, plain_forward
 from ..rule import DerivingRule
 from .experts import WEIGHT_NAMES, looks_like_experts
@@ -102,5 +109,4 @@ class BatchedExpertsRule(DerivingRule):
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             return (in_fp8.forward if in_fp8.is_current() else original.forward)(self, *args, **kwargs)
 
-        functools.update_wrapper(with_own_code(forward, original), original.forward, updated=())
-        return (original,), {"forward": forward, "_te_in_fp8": in_fp8}
+        return (original,), {"forward": as_forward_of(original, forward), "_te_in_fp8": in_fp8}

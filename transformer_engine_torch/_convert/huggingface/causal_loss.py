@@ -1,6 +1,5 @@
 """A causal language model that computes its training loss without storing the logits."""
 
-import functools
 import inspect
 import math
 import sys
@@ -14,7 +13,7 @@ from torch.nn import functional
 from ..._base.torch_internals import constant_when_compiled
 from ..._functional.loss import checked_form
 from ...recipe import Recipe
-from ..blocks.program import Rewritten, decorators_of, program_of, recompiled, redecorated, with_own_code
+from ..blocks.program import Rewritten, as_forward_of, decorators_of, program_of, recompiled, redecorated
 from ..class_swap import Subclass, forward_runs, original_class, own_class, plain_forward
 from ..head.logits import Logits, head_obstacle
 from ..head.reading import Reading, read_forward
@@ -138,8 +137,7 @@ class LossRule(FusionRule):
             fuses = is_asked and not _call_obstacle(self, fused, False)
             return (fused.forward if fuses else original.forward)(self, *args, **kwargs)
 
-        functools.update_wrapper(with_own_code(forward, original), original.forward, updated=())
-        return (original,), {"forward": forward, "_te_fused": fused}
+        return (original,), {"forward": as_forward_of(original, forward), "_te_fused": fused}
 
     def is_applied(self, module: Any) -> bool:
         return _RECIPE in vars(module)

@@ -5,7 +5,6 @@ next forward while the GPU is still busy with the last backward.
 """
 
 import ast
-import functools
 import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -16,7 +15,14 @@ from torch import Tensor, nn
 
 from ..._base.torch_internals import version_of
 from ..blocks.inert import OPERATIONS
-from ..blocks.program import Rewritten, decorators_of, recompilable, recompiled, redecorated, with_own_code
+from ..blocks.program import (
+    Rewritten,
+    as_forward_of,
+    decorators_of,
+    recompilable,
+    recompiled,
+    redecorated,
+)
 from ..blocks.steps import names_in
 from ..class_swap import Subclass, forward_runs, kind_of, original_class, own_class, plain_forward
 from ..rule import FusionRule
@@ -147,8 +153,7 @@ class PositionsRule(FusionRule):
             runs = not torch.compiler.is_compiling() and rewritten.is_current()
             return (rewritten.forward if runs else original.forward)(self, *args, **kwargs)
 
-        functools.update_wrapper(with_own_code(forward, original), original.forward, updated=())
-        return (original,), {"forward": forward, "_te_positions": rewritten}
+        return (original,), {"forward": as_forward_of(original, forward), "_te_positions": rewritten}
 
     def skips_check(self, module: nn.Module) -> bool:
         rewritten = vars(own_class(module)).get("_te_positions")
