@@ -63,12 +63,19 @@ def finish(worker: subprocess.Popen[str]) -> dict[str, Any] | None:
     return json.loads(output.splitlines()[-1]) if worker.returncode == 0 else None
 
 
+def await_imports(worker: subprocess.Popen[str]) -> None:
+    """Or its end, which `finish` then reports."""
+    for line in worker.stdout or ():
+        if line.strip() == READY:
+            return
+
+
 def ready_workers(runs: list[Run], option: str) -> Iterator[tuple[Run, subprocess.Popen[str]]]:
     """Several import at once, but none while another is timed: that would slow a job that the host limits."""
     for first in range(0, len(runs), STARTED_TOGETHER):
         workers = {run: start(run, option) for run in runs[first : first + STARTED_TOGETHER]}
         for worker in workers.values():
-            any(line.strip() == READY for line in worker.stdout or ())
+            await_imports(worker)
         yield from workers.items()
 
 

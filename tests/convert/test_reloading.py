@@ -20,6 +20,11 @@ def reload_negated(patches, forward):
     patches.setattr(forward, "__code__", negated.__code__.replace(co_varnames=names))
 
 
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="eager")
+
+
 def written_out():
     class WrittenOut(nn.Linear):
         def forward(self, x):
@@ -45,8 +50,7 @@ every_dense_layer = pytest.mark.parametrize("make", [linear, written_out, conv1d
 def test_a_dense_layer(monkeypatch, make, compiles):
     layer, x = make(), torch.randn(5, WIDTH)
     cls, expected = type(layer), convert(layer, te.Float8CurrentScaling())(x)
-    torch.compiler.reset()
-    call = torch.compile(layer, fullgraph=True, backend="eager") if compiles else layer
+    call = compiled(layer) if compiles else layer
     assert torch.equal(call(x), expected)
     with monkeypatch.context() as patches:
         reload_negated(patches, cls.forward)
@@ -84,17 +88,11 @@ def test_attention(monkeypatch, compiles):
 
     original, x = nn.MultiheadAttention(WIDTH, 2), torch.randn(5, WIDTH)
     attention = convert(copy.deepcopy(original), EXACT)
-    torch.compiler.reset()
-    call = torch.compile(attention, fullgraph=True, backend="eager") if compiles else attention
+    call = compiled(attention) if compiles else attention
     torch.testing.assert_close(call(x, x, x), original(x, x, x))
     monkeypatch.setattr(nn.MultiheadAttention.forward, "__code__", forward.__code__)
     assert torch.equal(call(x, x, x)[0], -x)
     assert reasons(attention) == ["not in FP8: MultiheadAttention.forward is patched"]
-
-
-def compiled(model):
-    torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, backend="eager")
 
 
 @every_dense_layer

@@ -138,8 +138,10 @@ def refusals_case(mesh):
     model = sharded(mesh, lora_model(mesh))
     with pytest.raises(ValueError, match="stored in FP8 and sharded"):
         te.revert(model)
+    weight = model.model.model.layers[0].mlp.up_proj.weight
+    read = weight.full_tensor if mesh.size() > 1 else weight.full_tensor().sum  # One rank gathers nothing.
     with pytest.raises(RuntimeError, match="has no values by itself"):
-        model.model.model.layers[0].mlp.up_proj.weight.full_tensor().sum()  # One rank gathers nothing.
+        read()
     check(mesh, te.quantize_frozen(model), lora_model(mesh))
     layer = fully_shard(te.Linear(8, 8, device=mesh.device_type).requires_grad_(False), mesh=mesh)
     with pytest.raises(ValueError, match="before fully_shard"):

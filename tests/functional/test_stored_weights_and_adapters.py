@@ -11,6 +11,7 @@ from common import (
     assert_same_bits,
     layouts,
     leaf,
+    on_hopper,
     paths_taken,
     relative_error,
     skip_if_pinned_away_from,
@@ -251,7 +252,7 @@ def test_adapters_add_exactly_to_bfloat16_products(engine_device, stored, rank, 
 
 @pytest.mark.cuda
 def test_on_hopper_an_adapter_adds_inside_the_product():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not on_hopper():
         pytest.skip("needs Hopper")
     case = Case("projections", "cuda", torch.bfloat16, 64, 256, 256, [8, 8, 8, None], stored=True)
     skip_if_pinned_away_from("auto")
