@@ -187,9 +187,8 @@ inline te_tensor view_of(const Native &tensor) {
 }
 
 // A view of the last `kept` axes, and ahead of them one for all others, if one stride steps through those.
-inline std::optional<te_tensor> flattened(const Native &tensor, size_t kept) {
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
+template <typename Axes>
+std::optional<te_tensor> flattened(const Native &tensor, size_t kept, const Axes &sizes, const Axes &strides) {
   if (sizes.size() < kept) throw std::invalid_argument("a tensor of tokens has too few axes");
   te_tensor view{tensor.data_ptr(), dtype_of(tensor.scalar_type()), {1, 1, 1}, {0, 0, 0}};
   std::copy(sizes.end() - kept, sizes.end(), view.shape + 3 - kept);
@@ -202,6 +201,10 @@ inline std::optional<te_tensor> flattened(const Native &tensor, size_t kept) {
     steps_evenly &= sizes[axis] == 1 || strides[axis] == count * step;
   }
   return steps_evenly || tensor.numel() == 0 ? std::optional(view) : std::nullopt;
+}
+
+inline std::optional<te_tensor> flattened(const Native &tensor, size_t kept) {
+  return flattened(tensor, kept, tensor.sizes(), tensor.strides());
 }
 
 inline Native allocate_contiguous(int device, ScalarType type, const Sizes &sizes) {
@@ -409,6 +412,17 @@ class Tokens {
 
   // [..., heads, channels] as a matrix for each token.
   te_tensor heads() const { return flattened(2); }
+
+  // [batch, heads, sequence, channels] likewise. It never takes a copy.
+  te_tensor heads_first() const {
+    if (!tensor_) return {};
+    const auto swapped = [](const auto &axes) { return std::array{axes[0], axes[2], axes[1], axes[3]}; };
+    std::optional<te_tensor> view;
+    if (tensor_->dim() == 4)
+      view = detail::flattened(*tensor_, 2, swapped(tensor_->sizes()), swapped(tensor_->strides()));
+    if (!view) throw std::invalid_argument("heads must have four axes, and evenly spaced tokens");
+    return *view;
+  }
 
  private:
   // It takes a copy if the strides do not allow a view.

@@ -42,6 +42,7 @@ _is_forward_ad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
 _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
+_call_boxed = _find("torch._C", "_dispatch_call_boxed")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
 _will_execute = _find("torch._C", "_will_engine_execute_node")
 version_of = operator.attrgetter("_version")  # Counts changes in place. An inference tensor has none.
@@ -57,6 +58,11 @@ def is_traced() -> bool:
     and a skipped native one would leave its output unwritten.
     """
     return torch.compiler.is_dynamo_compiling() or _count_dispatch_modes() > 0 or jit_trace() is not None
+
+
+def without_torch_function(op: Any) -> Callable[..., Any]:
+    """The operator, less the search for `__torch_function__`, which takes longest for what is no tensor."""
+    return functools.partial(_call_boxed, op._handle)
 
 
 def refuse_tangents(arguments: Iterable[Any]) -> None:
@@ -177,6 +183,12 @@ def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
     """As its attributes give them, in a fraction of the time, unless its class has properties for them."""
     own = layer._parameters
     return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
+
+
+def attribute_of(module: nn.Module, name: str) -> Any:
+    """Likewise. NotImplemented if there is none."""
+    own = module._parameters
+    return own[name] if name in own and name not in module.__dict__ else getattr(module, name, NotImplemented)
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

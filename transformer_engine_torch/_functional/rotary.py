@@ -25,7 +25,7 @@ class _Rotary(torch.autograd.Function):
         k: Tensor,
         cos: Tensor,
         sin: Tensor,
-        interleaved: bool,
+        layout: tuple[bool, int],
         q_gain: Tensor | None,
         q_shift: Tensor | None,
         q_numbers: tuple[Any, ...],
@@ -34,13 +34,13 @@ class _Rotary(torch.autograd.Function):
         k_numbers: tuple[Any, ...],
     ) -> tuple[Tensor, Tensor]:
         outputs = ops.rotate(
-            q, k, cos, sin, interleaved, q_gain, q_shift, *q_numbers, k_gain, k_shift, *k_numbers
+            q, k, cos, sin, *layout, q_gain, q_shift, *q_numbers, k_gain, k_shift, *k_numbers
         )
         wants_q, wants_k = True in call.wanted[:3], True in call.wanted[3:]
         if wants_q or wants_k:
             inputs = q if wants_q and q_numbers[0] else None, k if wants_k and k_numbers[0] else None
             ctx.save_for_backward(*inputs, cos, sin, q_gain, q_shift, k_gain, k_shift)
-            ctx.others = interleaved, call.wanted, q_numbers, k_numbers
+            ctx.others = layout, call.wanted, q_numbers, k_numbers
         if wants_q != wants_k:
             ctx.mark_non_differentiable(outputs[1] if wants_q else outputs[0])
         return outputs
@@ -49,10 +49,10 @@ class _Rotary(torch.autograd.Function):
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         saved = ctx.saved_tensors
-        interleaved, wanted, q_numbers, k_numbers = ctx.others
+        layout, wanted, q_numbers, k_numbers = ctx.others
         given = dq if True in wanted[:3] else None, dk if True in wanted[3:] else None
         norms = *saved[4:6], *q_numbers, *saved[6:], *k_numbers
-        of = ops.rotate_gradient(*given, *saved[:4], interleaved, wanted, *norms)
+        of = ops.rotate_gradient(*given, *saved[:4], *layout, wanted, *norms)
         return None, of[0], of[3], None, None, None, of[1], of[2], None, of[4], of[5], None
 
 
@@ -83,8 +83,11 @@ def _repeats_over_tokens(q: Tensor, cos: Tensor) -> bool:
 
 
 def _check(
-    interleaved: object, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *affine: Tensor | None
+    layout: tuple[object, int], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *affine: Tensor | None
 ) -> Call:
+    interleaved, channels = layout
+    if channels:
+        q, k = [each.unflatten(-1, (each.shape[-1] // channels, channels)) for each in (q, k)]
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved is {interleaved!r}; it must be True or False")
     for name, heads in (("q", q), ("k", k)):
@@ -101,18 +104,30 @@ def _check(
 
 
 def run_rotary(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_norm: Norm, k_norm: Norm, interleaved: bool
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_norm: Norm,
+    k_norm: Norm,
+    interleaved: bool,
+    channels: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    call = checked_call(_check, interleaved, q, k, cos, sin, q_norm[0], q_norm[1], k_norm[0], k_norm[1])
+    """With `channels`, it takes projections [B, S, H * channels] to heads [B, H, S, channels].
+
+    That saves the host four views each way. The tables must then be [S, R], [1, S, R] or [B, S, R].
+    """
+    layout = interleaved, channels
+    call = checked_call(_check, layout, q, k, cos, sin, q_norm[0], q_norm[1], k_norm[0], k_norm[1])
     if hasattr(*SUMMING_SCHEDULES) and True in call.wanted[3:] and True in call.wanted[1:3] + call.wanted[4:]:
-        no_heads = q.detach()[..., :0, :]
-        q = run_rotary(q, no_heads, cos, sin, q_norm, NO_NORM, interleaved)[0]
-        return q, run_rotary(k, no_heads, cos, sin, k_norm, NO_NORM, interleaved)[0]
+        no_heads = q.detach().narrow(-1 if channels else -2, 0, 0)
+        q = run_rotary(q, no_heads, cos, sin, q_norm, NO_NORM, *layout)[0]
+        return q, run_rotary(k, no_heads, cos, sin, k_norm, NO_NORM, *layout)[0]
     if not call.plan:
         shape = math.prod(q.shape[:-3]), q.shape[-3], cos.shape[-1]
         cos, sin = [each.expand(*q.shape[:-2], -1).reshape(shape) for each in (cos, sin)]
     norms = q_norm[0], q_norm[1], q_norm[2:], k_norm[0], k_norm[1], k_norm[2:]
-    return run_layer(_Rotary, call, q, k, cos, sin, interleaved, *norms)
+    return run_layer(_Rotary, call, q, k, cos, sin, layout, *norms)
 
 
 def rotary(

@@ -1,6 +1,7 @@
 """Norms and rotary embeddings apart from any product; csrc/core/norm.h and rotary.h are their contract."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _normalize_gradient = native_op("normalize_gradient")
 _rotate = native_op("rotate")
 
 
-def _gradients(wanted: tuple[bool, ...], *tensors: Any) -> tuple[Tensor | None, ...]:
+def _gradients(wanted: Sequence[bool], *tensors: Any) -> tuple[Tensor | None, ...]:
     """An empty one for each wanted tensor that is given."""
     gradients = []
     for is_wanted, each in zip(wanted, tensors, strict=False):
@@ -75,19 +76,43 @@ _NORMS = ", ".join(
 )
 
 
-@traceable(f"(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved, {_NORMS}) -> (Tensor, Tensor)")
+_TABLES = "Tensor cos, Tensor sin, bool interleaved, int channels"
+
+
+def _empty_rotated(x: Tensor, channels: int) -> Tensor:
+    if not channels:
+        return torch.empty_like(x, memory_format=_DENSE)
+    batch, tokens, width = x.shape
+    return x.new_empty_strided((batch, width // channels, tokens, channels), (tokens * width, channels, width, 1))
+
+
+@traceable(f"(Tensor q, Tensor k, {_TABLES}, {_NORMS}) -> (Tensor, Tensor)")
 def rotate(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norms: Any
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, channels: int, *norms: Any
 ) -> tuple[Tensor, Tensor]:
-    q_out, k_out = torch.empty_like(q, memory_format=_DENSE), torch.empty_like(k, memory_format=_DENSE)
+    """If `channels` is not 0, it takes [B, S, H * channels] to a transposed [B, S, H, channels]."""
+    q_out, k_out = _empty_rotated(q, channels), _empty_rotated(k, channels)
     queries, keys = (q_out, None, None, q, None, *norms[:5]), (k_out, None, None, k, None, *norms[5:])
-    _rotate(cos, sin, interleaved, False, *queries, *keys)
+    _rotate(cos, sin, interleaved, channels, False, *queries, *keys)
     return q_out, k_out
 
 
+def _gradient_operands(
+    dy: Tensor | None, channels: int, wanted: Sequence[bool], gain: Tensor | None, shift: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """Empty gradients of the heads, the gain and the shift where wanted, and `dy` as the operator takes it."""
+    if dy is None or not channels:
+        return *_gradients(wanted, dy, gain, shift), dy
+    (batch, heads, tokens, _), strides = dy.shape, dy.stride()
+    if strides[0] != tokens * strides[2]:
+        dy = dy.transpose(1, 2).contiguous().transpose(1, 2)
+    dx = dy.new_empty(batch, tokens, heads * channels) if wanted[0] else None
+    return dx, *_gradients(wanted[1:], gain, shift), dy
+
+
 @traceable(
-    "(Tensor? dq, Tensor? dk, Tensor? q, Tensor? k, Tensor cos, Tensor sin, bool interleaved, bool[] wanted, "
-    f"{_NORMS}) -> ({', '.join(['Tensor'] * 6)})"
+    f"(Tensor? dq, Tensor? dk, Tensor? q, Tensor? k, {_TABLES}, bool[] wanted, {_NORMS}) "
+    f"-> ({', '.join(['Tensor'] * 6)})"
 )
 def rotate_gradient(
     dq: Tensor | None,
@@ -97,6 +122,7 @@ def rotate_gradient(
     cos: Tensor,
     sin: Tensor,
     interleaved: bool,
+    channels: int,
     wanted: tuple[bool, ...],
     *norms: Any,
 ) -> tuple[Tensor | None, ...]:
@@ -104,6 +130,7 @@ def rotate_gradient(
 
     q and k themselves are given only if they have a norm.
     """
-    of = _gradients(wanted, dq, *norms[:2], dk, *norms[5:7])
-    _rotate(cos, sin, interleaved, True, *of[:3], dq, q, *norms[:5], *of[3:], dk, k, *norms[5:])
-    return of
+    queries = _gradient_operands(dq, channels, wanted[:3], *norms[:2])
+    keys = _gradient_operands(dk, channels, wanted[3:], *norms[5:7])
+    _rotate(cos, sin, interleaved, channels, True, *queries, q, *norms[:5], *keys, k, *norms[5:])
+    return queries[:3] + keys[:3]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.overrides import has_torch_function
 
 from .._base.checks import FP8
 from .._base.extension import extension
@@ -15,6 +16,7 @@ from .._base.torch_internals import (
     refuse_batches,
     refuse_tangents,
     refuse_transforms,
+    without_torch_function,
 )
 from .._base.transforms import (
     SECOND_DERIVATIVES,
@@ -36,12 +38,13 @@ def native_op(name: str, fake: Callable[..., Any] = lambda *arguments: None) -> 
     torch.library.register_fake(f"_te_native::{name}", fake, lib=_native_library)
     _native_library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     op = getattr(torch.ops._te_native, name).default
+    plain_op = without_torch_function(op)
 
     def call(*arguments: Any) -> Any:
         if dual_level() >= 0:
             refuse_tangents(arguments)
         try:
-            results = op(*arguments)
+            results = (op if has_torch_function(arguments) else plain_op)(*arguments)
         except RuntimeError as error:
             refuse_batches(arguments)
             raise typed(error) from None

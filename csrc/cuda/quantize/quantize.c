@@ -8,9 +8,9 @@
  * keep that stripe of every token. */
 enum { BAND = 256, GATHER_BAND = 4 };
 
-/* Jobs up to this size share their launches. A larger one is better alone: its cast then finds in L2 what its
- * measuring pass read last. */
-enum { JOINED_BYTES = 16 << 20 };
+/* Jobs that together read no more than this share their launches. Larger ones are better alone: a cast then
+ * finds in L2 what its measuring pass read last. */
+enum { JOINED_BYTES = 36 << 20 };
 
 /* Up to this size, each block of a cast reads the whole matrix for its amax in less time than a launch takes.
  */
@@ -206,9 +206,13 @@ static te_tile_plan plan_of(const te_quantize_job *job) {
   return plan;
 }
 
-static bool can_join(const te_tile_plan *plan) {
-  const int64_t bytes = (int64_t)plan->tiles * TE_TILE * TE_TILE * te_traits(plan->args.input.dtype)->bytes;
-  return bytes <= JOINED_BYTES && plan->source == TE_SOURCE_PLAIN;
+/* Whether a plan can share the launches of those that wait. */
+static bool can_join(const te_tile_plan *waiting, int count, const te_tile_plan *plan) {
+  const te_dtype dtype = plan->args.input.dtype;
+  int64_t tiles = plan->tiles;
+  for (int i = 0; i < count; i++) tiles += waiting[i].tiles;
+  return count < TE_MAX_JOINED && waiting->args.input.dtype == dtype &&
+         tiles * TE_TILE * TE_TILE * te_traits(dtype)->bytes <= JOINED_BYTES;
 }
 
 /* Whether two jobs of one layer are the columns of an activation and its gradient, under current scaling. */
@@ -241,13 +245,15 @@ te_status te_cuda_quantize(const te_context *context, const te_quantize_job *job
       continue;
     }
     TE_TRY(prepare(context, &plan));
-    const bool fits =
-        waiting == 0 || (waiting < TE_MAX_JOINED && joined[0].args.input.dtype == plan.args.input.dtype);
-    if (fits && can_join(&plan)) {
-      joined[waiting++] = plan;
-    } else {
+    if (plan.source != TE_SOURCE_PLAIN) {
       TE_TRY(run_plans(context, &plan, 1));
+      continue;
     }
+    if (waiting && !can_join(joined, waiting, &plan)) {
+      TE_TRY(run_plans(context, joined, waiting));
+      waiting = 0;
+    }
+    joined[waiting++] = plan;
   }
   return waiting ? run_plans(context, joined, waiting) : te_ok();
 }

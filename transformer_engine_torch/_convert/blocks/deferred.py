@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..._base.checks import FLOATS, PLAIN
 from ..._base.layer_checks import autocast_dtype
+from ..._base.torch_internals import attribute_of
 from ..._functional.norm import Norm, normalize
 from ..proofs.norms import NormForm
 from .placeholder import Fusion, Placeholder
@@ -117,28 +118,30 @@ class Normed(Deferred):
     module: Any
     form: NormForm
 
-    def operands(self, x: Any, is_alone: bool = False) -> tuple[Norm, torch.dtype] | None:
+    def operands(
+        self, x: Any, shape: tuple[int, ...] = (), is_alone: bool = False
+    ) -> tuple[Norm, torch.dtype] | None:
         """With the dtype of the original's result. None unless a kernel can stand in for the original.
 
         A kernel that does more than the norm gives the dtype of x, or the one that autocast chooses.
+        With a `shape`, the norm is of that view of x.
         """
         form = self.form
-        gain = None if form.gain is None else getattr(self.module, form.gain)
-        shift = None if form.shift is None else getattr(self.module, form.shift)
+        gain = None if form.gain is None else attribute_of(self.module, form.gain)
+        shift = None if form.shift is None else attribute_of(self.module, form.shift)
         if type(x) not in PLAIN or not are_plain(x, gain, shift):
             return None
-        shape = x.shape
-        if not shape or x.numel() == 0 or (form.width is not None and form.width != shape[-1]):
+        shape = shape or x.shape
+        if not shape or 0 in shape or (form.width is not None and form.width != shape[-1]):
             return None
-        is_mixed = (gain is not None and gain.dtype != x.dtype) or (
-            shift is not None and shift.dtype != x.dtype
-        )
-        dtype = _mixed_dtype(form, x, gain, shift) if is_mixed else x.dtype
+        own = x.dtype
+        is_mixed = (gain is not None and gain.dtype != own) or (shift is not None and shift.dtype != own)
+        dtype = _mixed_dtype(form, x, gain, shift) if is_mixed else own
         if is_alone:
             fits = dtype is not None and (form.ignores_autocast or autocast_dtype(x) is None)
         else:
-            fits = dtype == x.dtype or autocast_dtype(x) is not None
-        return (Norm(gain, shift, form.kind, form.epsilon, form.offset), dtype or x.dtype) if fits else None
+            fits = dtype == own or autocast_dtype(x) is not None
+        return (Norm(gain, shift, form.kind, form.epsilon, form.offset), dtype or own) if fits else None
 
     def run_alone(self, x: Any, residual: Any = None) -> Tensor | None:
         operands = self.operands(x, is_alone=True)

@@ -26,7 +26,7 @@ _RECIPE = "_te_loss_recipe"
 _CROSS_ENTROPY = functional.cross_entropy  # As it is before anyone patches it.
 _LOSS_MODULE = "transformers.loss.loss_utils"
 _KNOWN_PARAMETERS = {"logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels"}
-_KNOWN_PARAMETERS |= {"source", "target", "kwargs"}
+_KNOWN_PARAMETERS |= {"source", "target"}
 
 
 def _score(
@@ -58,7 +58,8 @@ def _is_stock_loss(function: Any) -> bool:
     helper = function.__globals__.get("fixed_cross_entropy")
     if not is_defined_as(helper, _LOSS_MODULE, "fixed_cross_entropy"):
         return False
-    names = {name for each in (function, helper) for name in inspect.signature(each).parameters}
+    codes = function.__code__, helper.__code__  # Their signatures are too slow to make on each step.
+    names = {name for code in codes for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
     return names <= _KNOWN_PARAMETERS and functional.cross_entropy is _CROSS_ENTROPY
 
 

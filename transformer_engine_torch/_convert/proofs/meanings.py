@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.checks import PARTITIONED
-from ..._base.torch_internals import constant_when_compiled
+from ..._base.torch_internals import attribute_of, constant_when_compiled
 from ..class_swap import written_forward
 from .activations import Activation, prove_activation
 from .norms import NormForm, prove_norm
@@ -50,11 +50,8 @@ def _remember(reading: Reading, key: Any, proof: Any) -> Any:
 def _setting(value: Any) -> Any:
     """A value as part of a key. NotImplemented if code that reads it cannot be proved."""
     if isinstance(value, Tensor):
-        return (
-            NotImplemented
-            if isinstance(value, _LAZY)
-            else (_TENSOR, *getattr(value, PARTITIONED, value.shape))
-        )
+        is_lazy = issubclass(type(value), _LAZY)  # For a parameter, `isinstance` runs Python code.
+        return NotImplemented if is_lazy else (_TENSOR, *getattr(value, PARTITIONED, value.shape))
     if isinstance(value, float):
         if not torch.compiler.is_dynamo_compiling():
             return value
@@ -100,8 +97,8 @@ def _members(cls: type) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
 @constant_when_compiled
 def _module_meaning(cls: type, settings: tuple[Any, ...]) -> Activation | NormForm | None:
     reading = _readings[cls]
-    if settings in reading.proofs:
-        return reading.proofs[settings]
+    if (proof := reading.proofs.get(settings, NotImplemented)) is not NotImplemented:
+        return proof
     named = dict(zip(reading.attributes, settings, strict=True))
     return _remember(reading, settings, _prove_module(cls, reading, named))
 
@@ -116,7 +113,7 @@ def module_meaning(module: nn.Module) -> Activation | NormForm | None:
             return None
     settings = []
     for name in members[0]:
-        settings.append(_setting(getattr(module, name, NotImplemented)))
+        settings.append(_setting(attribute_of(module, name)))
         if settings[-1] is NotImplemented:
             return None
     return _module_meaning(type(module), tuple(settings))
