@@ -42,12 +42,6 @@ static inline te_dtype any_float(void) { return (te_dtype)(TE_F32 + random_below
 static inline te_dtype any_fp8(void) { return one_in(2) ? TE_E4M3 : TE_E5M2; }
 static inline te_dtype any_index(void) { return one_in(2) ? TE_I32 : TE_I64; }
 
-static inline size_t item_bytes(te_dtype dtype) {
-  if (dtype == TE_I64) return 8;
-  if (dtype == TE_F32 || dtype == TE_I32) return 4;
-  return dtype == TE_BF16 || dtype == TE_F16 ? 2 : 1;
-}
-
 /* Mostly small, so that sizes, ids and cursors are often in range. */
 static inline void fill(void *data, te_dtype dtype, int64_t count) {
   static const float extremes[] = {NAN, INFINITY, -INFINITY, 3e38F, 1e-45F, 1e6F, -1};

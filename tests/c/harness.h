@@ -46,9 +46,18 @@ static inline te_context cpu_context(void) {
   return (te_context){.size = sizeof(te_context), .backend = te_cpu_backend(), .scratch = allocate};
 }
 
+static inline size_t item_bytes(te_dtype dtype) {
+  if (dtype == TE_I64) return 8;
+  if (dtype == TE_F32 || dtype == TE_I32) return 4;
+  return dtype == TE_BF16 || dtype == TE_F16 ? 2 : 1;
+}
+
+static inline int64_t count_blocks(int64_t extent, int64_t side) {
+  return side ? extent / side + (extent % side != 0) : 1;
+}
+
 static inline te_tensor new_tensor(te_dtype dtype, int64_t batch, int64_t rows, int64_t columns) {
-  const int64_t item_bytes = dtype == TE_F32 || dtype == TE_I32 ? 4 : 1;
-  void *data = allocate(NULL, (size_t)(batch * rows * columns * item_bytes));
+  void *data = allocate(NULL, (size_t)(batch * rows * columns) * item_bytes(dtype));
   return (te_tensor){data, dtype, {batch, rows, columns}, {rows * columns, columns, 1}};
 }
 

@@ -7,7 +7,6 @@ static const te_format formats[] = {{0, 0, TE_SCALE_FP32},  {1, 0, TE_SCALE_POW2
 enum { GROUPABLE_FORMATS = 4 };
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-static int64_t count_blocks(int64_t extent, int64_t side) { return side ? (extent + side - 1) / side : 1; }
 
 /* Of many magnitudes, so that a wrong scale shows. */
 static te_tensor random_tensor(int64_t batch, int64_t rows, int64_t columns) {

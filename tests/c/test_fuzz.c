@@ -10,10 +10,6 @@ static void *modest_scratch(void *user, size_t bytes) {
 
 static te_context context;
 
-static int64_t count_blocks(int64_t extent, int64_t side) {
-  return side ? extent / side + (extent % side != 0) : 1;
-}
-
 /* Now and then an axis that only repeating views can have. The call may then be refused. */
 static int64_t any_depth(void) {
   if (!one_in(20)) return any_length();

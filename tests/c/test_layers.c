@@ -30,6 +30,19 @@ static te_recipe per_tensor(void) {
 
 static te_quantized plain(te_tensor values) { return (te_quantized){.data = values}; }
 
+static te_quantized in_fp8(te_tensor values, int64_t block_columns) {
+  const te_context context = cpu_context();
+  const int64_t *shape = values.shape;
+  const te_quantize_args args = {
+      sizeof args,
+      values,
+      {TE_TILE, block_columns, TE_SCALE_POW2},
+      new_tensor(TE_E4M3, 1, shape[1], shape[2]),
+      new_tensor(TE_F32, 1, te_ceil_div(shape[1], TE_TILE), te_ceil_div(shape[2], block_columns))};
+  CHECK_OK(te_quantize(&context, &args));
+  return (te_quantized){args.data, args.scale, args.format};
+}
+
 /* ---- The linear layer ---- */
 
 enum { TOKENS = 137, WIDTH = 150, FEATURES = 131 };
@@ -61,14 +74,8 @@ static void test_six_different_formats(void) {
 }
 
 static void test_a_weight_that_is_fp8_already(void) {
-  const te_context context = cpu_context();
-  const te_quantize_args args = {sizeof args,
-                                 integers(FEATURES, WIDTH),
-                                 {128, 64, TE_SCALE_POW2},
-                                 new_tensor(TE_E4M3, 1, FEATURES, WIDTH),
-                                 new_tensor(TE_F32, 1, 2, 3)};
-  CHECK_OK(te_quantize(&context, &args));
-  check_linear(per_tensor(), (te_quantized){args.data, args.scale, args.format}, args.input);
+  const te_tensor weight = integers(FEATURES, WIDTH);
+  check_linear(per_tensor(), in_fp8(weight, 64), weight);
 }
 
 static void test_bad_layers_allocate_no_result(void) {
@@ -136,19 +143,6 @@ static te_tensor product(te_tensor a, te_tensor b) {
   return out;
 }
 
-static te_quantized in_fp8(te_tensor values) {
-  const te_context context = cpu_context();
-  const int64_t *shape = values.shape;
-  const te_quantize_args args = {
-      sizeof args,
-      values,
-      {TE_TILE, TE_TILE, TE_SCALE_POW2},
-      new_tensor(TE_E4M3, 1, shape[1], shape[2]),
-      new_tensor(TE_F32, 1, te_ceil_div(shape[1], TE_TILE), te_ceil_div(shape[2], TE_TILE))};
-  CHECK_OK(te_quantize(&context, &args));
-  return (te_quantized){args.data, args.scale, args.format};
-}
-
 /* Only the second weight has an adapter, and it begins within a block. */
 static void test_an_adapter_adds_to_its_weight(bool masked) {
   enum { FIRST = 30, SECOND = FEATURES - FIRST, RANK = 3 };
@@ -160,7 +154,8 @@ static void test_an_adapter_adds_to_its_weight(bool masked) {
                           .gradients = {[TE_X] = TE_F32, [TE_ADAPTERS_A] = TE_F32, TE_F32}};
   const te_tensor weight = integers(FEATURES, WIDTH);
   const te_tensor dy_t = integers(FEATURES, TOKENS);
-  const te_quantized parts[] = {in_fp8(rows_of(weight, 0, FIRST)), in_fp8(rows_of(weight, FIRST, SECOND))};
+  const te_quantized parts[] = {in_fp8(rows_of(weight, 0, FIRST), TE_TILE),
+                                in_fp8(rows_of(weight, FIRST, SECOND), TE_TILE)};
   const te_tensor mask =
       masked ? new_tensor(TE_U8, 1, TOKENS, WIDTH) : (te_tensor){0}; /* Poison keeps all. */
   const te_adapter adapter = {integers(RANK, WIDTH), integers(SECOND, RANK), mask, 1};

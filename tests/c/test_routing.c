@@ -9,10 +9,7 @@ static te_tensor matrix(te_dtype dtype, int64_t rows, int64_t columns, const voi
   return te_matrix(values ? memcpy(data, values, bytes) : data, dtype, rows, columns);
 }
 
-static te_tensor new_map(int64_t tokens, int64_t slots) {
-  return (te_tensor){
-      matrix(TE_I32, tokens + 1, 2 * slots, NULL).data, TE_I32, {tokens + 1, slots, 2}, {2 * slots, 2, 1}};
-}
+static te_tensor new_map(int64_t tokens, int64_t slots) { return new_tensor(TE_I32, tokens + 1, slots, 2); }
 
 static bool holds(te_tensor t, const void *values) {
   return memcmp(t.data, values, (size_t)(t.shape[1] * t.shape[2]) * 4) == 0;
@@ -51,8 +48,7 @@ static void test_ids(const te_context *context) {
   CHECK(holds(move.out, (float[]){1, 3, 1, 0, 0}));
   move.input = move.out;
   move.out = matrix(TE_F32, 2, 1, NULL);
-  const te_status status = te_unpermute(context, &move);
-  CHECK(status.code == TE_INVALID && strstr(status.message, "out has 2 rows; it must have 3"));
+  CHECK_FAILS(te_unpermute(context, &move), TE_INVALID, "out has 2 rows; it must have 3");
   move.out = matrix(TE_F32, 3, 1, NULL);
   move.weights = matrix(TE_F32, 3, 2, (float[]){1, 2, 3, 4, 5, 6});
   CHECK_OK(te_unpermute(context, &move));
@@ -173,7 +169,7 @@ static void test_large_grids(void) {
 }
 
 int main(void) {
-  const te_context context = {.size = sizeof context, .backend = te_cpu_backend(), .scratch = allocate};
+  const te_context context = cpu_context();
   test_ids(&context);
   test_padded_gradient(&context);
   test_repeated_chunk(&context);
