@@ -6,13 +6,13 @@ import pickle
 
 import pytest
 import torch
+from common import EXACT
 from torch import nn
 from torch.nn import functional
 
 import transformer_engine_torch as te
 
 WIDTH, HEADS, BATCH, TARGETS = 32, 4, 3, 5
-EXACT = te.FormatRecipe(None, None, None)
 
 
 def pair(original, recipe=EXACT):

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from common import RECIPES
+from common import RECIPES, saved_tensors
 from own_modules import (
     WIDTH,
     Block,
@@ -64,8 +64,8 @@ def test_each_fused_product_records_in_the_history_of_its_first_layer():
 
 
 def test_siblings_save_their_input_once(device):
-    model, saved = convert(Siblings().to(device), te.Float8CurrentScaling()), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+    model = convert(Siblings().to(device), te.Float8CurrentScaling())
+    with saved_tensors() as saved:
         model(torch.randn(64, WIDTH, device=device))
     assert sum(each.nbytes for each in saved if each.dtype == torch.uint8) < 1.5 * 64 * WIDTH
     assert reasons(model) == ["fused: multi_linear"] * 3

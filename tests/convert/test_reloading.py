@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from own_modules import EXACT, WIDTH, HiddenUsedTwice, Mlp, assert_matches, convert, pair, reasons, runs_fused
+from common import EXACT
+from own_modules import WIDTH, HiddenUsedTwice, Mlp, assert_matches, convert, pair, reasons, runs_fused
 from torch import nn
 
 import transformer_engine_torch as te

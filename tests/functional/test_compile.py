@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from common import RECIPES, STATELESS, assert_same_bits, leaf, step, uneven
+from common import RECIPES, STATELESS, assert_same_bits, leaf, saved_tensors, step, uneven
 from layer_kinds import KINDS, function_of, operands_of, run
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -108,9 +108,9 @@ def test_raw_functions_compile(device):
 
 def test_compiled_layers_keep_no_fp8_weight(device):
     layer, x = te.Linear(256, 512, device=device), leaf((64, 256), device)
-    compiled, saved = torch.compile(layer, fullgraph=True), []
+    compiled = torch.compile(layer, fullgraph=True)
     compiled(x)
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    with saved_tensors() as saved:
         compiled(x)
     assert x.numel() <= sum(t.numel() for t in saved if t.element_size() == 1) < x.numel() + 64
 

@@ -18,6 +18,7 @@ from common import (
     on_hopper,
     paths_taken,
     relative_error,
+    saved_tensors,
     step,
     uneven,
 )
@@ -123,8 +124,7 @@ def test_saves_one_byte_an_element_and_nothing_when_frozen(device, recipe):
     layer, x = make_layer(512, 256, recipe, device), leaf((1024, 512), device)
 
     def saved_bytes():
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        with saved_tensors() as saved:
             layer(x)
         return sum(t.untyped_storage().nbytes() for t in saved if t is not layer.weight)
 

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from common import (
+    EXACT,
     FLOATS,
     RECIPES,
     STATELESS,
@@ -24,7 +25,6 @@ from torch.utils.checkpoint import checkpoint
 import transformer_engine_torch as te
 from transformer_engine_torch._functional import loss as implementation
 
-EXACT = te.FormatRecipe(None, None, None)
 REDUCTIONS = ["mean", "sum", "none"]
 FP8_NOISE = 0.08
 LARGE = 151_937

@@ -18,6 +18,7 @@ from common import (
     leaf,
     no_host_sync,
     relative_error,
+    saved_tensors,
     step,
     uneven,
 )
@@ -169,8 +170,7 @@ def test_autocast_gives_the_plain_operations_dtypes(device):
 
 def test_the_activation_is_never_saved_in_high_precision(device):
     operands, _ = dense_operands((512,), 128, 1024, device)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    with saved_tensors() as saved:
         te.gated_mlp(*operands)
     total = sum(t.nbytes for t in saved if not any(t is each for each in operands))
     assert total <= 512 * (128 + 1024 * (2 + 2 + 1)) + 64
@@ -213,8 +213,8 @@ def test_backward_frees_the_gate_outputs_unless_the_graph_is_retained(device, ki
 
 @pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_what_a_saving_hook_holds_stays_whole(device, kind):
-    (forward, operands, dy), held = large_mlp(kind, device), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: held.append(t) or t, lambda t: t):
+    forward, operands, dy = large_mlp(kind, device)
+    with saved_tensors() as held:
         y = forward()
     copies = [each.clone() for each in held]
     torch.autograd.grad(y, operands, dy)

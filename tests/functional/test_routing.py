@@ -4,13 +4,12 @@ import random
 
 import pytest
 import torch
-from common import assert_same_bits
+from common import FLOATS, assert_same_bits
 
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.routing_autograd import permute_rows
 from transformer_engine_torch._ops import routing as ops
 
-FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 
 # (tokens, experts, top-k, width): either side of every tile, and every row of the table of widths.

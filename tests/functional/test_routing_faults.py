@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from common import no_host_sync
 
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.routing_autograd import permute_rows
@@ -207,11 +208,8 @@ def test_the_host_never_waits():
         return *step(*inputs), *padded, te.moe_sort_chunks_by_index(x, [40, 8], [1, 0])
 
     expected = run()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_sync():
         actual = run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_all_equal(actual, expected)
 
 

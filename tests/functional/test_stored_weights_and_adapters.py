@@ -6,6 +6,7 @@ import pytest
 import reference
 import torch
 from common import (
+    EXACT,
     FLOATS,
     assert_product,
     assert_same_bits,
@@ -26,7 +27,7 @@ from transformer_engine_torch._functional.sublayer import NO_DOWN, Down, run_sub
 from transformer_engine_torch._ops.layers import GATED_MLP, MLP
 from transformer_engine_torch._weights.frozen import quantized
 
-BLOCK, EXACT = te.Float8BlockScaling(), te.FormatRecipe(None, None, None)
+BLOCK = te.Float8BlockScaling()
 
 
 def frozen(weight):

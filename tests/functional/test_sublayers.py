@@ -15,6 +15,7 @@ import pytest
 import reference
 import torch
 from common import (
+    EXACT,
     FLOATS,
     RECIPES,
     STATELESS,
@@ -25,6 +26,7 @@ from common import (
     no_host_sync,
     paths_taken,
     relative_error,
+    saved_tensors,
     step,
     uneven,
 )
@@ -47,7 +49,6 @@ PAIRS = {
     "untuned": ((ODD_BLOCK, ODD_BLOCK),) * 3,
 }
 NORMS = [None, "rms", "layer", "offset", "bare"]
-EXACT = te.FormatRecipe(None, None, None)
 
 
 def recipe_of(name):
@@ -345,8 +346,8 @@ def test_changing_an_output_in_place_changes_no_other(device, compiled):
 
 
 def saved_bytes(case, recipe=None):
-    saved, given = [], [case.x, *case.weights, case.down, case.norm and case.norm.weight]
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    given = [case.x, *case.weights, case.down, case.norm and case.norm.weight]
+    with saved_tensors() as saved:
         case.fused(recipe)
     return sum(t.nbytes for t in saved if not any(t is each for each in given))
 

@@ -4,18 +4,12 @@ import copy
 
 import pytest
 import torch
+from common import RECIPES
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
 
-RECIPES = [
-    te.Float8CurrentScaling(),
-    te.DelayedScaling(),
-    te.Float8RowScaling(),
-    te.Float8BlockScaling(),
-    te.MXFP8BlockScaling(),
-]
 WIDTH = 144
 
 
@@ -41,7 +35,7 @@ def assert_accumulated(fused, plain):
     torch.testing.assert_close(fused.weight.main_grad - 1, plain.weight.grad, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: type(recipe).__name__)
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 @pytest.mark.parametrize(("tokens", "sides"), [(256, (128, 256)), (17, (71, 33)), (0, (32, 16))])
 def test_microbatches_add_up(device, recipe, tokens, sides):
     fused, plain = new_layers(device, recipe, sides)
@@ -205,12 +199,12 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("recipe", RECIPES[:2], ids=lambda recipe: type(recipe).__name__)
+@pytest.mark.parametrize("recipe", ["current", "delayed"])
 @pytest.mark.parametrize("call", [*list(CALLS)[:-1], pytest.param("compiled", marks=pytest.mark.heavy)])
 def test_a_buffer_that_is_made_in_backward(device, recipe, call):
     """All the microbatches run forward first, as in a pipeline."""
     torch.compiler.reset()
-    fused, plain = new_layers(device, recipe)
+    fused, plain = new_layers(device, RECIPES[recipe])
     buckets, batches = Buckets(fused.weight), torch.randn(2, 32, WIDTH, device=device, requires_grad=True)
     for model in CALLS[call](fused), CALLS["twice" if call == "compiled" else call](plain):
         for _ in range(2):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from common import assert_same_bits, relative_error
+from common import assert_same_state, relative_error
 from stored_frozen import frozen_results, logits
 
 import transformer_engine_torch as te
@@ -16,11 +16,6 @@ CHECKPOINT = FOLDER / "checkpoint"
 
 def load(name):
     return torch.load(FOLDER / f"{name}.pt", weights_only=False)
-
-
-def assert_same_state(actual, expected):
-    assert actual.keys() == expected.keys()
-    assert_same_bits(actual.values(), [expected[key] for key in actual])
 
 
 @pytest.fixture(params=["linear", "mlp", "siblings", "conv1d", "experts"])

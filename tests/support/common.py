@@ -1,6 +1,8 @@
-"""Helpers that the tests of quantize, products and layers share."""
+"""Helpers that tests in every folder share."""
 
 import contextlib
+import io
+import pickle
 
 import pytest
 import reference
@@ -17,6 +19,7 @@ RECIPES = {
     "mxfp8": te.MXFP8BlockScaling(),
 }
 STATELESS = [name for name in RECIPES if name != "delayed"]
+EXACT = te.FormatRecipe(None, None, None)
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 # The CPU, and the GPU beginning at each engine.
@@ -62,6 +65,14 @@ def no_host_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
+@contextlib.contextmanager
+def saved_tensors():
+    """Yields a list that gets each tensor that autograd saves."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        yield saved
+
+
 def on_hopper():
     return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
@@ -90,6 +101,11 @@ def assert_same_bits(actual, expected):
         return
     for one, other in zip(actual, expected, strict=True):
         assert_same_bits(one, other)
+
+
+def assert_same_state(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert_same_bits(actual.values(), [expected[key] for key in actual])
 
 
 def assert_quantized(actual, x, format):
@@ -128,6 +144,26 @@ def step(function, operands, dy):
     """The output, then the gradient of each operand."""
     y = function()
     return (y.detach(), *torch.autograd.grad(y, operands, dy))
+
+
+def nodes_behind(tensor):
+    """The class name of each autograd node that the tensor depends on."""
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return [type(each).__name__ for each in seen]
+
+
+def through_pickle(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+def through_torch_save(value):
+    torch.save(value, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
 
 
 def layouts(x):

@@ -40,6 +40,7 @@ OTHERS = {
     "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 64},
     "deepseek_v3": {"q_lora_rank": 128, "kv_lora_rank": 128, "first_k_dense_replace": 1},
 }
+LAYER = "model.layers.0."
 IDS = torch.arange(3, 27).view(2, 12)
 
 

@@ -3,13 +3,13 @@
 import copy
 
 import torch
+from common import EXACT, nodes_behind
 from torch import nn
 from torch.nn import functional
 
 import transformer_engine_torch as te
 
 WIDTH = 32
-EXACT = te.FormatRecipe(None, None, None)
 
 
 class Mlp(nn.Module):
@@ -107,13 +107,7 @@ def reasons(model):
 def layer_nodes(model, device="cpu"):
     """How many of our products' nodes the autograd graph holds: fused ones, and those of lone layers."""
     y = model(torch.randn(2, 6, WIDTH, device=device, requires_grad=True) * 1)
-    seen, pending = set(), [y.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += [each for each, _ in node.next_functions]
-    names = [type(each).__name__ for each in seen]
+    names = nodes_behind(y)
     return names.count("_SublayerBackward"), names.count("_LinearBackward")
 
 

@@ -3,9 +3,6 @@
 import torch
 from common import relative_error
 
-import transformer_engine_torch as te
-
-EXACT = te.FormatRecipe(None, None, None)
 WORDS = 64
 _SIZES = {
     "vocab_size": WORDS,
@@ -62,17 +59,6 @@ def count_converted(table):
 
 def fused_names(table):
     return [each.name for each in table if "fused: " in each.reason.replace("unfused: ", "")]
-
-
-def nodes_behind(tensor):
-    """The class name of each autograd node that the tensor depends on."""
-    seen, waiting = set(), [tensor.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return [type(each).__name__ for each in seen]
 
 
 def assert_gradients(model, original, tolerance, gradient_of=lambda parameter: parameter.grad):

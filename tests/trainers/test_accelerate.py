@@ -2,15 +2,13 @@
 
 import pytest
 import torch
-from common import relative_error
+from common import EXACT, nodes_behind, relative_error
 from trained_models import (
-    EXACT,
     assert_gradients,
     count_converted,
     fused_names,
     new_ids,
     new_model,
-    nodes_behind,
     with_lora,
 )
 

@@ -9,14 +9,13 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from common import EXACT, nodes_behind
 from trained_models import (
-    EXACT,
     assert_gradients,
     count_converted,
     fused_names,
     new_ids,
     new_model,
-    nodes_behind,
 )
 
 import transformer_engine_torch as te
@@ -65,7 +64,7 @@ def liger_case():
 
 
 def test_liger_before_and_after_converting(monkeypatch):
-    pytest.importorskip("triton", minversion="3.9")  # The interpreter of 3.6 fails under today's NumPy.
+    pytest.importorskip("triton", minversion="3.9")  # The interpreter of 3.6 fails under newer NumPy.
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(liger_case).result()

@@ -9,18 +9,16 @@ import warnings
 
 import pytest
 import torch
-from common import relative_error
+from common import EXACT, nodes_behind, relative_error
 from ranks import Ranks
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from trained_models import (
-    EXACT,
     assert_gradients,
     count_converted,
     fused_names,
     new_ids,
     new_model,
-    nodes_behind,
     with_lora,
 )
 
@@ -108,9 +106,8 @@ def import_deepspeed(mesh):
     import deepspeed
 
     torch.nn.functional.linear = LINEAR  # ZeRO-3 replaces it for good, and a rank serves many cases.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = (
-        False  # It would be compiled; gloo does its work.
-    )
+    # This operator would be compiled; gloo does its work.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo")
     return deepspeed
 

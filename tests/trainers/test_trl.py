@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from common import relative_error
-from trained_models import EXACT, WORDS, count_converted, fused_names, lora_config, new_model, nodes_behind
+from common import EXACT, nodes_behind, relative_error
+from trained_models import WORDS, count_converted, fused_names, lora_config, new_model
 
 import transformer_engine_torch as te
 

@@ -1,7 +1,6 @@
 """`quantize_frozen` on plain torch models, and what other code can do with such a weight."""
 
 import copy
-import io
 import pickle
 import weakref
 
@@ -17,6 +16,8 @@ from common import (
     no_host_sync,
     on_hopper,
     step,
+    through_pickle,
+    through_torch_save,
     uneven,
 )
 from torch import nn
@@ -246,14 +247,7 @@ def test_moving_and_casting_keep_the_bytes(device):
     assert te.revert(model)[0].weight.dtype == torch.float32
 
 
-def saved_and_loaded(model):
-    torch.save(model, buffer := io.BytesIO())
-    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
-
-
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), saved_and_loaded]
-)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle, through_torch_save])
 def test_copies_are_whole_and_independent(device, duplicate):
     model = frozen(plain(device))
     twin, before = duplicate(model), results(model)

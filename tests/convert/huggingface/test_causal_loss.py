@@ -1,11 +1,10 @@
 """`convert(fuse_loss=True)`. With FP8 switched off, the loss and each gradient must match the original's."""
 
 import copy
-import io
 
 import pytest
 import torch
-from common import RECIPES, relative_error
+from common import EXACT, RECIPES, relative_error, through_torch_save
 from torch import nn
 
 import transformer_engine_torch as te
@@ -16,7 +15,6 @@ from transformers.modeling_outputs import CausalLMOutputWithPast  # noqa: E402
 
 from qa import check_models  # noqa: E402
 
-EXACT = te.FormatRecipe(None, None, None)
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "olmo2", "gpt2"]
 FAMILIES += ["qwen3_moe", "mixtral", "gpt_oss", "cohere", "granite", "phi"]
 
@@ -247,8 +245,7 @@ def test_it_needs_a_causal_model_and_changes_nothing_without_one():
 
 def test_pickles_copies_and_checkpoints(tmp_path):
     model, original = pair("gemma2")
-    torch.save(model, stored := io.BytesIO())
-    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(stored.getvalue()), weights_only=False)):
+    for twin in (copy.deepcopy(model), through_torch_save(model)):
         assert_matches(twin, original, batch())
     model.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -1,12 +1,11 @@
 """PEFT's LoRA inside fused blocks, on plain weights and on weights that are stored in FP8."""
 
 import copy
-import pickle
 import re
 
 import pytest
 import torch
-from common import RECIPES, assert_same_bits, relative_error
+from common import EXACT, RECIPES, assert_same_bits, relative_error, through_pickle
 from torch import nn
 
 import transformer_engine_torch as te
@@ -17,8 +16,7 @@ transformers = pytest.importorskip("transformers", minversion="5")
 peft = pytest.importorskip("peft")
 from qa import check_models  # noqa: E402
 
-EXACT, BLOCK = te.FormatRecipe(None, None, None), te.Float8BlockScaling()
-names_revert = pytest.raises(RuntimeError, match=r"te\.revert")
+BLOCK = te.Float8BlockScaling()
 
 
 def tokens(device="cpu"):
@@ -313,7 +311,7 @@ def test_weights_that_are_only_partly_frozen_are_not_joined():
 def test_merging_raises_and_works_after_revert(safe_merge):
     model = frozen(adapted(base()))
     before = results(model)
-    with names_revert:
+    with pytest.raises(RuntimeError, match=r"te\.revert"):
         model.merge_and_unload(safe_merge=safe_merge)
     assert_same_bits(results(model), before)
     expected = te.revert(model)(tokens()).logits
@@ -328,7 +326,7 @@ def test_adapters_are_saved_and_loaded_unrounded(tmp_path):
     assert_same_bits(results(loaded), results(model))
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
 def test_copies_and_generate(device, duplicate):
     model = frozen(adapted(base(device=device))).eval()
     twin = duplicate(model)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from common import EXACT
 from tiny_models import (
     CONFIGS,
     EXPERTS,
@@ -95,7 +96,7 @@ def test_activations(act):
 def test_falcons_layers_and_llama_4s_experts(device, family):
     model, ids = build(family, device), tokens(device)
     before, expected = [(type(each), set(vars(each))) for each in model.modules()], step(model, ids)
-    exact = step(convert(model, te.FormatRecipe(None, None, None)), ids)
+    exact = step(convert(model, EXACT), ids)
     assert error(exact[1], expected[1]) < 1e-4
     assert_tracks(step(convert(model), ids), expected)
     assert {each.name.split(".")[-1] for each in te.report(model) if not each.converted} <= {

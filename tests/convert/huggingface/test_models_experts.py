@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from common import no_host_sync
 from tiny_models import (
     EXPERTS,
     WIDTH,
@@ -190,9 +191,6 @@ def test_experts_that_would_not_call_the_interface_are_skipped():
 def test_experts_never_wait_for_the_gpu(layout):
     experts, inputs = te.convert(make_experts("cuda", **layout)), routing("cuda", 70)
     expected = experts_step(experts, *inputs)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_host_sync():
         actual = experts_step(experts, *inputs)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -3,10 +3,10 @@
 import copy
 import functools
 import inspect
-import pickle
 
 import pytest
 import torch
+from common import EXACT, through_pickle
 from tiny_models import SIZES, TOKENS, build, convert, tokens, transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,7 +20,6 @@ pytestmark = pytest.mark.skipif(
     reason="this transformers makes its positions from an argument",
 )
 
-NO_FP8 = te.FormatRecipe(None, None, None)
 PACKED = torch.arange(24)[None] % 10
 WINDOWS = {
     "llama": {},
@@ -55,7 +54,7 @@ def plain_and_converted(family="llama", **changes):
     settings = TOKENS | SIZES | WINDOWS[family] | changes | {"pad_token_id": None}  # GPT-2 looks for padding.
     config = transformers.AutoConfig.for_model(family, **settings)
     plain = transformers.AutoModelForCausalLM.from_config(config).eval()
-    return plain, convert(copy.deepcopy(plain), NO_FP8)
+    return plain, convert(copy.deepcopy(plain), EXACT)
 
 
 def assert_agree(actual, expected):
@@ -167,7 +166,7 @@ def test_it_is_undone(undo):
     assert (run(model, tokens())[1], te.report(model).skips_packing_check) == (1, ())
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
 def test_a_copy_keeps_it(duplicate):
     model, ids = plain_and_converted()[1], tokens()
     logits, reads = run(duplicate(model), ids)

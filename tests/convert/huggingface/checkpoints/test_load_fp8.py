@@ -7,11 +7,12 @@ import shutil
 
 import pytest
 import torch
-from common import assert_same_bits, relative_error
+from common import assert_same_bits, assert_same_state, relative_error
 from fp8_checkpoints import (
     E4M3,
     FAMILIES,
     IDS,
+    LAYER,
     METHOD,
     SCALE,
     build,
@@ -31,14 +32,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_engine_torch as te
 
-LAYER = "model.layers.0."
 UP, EXPERT = LAYER + "mlp.up_proj.weight", LAYER + "mlp.experts.3.up_proj.weight"
 every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def assert_same_tensors(actual, expected):
-    assert actual.keys() == expected.keys()
-    assert_same_bits(actual.values(), [expected[key] for key in actual])
 
 
 def plain_tensors(model, folder):
@@ -57,8 +52,8 @@ def test_a_published_checkpoint_keeps_its_bytes_and_its_meaning(device, tmp_path
     assert all(each.converted == ("stored in FP8" in each.reason) for each in te.report(model))
     assert relative_error(logits(model), logits(dequantized_by_transformers(tmp_path / "published"))) < 0.06
     te.save_fp8(model, tmp_path / "again")
-    assert_same_tensors(tensors_in(tmp_path / "again"), tensors_in(tmp_path / "published"))
-    assert_same_tensors(plain_tensors(model, tmp_path / "plain"), values)
+    assert_same_state(tensors_in(tmp_path / "again"), tensors_in(tmp_path / "published"))
+    assert_same_state(plain_tensors(model, tmp_path / "plain"), values)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -71,7 +66,7 @@ def test_what_transformers_writes_is_read(tmp_path, family, original_format):
     theirs.save_pretrained(tmp_path / "fp8", save_original_format=original_format, max_shard_size="300KB")
     state = te.load_fp8(tmp_path / "fp8").state_dict()
     assert sum(each.dtype == E4M3 for each in state.values()) >= 6
-    assert_same_tensors(state, theirs.state_dict())
+    assert_same_state(state, theirs.state_dict())
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float16, torch.float8_e8m0fnu], ids=str)
@@ -84,7 +79,7 @@ def test_partial_blocks_and_narrow_scales(tmp_path, family, changes, scale_dtype
     values = publish(model, tmp_path / "fp8", scale_dtype)
     loaded = te.load_fp8(tmp_path / "fp8")
     assert relative_error(logits(loaded), logits(model)) < 0.1
-    assert_same_tensors(plain_tensors(loaded, tmp_path / "plain"), values)
+    assert_same_state(plain_tensors(loaded, tmp_path / "plain"), values)
 
 
 def test_just_the_fp8_layers_are_converted_and_frozen(tmp_path):
@@ -337,14 +332,14 @@ def test_a_model_of_several_parts_round_trips(tmp_path):
     te.save_fp8(model, tmp_path)
     expected = te.quantize_frozen(model.requires_grad_(False)).state_dict()
     assert sum(each.dtype == E4M3 for each in expected.values()) == 15
-    assert_same_tensors(te.load_fp8(tmp_path).state_dict(), expected)
+    assert_same_state(te.load_fp8(tmp_path).state_dict(), expected)
     method = config_in(tmp_path)["quantization_config"]
     edit_config(
         tmp_path,
         quantization_config=None,
         text_config=config_in(tmp_path)["text_config"] | {"quantization_config": method},
     )
-    assert_same_tensors(te.load_fp8(tmp_path).state_dict(), expected)
+    assert_same_state(te.load_fp8(tmp_path).state_dict(), expected)
 
 
 OWN_CODE = """

@@ -8,11 +8,12 @@ import sys
 import pytest
 import reference
 import torch
-from common import assert_same_bits, relative_error
+from common import assert_same_bits, assert_same_state, relative_error
 from fp8_checkpoints import (
     BLOCK,
     E4M3,
     FAMILIES,
+    LAYER,
     METHOD,
     SCALE,
     build,
@@ -35,7 +36,6 @@ import transformer_engine_torch as te
 
 pytestmark = pytest.mark.filterwarnings("error:te.save_fp8")
 
-LAYER = "model.layers.0."
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -54,11 +54,6 @@ def other_modules(folder):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def assert_same_state(actual, expected):
-    assert actual.keys() == expected.keys()
-    assert_same_bits(actual.values(), [expected[key] for key in actual])
 
 
 def assert_readers_agree(folder):
