@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from test_convert import WIDTH, Mlp, convert, converted_names, reasons, stack
+from stacks import WIDTH, Mlp, convert, converted_names, reasons, stack
 from torch import nn
 
 import transformer_engine_torch as te

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import pickle
 import pickletools
 import subprocess
@@ -12,28 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from common import RECIPES, through_pickle, through_torch_save
+from stacks import WIDTH, Mlp, Tagged, convert, converted_names, reasons, stack
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
 import transformer_engine_torch as te
-
-WIDTH = 32
-RECIPES = [
-    te.Float8CurrentScaling(),
-    te.DelayedScaling(),
-    te.Float8RowScaling(),
-    te.Float8BlockScaling(),
-    te.MXFP8BlockScaling(),
-]
-
-
-class Tagged(nn.Linear):
-    def __init__(self, width):
-        super().__init__(width, width)
-
-    def extra_repr(self):
-        return "tagged"
 
 
 class Doubling(nn.Linear):
@@ -44,15 +28,6 @@ class Doubling(nn.Linear):
 class OwnAttention(nn.MultiheadAttention):
     def forward(self, x):
         return super().forward(x, x, x)
-
-
-class Mlp(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.w1, self.w2, self.w3 = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
-
-    def forward(self, x):
-        return self.w2(functional.silu(self.w1(x)) * self.w3(x))
 
 
 class Bypassing(nn.Module):
@@ -67,23 +42,7 @@ class Bypassing(nn.Module):
         return self.called(self.project(x).to(self.called.weight.dtype))
 
 
-def stack(device="cpu"):
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), Tagged(WIDTH), Mlp()).to(device)
-
-
-def convert(model, recipe=None, **options):
-    return te.convert(model, recipe, min_features=1, **options)
-
-
-def reasons(model):
-    return {layer.name: layer.reason for layer in te.report(model)}
-
-
-def converted_names(model):
-    return [layer.name for layer in te.report(model) if layer.converted]
-
-
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: type(recipe).__name__)
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_a_converted_root_is_te_linear(device, recipe):
     layer = nn.Linear(WIDTH, 48, device=device)
     built = te.Linear(WIDTH, 48, device=device, recipe=recipe)
@@ -353,16 +312,7 @@ def test_state_dicts_move_both_ways(device, tmp_path):
     torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
-def through_torch_save(model):
-    buffer = io.BytesIO()
-    torch.save(model, buffer)
-    buffer.seek(0)
-    return torch.load(buffer, weights_only=False)
-
-
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), through_torch_save]
-)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle, through_torch_save])
 def test_copies_stay_converted_and_revert_alone(device, duplicate):
     model, x = stack(device), torch.randn(5, WIDTH, device=device)
     plain = model(x)
@@ -391,7 +341,7 @@ def test_a_fresh_process_loads_a_model_without_importing_transformers(tmp_path):
         "te.convert(te.revert(model), min_features=1)\n"
         "assert 'transformers' not in sys.modules\n"
     )
-    paths = [Path(__file__).parent, Path(te.__file__).parents[1]]
+    paths = [Path(__file__).parents[1] / "support", Path(te.__file__).parents[1]]
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt", *paths]).returncode == 0
 
 

@@ -6,7 +6,8 @@ from types import MethodType
 
 import pytest
 import torch
-from test_convert import WIDTH, Mlp, convert, converted_names, reasons
+from common import EXACT
+from stacks import WIDTH, Mlp, convert, converted_names, reasons
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -164,7 +165,7 @@ def test_a_replaced_layer_is_listed_as_not_in_fp8(change):
 
 
 def test_a_recipe_without_formats_says_so():
-    report = te.report(convert(Mlp(), te.FormatRecipe(None, None, None)))
+    report = te.report(convert(Mlp(), EXACT))
     assert report[0].reason == "fused: gated_mlp; not in FP8: the recipe has no formats"
     assert str(report).endswith("0 of 3 layers run in FP8")
 
