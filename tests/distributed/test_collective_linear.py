@@ -8,7 +8,16 @@ from pathlib import Path
 import pytest
 import reference
 import torch
-from common import RECIPES, STATELESS, assert_product, assert_same_bits, layouts, relative_error, uneven
+from common import (
+    RECIPES,
+    STATELESS,
+    assert_product,
+    assert_same_bits,
+    layouts,
+    relative_error,
+    saved_tensors,
+    uneven,
+)
 from ranks import grid
 from torch import distributed
 from torch.distributed.tensor import distribute_tensor
@@ -208,14 +217,12 @@ def test_bytes_moved_and_each_transfer_starts_ahead_of_a_product(four_ranks, nam
 
 
 def unwanted_case(mesh):
-    ranks, saved = mesh.size(), []
+    ranks = mesh.size()
     for function, name in itertools.product((GATHER, SCATTER), ("current", "block")):
         problem, recipe = Problem(function, mesh, 16, 32, 16), RECIPES[name]
         y, *gradients = problem.step(recipe)
         for wanted in itertools.product((False, True), repeat=3):
-            saved.clear()
-            hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
-            with Wire() as wire, hooks:
+            with Wire() as wire, saved_tensors() as saved:
                 results = problem.step(recipe, wanted)
             for actual, expected in zip(results, (y, *itertools.compress(gradients, wanted)), strict=True):
                 assert_product(actual, expected.double())

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from common import RECIPES
 from ranks import LOOPBACK, WORLD_SIZES
+from shards import whole
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,14 +26,7 @@ import transformer_engine_torch as te
 
 pytestmark = pytest.mark.heavy
 
-STATELESS = [
-    te.Float8CurrentScaling(),
-    te.Float8RowScaling(),
-    te.Float8BlockScaling(),
-    te.MXFP8BlockScaling(),
-]
-RECIPES = [*STATELESS, te.DelayedScaling()]
-every_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: type(recipe).__name__)
+every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 
 WIDTH, TOKENS = 48, 40
 GROUP_SIZES = [25, 0, 15]
@@ -39,8 +34,9 @@ SAME_BYTES = 1e-5  # The same FP8 operands, summed in another order.
 FP8_NOISE = 0.15
 
 
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+def stateless(recipe):
+    """The default recipe stands in for delayed scaling."""
+    return None if isinstance(recipe, te.DelayedScaling) else recipe
 
 
 def assert_near(actual, expected, tolerance, name):
@@ -60,9 +56,8 @@ class Model(nn.Module):
 
     def __init__(self, recipe, device):
         super().__init__()
-        grouped_recipe = recipe if recipe in STATELESS else None
         self.first = te.Linear(WIDTH, 161, device=device, recipe=recipe)
-        self.experts = te.GroupedLinear(len(GROUP_SIZES), 161, 144, device=device, recipe=grouped_recipe)
+        self.experts = te.GroupedLinear(len(GROUP_SIZES), 161, 144, device=device, recipe=stateless(recipe))
         self.last = te.Linear(144, 1, device=device, recipe=recipe)
 
     def forward(self, x):
@@ -167,7 +162,7 @@ def resume_case(mesh, recipe, folder):
     set_state_dict(
         resumed, resumed_optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
-    if recipe not in STATELESS:  # The resumed model has no history; a load clears this one's too.
+    if isinstance(recipe, te.DelayedScaling):  # The resumed model has no history; a load clears this one's.
         model.load_state_dict(model.state_dict())
     train_step(model, optimizer, x)
     train_step(resumed, resumed_optimizer, x)
@@ -225,10 +220,10 @@ def one_layer_case(mesh, recipe, axis):
     layer.weight.detach().chunk(count, axis)[-1].mul_(100)
     x = torch.randn(2, TOKENS, 95, device=device, requires_grad=True)
     dy = torch.randn(2, TOKENS, 161, device=device)
-    reference, stateless = copy.deepcopy(layer), recipe if recipe in STATELESS else None
+    reference = copy.deepcopy(layer)
     weights = reference.weight.chunk(count, axis)
     inputs = x.chunk(count, -1) if axis else [x] * count
-    parts = [te.linear(*pair, recipe=stateless) for pair in zip(inputs, weights, strict=True)]
+    parts = [te.linear(*pair, recipe=stateless(recipe)) for pair in zip(inputs, weights, strict=True)]
     expected = (sum(parts) if axis else torch.cat(parts, -1)) + reference.bias
     expected.backward(dy)
     style = (RowwiseParallel if axis else ColwiseParallel)(output_layouts=Replicate())
@@ -287,7 +282,7 @@ def test_parallel_mlp(ranks, recipe, sequence, bias):
     ranks.run(mlp_case, recipe, sequence, bias, False)
 
 
-@pytest.mark.parametrize(("recipe", "sequence"), [(STATELESS[0], False), (STATELESS[2], True)])
+@pytest.mark.parametrize(("recipe", "sequence"), [(RECIPES["current"], False), (RECIPES["block"], True)])
 def test_parallel_mlp_compiles_whole(ranks, recipe, sequence):
     ranks.run(mlp_case, recipe, sequence, True, True)
 

@@ -1,11 +1,11 @@
 """Weights that are stored in FP8 under DDP and FSDP2, against the same model in one process."""
 
 import copy
-import tempfile
 
 import pytest
 import torch
 from common import assert_same_bits, relative_error
+from shards import whole
 from torch import distributed, nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
@@ -49,8 +49,7 @@ def check(mesh, model, alone, tolerance=1e-5):
     for (name, actual), expected in zip(model.named_parameters(), alone.parameters(), strict=True):
         assert (actual.grad is None) == (expected.grad is None)
         if actual.grad is not None:
-            gradient = actual.grad.to(mesh.device_type)
-            gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
+            gradient = whole(actual.grad.to(mesh.device_type))
             assert relative_error(gradient, expected.grad.double()) < tolerance, name
 
 
@@ -129,9 +128,8 @@ def checkpoint_case(mesh, folder):
             assert_same_bits(*[list(each.state_dict().values()) for each in (model, lora_model(mesh))])
 
 
-def test_a_distributed_checkpoint_loads_sharded_or_whole(ranks):
-    with tempfile.TemporaryDirectory() as folder:
-        ranks.run(checkpoint_case, folder)
+def test_a_distributed_checkpoint_loads_sharded_or_whole(ranks, tmp_path):
+    ranks.run(checkpoint_case, str(tmp_path))
 
 
 def refusals_case(mesh):

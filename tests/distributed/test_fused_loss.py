@@ -4,9 +4,10 @@ import copy
 
 import pytest
 import torch
-from common import relative_error
+from common import EXACT, relative_error
+from shards import whole
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import transformer_engine_torch as te
@@ -20,8 +21,7 @@ def models(mesh, tied):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=131, tie_word_embeddings=tied, use_cache=False, **sizes)
     original = transformers.LlamaForCausalLM(config).to(mesh.device_type).train()
-    exact = te.FormatRecipe(None, None, None)
-    return te.convert(copy.deepcopy(original), exact, min_features=1, fuse_loss=True), original
+    return te.convert(copy.deepcopy(original), EXACT, min_features=1, fuse_loss=True), original
 
 
 def check(mesh, model, original, reason, tolerance=1e-4, shares_batch=False):
@@ -35,8 +35,7 @@ def check(mesh, model, original, reason, tolerance=1e-4, shares_batch=False):
         assert (output.logits is None) == reason.startswith("; fused")
     assert reason in te.report(model)[-1].reason
     for (name, actual), expected in zip(model.named_parameters(), original.parameters(), strict=True):
-        gradient = actual.grad.full_tensor() if isinstance(actual.grad, DTensor) else actual.grad
-        assert relative_error(gradient, expected.grad.double()) < tolerance, name
+        assert relative_error(whole(actual.grad), expected.grad.double()) < tolerance, name
 
 
 def ddp_case(mesh, tied):

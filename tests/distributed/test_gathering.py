@@ -1,7 +1,6 @@
 """`gather_in_fp8`, against the same sharded model without it: the same bits, from half the bytes."""
 
 import copy
-import tempfile
 import warnings
 from collections import Counter
 
@@ -204,9 +203,8 @@ def loading_case(mesh, folder):
     assert set(notes(fresh)) == {"gathered in FP8"}
 
 
-def test_no_scale_outlives_a_load(ranks):
-    with tempfile.TemporaryDirectory() as folder:
-        ranks.run(loading_case, folder)
+def test_no_scale_outlives_a_load(ranks, tmp_path):
+    ranks.run(loading_case, str(tmp_path))
 
 
 def misfits_case(mesh):

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from common import relative_error
+from common import EXACT, nodes_behind, relative_error
 from ranks import grid
+from shards import whole
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -23,7 +24,6 @@ import transformer_engine_torch as te
 pytestmark = pytest.mark.heavy
 
 WIDTH, HEAD, TOKENS = 64, 16, 8
-EXACT = te.FormatRecipe(None, None, None)
 ZERO_BUBBLE = "ScheduleInterleavedZeroBubble"
 SAME_BYTES, FP8_NOISE = 1e-5, 0.2
 
@@ -69,12 +69,7 @@ def blocks(count, recipe, device):
 
 
 def fused_nodes(y):
-    seen, waiting = set(), [y.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return sum("Sublayer" in node.name() for node in seen)
+    return sum("Sublayer" in name for name in nodes_behind(y))
 
 
 def loss_of(y, target):
@@ -83,8 +78,7 @@ def loss_of(y, target):
 
 def assert_gradients(model, alone, tolerance, factor=1):
     for (name, actual), expected in zip(model.named_parameters(), alone.parameters(), strict=True):
-        gradient = actual.grad.full_tensor() if isinstance(actual.grad, DTensor) else actual.grad
-        error = relative_error(gradient * factor, expected.grad.double())
+        error = relative_error(whole(actual.grad) * factor, expected.grad.double())
         assert error <= tolerance, f"{name}.grad is off by {error:.2g}"
 
 
@@ -160,13 +154,13 @@ def test_fsdp_with_tensor_parallelism(four_ranks, recipe, sequence, tolerance):
 
 def two_axis_operands_case(mesh):
     """Tokens are split along one axis, and the weight along the other."""
-    both, whole = grid(mesh, ("outer", "inner")), Replicate()
+    both, everywhere = grid(mesh, ("outer", "inner")), Replicate()
     x, weight, bias, dy = (
         torch.randn(each, device=mesh.device_type) for each in ((7, 9), (5, 9), (5,), (7, 5))
     )
     expected = functional.linear(x, weight, bias), dy @ weight, dy.T @ x, dy.sum(0)
-    for of_x, of_weight, of_bias in ((whole, Shard(0), Shard(0)), (Shard(1), Shard(1), whole)):
-        placed = (x, (Shard(0), of_x)), (weight, (whole, of_weight)), (bias, (whole, of_bias))
+    for of_x, of_weight, of_bias in ((everywhere, Shard(0), Shard(0)), (Shard(1), Shard(1), everywhere)):
+        placed = (x, (Shard(0), of_x)), (weight, (everywhere, of_weight)), (bias, (everywhere, of_bias))
         operands = [distribute_tensor(each, both, where).requires_grad_() for each, where in placed]
         y = te.linear(*operands, recipe=EXACT).full_tensor()
         gradients = [each.full_tensor() for each in torch.autograd.grad(y, operands, dy)]
