@@ -69,6 +69,7 @@ namespace detail {
 
 constexpr int kHost = -1;  // In place of a CUDA device index.
 constexpr int kMaxResults = 11;
+constexpr size_t kUsualLoans = 16;
 constexpr int64_t kSmallestFreed = 1 << 20;  // A smaller Buffer is not worth the host time of emptying it.
 
 using Sizes = std::vector<int64_t>;
@@ -188,7 +189,8 @@ inline te_tensor view_of(const Native &tensor) {
 
 // A view of the last `kept` axes, and ahead of them one for all others, if one stride steps through those.
 template <typename Axes>
-std::optional<te_tensor> flattened(const Native &tensor, size_t kept, const Axes &sizes, const Axes &strides) {
+std::optional<te_tensor> flattened(const Native &tensor, size_t kept, const Axes &sizes,
+                                   const Axes &strides) {
   if (sizes.size() < kept) throw std::invalid_argument("a tensor of tokens has too few axes");
   te_tensor view{tensor.data_ptr(), dtype_of(tensor.scalar_type()), {1, 1, 1}, {0, 0, 0}};
   std::copy(sizes.end() - kept, sizes.end(), view.shape + 3 - kept);
@@ -347,6 +349,7 @@ class Call {
   }
 
   void hold_scratch(size_t bytes) {
+    held_.reserve(kUsualLoans);
     const auto size = static_cast<int64_t>(bytes);
     const int64_t stride = 1;
     if (device() == kHost) return hold(allocate(kHost, ScalarType::Byte, 1, &size, &stride), false);

@@ -43,9 +43,9 @@ te_tensor rotated(Tokens tokens, int64_t channels) {
 
 te_status rotate(const te_context *context, Tensor cos, Tensor sin, bool interleaved, int64_t channels,
                  bool backward, Tokens q_out, Tensor q_d_gain, Tensor q_d_shift, Tokens q, Tokens q_x,
-                 Tensor q_gain, Tensor q_shift, int64_t q_kind, double q_epsilon, double q_offset, Tokens k_out,
-                 Tensor k_d_gain, Tensor k_d_shift, Tokens k, Tokens k_x, Tensor k_gain, Tensor k_shift,
-                 int64_t k_kind, double k_epsilon, double k_offset) {
+                 Tensor q_gain, Tensor q_shift, int64_t q_kind, double q_epsilon, double q_offset,
+                 Tokens k_out, Tensor k_d_gain, Tensor k_d_shift, Tokens k, Tokens k_x, Tensor k_gain,
+                 Tensor k_shift, int64_t k_kind, double k_epsilon, double k_offset) {
   const auto input = backward ? rotated : unrotated;
   const auto output = backward ? unrotated : rotated;
   const te_heads queries{input(q, channels),

@@ -17,7 +17,7 @@ static const char *cause_with_cublaslt_alone(const te_gemm_args *args) {
   if (te_classify_block(args->a.format) != TE_BLOCK_MATRIX ||
       te_classify_block(args->b.format) != TE_BLOCK_MATRIX)
     return "no engine gives row and block scales to this GPU's FP8 units";
-  return "cuBLASLt is missing or declined the product; it needs output rows that are 16-byte aligned";
+  return "cuBLASLt declined the product; it needs output rows that are 16-byte aligned";
 }
 
 static bool skips_fp8_engines(te_engine engine, int capability) {

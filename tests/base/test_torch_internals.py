@@ -50,6 +50,18 @@ def test_dispatch_modes_are_counted():
     assert not internals.is_traced()
 
 
+def test_an_operator_runs_without_torch_function():
+    class Marked(torch.Tensor):
+        pass
+
+    x, add = torch.ones(1).as_subclass(Marked), torch.ops.aten.add.Tensor
+    assert [type(each(x, x)) for each in (add, internals.without_torch_function(add))] == [
+        Marked,
+        torch.Tensor,
+    ]
+    assert internals.without_torch_function(add)(x, x) == 2
+
+
 def test_hooks_on_saved_tensors_are_noticed():
     with torch.autograd.graph.save_on_cpu():
         assert not internals.saves_privately()

@@ -200,3 +200,17 @@ def test_shared_launches_give_the_bytes_of_separate_ones(recipe, tokens, feature
                 products = (xq, wq, torch.bfloat16), (dyq, w_t, x_type), (dy_t, x_t, w_type)
                 expected = [te.gemm(a, b, config=te.GemmConfig(dtype)) for a, b, dtype in products]
             assert_same_bits(results, expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("features", [64, 1000], ids=["measures itself", "is measured"])
+@pytest.mark.parametrize("tokens", [100, 3000])
+def test_a_small_weight_is_cast_beside_a_norm_or_an_activation_as_a_large_one_is_alone(tokens, features):
+    x, gain, gate, up, small = (
+        uneven(shape, "cuda", torch.bfloat16)
+        for shape in [(tokens, 512), (512,), (512, 512), (512, 512), (features, 512)]
+    )
+    large = torch.cat([small, small.new_zeros(20000, 512)])
+    for function in lambda w: te.linear(x, w, norm=te.NormSpec(gain)), lambda w: te.gated_mlp(x, gate, up, w):
+        with forced_engine("portable"):
+            assert_same_bits(function(small), function(large)[:, :features])

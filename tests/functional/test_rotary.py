@@ -9,6 +9,7 @@ from common import FLOATS, assert_same_bits, layouts, leaf, paths_taken, relativ
 
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.norm import check_spec, normalize
+from transformer_engine_torch._functional.rotary import run_rotary
 
 
 def spec_of(kind, width, device, dtype):
@@ -94,6 +95,27 @@ def test_any_strides(device):
     heads_first = q.detach().transpose(1, 2).contiguous().transpose(1, 2)
     for view, table in [*zip(layouts(q.detach()), layouts(cos), strict=True), (heads_first, cos)]:
         check_rotary(view.requires_grad_(), k, table, sin, norms)
+
+
+@pytest.mark.parametrize("sums_outputs", [False, True])
+@pytest.mark.parametrize("kinds", [(None, None), ("rms", "layer")], ids=str)
+@pytest.mark.parametrize("leading", [(2, 9), (1, 9), (3, 1)], ids=str)
+def test_projections_give_the_bits_of_their_views(device, monkeypatch, leading, kinds, sums_outputs):
+    schedules = torch, "Tensor" if sums_outputs else ""
+    monkeypatch.setitem(run_rotary.__globals__, "SUMMING_SCHEDULES", schedules)
+    merged, cos = leaf((*leading, 10 * 32), device, torch.bfloat16), uneven((leading[1], 32), device)
+    specs = [spec_of(kind, 32, device, torch.bfloat16) for kind in kinds]
+    others, leaves = (cos, cos.sin(), *[check_spec("norm", each) for each in specs], False), affine_of(*specs)
+    q, k, _ = merged.split([6 * 32, 2 * 32, 2 * 32], -1)
+    views = run_rotary(q.unflatten(-1, (6, 32)), k.unflatten(-1, (2, 32)), *others)
+    both = [each.transpose(1, 2) for each in views], run_rotary(q, k, *others, 32)
+    assert [each.stride() for each in both[0]] == [each.stride() for each in both[1]]
+    for memory_format in (torch.preserve_format, torch.contiguous_format):
+        dys = [torch.randn_like(each, memory_format=memory_format) for each in both[0]]
+        results = [
+            [*each, *torch.autograd.grad(each, [merged, *leaves], dys, retain_graph=True)] for each in both
+        ]
+        assert_same_bits(*results)
 
 
 def test_any_operand_may_be_frozen(device):

@@ -32,6 +32,16 @@ def test_scales_come_from_the_history(device, size, algorithm, margin):
         past.append(torch.stack([each.detach().abs().max() for each in (x, dy)]))
 
 
+@pytest.mark.parametrize("damage", [float("nan"), -1.0])
+def test_a_damaged_entry_of_the_history_is_ignored(device, damage):
+    layer = te.Linear(48, 48, device=device, recipe=te.DelayedScaling(amax_history_len=4))
+    x = uneven((48, 48), device)
+    expected = train(layer, x, x)
+    layer._amax_history[:, -1] = damage
+    train(layer, x, x)
+    assert_same_bits(train(layer, x, x), expected)
+
+
 @SIZES
 def test_a_weight_that_grows_without_a_backward_is_not_clipped(device, size):
     layer = te.Linear(size, size, device=device, recipe=te.DelayedScaling())

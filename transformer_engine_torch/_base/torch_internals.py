@@ -185,12 +185,6 @@ def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
     return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
 
 
-def attribute_of(module: nn.Module, name: str) -> Any:
-    """Likewise. NotImplemented if there is none."""
-    own = module._parameters
-    return own[name] if name in own and name not in module.__dict__ else getattr(module, name, NotImplemented)
-
-
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 

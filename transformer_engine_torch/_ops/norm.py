@@ -83,7 +83,9 @@ def _empty_rotated(x: Tensor, channels: int) -> Tensor:
     if not channels:
         return torch.empty_like(x, memory_format=_DENSE)
     batch, tokens, width = x.shape
-    return x.new_empty_strided((batch, width // channels, tokens, channels), (tokens * width, channels, width, 1))
+    return x.new_empty_strided(
+        (batch, width // channels, tokens, channels), (tokens * width, channels, width, 1)
+    )
 
 
 @traceable(f"(Tensor q, Tensor k, {_TABLES}, {_NORMS}) -> (Tensor, Tensor)")
@@ -100,7 +102,7 @@ def rotate(
 def _gradient_operands(
     dy: Tensor | None, channels: int, wanted: Sequence[bool], gain: Tensor | None, shift: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """Empty gradients of the heads, the gain and the shift where wanted, and `dy` as the operator takes it."""
+    """The wanted gradients of the heads, the gain and the shift, and `dy` as the operator takes it."""
     if dy is None or not channels:
         return *_gradients(wanted, dy, gain, shift), dy
     (batch, heads, tokens, _), strides = dy.shape, dy.stride()

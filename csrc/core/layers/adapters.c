@@ -46,9 +46,10 @@ static te_status multiply(te_run *run, te_tensor a, te_tensor b, te_tensor out, 
 
 /* Backward sums over A's rows, and so packs it column-major. */
 static te_status pack(te_run *run, te_adapters *adapters, bool for_backward) {
-  const int64_t sides[] = {adapters->rank, adapters->width};
+  const int64_t lines = for_backward ? adapters->width : adapters->rank;
+  const int64_t length = for_backward ? adapters->rank : adapters->width;
   te_copy_job jobs[TE_MAX_COPIES];
-  TE_TRY(te_take_floats(run, run->layer->dtype, sides[for_backward], sides[!for_backward], &adapters->a));
+  TE_TRY(te_take_floats(run, run->layer->dtype, lines, length, &adapters->a));
   if (for_backward) adapters->a = te_transposed(adapters->a);
   TE_TRY(te_take_floats(run, run->layer->dtype, adapters->features, adapters->rank, &adapters->b));
   for (int i = 0; i < adapters->count; i++) {

@@ -77,7 +77,7 @@ te_status te_forward_experts(const te_lender *lender, const te_layer *layer, te_
   TE_TRY(te_new_saved(&m.run, sizes, &m.saved));
   compose(&m, &experts);
   TE_TRY(route(&m, top_k_index, top_k_weights));
-  TE_TRY(te_dense_forward(&m.run, &m.gate_up, gathered(&m, experts.x), &m.saved.x_t,
+  TE_TRY(te_dense_forward(&m.run, &m.gate_up, gathered(&m, experts.x), &(te_operand){0},
                           (te_epilogue){.out = m.saved.inner}));
   const te_source hidden = te_activated(layer, &m.saved, (te_tensor){0});
   te_epilogue outputs = {0};

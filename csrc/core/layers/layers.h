@@ -130,9 +130,10 @@ typedef struct {
 /* Half of a transformer block: x [M, K] after an optional norm, times weights that count as one, and for an
  * MLP the activation and `down`. A gated MLP's first outputs are the gate's, and the other half are up's.
  *
- * Backward reads x only to differentiate a norm or if it `keeps_x`, and reads no bias. It gives the biases'
- * gradients side by side as TE_BIASES. Neighbours among the weights that want one type get theirs together
- * too, in the first's place. Those of every adapter's A lie in one vector, each row by row, and so do B's. */
+ * Backward reads x only to differentiate a norm or an adapter's A, or if it `keeps_x`, and reads no bias. It
+ * gives the biases' gradients side by side as TE_BIASES. Neighbours among the weights that want one type get
+ * theirs together too, in the first's place. Those of every adapter's A lie in one vector, each row by row,
+ * and so do B's. */
 typedef struct {
   te_tensor x;
   te_norm norm; /* Its kind is the layer's. */

@@ -10,9 +10,8 @@ enum { ALIGNED_WORDS = 8 };
 static te_status padded_copy(te_run *run, te_tensor matrix, int64_t first, te_tensor *copy) {
   const int64_t rows = matrix.shape[1] - first;
   TE_TRY(te_take_matrix(run, matrix.dtype, ALIGNED_WORDS, matrix.shape[2], copy));
-  TE_TRY(te_scale_rows(&run->context, (te_scale_rows_args){.out = *copy}));
-  return te_scale_rows(&run->context, (te_scale_rows_args){.input = te_some_rows(matrix, first, rows),
-                                                           .out = te_some_rows(*copy, 0, rows)});
+  te_copy_job job = {te_some_rows(matrix, first, rows), *copy, .factor = 1};
+  return te_run_copies(&run->context, &job, 1);
 }
 
 te_status te_prepare_logits(te_head *head) {

@@ -130,8 +130,8 @@ struct Chunk {
   __device__ void store(T *address) const {
 #pragma unroll
     for (int w = 0; w < kWords; w += 4) {
-      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(
-                       reinterpret_cast<uint4 *>(address) + w / 4)),
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(
+                       __cvta_generic_to_global(reinterpret_cast<uint4 *>(address) + w / 4)),
                    "r"(words[w]), "r"(words[w + 1]), "r"(words[w + 2]), "r"(words[w + 3])
                    : "memory");
     }

@@ -2,7 +2,8 @@
  *
  * An engine that cannot take a product returns TE_UNSUPPORTED before it writes anything. Its operands have
  * passed te_cuda_realign(16) or come from te_cuda_convert_to_scratch, so their rows may be read up to the
- * next multiple of 16 bytes, where they are zero. */
+ * next multiple of 16 bytes, where they are zero. cuBLASLt also takes aligned floats as they are, in either
+ * order. */
 #ifndef TE_CUDA_GEMM_GEMM_H
 #define TE_CUDA_GEMM_GEMM_H
 

@@ -143,7 +143,7 @@ te_status te_cuda_normalize_gradient(const te_context *context, const te_norm_gr
   const bool chunked = are_chunked(tensors);
   const int64_t pieces = args->x.shape[2] / (chunked ? kChunk : 1);
   const int64_t spans = te_ceil_div(pieces, kThreads);
-  if (spans > UINT16_MAX) return TE_FAIL(TE_UNSUPPORTED, "on CUDA a norm has at most 2^25 columns");
+  if (spans > UINT16_MAX) return TE_FAIL(TE_UNSUPPORTED, "too many columns for a norm on CUDA");
   const unsigned lanes = spans > 1 ? kThreads : te_round_up(pieces, kWarp);
   const dim3 threads(lanes, te_max(kThreads / 2 / lanes, 1));
   const int64_t resident = kThreads / (threads.x * threads.y) * te_cuda_device(context).multiprocessors;

@@ -16,8 +16,8 @@ __global__ void record_amax(const __grid_constant__ te_history_args args) {
   const int cursor = te_history_cursor(history, length);
   uint32_t amax = measured;
   for (int i = threadIdx.x; i < (args.most_recent ? 0 : length); i += kWarp) {
-    const uint32_t past = te_bits(ring[i]);
-    amax = max(amax, i == cursor ? 0 : past);
+    const float past = ring[i];  // Were it damaged, the bits of NaN or of a negative number would win.
+    amax = max(amax, i != cursor && past > 0 ? te_bits(past) : 0);
   }
   amax = __reduce_max_sync(kAllLanes, amax);
   __syncwarp();

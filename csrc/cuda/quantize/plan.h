@@ -54,8 +54,12 @@ te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *p
 te_status te_cuda_measure_activation(const te_context *context, const te_tile_plan *plan);
 te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan);
 
-/* Each is at most one launch. Several plans have plain sources of one type. The first takes only those that
- * are plain, flat and `measured`. */
+/* Whether these have a kernel of their own, as fast as each one's: bfloat16 with one scale, of which the
+ * first may be normalised or activated. */
+bool te_cuda_is_usual_pair(const te_tile_plan *first, const te_tile_plan *second);
+
+/* Each is at most one launch. Several plans are such a pair, or have plain sources of one type. The first
+ * takes only those that are plain, flat and `measured`. */
 te_status te_cuda_measure_flat(const te_context *context, const te_tile_plan *plans, int count);
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count);
 

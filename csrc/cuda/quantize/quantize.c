@@ -10,7 +10,10 @@ enum { BAND = 256, GATHER_BAND = 4 };
 
 /* Jobs that together read no more than this share their launches. Larger ones are better alone: a cast then
  * finds in L2 what its measuring pass read last. */
-enum { JOINED_BYTES = 36 << 20 };
+enum { JOINED_BYTES = 32 << 20 };
+
+/* A weight up to this size displaces too little of that to matter. */
+enum { SMALL_WEIGHT_BYTES = 12 << 20 };
 
 /* Up to this size, each block of a cast reads the whole matrix for its amax in less time than a launch takes.
  */
@@ -206,13 +209,14 @@ static te_tile_plan plan_of(const te_quantize_job *job) {
   return plan;
 }
 
-/* Whether a plan can share the launches of those that wait. */
-static bool can_join(const te_tile_plan *waiting, int count, const te_tile_plan *plan) {
-  const te_dtype dtype = plan->args.input.dtype;
-  int64_t tiles = plan->tiles;
-  for (int i = 0; i < count; i++) tiles += waiting[i].tiles;
-  return count < TE_MAX_JOINED && waiting->args.input.dtype == dtype &&
-         tiles * TE_TILE * TE_TILE * te_traits(dtype)->bytes <= JOINED_BYTES;
+static int64_t bytes_of(const te_tile_plan *plan) {
+  return (int64_t)plan->tiles * TE_TILE * TE_TILE * te_traits(plan->args.input.dtype)->bytes;
+}
+
+static bool share_launches(const te_tile_plan *first, const te_tile_plan *second) {
+  if (second->source != TE_SOURCE_PLAIN || first->args.input.dtype != second->args.input.dtype) return false;
+  if (te_cuda_is_usual_pair(first, second) && bytes_of(second) <= SMALL_WEIGHT_BYTES) return true;
+  return first->source == TE_SOURCE_PLAIN && bytes_of(first) + bytes_of(second) <= JOINED_BYTES;
 }
 
 /* Whether two jobs of one layer are the columns of an activation and its gradient, under current scaling. */
@@ -245,11 +249,7 @@ te_status te_cuda_quantize(const te_context *context, const te_quantize_job *job
       continue;
     }
     TE_TRY(prepare(context, &plan));
-    if (plan.source != TE_SOURCE_PLAIN) {
-      TE_TRY(run_plans(context, &plan, 1));
-      continue;
-    }
-    if (waiting && !can_join(joined, waiting, &plan)) {
+    if (waiting == TE_MAX_JOINED || (waiting && !share_launches(joined, &plan))) {
       TE_TRY(run_plans(context, joined, waiting));
       waiting = 0;
     }

@@ -7,6 +7,7 @@
 
 #include "cuda/common/chain.cuh"
 #include "cuda/common/pieces.cuh"
+#include "cuda/common/reduce.cuh"
 #include "cuda/common/schedule.h"
 #include "cuda/quantize/plan.h"
 
@@ -232,9 +233,7 @@ __device__ __forceinline__ void read_gate(const te_tile_plan &plan, const Tile &
 // Adds up one row's weight gradient over the tile; every thread of the warp must call it.
 __device__ __forceinline__ void store_row_partial(const te_tile_plan &plan, const Tile &tile, int row,
                                                   float sum) {
-#pragma unroll
-  for (int distance = 1; distance < kPatchesAcross; distance *= 2)
-    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  sum = sum_over_lanes(sum, kPatchesAcross);
   if (patch_column() == 0 && row < tile.rows) {
     plan.row_partials[tile.first_column / TE_TILE * plan.extent.rows + tile.first_row + row] = sum;
   }

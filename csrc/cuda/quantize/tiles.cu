@@ -32,14 +32,6 @@ struct UsualPlan : te_tile_plan {
   static constexpr float *column_partials = nullptr;
 };
 
-__device__ __forceinline__ Chunk<float> load_multipliers(const float *first) {
-  const uint4 *vectors = reinterpret_cast<const uint4 *>(first);
-  const uint4 loaded[] = {vectors[0], vectors[1]};
-  Chunk<float> multipliers;
-  memcpy(multipliers.words, loaded, sizeof loaded);
-  return multipliers;
-}
-
 // Unpacked elements take twice the registers. This keeps the compiler from holding on to them between uses.
 template <typename T>
 __device__ __forceinline__ void keep_packed(Patch<T> &patch) {
@@ -56,7 +48,7 @@ __device__ __forceinline__ void write_rows(const Plan &plan, const Tile &tile, c
   const te_tensor &data = plan.args.data;
   const int64_t column = tile.first_column + patch_column();
   const int rows = column < data.shape[2] ? tile.rows - patch_row() : 0;
-  const Chunk<float> multipliers = load_multipliers(&shared.multipliers[0][patch_column() / 32][patch_row()]);
+  const auto multipliers = Chunk<float>::load(&shared.multipliers[0][patch_column() / 32][patch_row()]);
   uint8_t *target = static_cast<uint8_t *>(data.data) +
                     te_offset(&data, tile.matrix, tile.first_row + patch_row(), 0) + column;
 #pragma unroll
@@ -72,7 +64,7 @@ __device__ __forceinline__ void write_rows(const Plan &plan, const Tile &tile, c
 
 template <__nv_fp8_interpretation_t kType, typename T>
 __device__ __forceinline__ void stage_columns(const Patch<T> &patch, Shared &shared) {
-  const Chunk<float> multipliers = load_multipliers(&shared.multipliers[1][patch_row() / 32][patch_column()]);
+  const auto multipliers = Chunk<float>::load(&shared.multipliers[1][patch_row() / 32][patch_column()]);
 #pragma unroll
   for (int j = 0; j < kChunk; j++) {
     float values[kChunk];
@@ -122,8 +114,7 @@ __device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Pa
 
 // After a measuring pass only the amaxes are new, so a block reads its tile before it awaits its turn.
 template <typename T, te_source_kind kSource, typename Plan>
-__device__ __forceinline__ void cast_block(const Plan &plan, uint32_t block) {
-  __shared__ Shared shared;
+__device__ __forceinline__ void cast_block(const Plan &plan, uint32_t block, Shared &shared) {
   if (!plan.measured) await_turn();
   const Tile first = locate_tile(plan, plan.measured ? plan.tiles - 1 - block : block);
   with_patches<kSource, T>(plan, first,
@@ -134,7 +125,8 @@ __device__ __forceinline__ void cast_block(const Plan &plan, uint32_t block) {
 template <typename T, te_source_kind kSource, typename Plan>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
     cast_tiles(const __grid_constant__ Plan plan) {
-  cast_block<T, kSource>(plan, blockIdx.x);
+  __shared__ Shared shared;
+  cast_block<T, kSource>(plan, blockIdx.x, shared);
 }
 
 __host__ __device__ bool measures_itself(const te_tile_plan &plan) { return plan.flat && !plan.measured; }
@@ -146,10 +138,13 @@ struct Joined {
 };
 
 // Where a plan measures itself, all of its blocks write the same amax to the same cells.
-template <typename T, typename Plan>
-__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, TE_SOURCE_PLAIN>)
+template <typename T, te_source_kind kFirst, typename Plan>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kFirst>)
     cast_joined_tiles(const __grid_constant__ Joined<Plan> joined) {
+  __shared__ Shared shared;
   uint32_t block = blockIdx.x;
+  if (kFirst != TE_SOURCE_PLAIN && block < joined.plans[0].tiles)
+    return cast_block<T, kFirst>(joined.plans[0], block, shared);
   int which = 0;
   while (block >= joined.plans[which].tiles) block -= joined.plans[which++].tiles;
   const Plan &plan = joined.plans[which];
@@ -158,7 +153,7 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, TE_S
     measure_array<T, kTileThreads>(array_of(plan, plan.args.input, sizeof(T)), 0);
     __syncthreads();
   }
-  cast_block<T, TE_SOURCE_PLAIN>(plan, block);
+  cast_block<T, TE_SOURCE_PLAIN>(plan, block, shared);
 }
 
 __global__ void write_scales(const __grid_constant__ te_tile_plan plan) {
@@ -174,7 +169,8 @@ te_status launch_cast(const te_context *context, const Plan &plan) {
 
 // The block of a plan that a UsualPlan can stand for; else the general one.
 te_block_class usual_block(const te_tile_plan &plan) {
-  return plan.wide_rows && plan.wide_columns && !plan.column_partials ? plan.block : TE_BLOCK_GENERAL;
+  return plan.wide_rows && plan.wide_columns && !te_present(&plan.args.column_sums) ? plan.block
+                                                                                    : TE_BLOCK_GENERAL;
 }
 
 // Each usual plan is one more kernel to compile, so bfloat16 has most, other sources only the default blocks,
@@ -199,7 +195,7 @@ te_status cast(const te_context *context, const te_tile_plan &plan) {
   return launch_cast<T, kSource>(context, plan);
 }
 
-template <typename T, typename Plan>
+template <typename T, te_source_kind kFirst, typename Plan>
 te_status launch_joined(const te_context *context, const te_tile_plan *plans, int count) {
   static_assert(sizeof(Joined<Plan>) <= 4096);
   Joined<Plan> joined{};
@@ -208,27 +204,35 @@ te_status launch_joined(const te_context *context, const te_tile_plan *plans, in
     joined.plans[i] = Plan{plans[i]};
     blocks += plans[i].tiles;
   }
-  return launch_chained(context, "cast_joined_tiles", cast_joined_tiles<T, Plan>, {blocks, kTileThreads},
-                        joined);
+  return launch_chained(context, "cast_joined_tiles", cast_joined_tiles<T, kFirst, Plan>,
+                        {blocks, kTileThreads}, joined);
 }
 
-template <typename T>
+bool is_usual_per_tensor(const te_tile_plan &plan) {
+  return plan.args.input.dtype == TE_BF16 && usual_block(plan) == TE_BLOCK_MATRIX &&
+         plan.source != TE_SOURCE_GATE_GRADIENT;
+}
+
+template <typename T, te_source_kind kFirst>
 te_status cast_joined(const te_context *context, const te_tile_plan *plans, int count) {
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-    const auto is_per_tensor = [](const te_tile_plan &plan) { return usual_block(plan) == TE_BLOCK_MATRIX; };
-    if (std::all_of(plans, plans + count, is_per_tensor))
-      return launch_joined<T, UsualPlan<TE_BLOCK_MATRIX>>(context, plans, count);
+  if constexpr (std::is_same_v<T, __nv_bfloat16> && kFirst != TE_SOURCE_GATE_GRADIENT) {
+    if (std::all_of(plans, plans + count, is_usual_per_tensor))
+      return launch_joined<T, kFirst, UsualPlan<TE_BLOCK_MATRIX>>(context, plans, count);
   }
-  return launch_joined<T, te_tile_plan>(context, plans, count);
+  return launch_joined<T, TE_SOURCE_PLAIN, te_tile_plan>(context, plans, count);
 }
 
 }  // namespace
 }  // namespace te
 
+bool te_cuda_is_usual_pair(const te_tile_plan *first, const te_tile_plan *second) {
+  return te::is_usual_per_tensor(*first) && te::is_usual_per_tensor(*second);
+}
+
 te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plans, int count) {
   return te::with_source(*plans, [&](auto type, auto source) {
     if (count > 1 || te::measures_itself(*plans))
-      return te::cast_joined<decltype(type)>(context, plans, count);
+      return te::cast_joined<decltype(type), decltype(source)::value>(context, plans, count);
     return te::cast<decltype(type), decltype(source)::value>(context, *plans);
   });
 }

@@ -99,7 +99,7 @@ __device__ int append_experts(const te_route_args &args, const Columns &columns,
 // A block to a tile. Tokens past the last have no bits, so nothing is appended for them.
 __global__ void __launch_bounds__(kThreads)
     place_mask(const __grid_constant__ te_route_args args, const te_tally tally, const uint32_t *bits) {
-  await_turn_and_admit_next();
+  await_turn();
   __shared__ Columns columns;
   int lengths[kTokensPerWarp] = {};
   int64_t total = 0;
@@ -237,7 +237,7 @@ __device__ void finish_map(const te_route_args &args, int64_t total) {
 
 __global__ void __launch_bounds__(kThreads)
     place_digits(const __grid_constant__ te_route_args args, const __grid_constant__ te_sort_pass pass) {
-  await_turn_and_admit_next();
+  await_turn();
   __shared__ int32_t cells[kWarps][TE_SORT_BINS];
   int32_t *mine = cells[warp()];
   Item items[kRounds];

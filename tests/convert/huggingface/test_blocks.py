@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from common import RECIPES, relative_error
+from common import EXACT, RECIPES, relative_error, saved_tensors
 from torch import nn
 
 import transformer_engine_torch as te
@@ -16,7 +16,6 @@ from benchmarks.counts import autograd_nodes
 transformers = pytest.importorskip("transformers", minversion="5")
 from qa import check_models  # noqa: E402
 
-EXACT = te.FormatRecipe(None, None, None)
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "olmo2", "gpt2"]
 FAMILIES = [*DENSE, "qwen3_moe", "mixtral", "gpt_oss"]
 OTHERS = ["bloom", "cohere", "deepseek_v3", "glm4", "gpt_neox", "gptj", "granite", "opt", "phi", "starcoder2"]
@@ -66,6 +65,15 @@ def test_a_block_has_few_autograd_nodes(family):
     states = model(tokens(), output_hidden_states=True, use_cache=False).hidden_states
     budget = 45 if family in ("gemma2", "gemma3_text", "olmo2") else 28
     assert autograd_nodes(states[2]) - autograd_nodes(states[1]) <= budget
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3"])
+def test_no_view_lies_between_a_product_and_its_rotation(family):
+    nodes, rotations = [pair(family)[0](tokens(), use_cache=False).logits.grad_fn], []
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
+        rotations += [node] * (node.name() == "_RotaryBackward")
+    assert {node.next_functions[0][0].name() for node in rotations} == {"_SublayerBackward"}
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
@@ -233,8 +241,8 @@ def test_a_large_block_saves_no_tensor_twice(device):
         te.convert(copy.deepcopy(original), min_features=1),
         torch.randint(8, (16, 64), device=device),
     )
-    saved, parameters = [], {each.data_ptr() for each in model.parameters()}
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    parameters = {each.data_ptr() for each in model.parameters()}
+    with saved_tensors() as saved:
         y = model(ids, use_cache=False).last_hidden_state
     held = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
     final_norm = 1

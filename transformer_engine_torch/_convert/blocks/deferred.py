@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..._base.checks import FLOATS, PLAIN
 from ..._base.layer_checks import autocast_dtype
-from ..._base.torch_internals import attribute_of
 from ..._functional.norm import Norm, normalize
 from ..proofs.norms import NormForm
 from .placeholder import Fusion, Placeholder
@@ -127,8 +126,8 @@ class Normed(Deferred):
         With a `shape`, the norm is of that view of x.
         """
         form = self.form
-        gain = None if form.gain is None else attribute_of(self.module, form.gain)
-        shift = None if form.shift is None else attribute_of(self.module, form.shift)
+        gain = None if form.gain is None else getattr(self.module, form.gain)
+        shift = None if form.shift is None else getattr(self.module, form.shift)
         if type(x) not in PLAIN or not are_plain(x, gain, shift):
             return None
         shape = shape or x.shape

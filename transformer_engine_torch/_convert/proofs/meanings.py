@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.checks import PARTITIONED
-from ..._base.torch_internals import attribute_of, constant_when_compiled
+from ..._base.torch_internals import constant_when_compiled
 from ..class_swap import written_forward
 from .activations import Activation, prove_activation
 from .norms import NormForm, prove_norm
@@ -113,7 +113,7 @@ def module_meaning(module: nn.Module) -> Activation | NormForm | None:
             return None
     settings = []
     for name in members[0]:
-        settings.append(_setting(attribute_of(module, name)))
+        settings.append(_setting(getattr(module, name, NotImplemented)))
         if settings[-1] is NotImplemented:
             return None
     return _module_meaning(type(module), tuple(settings))

@@ -45,11 +45,7 @@ bool te_cublaslt_takes_product_of(te_dtype dtype, const te_gemm_args *args) {
          te_output_is_aligned(&args->out) && (args->out.dtype == dtype || args->out.dtype == TE_F32);
 }
 
-/* A narrow block that happens to be the only one is left out: the portable kernel must take over what
- * cuBLASLt declines. */
-bool te_cublaslt_applies_scale(const te_quantized *q) {
-  return te_elements(&q->scale) == 1 && te_scales_follow_tiles(q);
-}
+bool te_cublaslt_applies_scale(const te_quantized *q) { return te_elements(&q->scale) == 1; }
 
 static bool is_column_major(const te_tensor *t) { return t->stride[2] > 1; }
 static te_tensor as_stored(const te_tensor *t) { return is_column_major(t) ? te_transposed(*t) : *t; }

@@ -100,8 +100,8 @@ static te_status ask_heuristic(const descriptors *d, uint32_t reductions, plan *
   }
   p->supported = status == CUBLAS_STATUS_SUCCESS && found > 0;
   int best = 0;
-  for (int i = p->supported ? found - 1 : -1; i >= 0; i--) {
-    bool overrated;
+  bool overrated = true;
+  for (int i = 0; p->supported && overrated && i < found; i++) {
     TE_TRY(is_overrated(d, &p->problem, &ranked[i].algo, &overrated));
     if (!overrated) best = i;
   }

@@ -29,11 +29,6 @@ __device__ __forceinline__ Squares load_squares(const uint4 *row) {
   return s;
 }
 
-__device__ __forceinline__ float approximate_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 #define TE_WIDEN(type)                                                     \
   asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"                \
       "cvt.rn.f16x2." type " %0, low;\ncvt.rn.f16x2." type " %1, high;\n}" \

@@ -28,7 +28,7 @@ class ScaleRange {
 // scales, and exact for equal ones and for powers of two.
 __device__ __forceinline__ void divide_own_scale(Staged &staged, const Staged &next, ScaleRange &range) {
   const float scale = staged.scales[threadIdx.x], divisor = next.scales[threadIdx.x];
-  const float reciprocal = approximate_reciprocal(divisor), ratio = scale * reciprocal;
+  const float reciprocal = te_reciprocal(divisor), ratio = scale * reciprocal;
   staged.scales[threadIdx.x] = fmaf(fmaf(-ratio, divisor, scale), reciprocal, ratio);
   range.include(scale);
 }

@@ -5,9 +5,9 @@
 // K tile goes into a fresh fragment, which is scaled and added in float32 while the other warpgroup has the
 // tensor cores. An update is a few more stages, of bfloat16, at the start of each tile.
 //
-// Splitting by columns lets both halves use one read of the column scales. Multicast between two blocks, and
-// taking a from registers, both measure no faster. Where each column has a scale, speed depends by 15% on
-// where the compiler puts the reads of those scales: measure the grouped weight gradient after any change.
+// Splitting by columns lets both halves use one read of the column scales. Where each column has a scale,
+// speed depends by 15% on where the compiler puts the reads of those scales: measure the grouped weight
+// gradient after any change.
 #include <atomic>
 
 #include "cuda/common/chain.cuh"

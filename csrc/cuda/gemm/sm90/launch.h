@@ -43,7 +43,7 @@ typedef struct {
   uint32_t *claimed;     /* Counts the tiles that blocks have claimed, from 0; NULL if each block has one. */
   int32_t update_stages; /* They come ahead of each tile's others, and have no scales. */
   bool has_out_map;      /* Otherwise elements are stored one by one. */
-  bool overlaps_stores;  /* The output has a map, 16 bits and no bias, so the main loop can write it. */
+  bool overlaps_stores; /* The output has a map, 16 bits and nothing to add, so the main loop can write it. */
 } te_sm90_params;
 
 te_status te_sm90_launch(const te_context *context, const te_sm90_params *params, te_sm90_scaling scaling,
