@@ -109,7 +109,8 @@ def _gradient_operands(
     if strides[0] != tokens * strides[2]:
         dy = dy.transpose(1, 2).contiguous().transpose(1, 2)
     dx = dy.new_empty(batch, tokens, heads * channels) if wanted[0] else None
-    return dx, *_gradients(wanted[1:], gain, shift), dy
+    affine = _gradients(wanted[1:], gain, shift) if True in wanted[1:] else (None, None)
+    return dx, *affine, dy
 
 
 @traceable(

@@ -16,7 +16,7 @@ from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked
 from ..._layers.linear import DenseLayer
 from ..._ops.layers import MAX_PARTS
-from ..huggingface.hub_functions import hub_function, is_replaced_now
+from ..huggingface.hub_functions import running_function
 from ..huggingface.lora import LORA_MODULE
 from ..proofs.activations import Activation
 from ..proofs.meanings import function_activation, function_rotary, module_meaning
@@ -148,8 +148,8 @@ def call(live: Live, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     block = getattr(type(callee), "_te_block", None)
     if block is not None:
         return DECLINED if block_obstacle(callee, block) else _call_block(live, callee, block, args, kwargs)
-    if len(args) == 4 and (function := hub_function(callee)) is not None:
-        return DECLINED if is_replaced_now(callee) else call_function(live, function, args, kwargs)
+    if len(args) == 4 and (function := running_function(callee)) is not None:
+        return call_function(live, function, args, kwargs)
     if not is_simple or is_hooked(callee):
         return DECLINED
     meaning = module_meaning(callee)

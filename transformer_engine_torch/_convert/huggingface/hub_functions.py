@@ -28,14 +28,19 @@ def hub_function(module: Any) -> Any:
     return type(module).forward.__closure__[0].cell_contents if _home(type(module)) else None
 
 
-def is_replaced_now(module: nn.Module) -> bool:
-    """During a call: whether a hook or a kernel stands in for that function, in the model that is running."""
-    active = getattr(sys.modules[_home(type(module))], "_ACTIVE_KERNEL_FUNCS", None)
+def running_function(module: Any) -> Any:
+    """The same during a call, but None if a hook or a kernel stands in for it in the running model."""
+    home = _home(type(module))
+    if not home or is_hooked(module):
+        return None
+    active = getattr(sys.modules[home], "_ACTIVE_KERNEL_FUNCS", None)
     stand_in = None if active is None else (active.get() or {}).get(id(module))
-    return is_hooked(module) or (stand_in is not None and is_hooked(stand_in[0]))
+    if stand_in is not None and is_hooked(stand_in[0]):
+        return None
+    return type(module).forward.__closure__[0].cell_contents
 
 
 def is_replaced_in(caller: nn.Module, module: nn.Module) -> bool:
-    """The same, between calls."""
+    """Between calls: whether a hook or a kernel stands in for that function."""
     own = [each for each in vars(caller).get("_kernel_funcs", {}).values() if type(each) is type(module)]
     return any(map(is_hooked, [module, *own]))

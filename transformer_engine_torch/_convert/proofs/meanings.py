@@ -47,20 +47,30 @@ def _remember(reading: Reading, key: Any, proof: Any) -> Any:
     return proof
 
 
-def _setting(value: Any) -> Any:
-    """A value as part of a key. NotImplemented if code that reads it cannot be proved."""
-    if isinstance(value, Tensor):
-        is_lazy = issubclass(type(value), _LAZY)  # For a parameter, `isinstance` runs Python code.
-        return NotImplemented if is_lazy else (_TENSOR, *getattr(value, PARTITIONED, value.shape))
-    if isinstance(value, float):
-        if not torch.compiler.is_dynamo_compiling():
-            return value
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
+def _guarded(number: float) -> Any:
+    """A compiler may hold a symbol in its place."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-        return guard_scalar(value)
-    if isinstance(value, (tuple, list)) and len(value) == 1 and isinstance(value[0], int):
-        return _SHAPE, value[0]
-    return value if isinstance(value, _CONSTANTS) else NotImplemented
+    return guard_scalar(number)
+
+
+def _settings(module: nn.Module, names: tuple[str, ...]) -> tuple[Any, ...] | None:
+    """These attributes as a key. None if code that reads one of them cannot be proved."""
+    settings: list[Any] = []
+    for name in names:
+        value: Any = getattr(module, name, NotImplemented)
+        if isinstance(value, Tensor):
+            if issubclass(type(value), _LAZY):  # For a parameter, `isinstance` runs Python code.
+                return None
+            value = (_TENSOR, *getattr(value, PARTITIONED, value.shape))
+        elif isinstance(value, float):
+            value = _guarded(value) if torch.compiler.is_dynamo_compiling() else value
+        elif isinstance(value, (tuple, list)) and len(value) == 1 and isinstance(value[0], int):
+            value = _SHAPE, value[0]
+        elif not isinstance(value, _CONSTANTS):
+            return None
+        settings.append(value)
+    return tuple(settings)
 
 
 def _prove_module(cls: type, reading: Reading, settings: dict[str, Any]) -> Activation | NormForm | None:
@@ -111,12 +121,8 @@ def module_meaning(module: nn.Module) -> Activation | NormForm | None:
     for name in members[1]:
         if name in module.__dict__ and name != "forward":  # A wrapper of that one is like a hook.
             return None
-    settings = []
-    for name in members[0]:
-        settings.append(_setting(getattr(module, name, NotImplemented)))
-        if settings[-1] is NotImplemented:
-            return None
-    return _module_meaning(type(module), tuple(settings))
+    settings = _settings(module, members[0]) if members[0] else ()
+    return None if settings is None else _module_meaning(type(module), settings)
 
 
 @constant_when_compiled
