@@ -23,9 +23,14 @@ def _home(cls: type) -> str:
     return home if is_known and home.startswith("kernels.") else ""
 
 
+def _inside(cls: Any) -> Any:
+    """Only for a class that has a `_home`, which checks the order of the closure."""
+    return cls.forward.__closure__[0].cell_contents
+
+
 def hub_function(module: Any) -> Any:
     """The function inside, or None for any other module."""
-    return type(module).forward.__closure__[0].cell_contents if _home(type(module)) else None
+    return _inside(type(module)) if _home(type(module)) else None
 
 
 def running_function(module: Any) -> Any:
@@ -35,9 +40,7 @@ def running_function(module: Any) -> Any:
         return None
     active = getattr(sys.modules[home], "_ACTIVE_KERNEL_FUNCS", None)
     stand_in = None if active is None else (active.get() or {}).get(id(module))
-    if stand_in is not None and is_hooked(stand_in[0]):
-        return None
-    return type(module).forward.__closure__[0].cell_contents
+    return None if stand_in is not None and is_hooked(stand_in[0]) else _inside(type(module))
 
 
 def is_replaced_in(caller: nn.Module, module: nn.Module) -> bool:
