@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -60,17 +61,22 @@ def draw_jobs(report: dict[str, Any]) -> Figure:
 
 
 def draw_curves(report: dict[str, Any]) -> Figure:
-    """The curves nearly coincide, so a second panel shows the held-out gaps."""
+    """The curves nearly coincide, so a second panel shows the held-out gaps, with a line for each seed."""
     figure = Figure(figsize=(8, 6), layout="constrained")
     curves, gaps = figure.subplots(2, sharex=True)
-    baseline = dict(report["runs"]["bfloat16"]["held_out"])
-    for name, run in report["runs"].items():
-        curves.plot(range(1, len(run["losses"]) + 1), run["losses"], linewidth=0.7, label=name)
-        gaps.plot(list(baseline), [100 * (loss / baseline[step] - 1) for step, loss in run["held_out"]], ".-")
+    baselines = [dict(run["held_out"]) for run in report["runs"]["bfloat16"]]
+    steps = list(baselines[0])
+    means = {step: statistics.mean(each[step] for each in baselines) for step in steps}
+    for name, runs in report["runs"].items():
+        losses = runs[0]["losses"]
+        (curve,) = curves.plot(range(1, len(losses) + 1), losses, linewidth=0.7, label=name)
+        for run in runs:
+            above = [100 * (loss / means[step] - 1) for step, loss in run["held_out"]]
+            gaps.plot(steps, above, ".-", linewidth=0.9, color=curve.get_color())
     title = f"A Llama of {report['parameters'] / 1e6:.0f}M parameters, {report['gpu'] or 'CPU'}"
-    curves.set(title=title, ylabel="training loss (nats a token)")
+    curves.set(title=title, ylabel="training loss, first seed (nats a token)")
     curves.legend()
-    gaps.set(xlabel="step", ylabel="held-out loss above bfloat16's (%)")
+    gaps.set(xlabel="step", ylabel="held-out loss above bfloat16's mean (%)")
     return figure
 
 

@@ -1,9 +1,11 @@
-"""Pretrains a Llama of 171M parameters in bfloat16 from two seeds, and from the first under each recipe.
+"""Pretrains a Llama of 171M parameters from each of some seeds, in bfloat16 and under each recipe.
 
-The gap between the seeds is the yardstick for the recipes' gaps. Draw the curves with `benchmarks.chart`.
+The spread between seeds is the yardstick for the recipes' gaps. Draw the curves with `benchmarks.chart`.
 """
 
 import argparse
+import itertools
+import statistics
 import sys
 from typing import Any
 
@@ -17,7 +19,8 @@ from .. import report
 from .common import RECIPES, at_least, convert, existing_file, new_parser, passage_losses
 from .corpus import Corpus, batch_order, python_sources, read_corpus
 
-BASELINES = {"bfloat16": 0, "bfloat16, second seed": 1}
+Runs = dict[str, list[dict[str, Any]]]  # By recipe, then by seed.
+BASELINE = "bfloat16"
 NATIVE_ON_HOPPER = ["current", "delayed", "row", "block"]
 HEAD_WIDTH, EVALUATIONS = 64, 10
 
@@ -31,6 +34,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
         help="UTF-8; default: the source of Python's library and torch",
     )
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=NATIVE_ON_HOPPER)
+    parser.add_argument("--seeds", type=at_least(1), default=2, help="runs of each recipe")
     parser.add_argument("--steps", type=at_least(1), default=800)
     parser.add_argument("--batch-size", type=at_least(1), default=16)
     parser.add_argument("--length", type=at_least(2), default=1024, help="tokens in a passage")
@@ -75,11 +79,11 @@ def training_step(model: Any, optimizer: torch.optim.Optimizer, batch: Tensor) -
     return loss.detach()
 
 
-def train(corpus: Corpus, options: argparse.Namespace, recipe: str | None, seed: int) -> dict[str, Any]:
+def train(corpus: Corpus, options: argparse.Namespace, recipe: str, seed: int) -> dict[str, Any]:
     """The loss of each step; the held-out loss by step; and the last one again, with the model reverted."""
     torch.manual_seed(seed)
     model, steps = build_model(options, options.device), options.steps
-    if recipe:
+    if recipe != BASELINE:
         convert_whole(model, recipe)
     optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate, betas=(0.9, 0.95), fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
@@ -101,15 +105,21 @@ def train(corpus: Corpus, options: argparse.Namespace, recipe: str | None, seed:
     return {"losses": torch.stack(losses).tolist(), "held_out": held_out, "reverted": held_out_loss()}
 
 
-def table(runs: dict[str, dict[str, Any]]) -> str:
-    baseline, rows = runs["bfloat16"]["reverted"], []
-    for name, run in runs.items():
-        losses = run["held_out"][-1][1], run["reverted"]
-        rows.append([name, *[f"{loss:.4f} ({loss / baseline - 1:+.2%})" for loss in losses]])
-    return report.markdown(["Run", "Held-out loss", "The same weights, reverted"], rows)
+def table(runs: Runs) -> str:
+    means = {name: statistics.mean(run["held_out"][-1][1] for run in each) for name, each in runs.items()}
+    rows = [
+        [
+            name,
+            ", ".join(f"{run['held_out'][-1][1]:.4f}" for run in each),
+            f"{means[name]:.4f} ({means[name] / means[BASELINE] - 1:+.2%})",
+            f"{statistics.mean(run['reverted'] for run in each):.4f}",
+        ]
+        for name, each in runs.items()
+    ]
+    return report.markdown(["Held-out loss", "Each seed", "Mean", "The same weights, reverted"], rows)
 
 
-def main(arguments: list[str] | None = None) -> dict[str, dict[str, Any]]:
+def main(arguments: list[str] | None = None) -> Runs:
     options = parse_options(arguments)
     options.json.parent.mkdir(parents=True, exist_ok=True)
     corpus = read_corpus(
@@ -121,13 +131,10 @@ def main(arguments: list[str] | None = None) -> dict[str, dict[str, Any]]:
         "passes": round(options.steps * options.batch_size / len(corpus.training), 2),
     }
     print(", ".join(f"{size:,} {name}" for name, size in sizes.items()))
-    plans = {name: (None, seed) for name, seed in BASELINES.items()} | {
-        name: (name, 0) for name in options.recipes
-    }
-    runs = {}
-    for name, (recipe, seed) in plans.items():
-        runs[name] = train(corpus, options, recipe, seed)
-        print(f"{name}: {runs[name]['reverted']:.4f}", file=sys.stderr)
+    runs: Runs = {}
+    for seed, name in itertools.product(range(options.seeds), dict.fromkeys([BASELINE, *options.recipes])):
+        runs.setdefault(name, []).append(train(corpus, options, name, seed))
+        print(f"{name}, seed {seed}: {runs[name][-1]['reverted']:.4f}", file=sys.stderr)
         report.save(options.json, {**report.setting(), "options": vars(options), **sizes, "runs": runs})
     print(table(runs))
     return runs

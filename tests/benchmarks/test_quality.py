@@ -77,15 +77,28 @@ def test_every_run_learns_and_is_drawn(device, text, tmp_path):
     sizes = "--steps 20 --batch-size 2 --length 32 --held-out 4 --layers 1 --heads 1 --vocabulary 300"
     places = ["--device", device, "--text", str(text), "--json", str(file)]
     runs = convergence.main([*places, *sizes.split(), "--learning-rate", "5e-3"])
-    assert list(runs) == ["bfloat16", "bfloat16, second seed", "current", "delayed", "row", "block"]
-    for name, run in runs.items():
-        assert [step for step, _ in run["held_out"]] == list(range(2, 21, 2))
-        assert run["reverted"] < run["losses"][0] - 1.5
-        assert run["reverted"] == pytest.approx(runs["bfloat16"]["reverted"], rel=0.05)
-        assert (run["losses"] == runs["bfloat16"]["losses"]) == (name == "bfloat16")
-        assert (run["reverted"] == run["held_out"][-1][1]) == name.startswith("bfloat16")
-    curves, _ = chart.draw(json.loads(file.read_text())).axes
-    assert [list(line.get_ydata()) for line in curves.lines] == [run["losses"] for run in runs.values()]
+    assert list(runs) == ["bfloat16", "current", "delayed", "row", "block"]
+    for name, (first, second) in runs.items():
+        assert first["losses"] != second["losses"]
+        for run, plain in zip((first, second), runs["bfloat16"], strict=True):
+            assert [step for step, _ in run["held_out"]] == list(range(2, 21, 2))
+            assert run["reverted"] < run["losses"][0] - 1.5
+            assert run["reverted"] == pytest.approx(plain["reverted"], rel=0.05)
+            assert (run["losses"] == plain["losses"]) == (name == "bfloat16")
+            assert (run["reverted"] == run["held_out"][-1][1]) == (name == "bfloat16")
+    curves, gaps = chart.draw(json.loads(file.read_text())).axes
+    assert [list(line.get_ydata()) for line in curves.lines] == [each[0]["losses"] for each in runs.values()]
+    assert len(gaps.lines) == 10
+    assert gaps.lines[0].get_ydata() == pytest.approx(-gaps.lines[1].get_ydata())
+
+
+def test_the_table_compares_means_over_seeds():
+    losses = {"bfloat16": (1.0, 3.0), "row": (2.0, 2.5)}
+    runs = {
+        name: [{"held_out": [(1, 9.0), (2, loss)], "reverted": loss + 1} for loss in each]
+        for name, each in losses.items()
+    }
+    assert convergence.table(runs).splitlines()[-1] == "| row | 2.0000, 2.5000 | 2.2500 (+12.50%) | 3.2500 |"
 
 
 def test_a_model_that_is_not_wholly_fused_is_refused(tmp_path):

@@ -1,8 +1,7 @@
 // Group plans, made by one block from sizes that stay on the device; and zeroing what no group covers.
-#include <cub/block/block_scan.cuh>
-
 #include "cuda/common/elements.cuh"
 #include "cuda/common/kernels.h"
+#include "cuda/common/scan.cuh"
 
 namespace te {
 namespace {
@@ -17,27 +16,19 @@ __device__ int64_t wanted_rows(const te_tensor &sizes, int64_t group, int64_t ro
 
 __global__ void __launch_bounds__(kThreads) plan_groups(const __grid_constant__ te_tensor sizes, int64_t rows,
                                                         const __grid_constant__ te_groups groups) {
-  using Scan = cub::BlockScan<int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage row_scan, tile_scan;
   te_group_record *records = te_group_records(&groups);
   int64_t rows_before = 0;
   int64_t tiles_before = 0;
   for (int64_t first = 0; first <= groups.count; first += kThreads) {
     const int64_t group = first + threadIdx.x;
     const int64_t wanted = wanted_rows(sizes, group, rows);
-    int64_t row, tile, added_rows, added_tiles;
-    Scan(row_scan).ExclusiveSum(wanted, row, added_rows);
-    row = te_min(rows_before + row, rows);
+    const int64_t row = te_min(scan_block<kThreads>(wanted, rows_before), rows);
     const int64_t size = te_min(wanted, rows - row);
     const int64_t tiles = te_ceil_div(size, TE_TILE);
-    Scan(tile_scan).ExclusiveSum(tiles, tile, added_tiles);
-    if (group <= groups.count) {
-      records[group] = {int32_t(row), int32_t(size), int32_t(tiles_before + tile), int32_t(tiles)};
-    }
-    rows_before += added_rows;
-    tiles_before += added_tiles;
-    __syncthreads();
+    const int64_t tile = scan_block<kThreads>(tiles, tiles_before);
+    if (group <= groups.count) records[group] = {int32_t(row), int32_t(size), int32_t(tile), int32_t(tiles)};
   }
+  __syncthreads();
   for (int32_t tile = threadIdx.x; tile < te_planned_tiles(&groups); tile += kThreads) {
     te_tile_records(&groups)[tile] = te_locate_tile(records, groups.count, tile);
   }

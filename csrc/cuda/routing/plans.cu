@@ -1,5 +1,6 @@
 // Which row goes where. The row map is a stable counting sort in three launches: count each tile, scan each
 // bin over the tiles, and place. Every placing block scans the bins' totals for itself, which saves a fourth.
+#include "cuda/common/scan.cuh"
 #include "cuda/routing/launch.cuh"
 
 namespace te {
@@ -15,27 +16,6 @@ __device__ int warp() { return threadIdx.x / kWarp; }
 __device__ int64_t thread_in_grid() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 __device__ int bits_below(uint32_t bits, int position) { return __popc(bits & ((1U << position) - 1)); }
 
-// Returns `carry` plus the values of earlier threads, and adds all values to `carry`. Starts with a barrier.
-__device__ int64_t scan_block(int64_t value, int64_t &carry) {
-  __shared__ int64_t sums[kWarps];
-  __syncthreads();
-  int64_t inclusive = value;
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(kAllLanes, inclusive, distance);
-    if (lane() >= distance) inclusive += earlier;
-  }
-  if (lane() == kWarp - 1) sums[warp()] = inclusive;
-  __syncthreads();
-  int64_t ahead = carry + inclusive - value;
-#pragma unroll
-  for (int w = 0; w < kWarps; w++) {
-    if (w < warp()) ahead += sums[w];
-    carry += sums[w];
-  }
-  return ahead;
-}
-
 // A block to a bin.
 __global__ void __launch_bounds__(kThreads) scan_tiles(const te_tally tally) {
   await_turn();
@@ -43,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) scan_tiles(const te_tally tally) {
   int64_t total = 0;
   for (int64_t first = 0; first < tally.tiles; first += kThreads) {
     const int64_t tile = first + threadIdx.x;
-    const int64_t ahead = scan_block(tile < tally.tiles ? cells[tile] : 0, total);
+    const int64_t ahead = scan_block<kThreads>(tile < tally.tiles ? cells[tile] : 0, total);
     if (tile < tally.tiles) cells[tile] = static_cast<int32_t>(ahead);
   }
   if (threadIdx.x == 0) tally.totals[blockIdx.x] = static_cast<int32_t>(total);
@@ -109,7 +89,7 @@ __global__ void __launch_bounds__(kThreads)
     const int32_t count = exists ? tally.totals[expert] : 0;
     const int32_t ahead = exists ? tally.ahead[expert * tally.tiles + blockIdx.x] : 0;
     const uint32_t word = exists ? bits[expert * tally.tiles + blockIdx.x] : 0;
-    const int64_t start = scan_block(count, total);  // Its barrier also frees `columns`.
+    const int64_t start = scan_block<kThreads>(count, total);  // Its barrier also frees `columns`.
     columns.first_row[threadIdx.x] = start + ahead;
     columns.bits[threadIdx.x] = word;
     if (exists && blockIdx.x == 0)
@@ -200,7 +180,7 @@ __device__ int64_t counts_to_rows(const te_tally &tally, int32_t (&cells)[kWarps
     const int bin = first + threadIdx.x;
     const bool exists = bin < tally.bins;
     int32_t row = exists ? tally.ahead[bin * tally.tiles + blockIdx.x] : 0;
-    row += static_cast<int32_t>(scan_block(exists ? tally.totals[bin] : 0, total));
+    row += static_cast<int32_t>(scan_block<kThreads>(exists ? tally.totals[bin] : 0, total));
     for (int w = 0; exists && w < kWarps; w++) {
       const int32_t count = cells[w][bin];
       cells[w][bin] = row;
@@ -277,7 +257,7 @@ __device__ void scan_chunks(int32_t *starts, int64_t chunks, int64_t rows, const
   int64_t total = 0;
   for (int64_t first = 0; first <= chunks; first += kThreads) {
     const int64_t i = first + threadIdx.x;
-    const int64_t start = scan_block(i < chunks ? te_clamp(size(i), rows) : 0, total);
+    const int64_t start = scan_block<kThreads>(i < chunks ? te_clamp(size(i), rows) : 0, total);
     if (i <= chunks) starts[i] = static_cast<int32_t>(te_min(start, rows));
   }
 }

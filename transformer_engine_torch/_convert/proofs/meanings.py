@@ -47,7 +47,7 @@ def _remember(reading: Reading, key: Any, proof: Any) -> Any:
     return proof
 
 
-def _guarded(number: float) -> Any:
+def _concrete(number: float) -> Any:
     """A compiler may hold a symbol in its place."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -64,7 +64,7 @@ def _settings(module: nn.Module, names: tuple[str, ...]) -> tuple[Any, ...] | No
                 return None
             value = (_TENSOR, *getattr(value, PARTITIONED, value.shape))
         elif isinstance(value, float):
-            value = _guarded(value) if torch.compiler.is_dynamo_compiling() else value
+            value = _concrete(value) if torch.compiler.is_dynamo_compiling() else value
         elif isinstance(value, (tuple, list)) and len(value) == 1 and isinstance(value[0], int):
             value = _SHAPE, value[0]
         elif not isinstance(value, _CONSTANTS):
