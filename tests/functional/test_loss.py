@@ -150,6 +150,19 @@ def test_any_shape_and_options(device, seed, small_chunks):
     assert_near(ours, exact, 1e-3, 0.01 if options["recipe"] is EXACT else 1.5 * FP8_NOISE)
 
 
+@pytest.mark.parametrize("recipe", ["current", "row", "block"])
+@pytest.mark.parametrize("tokens", [240, 243])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_targets_entries_do_not_all_round_one_way(engine_device, recipe, tokens, reduction):
+    """Each is about -1 / tokens, which a power-of-two scale would round 6% up, or 5% down."""
+    leaves, _ = problem(tokens, 128, 4096, engine_device, spread=1.0)
+    target = torch.randint(4096, (tokens,), device=engine_device)
+    upstream = torch.tensor([1 / tokens] * tokens if reduction == "none" else 1.0, device=engine_device)
+    ours, exact = results(leaves[:2], target, upstream, recipe=RECIPES[recipe], reduction=reduction)
+    for actual, expected in zip(ours[1:], exact[1:], strict=True):
+        assert (actual * expected).sum().item() == pytest.approx(expected.square().sum().item(), rel=0.005)
+
+
 @pytest.mark.parametrize("recipe", STATELESS)
 def test_rare_words_keep_their_gradients(device, recipe):
     """No token is one of them, and their probabilities are some 1e-8."""

@@ -23,15 +23,23 @@ static bool casts_at_once(const te_recipe *recipe) {
   return is_one_e5m2_scale(recipe->input_gradient.a) && is_one_e5m2_scale(recipe->weight_gradient.a);
 }
 
+/* Every hard token has nearly the same entry at its target, which a power-of-two scale would round the same
+ * way in all of them, by up to 6%. A float32 scale keeps a block's largest entry exact. Only blocks a tile
+ * wide get one: narrower ones would need a float32 product. */
+static te_format blocked_for_softmax(te_format format) {
+  format.block_rows = 1;
+  if (format.block_columns == 0 || format.block_columns > TE_TILE) format.block_columns = TE_TILE;
+  if (format.block_columns == TE_TILE && format.scale == TE_SCALE_POW2) format.scale = TE_SCALE_FP32;
+  return format;
+}
+
 /* A product whose result is not wanted gets no casts. */
 static te_casts casts_for(const te_head *head, te_casts casts, const te_tensor *result) {
-  te_format *format = &casts.a.format;
   if (!te_present(result)) return (te_casts){0};
   if (!te_is_fp8(casts.a.element)) {
     casts.a.element = casts.b.element = te_gradient_type(head->layer.dtype);
   } else if (!casts_at_once(&head->layer.recipe)) {
-    format->block_rows = 1;
-    if (format->block_columns == 0 || format->block_columns > TE_TILE) format->block_columns = TE_TILE;
+    casts.a.format = blocked_for_softmax(casts.a.format);
   }
   return casts;
 }
