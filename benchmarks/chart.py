@@ -74,9 +74,9 @@ def draw_curves(report: dict[str, Any]) -> Figure:
             above = [100 * (loss / means[step] - 1) for step, loss in run["held_out"]]
             gaps.plot(steps, above, ".-", linewidth=0.9, color=curve.get_color())
     title = f"A Llama of {report['parameters'] / 1e6:.0f}M parameters, {report['gpu'] or 'CPU'}"
-    curves.set(title=title, ylabel="training loss, first seed (nats a token)")
-    curves.legend()
-    gaps.set(xlabel="step", ylabel="held-out loss above bfloat16's mean (%)")
+    curves.set(title=title, ylabel="training loss (nats a token)")
+    curves.legend(title="first seed")
+    gaps.set(xlabel="step", ylabel="held-out gap to bfloat16's mean (%)")
     return figure
 
 
