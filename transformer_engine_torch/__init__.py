@@ -1,5 +1,7 @@
 """FP8 training for PyTorch in one line: `te.convert(model)`."""
 
+from torch.serialization import add_safe_globals as _add_safe_globals
+
 from . import recipe
 from ._base.extension import build_info, path_counts
 from ._base.formats import Format
@@ -9,11 +11,10 @@ from ._convert.convert import convert, revert
 from ._convert.diagnosis.diagnose import diagnose
 from ._convert.diagnosis.table import LayerDiagnosis, _DiagnosisTable
 from ._convert.frozen import quantize_frozen
-from ._convert.frozen_state import _load_frozen, _save_frozen
+from ._convert.frozen_state import _load_frozen, _refuse_saving, _save_frozen
 from ._convert.gather import gather_in_fp8
 from ._convert.huggingface.checkpoints.public import load_fp8, save_fp8
 from ._convert.huggingface.experts import _ExpertsConfig
-from ._convert.huggingface.saving import _refuse_saving
 from ._convert.report import LayerReport, _ReportTable, report
 from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
 from ._distributed.collective_linear import all_gather_linear, linear_reduce_scatter
@@ -40,6 +41,7 @@ from ._layers.grouped import GroupedLinear
 from ._layers.linear import Linear
 from ._ops.products import PRODUCT_OPS
 from ._weights.frozen import _new_frozen
+from ._weights.stored import _new_stored
 from .recipe import (
     DelayedScaling,
     Float8BlockScaling,
@@ -113,6 +115,8 @@ _publish(
     _load_frozen,
     _new_converted,
     _new_frozen,
+    _new_stored,
     _refuse_saving,
     _save_frozen,
 )
+_add_safe_globals([_new_frozen, _new_stored])  # So that a `state_dict` loads with weights_only=True.

@@ -264,9 +264,11 @@ def test_a_wrapper_has_a_shape_and_gets_its_operators():
         def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
             return internals.tree_map_only(cls, lambda each: torch.zeros(()), args)[0]
 
-    wrapper = internals.new_wrapper(Naming, torch.ones(2, 3).T, torch.float16)
+    wrapper = internals.new_wrapper(Naming, torch.ones(2, 3).T, torch.float16, "it has no memory")
     assert (wrapper.shape, wrapper.stride(), wrapper.dtype) == ((3, 2), (1, 3), torch.float16)
     assert type(wrapper.sum()) is torch.Tensor
+    with pytest.raises(RuntimeError, match="it has no memory"):
+        wrapper.data_ptr()
 
 
 def test_backward_knows_whose_grad_it_writes():

@@ -4,11 +4,16 @@ import copy
 
 import pytest
 import torch
-from common import assert_same_bits, relative_error
+from common import assert_same_bits, assert_same_state, relative_error
+from frozen_models import stored_bytes, with_published_scales
 from shards import whole
 from torch import distributed, nn
 from torch.distributed import checkpoint
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -89,9 +94,11 @@ def fsdp_case(mesh, kind):
         for block in model.model.model.layers:
             block.compile(backend="aot_eager")
     check(mesh, model, alone, {"mixed": 0.2, "compiled": 0.1}.get(kind, 1e-5))
-    codes = model.state_dict()["base_model.model.model.layers.0.mlp.up_proj.base_layer.weight"]
-    assert (codes.dtype, codes.shape) == (torch.float8_e4m3fn, (201, 64))
-    assert len(codes.to_local()) <= -(-201 // mesh.size())
+    codes = (
+        model.state_dict()["base_model.model.model.layers.0.mlp.up_proj.base_layer.weight"].to_local().codes
+    )
+    assert codes.dtype == torch.float8_e4m3fn
+    assert len(codes) <= -(-201 // mesh.size())
 
 
 @pytest.mark.parametrize("kind", ["resharded", "kept", "mixed", "offloaded", "checkpointed", "compiled"])
@@ -125,11 +132,41 @@ def checkpoint_case(mesh, folder):
         if isinstance(next(model.parameters()), DTensor):
             check(mesh, model, lora_model(mesh))
         else:
-            assert_same_bits(*[list(each.state_dict().values()) for each in (model, lora_model(mesh))])
+            assert_same_state(stored_bytes(model), stored_bytes(lora_model(mesh)))
 
 
 def test_a_distributed_checkpoint_loads_sharded_or_whole(ranks, tmp_path):
     ranks.run(checkpoint_case, str(tmp_path))
+
+
+def published_layer(mesh, rows, seed=0):
+    torch.manual_seed(seed)
+    layer = te.Linear(140, rows, False, mesh.device_type).requires_grad_(False)
+    return with_published_scales(te.quantize_frozen(layer))
+
+
+def true_values_case(mesh, rows, folder):
+    """With one row, a rank has none, and still needs the scales."""
+    whole_layer, x = published_layer(mesh, rows), torch.randn(5, 140, device=mesh.device_type)
+    layer = fully_shard(published_layer(mesh, rows), mesh=mesh)
+    checkpoint.save(layer.state_dict(), checkpoint_id=folder)
+    plain = nn.Linear(140, rows, False, mesh.device_type)
+    for target in plain, fully_shard(copy.deepcopy(plain), mesh=mesh):
+        checkpoint.load(target.state_dict(), checkpoint_id=folder)
+        assert_same_bits(whole(target.weight), whole_layer.weight + 0)
+    other = fully_shard(published_layer(mesh, rows, 1), mesh=mesh)
+    checkpoint.load(other.state_dict(), checkpoint_id=folder)
+    assert_same_bits(other(x), whole_layer(x))
+    options = StateDictOptions(full_state_dict=True)
+    full = get_model_state_dict(layer, options=options)
+    assert_same_bits(full["weight"] + 0, whole_layer.weight + 0)
+    set_model_state_dict(layer, full, options=options)
+    assert_same_bits(layer(x), whole_layer(x))
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_sharded_state_has_the_true_values(ranks, tmp_path, rows):
+    ranks.run(true_values_case, rows, str(tmp_path))
 
 
 def refusals_case(mesh):

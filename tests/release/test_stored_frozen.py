@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from common import assert_same_state, relative_error
+from frozen_models import stored_bytes
 from stored_frozen import frozen_results, logits
 
 import transformer_engine_torch as te
@@ -35,17 +36,17 @@ def test_a_stored_frozen_model_gives_its_results(device, stored):
 
 
 def test_a_stored_frozen_model_gives_its_state_and_reverts(stored):
-    assert_same_state(stored["model"].state_dict(), stored["state_dict"])
+    assert_same_state(stored_bytes(stored["model"]), stored["state_dict"])
     assert_same_state(te.revert(stored["model"]).state_dict(), stored["reverted"])
 
 
 def test_a_stored_frozen_state_loads_and_is_what_freezing_gives(stored):
     model = te.quantize_frozen(te.convert(stored["original"].requires_grad_(False), min_features=8))
-    assert_same_state(model.state_dict(), stored["state_dict"])
+    assert_same_state(stored_bytes(model), stored["state_dict"])
     for each in model, stored["model"]:
         each.load_state_dict({key: torch.zeros_like(value) for key, value in stored["reverted"].items()})
         each.load_state_dict(stored["state_dict"])
-        assert_same_state(each.state_dict(), stored["state_dict"])
+        assert_same_state(stored_bytes(each), stored["state_dict"])
 
 
 def test_the_stored_checkpoint_gives_its_logits(device):

@@ -61,3 +61,26 @@ def test_a_stored_frozen_state_loads(name, saver):
     model = frozen(BUILDERS[name]())
     model.load_state_dict(load(STATES / f"{name}.{saver}"))
     assert_same_state(te.revert(model).state_dict(), torch.load(STATES / f"{name}_values.pt"))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", BUILDERS)
+def test_a_stored_distributed_checkpoint_names_its_migration_and_loads_through_it(tmp_path, name):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    model = frozen(BUILDERS[name]())
+    with pytest.raises(checkpoint.CheckpointException, match="dcp_to_torch_save"):
+        checkpoint.load(model.state_dict(), checkpoint_id=STATES / f"{name}.dcp")
+    dcp_to_torch_save(STATES / f"{name}.dcp", tmp_path / "state.pt")
+    model.load_state_dict(torch.load(tmp_path / "state.pt"))
+    assert_same_state(te.revert(model).state_dict(), torch.load(STATES / f"{name}_values.pt"))
+
+
+@pytest.mark.parametrize("cure", [te.quantize_frozen, te.revert])
+def test_a_stored_model_that_refused_save_pretrained_can_be_saved(tmp_path, cure):
+    model = stored_model("partly_frozen")["model"]
+    with pytest.raises(RuntimeError, match=cure.__name__):
+        model.save_pretrained(tmp_path)
+    cure(model).save_pretrained(tmp_path)
+    assert_same_state(type(model).from_pretrained(tmp_path).state_dict(), te.revert(model).state_dict())

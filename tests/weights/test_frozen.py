@@ -10,6 +10,7 @@ import torch
 from common import (
     PINNED_ENGINE,
     assert_same_bits,
+    assert_same_state,
     captured,
     forced_engine,
     leaf,
@@ -20,6 +21,7 @@ from common import (
     through_torch_save,
     uneven,
 )
+from frozen_models import is_stored, stored_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -43,10 +45,6 @@ def results(model, call=None):
     like = model[0].bias
     x, dy = leaf((33, 136), like.device, like.dtype), uneven((33, 72), like.device, like.dtype)
     return step(lambda: (model if call is None else call)(x), [x], dy)
-
-
-def is_stored(layer):
-    return layer.state_dict()["weight"].dtype == torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -140,7 +138,7 @@ def test_finding_nothing_warns(model):
 
 
 def test_each_original_is_freed_before_the_next_is_quantized(monkeypatch):
-    from transformer_engine_torch._convert import frozen as module
+    from transformer_engine_torch._weights import rounding as module
 
     model = te.convert(
         nn.Sequential(*[nn.Linear(8, 8) for _ in range(4)]).requires_grad_(False), min_features=1
@@ -168,7 +166,9 @@ def test_another_convert_keeps_the_recipe_and_revert_or_skip_gives_plain_weights
     assert (is_stored(model[0]), type(model[2]), type(model[2].weight)) == (True, nn.Linear, nn.Parameter)
     te.revert(model)
     assert list(model.state_dict()) == list(original.state_dict())
-    assert [set(vars(each)) for each in model] == [set(vars(each)) for each in original]
+    assert [set(vars(each)) - {"_te_earlier_scales"} for each in model] == [
+        set(vars(each)) for each in original
+    ]
     for actual, expected in ((model[i].weight, original[i].weight) for i in (0, 2)):
         assert (type(actual), actual.requires_grad) == (nn.Parameter, False)
         assert_same_bits(actual, reference.rounded(expected, reference.TILE_128).bfloat16())
@@ -181,27 +181,26 @@ def test_a_te_linear_gets_its_own_recipe_back():
     assert not is_stored(layer)
 
 
-def test_the_state_dict_has_codes_and_scales(device):
+def test_the_codes_and_scales_are_those_of_block_scaling(device):
     original = plain(device)
-    state = frozen(original).state_dict()
-    assert set(state) == {"0.weight", "0.weight_scale_inv", "0.bias", "2.weight", "2.weight_scale_inv"}
-    assert all(type(each) is torch.Tensor and each.is_contiguous() for each in state.values())
+    state = stored_bytes(frozen(original))
     expected = reference.quantize(original[0].weight, reference.TILE_128)
     assert_same_bits([state["0.weight"], state["0.weight_scale_inv"]], expected)
 
 
-@pytest.mark.parametrize("form", ["FP8", "plain", "parameters"])
+@pytest.mark.parametrize("form", ["FP8", "codes and scales", "plain", "parameters"])
 @pytest.mark.parametrize("way", ["copy", "assign", "meta, assign", "meta, to_empty"])
 def test_loading(device, form, way):
     original = plain(device)
     source, model = frozen(original), frozen(plain("meta" if "meta" in way else device))
     state = (original if form == "plain" else source).state_dict(keep_vars=form == "parameters")
+    state = stored_bytes(source) if form == "codes and scales" else state
     keys = list(state)
     if "to_empty" in way:
         model.to_empty(device=device)
     model.load_state_dict(state, assign="assign" in way)
     assert list(state) == keys
-    assert_same_bits(list(model.state_dict().values()), list(source.state_dict().values()))
+    assert_same_state(stored_bytes(model), stored_bytes(source))
     assert_same_bits(results(model), results(source))
 
 
@@ -212,7 +211,7 @@ def test_scales_that_are_not_powers_of_two_load_unchanged(device):
     assert_same_bits(layer.weight.clone(), stored.dequantize())
     layer.weight.copy_(stored.dequantize())
     assert_same_bits(
-        [layer.state_dict()[key] for key in ("weight", "weight_scale_inv")], [stored.data, stored.scale]
+        [stored_bytes(layer)[key] for key in ("weight", "weight_scale_inv")], [stored.data, stored.scale]
     )
 
 
@@ -226,7 +225,7 @@ def test_scales_that_are_not_powers_of_two_load_unchanged(device):
     ],
 )
 def test_a_bad_state_dict_is_named_and_leaves_the_weight(change, message):
-    model, state = frozen(plain()), frozen(plain()).state_dict()
+    model, state = frozen(plain()), stored_bytes(frozen(plain()))
     before = model[0].weight.clone()
     change(state)
     with pytest.raises(RuntimeError, match=message):
@@ -236,11 +235,11 @@ def test_a_bad_state_dict_is_named_and_leaves_the_weight(change, message):
 
 def test_moving_and_casting_keep_the_bytes(device):
     model = frozen(plain())
-    before = [each.clone() for key, each in model.state_dict().items() if "weight" in key]
+    before = [each.clone() for key, each in stored_bytes(model).items() if "weight" in key]
     for dtype in (torch.float64, torch.float16, torch.bfloat16):
         model.to(device, dtype)
         assert (model[0].weight.dtype, model[0].weight.device.type) == (dtype, device)
-        assert_same_bits([each for key, each in model.state_dict().items() if "weight" in key], before)
+        assert_same_bits([each for key, each in stored_bytes(model).items() if "weight" in key], before)
     assert results(model)[0].dtype == torch.bfloat16
     model[0].weight.data = model[0].weight.data.float()
     assert is_stored(model[0])

@@ -44,6 +44,7 @@ _retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
 _call_boxed = _find("torch._C", "_dispatch_call_boxed")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
+_set_memory_error = _find("torch._C", "_set_storage_data_ptr_access_error_msg")
 _will_execute = _find("torch._C", "_will_engine_execute_node")
 version_of = operator.attrgetter("_version")  # Counts changes in place. An inference tensor has none.
 TO_COPY = _find("torch", "ops.aten._to_copy.default")
@@ -193,9 +194,15 @@ def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 
 
-def new_wrapper(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
-    """A tensor without memory, whose class serves every operator through `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+def new_wrapper(cls: Any, like: Tensor, dtype: torch.dtype, memory_error: str) -> Any:
+    """A tensor without memory, whose class serves every operator through `__torch_dispatch__`.
+
+    Native code that asks for its address raises `memory_error`, where it would follow a null pointer.
+    """
+    wrapper = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+    if type(like) is Tensor and not like.is_meta:  # A compiler reads the addresses of its stand-ins.
+        _set_memory_error(Tensor.untyped_storage(wrapper)._cdata, memory_error)
+    return wrapper
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

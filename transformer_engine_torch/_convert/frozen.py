@@ -10,12 +10,11 @@ from torch import nn
 
 from .._base.checks import FLOATS, PARTITIONED, PLAIN
 from .._distributed.tensor_parallel import is_distributed
-from .._weights.frozen import FrozenWeight, quantized
+from .._weights.frozen import FrozenWeight
 from ..recipe import Float8BlockScaling
 from .candidates import NOTE, Candidate, candidates, check_model, count_holders, lapse, memory_of
-from .frozen_state import frozen_weights, install, is_frozen, thaw
+from .frozen_state import allow_saving, frozen_weights, in_fp8, install, is_frozen, thaw
 from .huggingface.conventions import forward_slot
-from .huggingface.saving import guard_saving
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,26 +46,19 @@ def freeze(candidate: Candidate, name: str, weight: FrozenWeight) -> None:
     vars(candidate.layer).pop(NOTE, None)
 
 
-def update_guards(model: nn.Module) -> None:
-    """After any of its weights was frozen or thawed."""
-    for module in model.modules():
-        guard_saving(module, lambda each: any(map(is_frozen, each.modules())))
-
-
 @contextlib.contextmanager
 def thawing(model: nn.Module, modules: list[tuple[str, nn.Module]]) -> Iterator[None]:
     """Gives these modules of the model plain weights, one at a time, once the body has succeeded."""
-    frozen = [(name, module) for name, module in modules if is_frozen(module)]
-    for name, module in frozen:
+    for name, module in modules:
         if any(map(is_distributed, frozen_weights(module).values())):
             raise ValueError(
                 f"the weight of {name} is stored in FP8 and sharded, so it cannot be reverted; load the "
                 "model's state_dict into one that is not sharded, and revert that"
             )
     yield
-    for _, module in frozen:
+    for _, module in modules:
         thaw(module)
-    update_guards(model)
+    allow_saving(model)
 
 
 def quantize_frozen(model: Model) -> Model:
@@ -81,12 +73,9 @@ def quantize_frozen(model: Model) -> Model:
     ]
     holders = count_holders(model)
     chosen = [(each, name) for each in layers for name in _freezable_names(each, holders)]
-    try:
-        for candidate, name in chosen:
-            weight = getattr(candidate.layer, name)
-            freeze(candidate, name, quantized(weight, weight.dtype))
-    finally:
-        update_guards(model)
+    for candidate, name in chosen:
+        freeze(candidate, name, in_fp8(candidate.layer, name))
+    allow_saving(model)
     if not any(is_frozen(each.layer) for each in layers):
         warnings.warn(
             f"te.quantize_frozen found no frozen, untied weight among {len(layers)} converted layers; "

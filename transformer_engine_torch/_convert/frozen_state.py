@@ -1,6 +1,6 @@
 """A layer whose weights are stored in FP8: putting them there and back, and their form in `state_dict`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +9,15 @@ from .._base.checks import shape_text
 from .._base.torch_internals import local_shard
 from .._distributed.frozen_shards import FrozenShard, loaded_shard, stored_shard
 from .._distributed.tensor_parallel import is_distributed
-from .._weights.frozen import CODES, FrozenWeight, from_stored, keeps_codes, quantized, scale_shape
-from .huggingface.saving import refuse_bare_codes
+from .._weights.frozen import CODES, FrozenWeight, from_stored, keeps_codes, scale_shape
+from .._weights.rounding import rounded
+from .._weights.stored import StoredWeight
 
 SCALE_SUFFIX = "_scale_inv"
-_HOOKS = "_te_frozen_hooks"  # Stored models name this attribute.
+
+# Stored models name these attributes.
+_HOOKS = "_te_frozen_hooks"
+_EARLIER_SCALES = "_te_earlier_scales"  # By name, those of the weights that were thawed.
 
 
 def frozen_weights(layer: nn.Module) -> dict[str, Any]:
@@ -29,34 +33,59 @@ def is_frozen(layer: nn.Module) -> bool:
     return bool(frozen_weights(layer))
 
 
+def in_fp8(layer: nn.Module, name: str) -> FrozenWeight:
+    """One of the layer's weights. If it was thawed and is unchanged, it gets its old codes and scales."""
+    weight = getattr(layer, name)
+    if type(weight) is FrozenWeight:
+        return weight
+    return rounded(weight, weight.dtype, getattr(layer, _EARLIER_SCALES, {}).get(name))
+
+
 def install(layer: nn.Module, name: str, weight: FrozenWeight) -> None:
     setattr(layer, name, nn.Parameter(weight, requires_grad=False))
-    # torch.distributed.checkpoint wants an attribute for each key. The weight's values include their scales.
-    vars(layer)[name + SCALE_SUFFIX] = None
     if _HOOKS not in vars(layer):
         saving = layer.register_state_dict_post_hook(_save_frozen)
         vars(layer)[_HOOKS] = saving, layer.register_load_state_dict_pre_hook(_load_frozen)
 
 
 def thaw(layer: nn.Module) -> None:
-    """Gives a layer that is not sharded plain weights again."""
-    for name, weight in frozen_weights(layer).items():
-        setattr(layer, name, nn.Parameter(weight.read(), weight.requires_grad))
-        vars(layer).pop(name + SCALE_SUFFIX, None)
+    """Gives a module that is not sharded plain weights again.
+
+    Any module can hold a `StoredWeight`, through `load_state_dict(assign=True)`.
+    """
+    for name, weight in list(layer.named_parameters(recurse=False)):
+        if isinstance(weight, FrozenWeight | StoredWeight):
+            setattr(layer, name, nn.Parameter(weight.read(), weight.requires_grad))
+            if not weight.is_meta:
+                vars(layer).setdefault(_EARLIER_SCALES, {})[name] = weight.scale.to("cpu", copy=True)
+            vars(layer).pop(name + SCALE_SUFFIX, None)  # A model that was pickled in format 2 has it.
     for handle in vars(layer).pop(_HOOKS, ()):
         handle.remove()
+
+
+def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
+    """A model that was pickled in format 2 has this attribute of the package as its `save_pretrained`."""
+    raise RuntimeError(
+        "save_pretrained is turned off in this model, which an earlier version pickled; call "
+        "te.quantize_frozen(model) or te.revert(model) to turn it on, or te.save_fp8(model, directory)"
+    )
+
+
+def allow_saving(model: nn.Module) -> None:
+    for module in model.modules():
+        if vars(module).get("save_pretrained") is _refuse_saving:
+            del vars(module)["save_pretrained"]
 
 
 def _save_frozen(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Stored models name this as an attribute of the package. `keep_vars` keeps the parameters."""
     for name, weight in frozen_weights(layer).items():
-        if state.get(prefix + name, weight) is not weight:
-            refuse_bare_codes()
-            codes, scale = stored_shard(weight) if is_distributed(weight) else (weight.codes, weight.scale)
-            state[prefix + name], state[prefix + name + SCALE_SUFFIX] = (
-                codes.detach(),
-                scale.detach().contiguous(),
-            )
+        if state.get(prefix + name, weight) is weight:
+            continue
+        if is_distributed(weight):
+            state[prefix + name] = stored_shard(weight)
+        else:
+            state[prefix + name] = StoredWeight(weight.codes.detach(), weight.scale.detach(), weight.dtype)
 
 
 def stored_form_fault(key: str, codes: Tensor, scale: Tensor | None, shape: torch.Size) -> str:
@@ -75,18 +104,28 @@ def stored_form_fault(key: str, codes: Tensor, scale: Tensor | None, shape: torc
     return ""
 
 
+def _from_values(values: Tensor, weight: FrozenWeight) -> FrozenWeight:
+    """A saver may have written this very weight's values, so its own scales are tried first."""
+    if weight.is_meta:
+        return rounded(values, weight.dtype)
+    values = values.to(weight.device)
+    return weight if weight.to(values.dtype).equal(values) else rounded(values, weight.dtype, weight.scale)
+
+
 def _incoming(key: str, given: Tensor, scale: Tensor | None, weight: Any) -> Tensor | str:
     """What the module's own loading will copy or assign, or else an error."""
-    is_plain = scale is None and keeps_codes(given.dtype)
-    if not is_plain and (fault := stored_form_fault(key, given, scale, weight.shape)):
+    has_values = scale is None and keeps_codes(given.dtype)
+    if not has_values and (fault := stored_form_fault(key, given, scale, weight.shape)):
         return fault
+    if given.shape != weight.shape or type(given) is FrozenWeight:
+        return given
     if is_distributed(weight) or is_distributed(given):
         return loaded_shard(key, given, scale, weight)
     if scale is not None:
         return from_stored(given, scale, weight.dtype)
-    if type(given) is FrozenWeight or given.shape != weight.shape:
-        return given
-    return quantized(given if weight.is_meta else given.to(weight.device), weight.dtype)
+    if isinstance(given, StoredWeight):
+        return given.frozen(weight.dtype) if given.is_whole() else _from_values(given.read(), weight)
+    return _from_values(given, weight)
 
 
 def _load_frozen(layer: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._base.callers import is_called_from
-from .._base.torch_internals import PIN_MEMORY, TO_COPY, local_shard, new_wrapper, tree_map_only
+from .._base.torch_internals import PIN_MEMORY, TO_COPY, local_shard, tree_map_only
 from .._weights.frozen import CODES, FrozenWeight, empty_scale, keeps_codes
-from .._weights.sealed import Arguments, Keywords, Sealed
+from .._weights.sealed import Arguments, Keywords, Sealed, new_sealed
+from .._weights.stored import Checkpointed, StoredWeight
 from .tensor_parallel import is_distributed
 
 aten = torch.ops.aten
@@ -29,7 +30,7 @@ class FrozenShard(Sealed):
     scale: Tensor
 
     def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> "FrozenShard":
-        shard = new_wrapper(cls, codes, dtype)
+        shard = new_sealed(cls, codes, dtype)
         shard.codes, shard.scale = codes, scale
         return shard
 
@@ -93,21 +94,56 @@ def _like(weight: Any, local: Tensor) -> Tensor:
     return type(weight).from_local(local, mesh, placements, shape=weight.shape, stride=weight.stride())
 
 
-def stored_shard(weight: Any) -> tuple[Tensor, Tensor]:
-    """For `state_dict`: the codes as a DTensor, and all the scales."""
+class _EmptyShard(StoredWeight):
+    """torch.distributed.checkpoint would load nothing into it. It asks for one code, to get the scales."""
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint import ChunkStorageMetadata  # Slow to import.
+
+        return [ChunkStorageMetadata(torch.Size([0] * self.dim()), torch.Size([1] * self.dim()))]
+
+    def __get_tensor_shard__(self, index: Any) -> StoredWeight:
+        if any(index.offset):  # Where the shard itself lies, so it is being saved.
+            return super().__get_tensor_shard__(index)
+        return _ScalesOnly(self.codes.new_empty([1] * self.dim()), self.scale, self.dtype)
+
+
+class _ScalesOnly(Checkpointed):
+    def take(self, source: Tensor) -> None:
+        if isinstance(source, StoredWeight):
+            super().take(source)
+
+
+def _entry(weight: Any) -> StoredWeight:
     shard: Any = local_shard(weight)
-    return _like(weight, shard.codes.view(CODES)), shard.scale
+    (chunk,) = weight.__create_chunk_list__()
+    cls = StoredWeight if shard.numel() or not weight.numel() else _EmptyShard
+    return cls(shard.codes.view(CODES), shard.scale, weight.dtype, chunk.offsets)
+
+
+def stored_shard(weight: Any) -> Tensor:
+    """For `state_dict`: a DTensor whose shards know where they lie, and so have values."""
+    return _like(weight, _entry(weight))
 
 
 def loaded_shard(key: str, given: Any, scale: Tensor | None, weight: Any) -> Tensor | str:
-    """The reverse, for tensors whose types and shapes are checked. Or else an error."""
-    is_alike = is_distributed(given) and is_distributed(weight) and given.placements == weight.placements
-    if not is_alike or scale is None:
-        return f"{key} and its parameter must be sharded alike, in FP8; load other forms before sharding"
-    codes = local_shard(given).view(torch.uint8)
-    return _like(
-        weight, FrozenShard(codes, empty_scale(scale.shape, codes.device).copy_(scale), weight.dtype)
+    """The reverse, for tensors whose types and shapes are checked. Or else an error.
+
+    Plain values must be the weight's own: a rank cannot find the scales of other ranks' rows.
+    """
+    error = (
+        f"{key} and its parameter must be sharded alike, and in FP8 unless the values are unchanged; load "
+        "other forms before sharding, or into a model after te.revert"
     )
+    if not (is_distributed(given) and is_distributed(weight) and given.placements == weight.placements):
+        return error
+    codes = local_shard(given)
+    if isinstance(codes, StoredWeight):
+        codes, scale = codes.codes, codes.scale
+    if scale is None:
+        return weight if not weight.is_meta and _entry(weight).equals(codes) else error
+    scale = empty_scale(scale.shape, codes.device).copy_(scale)
+    return _like(weight, FrozenShard(codes.view(torch.uint8), scale, weight.dtype))
 
 
 def _when_sharding(op: Any) -> Any:

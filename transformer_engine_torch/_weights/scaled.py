@@ -8,9 +8,8 @@ from torch import Tensor
 
 from .._base.checks import FLOATS
 from .._base.formats import Cast
-from .._base.torch_internals import new_wrapper
 from .._ops.quantize import dequantize
-from .sealed import Arguments, Keywords, Sealed, refuse
+from .sealed import Sealed, new_sealed, refuse
 
 SIDE = 128
 
@@ -20,13 +19,13 @@ Origin = tuple[Any, ...]
 FROZEN: Origin = ()
 
 
-def _alias(weight: "ScaledWeight") -> "ScaledWeight":
+def aliased(weight: Any) -> Any:
     return weight.holding(weight.codes.detach(), weight.scale.detach())
 
 
-def _same_view(weight: "ScaledWeight", shape: Any, strides: Any = None, offset: int | None = None) -> Any:
+def aliased_if_same(weight: Any, shape: Any, strides: Any = None, offset: int | None = None) -> Any:
     is_same = tuple(shape) == weight.shape and (strides is None or tuple(strides) == weight.stride())
-    return _alias(weight) if is_same and not offset else NotImplemented
+    return aliased(weight) if is_same and not offset else NotImplemented
 
 
 def _transposed(weight: "ScaledWeight", a: int = 0, b: int = 1) -> Any:
@@ -46,18 +45,17 @@ class ScaledWeight(Sealed):
     scale: Tensor
     origin: Origin
 
-    # By operator. One that gives NotImplemented leaves the call to `Sealed`.
     handlers: ClassVar[dict[Any, Any]] = {
-        aten.detach.default: _alias,
-        aten.alias.default: _alias,
-        aten.view.default: _same_view,
-        aten.as_strided.default: _same_view,
+        aten.detach.default: aliased,
+        aten.alias.default: aliased,
+        aten.view.default: aliased_if_same,
+        aten.as_strided.default: aliased_if_same,
         aten.t.default: _transposed,
         aten.transpose.int: _transposed,
     }
 
     def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype, origin: Origin = FROZEN) -> Any:
-        weight = new_wrapper(cls, codes, dtype)
+        weight = new_sealed(cls, codes, dtype)
         weight.codes, weight.scale, weight.origin = codes, scale, origin
         return weight
 
@@ -71,10 +69,6 @@ class ScaledWeight(Sealed):
         dtype = self.dtype if self.dtype in FLOATS else torch.float32
         side = self.origin[1] if self.origin else SIDE
         return dequantize(dtype, self.codes, self.scale, side, side, 0).to(self.dtype)
-
-    def serve(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
-        handler = self.handlers.get(op)
-        return NotImplemented if handler is None else handler(self, *args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["codes", "scale"], (type(self), self.dtype, self.origin)

@@ -1,6 +1,6 @@
 """Tensors whose values can be read, but not changed: a write would reach only a dequantized copy."""
 
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,12 +10,21 @@ from .._base.torch_internals import NO_TORCH_FUNCTION, new_wrapper, tree_map_onl
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+_writes = [0]
+_REFUSAL = "is not possible for a weight that is stored in FP8; te.revert(model) gives back plain weights"
+
 
 def refuse(action: str) -> NoReturn:
-    raise RuntimeError(
-        f"{action} is not possible for a weight that is stored in FP8; te.revert(model) gives back plain "
-        "weights"
-    )
+    raise RuntimeError(f"{action} {_REFUSAL}")
+
+
+def write_count() -> int:
+    """Of all such tensors. Their codes' versions would not tell: torch counts nothing beneath a subclass."""
+    return _writes[0]
+
+
+def new_sealed(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
+    return new_wrapper(cls, like, dtype, f"using its memory directly {_REFUSAL}")
 
 
 class Sealed(Tensor):
@@ -23,12 +32,15 @@ class Sealed(Tensor):
 
     __torch_function__ = NO_TORCH_FUNCTION
 
+    handlers: ClassVar[dict[Any, Any]] = {}  # By operator. Each may decline, as `serve` does.
+
     def read(self) -> Tensor:
         raise NotImplementedError
 
     def serve(self, op: Any, args: Arguments, kwargs: Keywords) -> Any:
         """For an operator whose first argument it is. NotImplemented leaves it to the general rules."""
-        return NotImplemented
+        handler = self.handlers.get(op)
+        return NotImplemented if handler is None else handler(self, *args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -50,6 +62,24 @@ class Sealed(Tensor):
         values.flags.writeable = False
         return values
 
+    def _parts(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]  # type: ignore[attr-defined]
+
+    def share_memory_(self) -> "Sealed":
+        for part in self._parts():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._parts())
+
+    def storage(self) -> NoReturn:
+        refuse("reading its memory")
+
+    def data_ptr(self) -> int:
+        """As for any tensor without memory. Libraries ask all parameters, to find the tied ones."""
+        return 0
+
 
 class ReadOnlyView(Sealed):
     """A view of a weight's dequantized values."""
@@ -57,12 +87,18 @@ class ReadOnlyView(Sealed):
     viewed: Tensor
 
     def __new__(cls, viewed: Tensor) -> "ReadOnlyView":
-        view = new_wrapper(cls, viewed, viewed.dtype)
+        view = new_sealed(cls, viewed, viewed.dtype)
         view.viewed = viewed
         return view
 
     def read(self) -> Tensor:
         return self.viewed
+
+    def data_ptr(self) -> int:
+        return self.viewed.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.viewed.untyped_storage()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.viewed.__reduce_ex__(protocol)
@@ -79,6 +115,7 @@ class ReadOnlyView(Sealed):
 
 
 def _dispatch(op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    _writes[0] += op is torch.ops.aten.copy_.default and isinstance(args[0], Sealed)
     result = op.decompose(*args, **kwargs)  # Under inference mode, composite operators arrive whole.
     if result is NotImplemented and args and isinstance(args[0], Sealed):
         result = args[0].serve(op, args[1:], kwargs)

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from common import EXACT, RECIPES, assert_same_bits, relative_error, through_pickle
+from frozen_models import is_stored
 from torch import nn
 
 import transformer_engine_torch as te
@@ -264,10 +265,6 @@ def test_no_filter_converts_an_adapter():
 # ---- On weights that are stored in FP8 ----
 
 
-def is_stored(model):
-    return any(each.dtype == torch.float8_e4m3fn for each in model.state_dict().values())
-
-
 @pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_freezing_before_or_after_peft(device, family, dtype):
@@ -334,19 +331,6 @@ def test_copies_and_generate(device, duplicate):
     assert_same_bits(results(twin), results(model))
     made = twin.generate(tokens(device), max_new_tokens=3, min_new_tokens=3, do_sample=False)
     assert torch.equal(made[:, 11], model(tokens(device)).logits[:, -1].argmax(-1))
-
-
-@pytest.mark.parametrize("whole", [False, True])
-def test_save_pretrained_raises_until_revert(tmp_path, whole):
-    model = convert(base().requires_grad_(False))
-    te.quantize_frozen(model if whole else model.model.layers[0])
-    with pytest.raises(RuntimeError, match=r"te\.save_fp8"):
-        model.save_pretrained(tmp_path, state_dict=model.state_dict() if whole else None)
-    assert not list(tmp_path.glob("*.safetensors"))
-    te.revert(model).save_pretrained(tmp_path)
-    assert_same_bits(
-        type(model).from_pretrained(tmp_path).eval()(tokens()).logits, model.eval()(tokens()).logits
-    )
 
 
 def test_the_trainer_learns_and_resumes(tmp_path):

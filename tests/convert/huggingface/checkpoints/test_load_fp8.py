@@ -28,6 +28,7 @@ from fp8_checkpoints import (
     tensors_in,
     transformers,
 )
+from frozen_models import stored_bytes
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_engine_torch as te
@@ -64,7 +65,7 @@ def test_what_transformers_writes_is_read(tmp_path, family, original_format):
     method = transformers.FineGrainedFP8Config()
     theirs = kept_in_fp8_by_transformers(tmp_path / "plain", quantization_config=method)
     theirs.save_pretrained(tmp_path / "fp8", save_original_format=original_format, max_shard_size="300KB")
-    state = te.load_fp8(tmp_path / "fp8").state_dict()
+    state = stored_bytes(te.load_fp8(tmp_path / "fp8"))
     assert sum(each.dtype == E4M3 for each in state.values()) >= 6
     assert_same_state(state, theirs.state_dict())
 
@@ -110,7 +111,7 @@ def test_dtype_is_that_of_every_parameter_and_leaves_the_codes(tmp_path, family,
     assert {each.dtype for each in model.parameters()} == {expected} == {logits(model).dtype}
     key = LAYER + "self_attn.o_proj.weight"
     for each in key, key + SCALE:
-        assert_same_bits(model.state_dict()[each], tensors_in(tmp_path)[each])
+        assert_same_bits(stored_bytes(model)[each], tensors_in(tmp_path)[each])
 
 
 def test_other_options_reach_from_pretrained(tmp_path):
@@ -164,14 +165,15 @@ def test_no_weight_is_ever_widened(tmp_path, monkeypatch, family):
     assert 8 * 512 <= max(each.numel() for each in mode.seen.values()) < 256 * 512
 
 
-def test_a_loaded_model_copies_pickles_and_guards_its_saving(tmp_path):
+def test_a_loaded_model_copies_pickles_and_saves_its_values(tmp_path):
     publish(build("mixtral"), tmp_path / "fp8")
     model = te.load_fp8(tmp_path / "fp8")
     shutil.rmtree(tmp_path / "fp8")
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert_same_bits(logits(twin), logits(model))
-    with pytest.raises(RuntimeError, match=r"te\.save_fp8"):
-        model.save_pretrained(tmp_path / "plain")
+    model.save_pretrained(tmp_path / "plain")
+    plain = type(model).from_pretrained(tmp_path / "plain")
+    assert_same_state(plain.state_dict(), te.revert(copy.deepcopy(model)).state_dict())
     assert not any(getattr(model, name, None) for name in ("is_quantized", "hf_quantizer"))
 
 
@@ -330,16 +332,16 @@ def test_a_model_of_several_parts_round_trips(tmp_path):
     config = transformers.LlavaConfig(vision_config=vision, text_config=build().config, image_token_index=127)
     model = te.convert(transformers.LlavaForConditionalGeneration(config).eval(), min_features=2)
     te.save_fp8(model, tmp_path)
-    expected = te.quantize_frozen(model.requires_grad_(False)).state_dict()
+    expected = stored_bytes(te.quantize_frozen(model.requires_grad_(False)))
     assert sum(each.dtype == E4M3 for each in expected.values()) == 15
-    assert_same_state(te.load_fp8(tmp_path).state_dict(), expected)
+    assert_same_state(stored_bytes(te.load_fp8(tmp_path)), expected)
     method = config_in(tmp_path)["quantization_config"]
     edit_config(
         tmp_path,
         quantization_config=None,
         text_config=config_in(tmp_path)["text_config"] | {"quantization_config": method},
     )
-    assert_same_state(te.load_fp8(tmp_path).state_dict(), expected)
+    assert_same_state(stored_bytes(te.load_fp8(tmp_path)), expected)
 
 
 OWN_CODE = """

@@ -26,6 +26,7 @@ from fp8_checkpoints import (
     tensors_in,
     transformers,
 )
+from frozen_models import stored_bytes
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -59,7 +60,7 @@ def contents(folder):
 def assert_readers_agree(folder):
     """Transformers' two readers hold what `load_fp8` does."""
     ours = te.load_fp8(folder)
-    assert_same_state(kept_in_fp8_by_transformers(folder).state_dict(), ours.state_dict())
+    assert_same_state(kept_in_fp8_by_transformers(folder).state_dict(), stored_bytes(ours))
     assert_same_state(dequantized_by_transformers(folder).state_dict(), te.revert(ours).state_dict())
 
 
@@ -115,10 +116,10 @@ def test_the_model_is_unchanged(tmp_path, is_frozen):
     def snapshot():
         return model.config.to_dict(), te.report(model), set(vars(model)), list(map(id, model.parameters()))
 
-    before, state, outputs = snapshot(), copy.deepcopy(model.state_dict()), logits(model)
+    before, state, outputs = snapshot(), stored_bytes(model), logits(model)
     te.save_fp8(model, str(tmp_path))
     assert snapshot() == before
-    assert_same_state(model.state_dict(), state)
+    assert_same_state(stored_bytes(model), state)
     assert_same_bits(logits(model), outputs)
     assert config_in(tmp_path)["architectures"] == ["MixtralForCausalLM"]
 
@@ -147,7 +148,7 @@ def test_what_readers_cannot_take_is_written_plain(tmp_path, case, is_frozen):
     assert fp8_names(tmp_path) == expected
     assert_readers_agree(tmp_path)
     state = te.revert(model).state_dict()
-    for key, each in te.load_fp8(tmp_path).state_dict().items():
+    for key, each in stored_bytes(te.load_fp8(tmp_path)).items():
         if each.dtype != E4M3 and not key.endswith(SCALE):
             assert_same_bits(each, state[key])
 

@@ -20,7 +20,7 @@ from ...._weights.frozen import CODES, from_stored
 from ....recipe import Float8BlockScaling
 from ...candidates import NOTE, Candidate, candidates, obstacle
 from ...convert import convert
-from ...frozen import freeze, update_guards
+from ...frozen import freeze
 from ...frozen_state import SCALE_SUFFIX
 from .files import Files
 from .layout import Pieces, pieces_by_parameter
@@ -118,7 +118,6 @@ def _convert_and_freeze(model: Any, weights: dict[str, _Weight]) -> None:
     for candidate in candidates(model):
         if not candidate.converted:
             vars(candidate.layer)[NOTE] = "not FP8 in the checkpoint"
-    update_guards(model)
 
 
 @register_quantizer(NAME)

@@ -16,11 +16,10 @@ from ...._base.checks import PARTITIONED, PLAIN
 from ...._distributed.tensor_parallel import is_distributed
 from ...._weights.frozen import FrozenWeight, scale_shape
 from ...candidates import candidates
-from ...frozen_state import SCALE_SUFFIX
+from ...frozen_state import SCALE_SUFFIX, in_fp8
 from ..conventions import ADAPTER_SUFFIX
 from .choosing import choose, unwrapped
 from .layout import METHOD, Pieces, as_stored, pieces_by_parameter
-from .rounding import rounded
 from .staging import staged
 
 
@@ -76,8 +75,9 @@ def _outline(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _fp8_tensors(model: Any, pieces: Pieces, weight: Tensor) -> dict[str, Tensor]:
-    frozen = weight if type(weight) is FrozenWeight else rounded(weight, pieces.parameter)
+def _fp8_tensors(model: Any, pieces: Pieces) -> dict[str, Tensor]:
+    layer, _, name = pieces.parameter.rpartition(".")
+    frozen = in_fp8(model.get_submodule(layer), name)
     if not frozen.scale.isfinite().all():
         raise ValueError(f"{pieces.parameter} holds a NaN or an infinity, which FP8 cannot store")
     codes, scales = (
@@ -96,7 +96,7 @@ def _tensors(model: Any, state: dict[str, Tensor], chosen: list[Pieces]) -> dict
     plain |= {key: each.read().cpu() for key, each in plain.items() if type(each) is FrozenWeight}
     tensors = {key: each for key, each in as_stored(model, plain).items() if not each.is_meta}
     for pieces in transformers.logging.tqdm(chosen, desc="Collecting FP8 weights"):
-        tensors |= _fp8_tensors(model, pieces, state[pieces.parameter])
+        tensors |= _fp8_tensors(model, pieces)
     return tensors
 
 

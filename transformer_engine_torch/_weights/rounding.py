@@ -1,0 +1,113 @@
+"""Storing a weight in FP8 without losing a small update to values that were FP8 before.
+
+Such values, as after merging an adapter into a reverted weight, lie close to their old codes, and rounding to
+nearest would take them back there. Rounding them stochastically keeps the update on average. A value that did
+not change gets its old code.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .frozen import CODES, FrozenWeight, quantized
+from .scaled import SIDE
+
+_LIMITS = torch.finfo(CODES)
+_SLAB_ELEMENTS = 1 << 23  # Bounds the float32 scratch.
+_SAMPLED_ROWS = slice(None, None, 8)
+
+# Ordinary values lie this many steps from a code, on average, and with this deviation.
+_MEAN_DISTANCE, _DEVIATION = 0.25, 0.145
+# How much closer values must lie to count as former codes. Without their old scales that is a guess, and a
+# uniform distribution's sharp edge can move the mean by a few thousandths.
+_KNOWN_MARGIN, _GUESSED_MARGIN = 0.001, 0.01
+# A block's largest value may exceed its old bound by this much through rounding to bfloat16 alone.
+_OVERSHOOT = 1 + 2**-7
+
+
+def _slabs(shape: torch.Size) -> Iterator[tuple[slice, slice]]:
+    """Ranges of whole blocks along the first axis: of the values, and of their scales."""
+    side = SIDE if len(shape) == 2 else 1
+    count = max(_SLAB_ELEMENTS // (side * math.prod(shape[1:])), 1)
+    for first in range(0, math.ceil(shape[0] / side), count):
+        yield slice(first * side, (first + count) * side), slice(first, first + count)
+
+
+def _blocks(values: Tensor) -> Tensor:
+    """[..., blocks down, 128, blocks across, 128], padded with zeros."""
+    padding = 0, -values.shape[-1] % SIDE, 0, -values.shape[-2] % SIDE
+    padded = functional.pad(values, padding) if any(padding) else values
+    return padded.unflatten(-1, (-1, SIDE)).unflatten(-3, (-1, SIDE))
+
+
+def _scaled(blocks: Tensor, scale: Tensor) -> Tensor:
+    divisor = scale.where(scale != 0, 1.0)[..., None, :, None]
+    return (blocks.float() / divisor).clamp(_LIMITS.min, _LIMITS.max)
+
+
+def _steps(scaled: Tensor) -> Tensor:
+    """The distance between the two codes around each value."""
+    magnitude = scaled.abs().clamp(min=_LIMITS.smallest_normal)
+    return magnitude / magnitude.frexp().mantissa * (_LIMITS.eps / 2)
+
+
+def _is_exact(blocks: Tensor, scaled: Tensor, scale: Tensor) -> Tensor:
+    """Which values are those of their nearest code, in their own type."""
+    return (scaled.to(CODES).float() * scale[..., None, :, None]).to(blocks.dtype) == blocks
+
+
+def _refitted(earlier: Tensor, blocks: Tensor, fresh: Tensor) -> Tensor:
+    """A changed block has its earlier scale doubled or halved to fit, which keeps old values on codes."""
+    amax = blocks.abs().amax((-3, -1)).float()
+    fitted = torch.ldexp(earlier, (amax / (earlier.abs() * _LIMITS.max * _OVERSHOOT)).log2().ceil())
+    is_unchanged = _is_exact(blocks, _scaled(blocks, earlier), earlier).all(-1).all(-2)
+    return earlier.where(is_unchanged, fitted.where(fitted.isfinite() & (fitted != 0), fresh))
+
+
+def _lies_on_codes(blocks: Tensor, scale: Tensor, margin: float) -> bool:
+    scaled = _scaled(blocks[..., _SAMPLED_ROWS, :, :], scale)
+    position = scaled / _steps(scaled)
+    count = position.count_nonzero()
+    chance = 6 * _DEVIATION * count.sqrt()
+    return bool(
+        (position - position.round()).abs().sum() <= ((_MEAN_DISTANCE - margin) * count - chance).relu()
+    )
+
+
+def _stochastic_codes(blocks: Tensor, scale: Tensor) -> Tensor:
+    """The values seed the draws: storing them again gives the same codes, but a later merge draws anew."""
+    scaled = _scaled(blocks, scale)
+    generator = torch.Generator(blocks.device).manual_seed(int(scaled.view(torch.int32).sum()) % 2**32)
+    draws = torch.rand(scaled.shape, generator=generator, dtype=torch.float32, device=scaled.device)
+    steps = _steps(scaled)
+    position = scaled / steps
+    drawn = (position.floor() + (draws < position - position.floor())) * steps
+    return scaled.where(_is_exact(blocks, scaled, scale), drawn).to(CODES)
+
+
+def _round_slab(codes: Tensor, scale: Tensor, values: Tensor, earlier: Tensor | None) -> None:
+    """`codes` and `scale` come rounded to nearest, and stay so unless that would lose an update."""
+    blocks = _blocks(values)
+    grids = [] if earlier is None else [(_refitted(earlier, blocks, scale), _KNOWN_MARGIN)]
+    for grid, margin in (*grids, (scale, _GUESSED_MARGIN)):
+        if _lies_on_codes(blocks, grid, margin):
+            padded = _stochastic_codes(blocks, grid).flatten(-4, -3).flatten(-2)
+            codes.copy_(padded[..., : codes.shape[-2], : codes.shape[-1]])
+            scale.copy_(grid)
+            return
+
+
+def rounded(weight: Tensor, dtype: torch.dtype, earlier_scale: Tensor | None = None) -> FrozenWeight:
+    """`quantized`, except for values that were FP8. `earlier_scale` is the scale that they had, if known."""
+    frozen = quantized(weight, dtype)
+    if weight.is_meta or not weight.numel() or not frozen.scale.isfinite().all():
+        return frozen
+    if earlier_scale is not None and earlier_scale.shape != frozen.scale.shape:
+        earlier_scale = None  # The weight was resized.
+    for rows, block_rows in _slabs(weight.shape):
+        earlier = None if earlier_scale is None else earlier_scale[block_rows].to(weight.device)
+        _round_slab(frozen.codes[rows], frozen.scale[block_rows], weight.detach()[rows], earlier)
+    return frozen
