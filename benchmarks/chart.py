@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,14 @@ def draw_layers(report: dict[str, Any]) -> Figure:
 def draw_jobs(report: dict[str, Any]) -> Figure:
     pairs = beside_best_peer(report["jobs"], "ours")
     if not pairs:
-        raise ValueError("holds no job that ours and both compiled peers ran")
+        raise ValueError("holds no job that ours and all its peers ran")
     figure = Figure(figsize=(9, 1.4 + 0.4 * len(pairs)), layout="constrained")
     panels = figure.subplots(1, len(JOB_PANELS), sharey=True)
     for axes, (key, title) in zip(panels, JOB_PANELS.items(), strict=True):
-        for side, label in enumerate(("te.convert, eager", "the faster of compiled bfloat16 and torchao")):
+        for side, label in enumerate(("te.convert, eager", "the fastest peer")):
             places = [row + 0.4 * side - 0.2 for row in range(len(pairs))]
-            drawn = axes.barh(places, [pair[side][key] for pair in pairs.values()], 0.4, label=label)
+            widths = [pair[side].get(key, math.nan) for pair in pairs.values()]
+            drawn = axes.barh(places, widths, 0.4, label=label)
             axes.bar_label(drawn, fmt="%.0f" if key == "ms" else "%.1f", padding=2, fontsize=8)
         axes.set(xlabel=title, xticks=[], xmargin=0.15)
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -47,7 +47,9 @@ def _summarise(name: str, results: list[Result]) -> dict[str, Any]:
 def setting() -> dict[str, Any]:
     """What figures were measured on."""
     packages = [
-        name for name in ("torch", "torchao", "transformers", "peft", "liger_kernel") if util.find_spec(name)
+        name
+        for name in ("torch", "torchao", "transformers", "peft", "diffusers", "liger_kernel")
+        if util.find_spec(name)
     ]
     return {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
-
 import transformer_engine_torch as te
 
 from .. import peers
+from .compiling import blocks_of, compile_blocks, compile_loss
 from .definitions import Job, with_adapters
+from .flat import use_varlen_attention
 
 
 @dataclass(frozen=True)
@@ -19,16 +18,24 @@ class Contender:
     change: Callable[[Any], object] | None = None
     compiled: bool = False
     package: str = "torch"
-    takes_vision: bool = True
+    text_only: bool = False
     after_adapters: Callable[[Any], object] | None = None
+    flat: bool = False
+
+    def takes(self, job: Job) -> bool:
+        return (job.is_text or not self.text_only) and (job.is_ragged or not self.flat)
+
+    @property
+    def compiles_loss(self) -> bool:
+        return self.compiled and self.change is not _ours  # Replacing that function would unfuse it.
 
 
 def _torchao(model: Any) -> None:
-    peers.to_torchao(model, "tensorwise", lambda _, name: name not in ("lm_head", "classifier"))
+    peers.to_torchao(blocks_of(model), "tensorwise")
 
 
 def _ours(model: Any, recipe: te.recipe.Recipe | None = None) -> None:
-    te.convert(model, recipe, fuse_loss=model.can_generate())
+    te.convert(model, recipe, fuse_loss=hasattr(model, "lm_head"))
 
 
 def _liger(model: Any) -> None:
@@ -41,28 +48,30 @@ CONTENDERS = {
     "bfloat16": Contender(),
     "compiled": Contender(compiled=True),
     "torchao": Contender(_torchao, compiled=True, package="torchao"),
-    "liger": Contender(_liger, package="liger_kernel", takes_vision=False),
+    "flat": Contender(compiled=True, flat=True),
+    "flat-torchao": Contender(_torchao, compiled=True, package="torchao", flat=True),
+    "liger": Contender(_liger, package="liger_kernel", text_only=True),
     "fusions": Contender(partial(_ours, recipe=te.FormatRecipe(None, None, None))),
     "ours": Contender(_ours, after_adapters=te.quantize_frozen),
     "ours-compiled": Contender(_ours, compiled=True, after_adapters=te.quantize_frozen),
 }
-BEST_PEER_AMONG = ("compiled", "torchao")
 
 
-def _compile(model: Any, with_loss: bool) -> None:
-    blocks = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
-    for block in blocks:
-        block.compile(dynamic=False)
-    if with_loss:
-        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+def best_peer_among(job: Job) -> list[str]:
+    names = ["compiled", "torchao", "flat", "flat-torchao", *["bfloat16"] * job.adapts_experts]
+    return [name for name in names if CONTENDERS[name].takes(job)]
 
 
 def prepare(model: Any, job: Job, contender: Contender) -> Any:
+    if contender.flat:
+        use_varlen_attention(model)
     if contender.change:
         contender.change(model)
     adapted = with_adapters(job, model)
     if job.lora and contender.after_adapters:
         contender.after_adapters(adapted)
     if contender.compiled:
-        _compile(model, with_loss=contender.change is not _ours)  # Replacing that function would unfuse it.
+        compile_blocks(model, job)
+    if contender.compiles_loss:
+        model.loss_function = compile_loss(model.loss_function, job)
     return adapted

@@ -1,7 +1,8 @@
-"""The jobs: a Hugging Face model with random weights, its head and its loss, and a batch for it."""
+"""The jobs: a Hugging Face model with random weights, its head and its loss, and how it is trained."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,13 +15,36 @@ class Job:
     family: str
     config: dict[str, Any]
     rows: int
-    length: int = 2048
+    length: int = 2048  # Tokens in a row; for chats, the most in one chat; for video, the prompt's.
     lora: bool = False
     lora_dropout: float = 0.0
+    dtype: torch.dtype = torch.bfloat16
+    real: bool = False  # Clips its gradients, and gets a new batch at every step.
+    layout: Literal["full", "padded", "packed"] = "full"
+    packed_length: int = 0
+    latent: tuple[int, ...] = ()  # Frames, height and width.
+    microbatches: int = 1
+    checkpointing: bool = False
 
     @property
-    def is_vision(self) -> bool:
-        return self.family == "vit"
+    def is_text(self) -> bool:
+        return self.family not in ("vit", "wan")
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.layout != "full"
+
+    @property
+    def adapts_experts(self) -> bool:
+        """PEFT then parametrizes the experts at each call, which no compiler takes whole."""
+        return self.lora and "num_experts" in self.config
+
+    @property
+    def modules(self) -> list[str]:
+        """What building it imports."""
+        if self.family == "wan":
+            return ["diffusers.models.transformers.transformer_wan"]
+        return [f"transformers.models.{self.family}.modeling_{self.family}", *["peft"] * self.lora]
 
 
 def _sizes(hidden: int, intermediate: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -34,28 +58,62 @@ _TIED_QWEN = _QWEN | {"num_key_value_heads": 8, "tie_word_embeddings": True}
 _LLAMA_1B = _sizes(2048, 8192, 16, 32, **_LLAMA, tie_word_embeddings=True)
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _QWEN_MOE = _QWEN | _EXPERTS | {"num_key_value_heads": 4, "experts_implementation": "grouped_mm"}
+_QWEN_2B = _sizes(2048, 6144, 28, 16, **_TIED_QWEN)
+_LLAMA_8B = _sizes(4096, 14336, 32, 32, **_LLAMA)
+_VIT = _sizes(1024, 4096, 24, 16, num_labels=1000, image_size=IMAGE_SIDE)
+_WAN = {"num_layers": 30, "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
+_WAN_INPUTS = {"in_channels": 16, "text_dim": 4096}
+_real = partial(Job, real=True)
+_chat = partial(_real, rows=8, length=1024, layout="padded", checkpointing=True)
 
-JOBS = {
+REAL_JOBS = {
+    "chat-1.7b": _chat("qwen3", _QWEN_2B, dtype=torch.float32),
+    "chat-8b-lora": _chat("llama", _LLAMA_8B, lora=True),
+    "packed-1.7b": _real("qwen3", _QWEN_2B, 1, dtype=torch.float32, layout="packed", packed_length=8192),
+    "pretrain-1b": _real("llama", _LLAMA_1B, 2, dtype=torch.float32, microbatches=4),
+    "wan-1.3b": _real("wan", _WAN | _WAN_INPUTS, 2, length=512, latent=(4, 64, 64)),
+}
+STATIC_JOBS = {
     "qwen-0.6b": Job("qwen3", _sizes(1024, 3072, 28, 16, **_TIED_QWEN), 4),
     "llama-1b-4k": Job("llama", _LLAMA_1B, 2),
     "llama-1b-16k": Job("llama", _LLAMA_1B, 8),
     "qwen-4b": Job("qwen3", _sizes(2560, 9728, 36, 32, **_TIED_QWEN), 2),
-    "llama-8b-lora": Job("llama", _sizes(4096, 14336, 32, 32, **_LLAMA), 2, lora=True),
+    "llama-8b-lora": Job("llama", _LLAMA_8B, 2, lora=True),
     "qwen-moe": Job("qwen3_moe", _sizes(2048, 6144, 6, 32, **_QWEN_MOE), 4),
-    "vit-l": Job("vit", _sizes(1024, 4096, 24, 16, num_labels=1000, image_size=IMAGE_SIDE), 128),
+    "vit-l": Job("vit", _VIT, 128, dtype=torch.float32),
 }
+OTHER_JOBS = {"qwen-moe-lora": replace(STATIC_JOBS["qwen-moe"], lora=True)}  # In neither mean.
+JOBS = REAL_JOBS | STATIC_JOBS | OTHER_JOBS
 
 
-def build_model(job: Job, device: str, layers: int | None = None) -> Any:
-    """In bfloat16, but for the vision model's float32."""
+def _mean_square(prediction: Tensor, target: Tensor) -> Tensor:
+    return torch.nn.functional.mse_loss(prediction.float(), target.float())
+
+
+def _build_wan(job: Job, layers: int | None) -> Any:
+    import diffusers
+
+    depth = {} if layers is None else {"num_layers": layers}
+    model = diffusers.WanTransformer3DModel(**job.config | depth).type(job.dtype)
+    model.loss_function = _mean_square  # Where transformers' models have theirs.
+    return model
+
+
+def _build_transformer(job: Job, layers: int | None) -> Any:
     import transformers
 
     depth = {} if layers is None else {"num_hidden_layers": layers}
     config = transformers.AutoConfig.for_model(job.family, **job.config | depth)
+    head = transformers.AutoModelForCausalLM if job.is_text else transformers.AutoModelForImageClassification
+    model = head.from_config(config, dtype=job.dtype)
+    if job.checkpointing:
+        model.gradient_checkpointing_enable()
+    return model
+
+
+def build_model(job: Job, device: str, layers: int | None = None) -> Any:
     with torch.device(device):
-        if job.is_vision:
-            return transformers.AutoModelForImageClassification.from_config(config).train()
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        return (_build_wan if job.family == "wan" else _build_transformer)(job, layers).train()
 
 
 def with_adapters(job: Job, model: Any) -> Any:
@@ -65,12 +123,3 @@ def with_adapters(job: Job, model: Any) -> Any:
 
     config = peft.LoraConfig(r=LORA_RANK, target_modules="all-linear", lora_dropout=job.lora_dropout)
     return peft.get_peft_model(model, config)
-
-
-def make_batch(job: Job, device: str) -> dict[str, Tensor | bool]:
-    if job.is_vision:
-        side = job.config["image_size"]
-        labels = torch.randint(job.config["num_labels"], (job.rows,), device=device)
-        return {"pixel_values": torch.randn(job.rows, 3, side, side, device=device), "labels": labels}
-    ids = torch.randint(job.config["vocab_size"], (job.rows, job.length), device=device)
-    return {"input_ids": ids, "labels": ids, "use_cache": False}

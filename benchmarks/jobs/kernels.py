@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from typing import Any
 
 import torch
 
@@ -23,23 +24,27 @@ def kind_of(kernel: str) -> str:
     return next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel, re.IGNORECASE))
 
 
-def kernel_times(step: Work) -> dict[str, float]:
-    """Milliseconds by kernel name, the longest first.
+def kernel_times(work: Work, steps: int = 1) -> dict[str, float]:
+    """Milliseconds a step by kernel name, the longest first, for work of that many steps.
 
     A chained kernel starts while the one before it still runs, so each counts from when that one ends.
     """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
+        work()
         torch.cuda.synchronize()
-    events = [
-        each for each in profile.events() if each.device_type.name == "CUDA" and not each.is_user_annotation
+    # The raw events: `profile.events()` would spend seconds on a tree of them.
+    profiler: Any = profile.profiler
+    spans = [
+        (event.end_ns(), event.start_ns(), event.name())
+        for event in profiler.kineto_results.events()
+        if event.device_type().name == "CUDA" and not (event.is_user_annotation() or event.is_hidden_event())
     ]
     times: Counter[str] = Counter()
     busy_until = 0
-    for event in sorted(events, key=lambda each: each.time_range.end):
-        times[event.name] += event.time_range.end - max(event.time_range.start, busy_until)
-        busy_until = event.time_range.end
-    return {name: microseconds / 1000 for name, microseconds in times.most_common()}
+    for end, start, name in sorted(spans):
+        times[name] += end - max(start, busy_until)
+        busy_until = end
+    return {name: nanoseconds / 1e6 / steps for name, nanoseconds in times.most_common()}
 
 
 def by_kind(times: dict[str, float]) -> dict[str, float]:

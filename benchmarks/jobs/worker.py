@@ -1,84 +1,120 @@
-"""One job under one contender, in a process of its own. Its last line of output is its figures as JSON.
+"""One job under one contender, in a process of its own.
 
-It imports, says so, and then waits for its input to close, so that several can be started together.
+It imports, perhaps rehearses, and says that it is ready. Told to go, it measures, and replies with JSON.
 """
 
 import argparse
+import contextlib
 import dataclasses
+import gc
 import importlib
 import json
+import math
 import statistics
 import sys
 import time
+import traceback
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..measure import Work
-from .contenders import CONTENDERS, prepare
-from .definitions import JOBS, build_model, make_batch
+from . import compiling
+from .batches import Batch
+from .contenders import CONTENDERS, Contender, prepare
+from .definitions import JOBS, Job, build_model
 from .kernels import kernel_times
+from .training import Step, feed, rehearse, release_memory, training_step
 
-WARM_UP_STEPS, TIMED_PAIRS = 2, 5
-READY = "ready"
-
-
-def training_step(model: Any, batch: dict[str, Any], device: str) -> Work:
-    trained = [each for each in model.parameters() if each.requires_grad]
-    optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
-
-    def step() -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16):
-            loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
+Measured = dict[str, Any]  # A run's figures, or why it "failed".
+WARM_UP_STEPS, TIMED_PAIRS, TIMED_REAL_STEPS = 2, 5, 8
+REPLY, GO = "reply: ", "go"
 
 
-def _seconds(step: Work, steps: int) -> float:
+def _run(step: Step, steps: list[list[Batch]]) -> tuple[float, list[float]]:
+    """Milliseconds a step, and the losses. The host waits for the GPU only at the two ends."""
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for _ in range(steps):
-        step()
+    losses = [step(microbatches) for microbatches in steps]
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) / steps
+    return 1000 * (time.perf_counter() - start) / len(steps), [loss.item() for loss in losses]
 
 
-def measure(step: Work) -> dict[str, Any]:
-    _seconds(step, WARM_UP_STEPS)
+def _time_static(step: Step, steps: list[list[Batch]]) -> Measured:
+    ms = statistics.median(_run(step, steps * 2)[0] for _ in range(TIMED_PAIRS))
+    gib, (_, losses) = torch.cuda.max_memory_allocated() / 2**30, _run(step, steps)
+    return {"ms": ms, "gib": gib, "losses": losses}
+
+
+def _time_real(step: Step, steps: list[list[Batch]]) -> Measured:
+    """The mean, since steps differ in size."""
+    gc.freeze()  # One full collection of what importing and compiling left would outlast a step.
+    ms, losses = _run(step, steps)
+    return {"ms": ms, "gib": torch.cuda.max_memory_allocated() / 2**30, "losses": losses}
+
+
+def measure(job: Job, contender: Contender, device: str) -> Measured:
+    steps = feed(job, contender, device, 1 + WARM_UP_STEPS + TIMED_REAL_STEPS if job.real else 1)
+    warm_up, timed = (steps[1:-TIMED_REAL_STEPS], steps[-TIMED_REAL_STEPS:])
+    if not job.real:
+        warm_up = steps * WARM_UP_STEPS
+    torch.manual_seed(0)
+    model = build_model(job, device)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    step = training_step(prepare(model, job, contender), job, device)
+    _run(step, steps[:1])
+    figures: Measured = {"first_step_seconds": time.perf_counter() - start}
+    _run(step, warm_up)
     torch.cuda.reset_peak_memory_stats()
-    ms = 1000 * statistics.median(_seconds(step, 2) for _ in range(TIMED_PAIRS))
-    gib, loss = torch.cuda.max_memory_allocated() / 2**30, torch.as_tensor(step())
-    if not loss.isfinite():
-        raise SystemExit(f"the loss is {loss.item()}")
-    return {"ms": ms, "gib": gib, "loss": loss.item(), "kernels": kernel_times(step)}
+    with compiling.watch(strict=contender.compiled and not job.adapts_experts) as record:
+        figures |= (_time_real if job.real else _time_static)(step, timed)
+    if not all(map(math.isfinite, figures["losses"])):
+        raise RuntimeError(f"the losses are {figures['losses']}")
+    if contender.compiled:
+        figures["compiler"] = record
+    # The same batches again, since the profiler slows the host.
+    return figures | {"kernels": kernel_times(partial(_run, step, timed), len(timed))}
+
+
+def _reply(message: Measured) -> None:
+    print(f"\n{REPLY}{json.dumps(message)}", flush=True)
+
+
+def _try_to_rehearse(name: str, job: Job, contender: Contender) -> None:
+    """A failure, as for lack of memory beside the others, only leaves the run itself more to compile."""
+    try:
+        rehearse(name, job, contender, "cuda")
+    except Exception:
+        traceback.print_exc()
+    with contextlib.suppress(RuntimeError):
+        release_memory()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("contender", choices=CONTENDERS)
-    parser.add_argument("--warm", action="store_true", help="only fill the compiler's caches, on one layer")
+    parser.add_argument("--rehearse", action="store_true", help="first compile, on one layer")
     parser.add_argument("--lora-dropout", type=float, default=0.0)
     arguments = parser.parse_args()
     job = dataclasses.replace(JOBS[arguments.job], lora_dropout=arguments.lora_dropout)
     contender = CONTENDERS[arguments.contender]
-    family = f"transformers.models.{job.family}.modeling_{job.family}"
-    for module in (family, contender.package, *["peft"] * job.lora):
+    for module in (*job.modules, contender.package):
         importlib.import_module(module)
-    print(READY, flush=True)
-    sys.stdin.read()
-    torch.manual_seed(0)
-    model, batch = build_model(job, "cuda", 1 if arguments.warm else None), make_batch(job, "cuda")
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step = training_step(prepare(model, job, contender), batch, "cuda")
-    _seconds(step, 1)
-    figures = {"first_step_seconds": time.perf_counter() - start}
-    print(json.dumps(figures if arguments.warm else figures | measure(step)))
+    if arguments.rehearse:
+        _try_to_rehearse(arguments.job, job, contender)
+    _reply({})
+    if sys.stdin.readline().strip() != GO:
+        return
+    try:
+        figures = measure(job, contender, "cuda")
+    except Exception as error:
+        traceback.print_exc()
+        figures = {"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+    if arguments.rehearse:
+        figures.pop("first_step_seconds", None)  # It left out the compiling.
+    _reply(figures)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,75 @@
+"""The jobs' batches, as a collator makes them."""
+
+import math
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .definitions import Job
+
+Batch = dict[str, Any]
+NO_LABEL = -100
+SIGMA, MEDIAN_SHARE, PROMPT_PERCENT, LENGTH_MULTIPLE = 0.7, 0.4, 30, 16
+
+
+def chat_length(limit: int, rng: random.Random) -> int:
+    length = min(limit, rng.lognormvariate(math.log(MEDIAN_SHARE * limit), SIGMA))
+    return LENGTH_MULTIPLE * max(1, round(length / LENGTH_MULTIPLE))
+
+
+def _padded(job: Job, rng: random.Random) -> Batch:
+    """To the longest chat, on the right."""
+    lengths = torch.tensor([chat_length(job.length, rng) for _ in range(job.rows)])[:, None]
+    positions = torch.arange(int(lengths.max()))
+    mask = positions < lengths
+    ids = torch.randint(job.config["vocab_size"], mask.shape) * mask
+    labels = ids.masked_fill(~mask | (100 * positions < PROMPT_PERCENT * lengths), NO_LABEL)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels, "use_cache": False}
+
+
+def _packed(job: Job, rng: random.Random) -> Batch:
+    """The last chat is cut to fit the row."""
+    lengths: list[int] = []
+    while room := job.packed_length - sum(lengths):
+        lengths.append(min(room, chat_length(job.length, rng)))
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+    is_prompt = torch.cat([100 * torch.arange(length) < PROMPT_PERCENT * length for length in lengths])
+    ids = torch.randint(job.config["vocab_size"], positions.shape)
+    labels = ids.masked_fill(is_prompt, NO_LABEL)
+    return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
+
+
+def _video(job: Job, device: str) -> Batch:
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(job.rows, *shape, device=device, dtype=job.dtype)
+
+    return {
+        "hidden_states": normal(job.config["in_channels"], *job.latent),
+        "timestep": torch.randint(1000, (job.rows,), device=device),
+        "encoder_hidden_states": normal(job.length, job.config["text_dim"]),
+        "target": normal(job.config["in_channels"], *job.latent),
+    }
+
+
+def make_batch(job: Job, device: str, rng: random.Random) -> Batch:
+    """Chats' lengths come from `rng`, and all else from torch's generators."""
+    if job.is_ragged:
+        batch = (_padded if job.layout == "padded" else _packed)(job, rng)
+        return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
+    if job.family == "wan":
+        return _video(job, device)
+    if job.family == "vit":
+        side = job.config["image_size"]
+        labels = torch.randint(job.config["num_labels"], (job.rows,), device=device)
+        return {"pixel_values": torch.randn(job.rows, 3, side, side, device=device), "labels": labels}
+    ids = torch.randint(job.config["vocab_size"], (job.rows, job.length), device=device)
+    return {"input_ids": ids, "labels": ids, "use_cache": False}
+
+
+def make_steps(job: Job, device: str, steps: int) -> list[list[Batch]]:
+    """Each step's microbatches. It seeds torch, so that every process gets the same ones."""
+    torch.manual_seed(1)
+    rng = random.Random(1)
+    return [[make_batch(job, device, rng) for _ in range(job.microbatches)] for _ in range(steps)]
