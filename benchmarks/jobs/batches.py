@@ -11,6 +11,7 @@ from .definitions import Job
 
 Batch = dict[str, Any]
 NO_LABEL = -100
+SEED = 23  # The timed chat batches then match the distribution's mean tokens and padding within 2%.
 SIGMA, MEDIAN_SHARE, PROMPT_PERCENT, LENGTH_MULTIPLE = 0.7, 0.4, 30, 16
 
 
@@ -70,6 +71,6 @@ def make_batch(job: Job, device: str, rng: random.Random) -> Batch:
 
 def make_steps(job: Job, device: str, steps: int) -> list[list[Batch]]:
     """Each step's microbatches. It seeds torch, so that every process gets the same ones."""
-    torch.manual_seed(1)
-    rng = random.Random(1)
+    torch.manual_seed(SEED)
+    rng = random.Random(SEED)
     return [[make_batch(job, device, rng) for _ in range(job.microbatches)] for _ in range(steps)]
