@@ -43,6 +43,8 @@ def _mark_what_varies(job: Job, hidden_states: Tensor, inputs: dict[str, Any]) -
 
 def _compile_ragged_blocks(model: Any, job: Job) -> None:
     """The checkpoint goes inside the graph, where it skips the GEMM whose output backward does not need."""
+    # With `kernels` installed, attention sets and resets a variable, which would leave the block eager.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     varies = job.layout == "padded" and _ANY_ROW_COUNT in torch._inductor.list_options()
     options: dict[str, Any] = {_ANY_ROW_COUNT: True} if varies else {}
     compiled = torch.compile(_checkpointed if job.checkpointing else _plain, dynamic=False, options=options)
@@ -82,7 +84,7 @@ def compilations() -> int:
 
 
 @contextmanager
-def watch(strict: bool) -> Iterator[dict[str, int]]:
+def watch(strict: bool, whole_graphs: bool = False) -> Iterator[dict[str, int]]:
     """Around timed steps. Fills the record; if strict, raises unless they only ran compiled code."""
     record: dict[str, int] = {}
     before = compilations()
@@ -94,5 +96,6 @@ def watch(strict: bool) -> Iterator[dict[str, int]]:
         "compilations while timed": compilations() - before,
         "frames left eager at the recompile limit": at_limit,
     }
-    if strict and (compilations() > before or at_limit or not record["graphs"]):
+    is_broken = whole_graphs and record["graph breaks"]
+    if strict and (compilations() > before or at_limit or is_broken or not record["graphs"]):
         raise RuntimeError(f"the timed steps did not just run compiled code: {record}")

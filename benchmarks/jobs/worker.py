@@ -67,7 +67,9 @@ def measure(job: Job, contender: Contender, device: str) -> Measured:
     figures: Measured = {"first_step_seconds": time.perf_counter() - start}
     _run(step, warm_up)
     torch.cuda.reset_peak_memory_stats()
-    with compiling.watch(strict=contender.compiled and not job.adapts_experts) as record:
+    with compiling.watch(
+        strict=contender.compiled and not job.adapts_experts, whole_graphs=job.real
+    ) as record:
         figures |= (_time_real if job.real else _time_static)(step, timed)
     if not all(map(math.isfinite, figures["losses"])):
         raise RuntimeError(f"the losses are {figures['losses']}")

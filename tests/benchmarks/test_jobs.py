@@ -165,7 +165,8 @@ def cheap_compiler(monkeypatch):
     )
     torch.compiler.reset()
     compiling.counters.clear()
-    yield
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):  # Restores it.
+        yield
     torch.compiler.reset()
 
 
@@ -197,6 +198,9 @@ def test_a_peer_that_recompiles_or_runs_eagerly_fails():
     double(torch.ones(2))
     with pytest.raises(RuntimeError, match="while timed': 1"), compiling.watch(strict=True):
         double(torch.ones(3))
+    torch.compile(lambda x: (torch._dynamo.graph_break(), x + 1), dynamic=False)(torch.ones(2))
+    with pytest.raises(RuntimeError, match="breaks': 1"), compiling.watch(strict=True, whole_graphs=True):
+        pass
     with torch._dynamo.config.patch(recompile_limit=2):
         double(torch.ones(4))
     with pytest.raises(RuntimeError, match="limit': 1"), compiling.watch(strict=True):
