@@ -19,19 +19,38 @@ te_quantized weight_of(const te_layer &layer, int product, Tensor data, Tensor s
   return {data, scale, te_stored_format(&layer, product)};
 }
 
-// `extras` holds a scale for each weight's slot, then an adapter's A for each, its B and its mask. Either
-// list may end early.
-te_sublayer with_extras(te_sublayer sublayer, Tensors extras, Numbers factors) {
-  constexpr size_t kSlots = TE_MAX_PARTS + 1;
-  for (size_t slot = 0; slot < kSlots; slot++) {
-    const auto extra = [&](size_t kind) {
-      return kind * kSlots + slot < extras.size() ? extras[kind * kSlots + slot] : te_tensor{};
-    };
-    const auto factor = static_cast<float>(slot < factors.size() ? factors[slot] : 1);
-    sublayer.scales[slot] = extra(0);
-    sublayer.adapters[slot] = {extra(1), extra(2), extra(3), factor};
+// `tensors` holds a scale for each weight's slot, then an adapter's A for each, its B and its mask. Either
+// list may end early. The last slot is the down projection's.
+struct Extras {
+  static constexpr size_t kSlots = TE_MAX_PARTS + 1;
+  Tensors tensors;
+  Numbers factors;
+
+  [[nodiscard]] te_tensor at(size_t kind, size_t slot) const {
+    return kind * kSlots + slot < tensors.size() ? tensors[kind * kSlots + slot] : te_tensor{};
+  }
+  [[nodiscard]] te_tensor scale(size_t slot) const { return at(0, slot); }
+  [[nodiscard]] te_adapter adapter(size_t slot) const {
+    return {at(1, slot), at(2, slot), at(3, slot),
+            static_cast<float>(slot < factors.size() ? factors[slot] : 1)};
+  }
+};
+
+te_sublayer with_extras(te_sublayer sublayer, const Extras &extras) {
+  for (size_t slot = 0; slot < Extras::kSlots; slot++) {
+    sublayer.scales[slot] = extras.scale(slot);
+    sublayer.adapters[slot] = extras.adapter(slot);
   }
   return sublayer;
+}
+
+te_experts experts_of(const te_layer &layer, te_tensor x, Tensor gate_up, Tensor down, int64_t top_k,
+                      const Extras &extras) {
+  return {x,
+          weight_of(layer, 0, gate_up, extras.scale(0)),
+          weight_of(layer, 1, down, extras.scale(TE_MAX_PARTS)),
+          top_k,
+          {extras.adapter(0), extras.adapter(TE_MAX_PARTS)}};
 }
 
 te_tensor tokens_of(const te_layer &layer, Tokens tokens) {
@@ -75,7 +94,7 @@ te_status sublayer_forward(const te_lender *lender, Tokens x, Tensor gain, Tenso
                              down_history,
                              {},
                              {}};
-  return te_forward_sublayer(lender, &layer, with_extras(sublayer, extras, factors), residual.rows());
+  return te_forward_sublayer(lender, &layer, with_extras(sublayer, {extras, factors}), residual.rows());
 }
 
 te_status sublayer_backward(const te_lender *lender, Tokens dy0, Tokens dy1, Tokens dy2, Tokens carried,
@@ -96,27 +115,26 @@ te_status sublayer_backward(const te_lender *lender, Tokens dy0, Tokens dy1, Tok
                              {},
                              {}};
   return te_backward_sublayer(
-      lender, &layer, with_extras(sublayer, extras, factors),
+      lender, &layer, with_extras(sublayer, {extras, factors}),
       {{dy0.rows(), dy1.rows(), dy2.rows()}, carried.rows(), {records, input, inner, hidden}});
 }
 
 te_status experts_forward(const te_lender *lender, Tokens x, Tensor top_k_weights, Tensor gate_up,
-                          Tensor down, Tensor gate_up_scale, Tensor down_scale, Tensor top_k_index,
-                          Integers options, bool fast, int64_t engine) {
+                          Tensor down, Tensor top_k_index, Tensors extras, Numbers factors, Integers options,
+                          bool fast, int64_t engine) {
   const te_layer layer = configured(options, fast, engine);
-  const te_experts experts{x.rows(), weight_of(layer, 0, gate_up, gate_up_scale),
-                           weight_of(layer, 1, down, down_scale), top_k_index.shape[2]};
+  const te_experts experts =
+      experts_of(layer, x.rows(), gate_up, down, top_k_index.shape[2], {extras, factors});
   return te_forward_experts(lender, &layer, experts, top_k_index, top_k_weights);
 }
 
 te_status experts_backward(const te_lender *lender, Tokens dy, Tensor x, Tensor gate_up, Tensor down,
-                           Tensor gate_up_scale, Tensor down_scale, int64_t top_k, Buffer records,
-                           Buffer input, Buffer inner, Buffer hidden, bool spends_saved, Integers options,
-                           bool fast, int64_t engine) {
+                           int64_t top_k, Buffer records, Buffer input, Buffer inner, Buffer hidden,
+                           bool spends_saved, Tensors extras, Numbers factors, Integers options, bool fast,
+                           int64_t engine) {
   const te_layer layer = configured(options, fast, engine, spends_saved);
   const te_buffer saved[] = {records, input, inner, hidden};
-  const te_experts experts{x, weight_of(layer, 0, gate_up, gate_up_scale),
-                           weight_of(layer, 1, down, down_scale), top_k};
+  const te_experts experts = experts_of(layer, x, gate_up, down, top_k, {extras, factors});
   return te_backward_experts(lender, &layer, experts, dy.rows(), saved);
 }
 
@@ -136,8 +154,9 @@ TE_OPERATORS(registry) {
       "Tensor(a!)? history, Tensor(b!)? main_grad, SymInt matrices, SymInt width, " +
           common);
   const std::string weights = "Tensor? weight0, Tensor? weight1, Tensor? weight2, ";
-  const std::string rest = "float epsilon, float gain_offset, Tensor?[]? extras, float[] factors, " + common;
-  const std::string experts = "Tensor? gate_up, Tensor? down, Tensor? gate_up_scale, Tensor? down_scale, ";
+  const std::string extras = "Tensor?[]? extras, float[] factors, " + common;
+  const std::string rest = "float epsilon, float gain_offset, " + extras;
+  const std::string experts = "Tensor? gate_up, Tensor? down, ";
   registry.add<sublayer_forward, 5>(
       "sublayer_forward",
       "Tensor? x, Tensor? gain, Tensor? shift, Tensor? down, Tensor? down_bias, "
@@ -149,9 +168,9 @@ TE_OPERATORS(registry) {
       "Tensor? down, " +
           weights + saved + "Tensor(c!)? history, Tensor(d!)? down_history, " + rest);
   registry.add<experts_forward, 5>(
-      "experts_forward", "Tensor? x, Tensor? top_k_weights, " + experts + "Tensor? top_k_index, " + common);
-  registry.add<experts_backward, 4>("experts_backward",
-                                    "Tensor? dy, Tensor? x, " + experts + "SymInt top_k, " + saved + common);
+      "experts_forward", "Tensor? x, Tensor? top_k_weights, " + experts + "Tensor? top_k_index, " + extras);
+  registry.add<experts_backward, TE_MAX_OPERANDS>(
+      "experts_backward", "Tensor? dy, Tensor? x, " + experts + "SymInt top_k, " + saved + extras);
 }
 
 }  // namespace te::bindings

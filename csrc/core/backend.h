@@ -83,7 +83,8 @@ typedef struct {
   bool accumulate;
 } te_copy_job;
 
-/* A product of two thin matrices of floats, a [M, R] and b [N, R], that is added to a dense product. */
+/* A product of two thin matrices of floats, a [M, R] and b [N, R], that is added to a dense product. With
+ * grouped rows, b is [G, N, R]. */
 typedef struct {
   te_tensor a, b;
 } te_update;

@@ -53,22 +53,51 @@ te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_ge
   return te_elements(&args->out) ? context->backend->gemm(context, args, config) : te_ok();
 }
 
+/* Two GEMMs with one output, to which the second adds. */
+static te_status one_after_another(const te_context *context, const te_gemm_args *first,
+                                   const te_gemm_args *second, const te_gemm_config *config) {
+  te_gemm_config adding = *config;
+  adding.accumulate = true;
+  TE_TRY(context->backend->gemm(context, first, config));
+  return context->backend->gemm(context, second, &adding);
+}
+
+/* A GEMM adds to its output or to a residual, not to both. So the two GEMMs' sum waits in float32: it is
+ * rounded once, and an update of zeros changes no bit. */
+static te_status update_beside_residual(const te_context *context, te_gemm_args args, te_gemm_args thin,
+                                        const te_gemm_config *config) {
+  te_copy_job residual = {args.residual, args.out, .factor = 1};
+  te_copy_job sum = {.out = args.out, .factor = 1, .accumulate = true};
+  TE_TRY(te_scratch_tensor(context, TE_F32, args.out.shape, te_round_up(args.out.shape[2], 8), &sum.input));
+  args.residual = (te_tensor){0};
+  args.out = thin.out = sum.input;
+  TE_TRY(one_after_another(context, &args, &thin, config));
+  TE_TRY(te_run_copies(context, &residual, 1));
+  return te_run_copies(context, &sum, 1);
+}
+
 te_status te_run_updated_gemm(const te_context *context, te_gemm_args *args, te_update update,
                               const te_gemm_config *config) {
   if (!te_present(&update.a)) return te_run_gemm(context, args, config);
   const te_backend *backend = context->backend;
-  const te_gemm_config adding = {.size = sizeof adding, .accumulate = true, .engine = config->engine};
-  te_gemm_args thin = {.size = sizeof thin, .a.data = update.a, .b.data = update.b, .out = args->out};
+  te_gemm_args thin = {.size = sizeof thin,
+                       .a.data = update.a,
+                       .b.data = update.b,
+                       .out = args->out,
+                       .grouping = args->grouping,
+                       .groups = args->groups};
   TE_TRY(check_product(context, args, config));
-  TE_TRY(check_product(context, &thin, &adding));
+  TE_TRY(check_product(context, &thin, config));
   if (!te_elements(&args->out)) return te_ok();
   if (backend->updated_gemm) {
     const te_status status =
         backend->updated_gemm(context, args, &(te_update){thin.a.data, thin.b.data}, config);
     if (status.code != TE_UNSUPPORTED) return status;
   }
-  TE_TRY(backend->gemm(context, args, config));
-  return backend->gemm(context, &thin, &adding);
+  if (args->out.dtype == TE_F32) return one_after_another(context, args, &thin, config);
+  if (te_present(&args->residual)) return update_beside_residual(context, *args, thin, config);
+  /* The update can be far below the last bit of a 16-bit output, so it must be there before the rounding. */
+  return one_after_another(context, &thin, args, config);
 }
 
 te_status te_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out) {

@@ -212,11 +212,21 @@ static mlp_case new_mlp_case(te_recipe recipe) {
   return c;
 }
 
+static mlp_case with_adapted_experts(mlp_case c) {
+  c.experts.adapters[0] = (te_adapter){stacked(3, NARROW).data, stacked(2 * INNER, 3).data, .factor = 1};
+  c.experts.adapters[1] = (te_adapter){stacked(5, INNER).data, stacked(NARROW, 5).data, .factor = 1};
+  return c;
+}
+
 /* Leaves the gradients in `results`, and backward's peak in `peak_bytes`. */
 static te_status mlp_step(te_layer_kind kind, const mlp_case *c, bool reclaims, bool spends) {
   te_layer layer = layer_of(kind, c->recipe);
   te_lender host = lender(reclaims);
   te_sublayer_gradient_inputs back = {{c->dy}, c->x};
+  if (te_present(&c->experts.adapters->a)) {
+    layer.ranks[0] = layer.ranks[1] = TE_RANK_STEP;
+    layer.gradients[TE_ADAPTERS_A] = layer.gradients[TE_ADAPTERS_B] = TE_F32;
+  }
   const te_status status = kind == TE_EXPERTS
                                ? te_forward_experts(&host, &layer, c->experts, c->index, c->probs)
                                : te_forward_sublayer(&host, &layer, c->sublayer, (te_tensor){0});
@@ -233,9 +243,8 @@ static te_status mlp_step(te_layer_kind kind, const mlp_case *c, bool reclaims, 
 }
 
 /* An MLP that makes its activation again is at its peak before it is done with any saved buffer. */
-static void test_giving_back_lowers_the_peak_and_changes_nothing(te_layer_kind kind, te_recipe recipe) {
-  const bool remakes = kind != TE_EXPERTS && !recipe.weight_gradient.b.format.block_rows;
-  const mlp_case c = new_mlp_case(recipe);
+static void test_giving_back_lowers_the_peak_and_changes_nothing(te_layer_kind kind, mlp_case c) {
+  const bool remakes = kind != TE_EXPERTS && !c.recipe.weight_gradient.b.format.block_rows;
   te_tensor expected[TE_MAX_OPERANDS];
   CHECK_OK(mlp_step(kind, &c, false, false));
   memcpy(expected, results, sizeof expected);
@@ -243,7 +252,8 @@ static void test_giving_back_lowers_the_peak_and_changes_nothing(te_layer_kind k
     const size_t higher_peak = peak_bytes;
     CHECK_OK(mlp_step(kind, &c, true, spends));
     CHECK(spends && remakes ? peak_bytes <= higher_peak : peak_bytes < higher_peak);
-    for (int i = 0; i <= (kind == TE_EXPERTS ? TE_DOWN : TE_WEIGHTS); i++) {
+    for (int i = 0; i < TE_MAX_OPERANDS; i++) {
+      if (i > (kind == TE_EXPERTS ? TE_DOWN : TE_WEIGHTS) && !te_present(&expected[i])) continue;
       const int64_t elements = expected[i].shape[0] * expected[i].shape[1] * expected[i].shape[2];
       CHECK(elements > 0 && memcmp(results[i].data, expected[i].data, (size_t)elements * sizeof(float)) == 0);
       for (int64_t j = 0; j < elements; j++)
@@ -277,11 +287,13 @@ int main(void) {
   test_an_adapter_adds_to_its_weight(true);
   const te_layer_kind kinds[] = {TE_GATED_MLP, TE_EXPERTS};
   for (int i = 0; i < LENGTH(kinds); i++) {
-    test_giving_back_lowers_the_peak_and_changes_nothing(kinds[i], per_tensor());
+    test_giving_back_lowers_the_peak_and_changes_nothing(kinds[i], new_mlp_case(per_tensor()));
     test_any_allocation_may_fail(kinds[i]);
   }
   te_recipe saves_hidden = per_tensor();
   saves_hidden.weight_gradient.b = pow2(TE_E4M3, 1, 0);
-  test_giving_back_lowers_the_peak_and_changes_nothing(TE_GATED_MLP, saves_hidden);
+  test_giving_back_lowers_the_peak_and_changes_nothing(TE_GATED_MLP, new_mlp_case(saves_hidden));
+  test_giving_back_lowers_the_peak_and_changes_nothing(TE_EXPERTS,
+                                                       with_adapted_experts(new_mlp_case(per_tensor())));
   return 0;
 }

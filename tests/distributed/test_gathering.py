@@ -287,3 +287,20 @@ def test_under_adapters(ranks):
 def test_a_model_that_is_not_sharded_is_refused():
     with pytest.raises(ValueError, match="call fully_shard first"):
         te.gather_in_fp8(te.Linear(8, 8))
+
+
+def adapted_experts_case(mesh):
+    """PEFT adds the adapters to the gathered weights, which must not be rounded again."""
+    import peft
+
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    model = converted(mesh, "moe", "block")
+    peft.inject_adapter_in_model(config, model)
+    ours, plain = (sharded(mesh, each) for each in (copy.deepcopy(model), model))
+    assert set(notes(te.gather_in_fp8(ours))) == {"gathered in FP8"}
+    assert_same_bits(train(mesh, ours), train(mesh, plain))
+
+
+def test_experts_with_adapters(ranks):
+    pytest.importorskip("peft")
+    ranks.run(adapted_experts_case)

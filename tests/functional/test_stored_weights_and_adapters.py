@@ -19,6 +19,7 @@ from common import (
     step,
     uneven,
 )
+from frozen_models import share_arrived
 
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.adapters import Adapter
@@ -207,7 +208,7 @@ def test_float32_adapters_beside_16_bit_layers(device, kind, dtype, under_autoca
     with torch.autocast(device, dtype, enabled=under_autocast):
         actual = case.actual(EXACT)
     assert [each.dtype for each in actual[1:]] == [each.dtype for each in case.leaves() if each.requires_grad]
-    assert_near(actual, case.expected(), 3 * torch.finfo(dtype).eps)
+    assert_near(actual, case.expected(), 3 * torch.finfo(torch.bfloat16).eps)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -300,3 +301,38 @@ def test_compiled(device, kind, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(case.forward, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     assert_near(case._step(lambda: compiled(BLOCK)), case.actual(BLOCK), 1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("under_autocast", [False, True])
+def test_a_small_b_beside_float16_gives_the_gradient_of_a(device, kind, under_autocast):
+    """dy B is far below float16's range."""
+    case = Case(kind, device, torch.float32 if under_autocast else torch.float16, 33, 64, 96, [8] * 4)
+    case.dy *= 2**-8
+    for adapter in filter(None, case.adapters):
+        adapter.b.data *= 1e-6
+    with torch.autocast(device, torch.float16, enabled=under_autocast):
+        actual = case.actual(EXACT)
+    assert_near(actual, case.expected(), 0.01)
+
+
+def with_adapter(x, weight, b, a, residual, recipe):
+    adapters = [] if b is None else [Adapter(a, b, 1.0, 0.0), None, None, None]
+    return run_sublayer(recipe, x, NO_NORM, [weight], [None], residual, adapters=adapters)[0]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize("tokens", [300, pytest.param(5000, marks=pytest.mark.heavy)])
+def test_an_adapter_below_the_last_bit_arrives_and_a_new_one_changes_none(
+    engine_device, stored, has_residual, tokens
+):
+    x, weight = (torch.randn(rows, 256).to(engine_device, torch.bfloat16) for rows in (tokens, 1032))
+    a, b = torch.randn(16, 256).to(engine_device), 1e-3 / 4 * torch.randn(1032, 16).to(engine_device)
+    residual = 64 * torch.randn(tokens, 1032).to(x) if has_residual else None
+    weight, recipe = (frozen(weight), BLOCK) if stored else (weight, te.Float8CurrentScaling())
+    without, new, adapted = (with_adapter(x, weight, each, a, residual, recipe) for each in (None, 0 * b, b))
+    assert torch.equal(new, without)
+    assert share_arrived(
+        adapted.double() - without, x.double() @ a.double().T @ b.double().T
+    ) == pytest.approx(1, abs=0.05)

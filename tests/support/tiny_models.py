@@ -51,7 +51,7 @@ def build(family, device="cpu", **changes):
 
 def build_steady(family, device="cpu", **changes):
     """Each token takes every expert, so noise cannot change its route."""
-    routes = {"num_experts_per_tok": EXPERTS} if "num_experts_per_tok" in CONFIGS[family] else {}
+    routes = {"num_experts_per_tok": EXPERTS} if "num_experts_per_tok" in CONFIGS.get(family, ()) else {}
     return build(family, device, **routes, **changes)
 
 

@@ -186,6 +186,12 @@ def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
     return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
 
 
+def parametrizations_of(module: nn.Module, name: str) -> Any:
+    """Those of one of its tensors, or None. Faster than `is_parametrized`, which catches an exception."""
+    found: Any = module._modules.get("parametrizations")
+    return found[name] if isinstance(found, nn.ModuleDict) and name in found else None
+
+
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 

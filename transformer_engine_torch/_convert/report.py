@@ -13,6 +13,7 @@ from .candidates import NOTE, Candidate, candidates, check_model, lapse, obstacl
 from .frozen_state import is_frozen
 from .gather import gathering_note
 from .huggingface.conventions import output_heads
+from .huggingface.lora import parameter_adapter_note
 from .table import LOSSES, NORMS, POSITIONS
 
 _FAST_PATH = "not in FP8 on TransformerEncoderLayer's inference fast path"
@@ -88,7 +89,8 @@ def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None
     if why := lapse(candidate):
         return LayerReport(name, False, None, _joined(f"not in FP8: {why}", loss_note))
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
-    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), stored
+    adapters = parameter_adapter_note(candidate.ancestors[0])
+    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), adapters, stored
     form = "stored in FP8" if is_frozen(layer) else gathering_note(layer)
     return LayerReport(name, True, recipe, _joined(*said, *_caveats(candidate, recipe), form))
 

@@ -1,4 +1,4 @@
-"""A sublayer's low-rank adapters, as one list with a slot for each weight: each A, each B, each mask."""
+"""A layer's low-rank adapters, as one list with a slot for each weight: each A, each B, each mask."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,17 @@ from torch import Tensor
 
 from .._base.checks import FLOATS, check_same_device, check_shape, check_tensor
 from .._ops.layers import ADAPTERS_A, ADAPTERS_B, MAX_PARTS, RANK_STEP, SLOTS
+from .layer_call import gradient_types, joint_type
 
 # For the A and then for the B: the place in the list, the shape, and whether it is wanted, of each gradient.
 Layout = list[list[tuple[int, torch.Size, bool]]]
 
 
 class Adapter(NamedTuple):
-    """It adds `scaling * linear(linear(dropout(x), a), b)` to its layer's output."""
+    """It adds `scaling * linear(linear(dropout(x), a), b)` to its layer's output.
+
+    Experts have a stack of each matrix.
+    """
 
     a: Tensor
     b: Tensor
@@ -39,18 +43,24 @@ def adapter_operands(x: Tensor, adapters: Sequence[Adapter | None]) -> tuple[lis
 
 
 def check_adapters(x: Tensor, weights: Sequence[Any], tensors: Sequence[Any]) -> list[int]:
-    """Returns te_layer's ranks."""
+    """Returns the sum of the padded ranks for each of the layer's two GEMMs."""
     ranks = [0, 0]
     for slot, (a, b) in enumerate(zip(tensors[:SLOTS], tensors[SLOTS:], strict=False)):
         if a is None:
             continue
-        check_tensor("an adapter's A", a, FLOATS, axes=2)
+        *experts, features, width = weights[slot].shape
+        check_tensor("an adapter's A", a, FLOATS, axes=len(experts) + 2)
         check_tensor("an adapter's B", b, FLOATS)
-        check_shape("an adapter's A", a, (a.shape[0], weights[slot].shape[1]))
-        check_shape("an adapter's B", b, (weights[slot].shape[0], a.shape[0]))
+        check_shape("an adapter's A", a, (*experts, a.shape[-2], width))
+        check_shape("an adapter's B", b, (*experts, features, a.shape[-2]))
         check_same_device("x", x, **{"an adapter's A": a, "an adapter's B": b})
-        ranks[slot // MAX_PARTS] += -(-int(a.shape[0]) // RANK_STEP) * RANK_STEP
+        ranks[slot // MAX_PARTS] += -(-int(a.shape[-2]) // RANK_STEP) * RANK_STEP
     return ranks
+
+
+def adapter_gradient_types(tensors: Sequence[Any]) -> list[torch.dtype | None]:
+    """Of the vector with every A's gradient, and of that with every B's."""
+    return [joint_type(gradient_types(*tensors[kind * SLOTS :][:SLOTS])) for kind in (0, 1)]
 
 
 def adapter_layout(tensors: Sequence[Any]) -> Layout:
@@ -67,7 +77,7 @@ def adapter_gradients(layout: Layout, results: Sequence[Any]) -> list[Tensor | N
     for vector, members in zip((results[ADAPTERS_A], results[ADAPTERS_B]), layout, strict=True):
         if vector is None:
             continue
-        pieces = vector.unsafe_split_with_sizes([shape[0] * shape[1] for _, shape, _ in members])
+        pieces = vector.unsafe_split_with_sizes([math.prod(shape) for _, shape, _ in members])
         for piece, (place, shape, is_wanted) in zip(pieces, members, strict=True):
             gradients[place] = piece.view(shape) if is_wanted else None
     return gradients

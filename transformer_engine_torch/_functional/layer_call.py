@@ -37,6 +37,11 @@ def gradient_types(*operands: Tensor | None) -> list[torch.dtype | None]:
     return [each.dtype if enabled and each is not None and each.requires_grad else None for each in operands]
 
 
+def joint_type(dtypes: list[torch.dtype | None]) -> torch.dtype | None:
+    wanted = [each for each in dtypes if each is not None]
+    return None if not wanted else wanted[0] if all(each == wanted[0] for each in wanted) else torch.float32
+
+
 def measures_again(weight: Tensor, casts: Casts) -> bool:
     """Whether that costs less in backward than saving its amax.
 

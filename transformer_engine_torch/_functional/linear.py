@@ -144,10 +144,28 @@ def batched_linear(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype
     return run_layer(_Linear, call, x, weight, None, None, None, None)
 
 
-def _check_grouped(casts: Casts, x: Tensor, weight: Tensor, bias: Any) -> Call:
+def _check_grouped(setting: tuple[Casts, torch.dtype | None], x: Tensor, weight: Tensor, bias: Any) -> Call:
+    casts, chosen_dtype = setting
     check_grouping(casts)
     check_tensor("x", x, FLOATS, axes=2)
-    return _new_call(ops.GROUPED_LINEAR, check_layer(x, weight, bias, 3), (casts, None), x, weight, bias)
+    dtype = check_layer(x, weight, bias, 3)
+    return _new_call(ops.GROUPED_LINEAR, chosen_dtype or dtype, (casts, None), x, weight, bias)
+
+
+def run_grouped(
+    x: Tensor,
+    weight: Tensor,
+    group_sizes: GroupSizes,
+    bias: Tensor | None,
+    recipe: Recipe,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`dtype` is the output's, in place of the usual one."""
+    if recipe._observe is not None:
+        return recipe._observe(x, weight, bias, sizes=group_sizes)
+    call = checked_call(_check_grouped, (recipe._casts, dtype), x, weight, bias)
+    sizes = sizes_beside("x", x, group_sizes, weight.shape[0])
+    return run_layer(_Linear, call, x, weight, bias, sizes, None, None)
 
 
 def grouped_linear(
@@ -164,8 +182,4 @@ def grouped_linear(
     recipe is block scaling.
     """
     recipe = resolve_stateless(recipe, GROUPED_DEFAULT, "te.grouped_linear")
-    if recipe._observe is not None:
-        return recipe._observe(x, weight, bias, sizes=group_sizes)
-    call = checked_call(_check_grouped, recipe._casts, x, weight, bias)
-    sizes = sizes_beside("x", x, group_sizes, weight.shape[0])
-    return run_layer(_Linear, call, x, weight, bias, sizes, None, None)
+    return run_grouped(x, weight, group_sizes, bias, recipe)

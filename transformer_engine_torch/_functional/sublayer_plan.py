@@ -11,7 +11,7 @@ from .._base.layer_checks import check_input_width, output_dtype
 from .._base.transforms import unsupported
 from .._ops import layers as ops
 from .._weights.scaled import origin_in_product, precast_bits
-from .adapters import Layout, adapter_layout, check_adapters
+from .adapters import Layout, adapter_gradient_types, adapter_layout, check_adapters
 from .layer_call import (
     Call,
     Casts,
@@ -19,6 +19,7 @@ from .layer_call import (
     activation_code,
     gradient_types,
     is_column_major,
+    joint_type,
     new_call,
 )
 from .norm import check_affine, check_residual
@@ -91,11 +92,6 @@ def _slots_in_fp8(parts: int, first: object, down: object) -> list[int]:
     return [*range(0 if first is None else parts), *([] if down is None else [ops.MAX_PARTS])]
 
 
-def _joint_type(dtypes: list[torch.dtype | None]) -> torch.dtype | None:
-    wanted = [each for each in dtypes if each is not None]
-    return None if not wanted else wanted[0] if all(each == wanted[0] for each in wanted) else torch.float32
-
-
 def plan_sublayer(
     fields: tuple[Any, ...], x: Tensor, gain: Any, shift: Any, down: Any, down_bias: Any, *others: Any
 ) -> Call:
@@ -108,16 +104,14 @@ def plan_sublayer(
     widths = list(setting.widths or rows) if down is None else [down.shape[0]]
     sum_dtype = check_residual(x, x if setting.adds_x else residual, sum(widths), dtype)
     of_biases, ranks = gradient_types(*biases), check_adapters(x, (*weights, down), adapters)
-    of_a, of_b = [gradient_types(*adapters[kind * ops.SLOTS :][: ops.SLOTS]) for kind in (0, 1)]
     origins = [origin_in_product(each, setting.casts) for each in (weights[: setting.parts], [down])]
     if torch.jit.is_tracing() and (adapters or origins != [None, None]):
         raise unsupported("torch.jit.trace of a fused layer that has LoRA adapters or weights in FP8")
     gradients = [
         *gradient_types(x, gain, shift, down, down_bias),
-        _joint_type(of_biases),
+        joint_type(of_biases),
         *gradient_types(*weights),
-        _joint_type(of_a),
-        _joint_type(of_b),
+        *adapter_gradient_types(adapters),
         *gradient_types(residual),
     ]
     options = ops.Options(
@@ -131,7 +125,7 @@ def plan_sublayer(
         down_column_major=down is not None and is_column_major(down),
         keeps_x=setting.keeps_x,
         precast=precast_bits(*origins),
-        ranks=ranks[0] + ranks[1] * 2**31,
+        ranks=ops.packed_ranks(ranks),
     )
     # A compiler tracks aliases itself, and fuses the residual's sum.
     eager = not (torch.compiler.is_compiling() or setting.has_one_output)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._base.checks import PARTITIONED, PLAIN, check_count
+from .._base.layer_checks import check_layer
 from .._base.patches import Replaced, as_it_is
 from .._base.torch_internals import NotifiedOfLoads, is_fake
 from .._functional.linear import run_linear
@@ -14,6 +15,7 @@ from .._functional.main_grad import is_decided_late
 from .._functional.recipes import DENSE_DEFAULT, resolve
 from ..recipe import DelayedScaling, Recipe
 from .detours import is_foreign, run_nested
+from .weight_terms import add_terms, is_parametrized_fp8, split_weight
 
 TORCH_LINEAR = as_it_is(nn.Linear)  # Before anyone patches it.
 
@@ -27,6 +29,7 @@ class DenseLayer(NotifiedOfLoads):
     recipe: Recipe = DENSE_DEFAULT
     fuse_wgrad_accumulation: bool = False
     _amax_history: Tensor | None = None  # Not a buffer: it must not be saved, cast or broadcast.
+    _te_is_transposed: bool = False  # Whether `weight` is [in, out].
     _te_replaces: Replaced = TORCH_LINEAR
     _te_own_recipe: Any = DENSE_DEFAULT  # None on a layer that was not built as an FP8 one.
 
@@ -65,6 +68,16 @@ def _must_be_itself(layer: DenseLayer, weight: Tensor) -> bool:
     return (layer.fuse_wgrad_accumulation and weight.requires_grad) or hasattr(weight, PARTITIONED)
 
 
+def _run_with_terms(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+    weight, terms = split_weight(layer, "weight")
+    if layer._te_is_transposed:
+        weight, terms = weight.t(), tuple([term.mT for term in terms])
+    dtype = check_layer(x, weight, bias, 2)
+    with torch.autocast(x.device.type, enabled=False):
+        y = run_linear(x.float(), weight.float(), None if bias is None else bias.float(), layer.recipe)
+    return add_terms(y, x, terms, functional.linear, dtype)
+
+
 def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     replaced, forward, code = layer._te_replaces  # Compared in line, which saves each step two calls.
     if (replaced.forward is not forward or forward.__code__ is not code) and follows_patch(layer):
@@ -73,6 +86,8 @@ def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None)
         return functional.linear(x, weight, bias)
     if isinstance(x, Tensor) and x.is_nested:
         return run_nested(x, lambda rows: run_dense(layer, rows, weight, bias))
+    if type(weight) is not nn.Parameter and is_parametrized_fp8(layer, "weight"):
+        return _run_with_terms(layer, x, bias)
     if "forward" in layer.__dict__ and type(weight) is nn.Parameter and not _must_be_itself(layer, weight):
         weight = weight.view_as(weight)  # A wrapper may give the parameter other data before backward.
     recipe = resolve(layer.recipe, DENSE_DEFAULT)

@@ -53,7 +53,11 @@ class Options(NamedTuple):
     margin: int = 0
     most_recent: bool = False
     precast: int = 0  # A bit for each product.
-    ranks: int = 0  # The second begins at bit 31.
+    ranks: int = 0  # From `packed_ranks`.
+
+
+def packed_ranks(ranks: Sequence[int]) -> int:
+    return ranks[0] + ranks[1] * 2**31
 
 
 def encode(options: Options, casts: Sequence[Cast]) -> tuple[int, ...]:
@@ -137,6 +141,14 @@ def _fake_sublayer_forward(x: Tensor, gain: Any, shift: Any, down: Tensor | None
     return _fake_forward(x, sum([each.shape[0] for each in weights if each is not None]), codes, 1)
 
 
+def _fake_adapter_gradients(dy: Tensor, extras: Sequence[Any] | None, codes: list[int]) -> list[Any]:
+    """The vectors of every A's gradient and of every B's."""
+    factors = [(extras or [])[kind * SLOTS :][:SLOTS] for kind in (1, 2)]
+    lengths = [sum([matrix.numel() for matrix in kind if matrix is not None]) for kind in factors]
+    wanted = zip(lengths, decode(codes).gradients[ADAPTERS_A:], strict=True)
+    return [None if dtype is None else dy.new_empty(length, dtype=dtype) for length, dtype in wanted]
+
+
 def _fake_sublayer_backward(dy: Tensor, *others: Any) -> Results:
     down, weights, codes = others[6], [each for each in others[7:10] if each is not None], others[-3]
     options, width, rows = decode(codes), weights[0].shape[1], [each.shape[0] for each in weights]
@@ -147,11 +159,7 @@ def _fake_sublayer_backward(dy: Tensor, *others: Any) -> Results:
     for begin, end in weight_runs(options.gradients[WEIGHTS:ADAPTERS_A]):
         dw = dy.new_empty((sum(rows[begin:end]), width), dtype=options.gradients[WEIGHTS + begin])
         results[WEIGHTS + begin] = _laid_out(dw, options.column_major)
-    for kind, operand in enumerate((ADAPTERS_A, ADAPTERS_B), 1):
-        if dtype := options.gradients[operand]:
-            matrices = [each for each in others[-5][kind * SLOTS :][:SLOTS] if each is not None]
-            results[operand] = dy.new_empty(sum([each.numel() for each in matrices]), dtype=dtype)
-    return tuple(results)
+    return *results[:ADAPTERS_A], *_fake_adapter_gradients(dy, others[-5], codes)
 
 
 def _fake_experts_forward(x: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> Results:
@@ -159,8 +167,9 @@ def _fake_experts_forward(x: Tensor, probs: Tensor, gate_up: Tensor, down: Tenso
 
 
 def _fake_experts_backward(dy: Tensor, x: Any, gate_up: Tensor, down: Tensor, *others: Any) -> Results:
-    probs_shape = dy.shape[0], others[2]
-    return tuple(_fake_gradients(dy, others[-3], dy.shape, probs_shape, gate_up.shape, down.shape))
+    probs_shape, codes = (dy.shape[0], others[0]), others[-3]
+    results = _fake_gradients(dy, codes, dy.shape, probs_shape, gate_up.shape, down.shape)
+    return *results, *[None] * (ADAPTERS_A - len(results)), *_fake_adapter_gradients(dy, others[-5], codes)
 
 
 def _layer_op(
@@ -201,21 +210,21 @@ LINEAR_BACKWARDS = {
 
 # Traced code never spends what was saved, so these are functional.
 _SAVED = "Tensor? records, Tensor? input, Tensor? inner, Tensor? hidden, bool spends_saved"
-_EXPERTS = "Tensor gate_up, Tensor down, Tensor? gate_up_scale, Tensor? down_scale"
+_EXTRAS = "Tensor?[]? extras, float[] factors"
 _WEIGHTS = "Tensor weight0, Tensor? weight1, Tensor? weight2"
-_REST = "float epsilon, float gain_offset, Tensor?[]? extras, float[] factors"
+_REST = f"float epsilon, float gain_offset, {_EXTRAS}"
 
 experts_forward = _layer_op(
     "experts_forward",
     native_op("experts_forward", _fake_experts_forward),
-    f"Tensor x, Tensor probs, {_EXPERTS}, Tensor index",
+    f"Tensor x, Tensor probs, Tensor gate_up, Tensor down, Tensor index, {_EXTRAS}",
     5,
 )
 experts_backward = _layer_op(
     "experts_backward",
     native_op("experts_backward", _fake_experts_backward),
-    f"Tensor dy, Tensor? x, {_EXPERTS}, SymInt top_k, {_SAVED}",
-    4,
+    f"Tensor dy, Tensor? x, Tensor gate_up, Tensor down, SymInt top_k, {_SAVED}, {_EXTRAS}",
+    MAX_OPERANDS,
 )
 sublayer_forward = _layer_op(
     "sublayer_forward",

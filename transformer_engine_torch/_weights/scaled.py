@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._base.checks import FLOATS
+from .._base.callers import is_called_from
+from .._base.checks import FLOATS, PLAIN
 from .._base.formats import Cast
 from .._ops.quantize import dequantize
-from .sealed import Sealed, new_sealed, refuse
+from .sealed import Sealed, Unevaluated, new_sealed, refuse
 
 SIDE = 128
 
@@ -33,6 +34,24 @@ def _transposed(weight: "ScaledWeight", a: int = 0, b: int = 1) -> Any:
     return weight.holding(weight.codes.mT, weight.scale.mT) if swaps_last else NotImplemented
 
 
+def _lazy_in_parametrizations(op: Any) -> Any:
+    """Layers take a parametrization's terms apart, but torch also evaluates it, only to learn its shape."""
+
+    def handler(weight: "ScaledWeight", *operands: Any, **options: Any) -> Any:
+        are_alike = all(
+            type(each) in PLAIN and each.dtype == weight.dtype and each.dim() for each in operands
+        )
+        if not are_alike or type(weight.codes) is not Tensor or not weight.is_contiguous():
+            return NotImplemented
+        if not is_called_from("torch.nn.utils.parametrize", "forward"):
+            return NotImplemented
+        if (*operands[0].shape[:-1], operands[-1].shape[-1]) != weight.shape:
+            return NotImplemented
+        return Unevaluated(lambda: op(weight.read(), *operands, **options), weight.codes, weight.dtype)
+
+    return handler
+
+
 class ScaledWeight(Sealed):
     """Its `dtype` is that of the weight it stands for. Transposing keeps it in FP8.
 
@@ -52,6 +71,8 @@ class ScaledWeight(Sealed):
         aten.as_strided.default: aliased_if_same,
         aten.t.default: _transposed,
         aten.transpose.int: _transposed,
+        aten.add.Tensor: _lazy_in_parametrizations(aten.add.Tensor),
+        aten.baddbmm.default: _lazy_in_parametrizations(aten.baddbmm.default),
     }
 
     def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype, origin: Origin = FROZEN) -> Any:

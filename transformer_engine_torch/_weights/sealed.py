@@ -1,5 +1,6 @@
 """Tensors whose values can be read, but not changed: a write would reach only a dequantized copy."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -112,6 +113,20 @@ class ReadOnlyView(Sealed):
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], *unused: Any) -> "ReadOnlyView":
         return ReadOnlyView(tensors["viewed"])
+
+
+class Unevaluated(Sealed):
+    """A result that is computed only if something reads it."""
+
+    compute: Callable[[], Tensor]
+
+    def __new__(cls, compute: Callable[[], Tensor], like: Tensor, dtype: torch.dtype) -> "Unevaluated":
+        result = new_sealed(cls, like, dtype)
+        result.compute = compute
+        return result
+
+    def read(self) -> Tensor:
+        return self.compute().contiguous()
 
 
 def _dispatch(op: Any, args: Arguments, kwargs: Keywords) -> Any:

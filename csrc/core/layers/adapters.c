@@ -2,24 +2,27 @@
 
 #include <inttypes.h>
 
-static te_status check_adapter(te_adapter *adapter, int64_t tokens, int64_t features, int64_t width) {
+static te_status check_adapter(te_adapter *adapter, int64_t tokens, const int64_t weight_shape[3]) {
   const bool present = te_present(&adapter->a);
   if (!present) adapter->a = (te_tensor){0};
-  TE_TRY(te_check_tensor("an adapter's A", &adapter->a, TE_FLOATS | TE_OPTIONAL, 1, TE_ANY, width));
-  TE_TRY(te_check_tensor("an adapter's B", &adapter->b, present ? TE_FLOATS : TE_OPTIONAL, 1, features,
-                         adapter->a.shape[1]));
+  TE_TRY(te_check_tensor("an adapter's A", &adapter->a, TE_FLOATS | TE_OPTIONAL, weight_shape[0], TE_ANY,
+                         weight_shape[2]));
+  TE_TRY(te_check_tensor("an adapter's B", &adapter->b, present ? TE_FLOATS : TE_OPTIONAL, weight_shape[0],
+                         weight_shape[1], adapter->a.shape[1]));
   return te_check_tensor("an adapter's mask", &adapter->mask, TE_OPTIONAL | (present ? 1U << TE_U8 : 0), 1,
-                         tokens, width);
+                         tokens, weight_shape[2]);
 }
 
 te_status te_check_adapters(const te_adapter *given, const te_weight *weight, int64_t tokens, int rank,
                             te_adapters *adapters) {
-  *adapters = (te_adapters){.count = weight->parts.count, .width = weight->parts.each->shape[2]};
+  *adapters = (te_adapters){.count = weight->parts.count,
+                            .matrices = weight->parts.each->shape[0],
+                            .width = weight->parts.each->shape[2]};
   for (int i = 0; i < adapters->count; i++) {
     te_adapter_part *part = &adapters->parts[i];
     part->given = given[i];
     part->features = (te_range){adapters->features, weight->parts.each[i].shape[1]};
-    TE_TRY(check_adapter(&part->given, tokens, part->features.count, adapters->width));
+    TE_TRY(check_adapter(&part->given, tokens, weight->parts.each[i].shape));
     part->ranks = (te_range){adapters->rank, te_round_up(part->given.a.shape[1], TE_RANK_STEP)};
     adapters->features += part->features.count;
     adapters->rank += part->ranks.count;
@@ -34,24 +37,81 @@ static te_tensor columns_in(te_tensor t, te_range range) {
   return te_some_columns(t, range.first, range.count);
 }
 
+void te_compose_adapters(te_adapters sets[2], const te_saved *saved) {
+  for (int i = 0; i < 2; i++) {
+    sets[i].u = saved->reduced[i];
+    sets[i].groups = saved->groups;
+  }
+}
+
+static bool is_grouped(const te_adapters *adapters) { return te_present(&adapters->groups.plan); }
+
 /* out = a b^T */
-static te_status multiply(te_run *run, te_tensor a, te_tensor b, te_tensor out, bool accumulate) {
-  te_gemm_args args = {.size = sizeof args, .a.data = a, .b.data = b, .out = out};
+static te_status multiply(te_run *run, const te_adapters *adapters, te_grouping grouping, te_tensor a,
+                          te_tensor b, te_epilogue out) {
+  te_gemm_args args = {.size = sizeof args,
+                       .a.data = a,
+                       .b.data = b,
+                       .out = out.out,
+                       .grouping = is_grouped(adapters) ? grouping : TE_DENSE,
+                       .groups = adapters->groups};
   te_gemm_config config = run->layer->config;
-  config.accumulate = accumulate;
+  config.accumulate = out.accumulate;
   TE_TRY(te_run_gemm(&run->context, &args, &config));
   te_end_loans(run);
   return te_ok();
 }
 
-/* Backward sums over A's rows, and so packs it column-major. */
+/* out = tokens factor^T, with each group's own factor. */
+static te_status apply_factor(te_run *run, const te_adapters *adapters, te_tensor tokens, te_tensor factor,
+                              te_tensor out) {
+  return multiply(run, adapters, TE_GROUPED_ROWS, tokens, factor, (te_epilogue){.out = out});
+}
+
+/* The transpose of `tokens` as a GEMM sums over it. With groups that is a copy, each group on its own tiles.
+ */
+static te_status transpose_tokens(te_run *run, const te_adapters *adapters, te_tensor tokens, te_operand *t) {
+  *t = (te_operand){.values.data = te_transposed(tokens)};
+  if (!is_grouped(adapters)) return te_ok();
+  te_source job = {.args = {.input = tokens, .groups = adapters->groups}};
+  *t = te_plan_columns_of((te_cast){.element = tokens.dtype}, te_extent_of(&job), &adapters->groups);
+  TE_TRY(te_take_operand(run, t));
+  job.args.data_t = t->values.data;
+  return te_run_quantize(&run->context, &job, 1);
+}
+
+/* out = a^T b, for each group's tokens. */
+static te_status sum_over_tokens(te_run *run, const te_adapters *adapters, te_tensor a, te_tensor b,
+                                 te_tensor out) {
+  te_operand a_t;
+  te_operand b_t;
+  TE_TRY(transpose_tokens(run, adapters, a, &a_t));
+  TE_TRY(transpose_tokens(run, adapters, b, &b_t));
+  TE_TRY(
+      multiply(run, adapters, TE_GROUPED_DEPTH, a_t.values.data, b_t.values.data, (te_epilogue){.out = out}));
+  te_give_back(run, b_t.scratch);
+  te_give_back(run, a_t.scratch);
+  return te_ok();
+}
+
+/* Scratch for A, B or one of their gradients. Its `data` is what to give back. */
+static te_status take_factor(te_run *run, const te_adapters *adapters, te_dtype dtype, int64_t rows,
+                             int64_t columns, bool column_major, te_tensor *factor) {
+  const te_extent extent = {adapters->matrices, column_major ? columns : rows, column_major ? rows : columns,
+                            1};
+  te_operand stored = te_plan_rows_of((te_cast){.element = dtype}, extent);
+  TE_TRY(te_take_operand(run, &stored));
+  *factor = column_major ? te_transposed(stored.values.data) : stored.values.data;
+  return te_ok();
+}
+
+/* Backward sums over the factors' rows, and so packs them column-major. A dense GEMM takes B either way. */
 static te_status pack(te_run *run, te_adapters *adapters, bool for_backward) {
-  const int64_t lines = for_backward ? adapters->width : adapters->rank;
-  const int64_t length = for_backward ? adapters->rank : adapters->width;
+  const te_dtype dtype = te_adapter_type(run->layer);
   te_copy_job jobs[TE_MAX_COPIES];
-  TE_TRY(te_take_floats(run, run->layer->dtype, lines, length, &adapters->a));
-  if (for_backward) adapters->a = te_transposed(adapters->a);
-  TE_TRY(te_take_floats(run, run->layer->dtype, adapters->features, adapters->rank, &adapters->b));
+  TE_TRY(take_factor(run, adapters, dtype, adapters->rank, adapters->width, for_backward, &adapters->a));
+  TE_TRY(take_factor(run, adapters, dtype, adapters->features, adapters->rank,
+                     for_backward && is_grouped(adapters), &adapters->b));
   for (int i = 0; i < adapters->count; i++) {
     const te_adapter_part *part = &adapters->parts[i];
     jobs[i] = (te_copy_job){part->given.a, rows_in(adapters->a, part->ranks), .factor = 1};
@@ -61,19 +121,20 @@ static te_status pack(te_run *run, te_adapters *adapters, bool for_backward) {
   return te_run_copies(&run->context, jobs, 2 * adapters->count);
 }
 
-/* The source's matrix in the layer's type, and the scratch that holds it, if any. Unless that is rounded, the
- * source then reads it. */
-static te_status in_layers_type(te_run *run, te_source *source, te_tensor *matrix, void **scratch) {
-  const bool exact = source->args.input.dtype == run->layer->dtype;
+/* The source's matrix in the adapters' type, and the scratch that holds it, if any. The source then reads it,
+ * unless it is rounded, or is gathered from a smaller matrix. */
+static te_status in_adapter_type(te_run *run, te_source *source, te_tensor *matrix, void **scratch) {
+  const bool exact = source->args.input.dtype == te_adapter_type(run->layer);
   te_source without_sums = *source;
   *matrix = source->args.input;
   *scratch = NULL;
   if (exact && !te_has_source(source)) return te_ok();
   without_sums.args.column_sums = (te_tensor){0};
-  TE_TRY(te_store_source(run, without_sums, run->layer->dtype, matrix));
+  TE_TRY(te_store_source(run, without_sums, te_adapter_type(run->layer), matrix));
   *scratch = matrix->data;
   source->has_moments = true;
-  if (exact) *source = (te_source){.args = {.input = *matrix, .column_sums = source->args.column_sums}};
+  if (exact && !te_present(&source->args.gather))
+    *source = (te_source){.args = {.input = *matrix, .column_sums = source->args.column_sums}};
   return te_ok();
 }
 
@@ -113,7 +174,7 @@ static te_status apply_mask(te_run *run, te_tensor mask, te_tensor *x) {
 static te_status reduce(te_run *run, const te_adapters *adapters, te_range ranks, te_tensor mask, te_tensor x,
                         te_tensor u) {
   TE_TRY(apply_mask(run, mask, &x));
-  TE_TRY(multiply(run, x, rows_in(adapters->a, ranks), columns_in(u, ranks), false));
+  TE_TRY(apply_factor(run, adapters, x, rows_in(adapters->a, ranks), columns_in(u, ranks)));
   if (te_present(&mask)) te_give_back(run, x.data);
   return te_ok();
 }
@@ -121,8 +182,7 @@ static te_status reduce(te_run *run, const te_adapters *adapters, te_range ranks
 static te_status gradient_of_a(te_run *run, const te_adapters *adapters, te_range ranks, te_tensor mask,
                                te_tensor x, te_tensor da) {
   TE_TRY(apply_mask(run, mask, &x));
-  TE_TRY(multiply(run, te_transposed(columns_in(adapters->du, ranks)), te_transposed(x), rows_in(da, ranks),
-                  false));
+  TE_TRY(sum_over_tokens(run, adapters, columns_in(adapters->du, ranks), x, rows_in(da, ranks)));
   if (te_present(&mask)) te_give_back(run, x.data);
   return te_ok();
 }
@@ -131,9 +191,11 @@ static te_status add_to_dx(te_run *run, const te_adapters *adapters, te_range ra
                            te_tensor du, te_tensor dx) {
   const te_tensor a_t = te_transposed(rows_in(adapters->a, ranks));
   te_copy_job job = {.out = dx, .factor = 1, .mask = mask, .accumulate = true};
-  if (!te_present(&mask)) return multiply(run, columns_in(du, ranks), a_t, dx, true);
-  TE_TRY(te_take_floats(run, run->layer->dtype, dx.shape[1], dx.shape[2], &job.input));
-  TE_TRY(multiply(run, columns_in(du, ranks), a_t, job.input, false));
+  if (!te_present(&mask))
+    return multiply(run, adapters, TE_GROUPED_ROWS, columns_in(du, ranks), a_t,
+                    (te_epilogue){.out = dx, .accumulate = true});
+  TE_TRY(te_take_floats(run, te_adapter_type(run->layer), dx.shape[1], dx.shape[2], &job.input));
+  TE_TRY(apply_factor(run, adapters, columns_in(du, ranks), a_t, job.input));
   TE_TRY(te_run_copies(&run->context, &job, 1));
   te_give_back(run, job.input.data);
   return te_ok();
@@ -147,9 +209,9 @@ te_status te_adapted_forward(te_run *run, const te_dense *dense, te_adapters *ad
   void *scratch;
   if (!adapters->rank) return te_dense_forward(run, dense, x, x_t, y);
   if (!te_present(&adapters->u))
-    TE_TRY(te_take_floats(run, run->layer->dtype, y.out.shape[1], adapters->rank, &adapters->u));
+    TE_TRY(te_take_floats(run, te_adapter_type(run->layer), y.out.shape[1], adapters->rank, &adapters->u));
   TE_TRY(pack(run, adapters, false));
-  TE_TRY(in_layers_type(run, &x, &matrix, &scratch));
+  TE_TRY(in_adapter_type(run, &x, &matrix, &scratch));
   TE_TRY(for_each_reader(run, adapters, reduce, matrix, adapters->u));
   y.update = (te_update){adapters->u, adapters->b};
   TE_TRY(te_dense_forward(run, dense, x, x_t, y));
@@ -167,7 +229,7 @@ static int64_t place_gradients(te_adapters sets[2], int operand, te_tensor vecto
     const te_tensor *like = operand == TE_ADAPTERS_A ? &part->given.a : &part->given.b;
     te_tensor *gradient = operand == TE_ADAPTERS_A ? &part->da : &part->db;
     if (!te_present(like)) continue;
-    *gradient = te_dense_view(vector.dtype, 1, like->shape[1], like->shape[2]);
+    *gradient = te_dense_view(vector.dtype, like->shape[0], like->shape[1], like->shape[2]);
     if (vector.data) gradient->data = te_address(&vector, 0, 0, length);
     length += te_elements(like);
   }
@@ -203,8 +265,8 @@ static te_status unpack(te_run *run, const te_adapters *adapters, te_tensor da, 
 static te_status joint_gradient_of_a(te_run *run, const te_adapters *adapters, te_source x, te_tensor *da) {
   te_tensor matrix;
   void *scratch;
-  TE_TRY(te_take_floats(run, TE_F32, adapters->rank, adapters->width, da));
-  TE_TRY(in_layers_type(run, &x, &matrix, &scratch));
+  TE_TRY(take_factor(run, adapters, TE_F32, adapters->rank, adapters->width, false, da));
+  TE_TRY(in_adapter_type(run, &x, &matrix, &scratch));
   TE_TRY(for_each_reader(run, adapters, gradient_of_a, matrix, *da));
   te_give_back(run, scratch);
   return te_ok();
@@ -218,15 +280,15 @@ te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, 
   te_tensor da = {0};
   te_tensor db = {0};
   if (!adapters->rank || !(for_input || for_a || for_b)) return te_ok();
-  TE_TRY(in_layers_type(run, dy, &matrix, &adapters->stored_dy));
+  TE_TRY(in_adapter_type(run, dy, &matrix, &adapters->stored_dy));
   if (for_input || for_a) {
     TE_TRY(pack(run, adapters, true));
-    TE_TRY(te_take_floats(run, run->layer->dtype, matrix.shape[1], adapters->rank, &adapters->du));
-    TE_TRY(multiply(run, matrix, te_transposed(adapters->b), adapters->du, false));
+    TE_TRY(te_take_floats(run, te_adapter_type(run->layer), matrix.shape[1], adapters->rank, &adapters->du));
+    TE_TRY(apply_factor(run, adapters, matrix, te_transposed(adapters->b), adapters->du));
   }
   if (for_b) {
-    TE_TRY(te_take_floats(run, TE_F32, adapters->features, adapters->rank, &db));
-    TE_TRY(multiply(run, te_transposed(matrix), te_transposed(adapters->u), db, false));
+    TE_TRY(take_factor(run, adapters, TE_F32, adapters->features, adapters->rank, false, &db));
+    TE_TRY(sum_over_tokens(run, adapters, matrix, adapters->u, db));
   }
   if (for_a) TE_TRY(joint_gradient_of_a(run, adapters, x, &da));
   TE_TRY(unpack(run, adapters, da, db));

@@ -3,8 +3,9 @@
  *
  *     u = x A^T     y += u B^T     du = dy B     dx += du A     dA = du^T x     dB = dy^T u
  *
- * All of that is in the layer's type, so x and dy are stored in it for the length of a product. Quantize then
- * reads those copies. An adapter with a mask reads its own copy of x. */
+ * All of that is in te_adapter_type, so x and dy are stored in it for the length of a product. Quantize then
+ * reads those copies. An adapter with a mask reads its own copy of x. With groups, each has its own A and B.
+ */
 #ifndef TE_CORE_LAYERS_ADAPTERS_H
 #define TE_CORE_LAYERS_ADAPTERS_H
 
@@ -24,7 +25,8 @@ typedef struct {
 typedef struct {
   int count;
   te_adapter_part parts[TE_MAX_PARTS];
-  int64_t width, features, rank;
+  int64_t matrices, width, features, rank;
+  te_groups groups;
   te_tensor a, b, u, du;
   void *stored_dy;
 } te_adapters;
@@ -33,11 +35,14 @@ typedef struct {
 te_status te_check_adapters(const te_adapter *given, const te_weight *weight, int64_t tokens, int rank,
                             te_adapters *adapters);
 
-/* te_dense_forward, and what the adapters add. `adapters->u` is where to save that, or absent. */
+/* Gives both of a layer's sets their groups, and the places where u is saved. */
+void te_compose_adapters(te_adapters sets[2], const te_saved *saved);
+
+/* te_dense_forward, and what the adapters add. */
 te_status te_adapted_forward(te_run *run, const te_dense *dense, te_adapters *adapters, te_source x,
                              const te_operand *x_t, te_epilogue y);
 
-/* Allocates the results that hold the gradients of both of a sublayer's sets. */
+/* Allocates the results that hold the gradients of both of a layer's sets. */
 te_status te_new_adapter_gradients(te_run *run, te_adapters sets[2]);
 
 /* Writes dA and dB, and makes du if `for_input`. `dy` may then read `stored_dy`, which is to be given back.

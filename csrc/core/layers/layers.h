@@ -120,10 +120,11 @@ te_status te_forward_linear(const te_lender *lender, const te_layer *layer, te_l
 te_status te_backward_linear(const te_lender *lender, const te_layer *layer,
                              te_linear_gradient_inputs inputs);
 
-/* A low-rank adapter adds factor * (x * mask) A^T B^T to its weight's product, in the layer's type. */
+/* A low-rank adapter adds factor * (x * mask) A^T B^T to its weight's product. It multiplies in the layer's
+ * type, or in bfloat16 if that is float16. */
 typedef struct {
-  te_tensor a, b; /* [rank, K] and [N, rank]; both absent if there is no adapter. */
-  te_tensor mask; /* Optional, uint8 [M, K]: what its dropout keeps. */
+  te_tensor a, b; /* [rank, K] and [N, rank] for each matrix of the weight; absent if there is no adapter. */
+  te_tensor mask; /* Optional, uint8 [M, K]: what its dropout keeps. Not for experts. */
   float factor;
 } te_adapter;
 
@@ -159,11 +160,13 @@ te_status te_backward_sublayer(const te_lender *lender, const te_layer *layer, t
                                te_sublayer_gradient_inputs inputs);
 
 /* The weighted sum of each token's experts, each a gated MLP. The operands are x [T, H], the router's weights
- * [T, K] and then the two weights. Backward needs x only for the gradient of `gate_up`. */
+ * [T, K] and then the two weights. The adapters' gradients are as a sublayer's. Backward needs x only for the
+ * gradient of `gate_up`, or of its adapter's A. */
 typedef struct {
   te_tensor x;
   te_quantized gate_up, down; /* [E, 2I, H] and [E, H, I]. */
   int64_t top_k;
+  te_adapter adapters[2]; /* Of `gate_up` and of `down`. */
 } te_experts;
 
 te_status te_forward_experts(const te_lender *lender, const te_layer *layer, te_experts experts,

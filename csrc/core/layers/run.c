@@ -31,10 +31,13 @@ te_status te_check_layer(const te_layer *layer) {
              "batched and grouped layers have no history");
   TE_REQUIRE(!layer->norm || is_sublayer, "only a sublayer has a norm");
   for (int i = 0; i < 2; i++) {
-    TE_REQUIRE(layer->ranks[i] >= 0 && layer->ranks[i] % TE_RANK_STEP == 0 &&
-                   (!layer->ranks[i] || layer->kind >= (i ? TE_MLP : TE_PROJECTIONS)),
-               "a layer cannot have adapters of rank %d", layer->ranks[i]);
+    TE_REQUIRE(
+        layer->ranks[i] >= 0 && layer->ranks[i] % TE_RANK_STEP == 0 &&
+            (!layer->ranks[i] || layer->kind == TE_EXPERTS || layer->kind >= (i ? TE_MLP : TE_PROJECTIONS)),
+        "a layer cannot have adapters of rank %d", layer->ranks[i]);
   }
+  TE_REQUIRE(layer->ranks[0] || layer->ranks[1] || !te_wants_any(layer, TE_ADAPTERS_A, TE_ADAPTERS_B),
+             "adapters that are absent have no gradient");
   TE_REQUIRE((unsigned)layer->activation <= TE_RELU2, "unknown activation %d", (int)layer->activation);
   TE_TRY(te_check_engine(layer->config.engine));
   for (int i = 0; i < TE_MAX_OPERANDS; i++)

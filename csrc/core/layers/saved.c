@@ -90,6 +90,13 @@ static void lay_out_inner(const te_layer *layer, te_extent hidden, shelf *shelve
   }
 }
 
+static void carve_reduced(shelf *s, const te_layer *layer, int64_t rows, te_saved *saved) {
+  for (int i = 0; i < 2; i++) {
+    if (layer->ranks[i] && te_wants(layer, TE_ADAPTERS_B))
+      saved->reduced[i] = carve_tensor(s, te_adapter_type(layer), 1, rows, layer->ranks[i]);
+  }
+}
+
 static void lay_out_sublayer(const te_layer *layer, te_layer_sizes n, shelf *shelves, te_saved *saved) {
   const bool has_x = te_has_x(layer);
   const bool reuses_amax = has_x && te_wants_weights(layer) && te_is_per_tensor(layer->recipe.forward.a) &&
@@ -98,10 +105,7 @@ static void lay_out_sublayer(const te_layer *layer, te_layer_sizes n, shelf *she
   saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, 1);
   if (records->kept && (layer->delayed || reuses_amax || te_remakes_hidden(layer)))
     saved->x_amaxes = carve_tensor(records, TE_F32, 2, 1, 2);
-  for (int i = 0; i < 2; i++) {
-    if (layer->ranks[i] && te_wants(layer, TE_ADAPTERS_B))
-      saved->reduced[i] = carve_tensor(records, layer->dtype, 1, n.tokens, layer->ranks[i]);
-  }
+  carve_reduced(records, layer, n.tokens, saved);
   if (layer->norm) saved->moments = carve_tensor(records, TE_F32, 1, n.tokens, 2);
   if (te_wants_weights(layer) && !has_x)
     saved->x_t =
@@ -115,6 +119,7 @@ static void lay_out_experts(const te_layer *layer, te_layer_sizes n, shelf *shel
   const int64_t rows = te_times(n.tokens, n.top_k);
   shelf *records = &shelves[TE_SAVED_RECORDS];
   saved->groups = carve_groups(records, n.matrices, rows);
+  carve_reduced(records, layer, rows, saved);
   saved->row_token = carve_tensor(records, TE_I32, 1, 1, rows);
   saved->row_weight = carve_tensor(records, TE_F32, 1, 1, rows);
   saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, n.matrices);

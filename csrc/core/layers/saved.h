@@ -23,6 +23,11 @@ static inline bool te_has_x(const te_layer *layer) {
          (layer->ranks[0] && te_wants(layer, TE_ADAPTERS_A));
 }
 
+/* Of the adapters' GEMMs. While B is small, so are its products, and float16 would flush them to zero. */
+static inline te_dtype te_adapter_type(const te_layer *layer) {
+  return layer->dtype == TE_F16 ? TE_BF16 : layer->dtype;
+}
+
 /* Whether an MLP's backward makes Q(hidden^T) from the read that gives the activation's gradient. */
 bool te_remakes_hidden(const te_layer *layer);
 

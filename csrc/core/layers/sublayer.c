@@ -63,8 +63,6 @@ te_status te_begin_sublayer(te_sublayer_call *call, const te_lender *lender, con
   TE_REQUIRE(layer->kind >= TE_PROJECTIONS, "the layer is not a sublayer");
   TE_TRY(check_weights(call));
   TE_TRY(te_check_adapters(given->adapters, &call->weights, tokens, layer->ranks[0], &call->adapters[0]));
-  TE_REQUIRE(layer->ranks[0] || layer->ranks[1] || !te_wants_any(layer, TE_ADAPTERS_A, TE_ADAPTERS_B),
-             "adapters that are absent have no gradient");
   TE_TRY(te_check_norm(&given->norm, given->weights->shape[2]));
   TE_REQUIRE(layer->norm || !te_wants_any(layer, TE_GAIN, TE_SHIFT), "a norm that is absent has no gradient");
   TE_TRY(te_check_dense_history(layer, &given->history));
@@ -87,7 +85,7 @@ void te_compose_sublayer(te_sublayer_call *call) {
   const te_sublayer *given = &call->given;
   call->first = te_dense_at(&call->saved, 0, call->weights, given->history);
   call->down = te_dense_at(&call->saved, 1, call->down_weight, given->down_history);
-  for (int i = 0; i < 2; i++) call->adapters[i].u = call->saved.reduced[i];
+  te_compose_adapters(call->adapters, &call->saved);
 }
 
 te_source te_sublayer_input(const te_sublayer_call *call) {

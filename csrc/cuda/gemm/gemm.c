@@ -159,6 +159,7 @@ te_status te_cuda_updated_gemm(const te_context *context, const te_gemm_args *gi
                                const te_gemm_config *config) {
   te_gemm_args args = *given;
   const bool fuses = (config->engine == TE_ENGINE_AUTO || config->engine == TE_ENGINE_SM90) &&
+                     (!te_present(&args.residual) || residual_lies_as_output(&args)) &&
                      suits_fp8_units(&args) && te_sm90_takes(context, &args) &&
                      te_sm90_takes_update(&args, update, config);
   if (!fuses) return te_status_of(TE_UNSUPPORTED, "no engine takes this product with its update");

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from common import EXACT, RECIPES, assert_same_bits, relative_error, through_pickle
-from frozen_models import is_stored
+from frozen_models import is_stored, share_arrived
 from torch import nn
 
 import transformer_engine_torch as te
@@ -359,3 +359,36 @@ def test_compiled(device, family, dropout):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     steps = [(torch.manual_seed(2), results(model, call))[1] for call in (compiled, model)]
     assert_near(*steps, 0.1)
+
+
+def test_float32_adapters_of_a_float16_model_get_their_gradients(device):
+    """B is as small as it is after the first steps."""
+    exact = adapted(base(device=device).half())
+    for name, parameter in exact.named_parameters():
+        parameter.data *= 1e-4 if "lora_B" in name else 1
+    model = convert(copy.deepcopy(exact))
+    results(model), results(exact.double())
+    for (name, actual), expected in zip(model.named_parameters(), exact.parameters(), strict=True):
+        assert actual.grad is None or relative_error(actual.grad, expected.grad) < 0.02, name
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_new_adapter_changes_no_bit(device, family):
+    model = frozen(adapted(base(family, device).bfloat16(), init_lora_weights=True))
+    with model.disable_adapter():
+        expected = model(tokens(device)).logits
+    assert torch.equal(model(tokens(device)).logits, expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_merged_adapter_survives_freezing_again(family):
+    model = te.revert(frozen(adapted(base(family), lora_alpha=1e-3)))
+    before = copy.deepcopy(model).unload().state_dict()
+    merged = model.merge_and_unload()
+    wanted = copy.deepcopy(merged.state_dict())
+    after = te.revert(frozen(merged)).state_dict()
+    changes = [
+        torch.cat([(state[key] - before[key]).flatten() for key in before]) for state in (after, wanted)
+    ]
+    assert 1e-4 < changes[1].norm() / torch.cat([each.flatten() for each in before.values()]).norm() < 0.01
+    assert share_arrived(*changes) == pytest.approx(1, abs=0.15)

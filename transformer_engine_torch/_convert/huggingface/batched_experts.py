@@ -20,6 +20,7 @@ from ..._functional.einsum import einsum
 from ..._functional.linear import batched_linear
 from ..._functional.recipes import GROUPED_DEFAULT
 from ..._layers.detours import is_foreign
+from ..._layers.weight_terms import add_terms, is_parametrized_fp8, split_weight
 from ..._weights.scaled import ScaledWeight
 from ..blocks.inert import operation
 from ..blocks.program import (
@@ -35,22 +36,34 @@ from ..rule import DerivingRule
 from .experts import WEIGHT_NAMES, looks_like_experts
 
 
-def product(module: Any, rows: Tensor, weight: Tensor) -> Tensor:
+def _product(module: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`dtype` is the output's, in place of the usual one."""
     if is_distributed(weight):
         raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
-    if isinstance(weight, ScaledWeight) or hasattr(weight, PARTITIONED):  # `einsum` might copy it.
-        dtype = output_dtype(rows, weight=weight)
-        multiply = functools.partial(batched_linear, rows, recipe=module.recipe, dtype=dtype)
+    if is_foreign(weight):
+        return torch.bmm(rows, weight)
+    if dtype or isinstance(weight, ScaledWeight) or hasattr(weight, PARTITIONED):  # `einsum` might copy it.
+        usual = output_dtype(rows, weight=weight)
+        multiply = functools.partial(batched_linear, rows, recipe=module.recipe, dtype=dtype or usual)
         return (
             with_transpose(weight, module.recipe, multiply)
             if hasattr(weight, PARTITIONED)
             else multiply(weight.mT)
         )
-    return (
-        torch.bmm(rows, weight)
-        if is_foreign(weight)
-        else einsum("etk,ekn->etn", rows, weight, recipe=module.recipe)
-    )
+    return einsum("etk,ekn->etn", rows, weight, recipe=module.recipe)
+
+
+def product_by_name(module: Any, name: str, rows: Tensor) -> Tensor:
+    weight, terms = split_weight(module, name)
+    if not terms:
+        return _product(module, rows, weight)
+    y, transposed = _product(module, rows, weight, torch.float32), [term.mT for term in terms]
+    return add_terms(y, rows, transposed, lambda x, factor: torch.bmm(x, factor.mT), output_dtype(rows))
+
+
+def product(module: Any, name: str, rows: Tensor, derived: Tensor) -> Tensor:
+    """By something that `forward` makes of a weight. Terms that are added to FP8 cannot be told from that."""
+    return torch.bmm(rows, derived) if is_parametrized_fp8(module, name) else _product(module, rows, derived)
 
 
 class _Products(ast.NodeTransformer):
@@ -61,10 +74,13 @@ class _Products(ast.NodeTransformer):
         self.generic_visit(node)
         if ast.unparse(node.func) != "torch.bmm" or len(node.args) != 2 or node.keywords:
             return node
-        if ast.unparse(node.args[1]).split(".")[:2] not in [[self.module, name] for name in WEIGHT_NAMES]:
+        path = ast.unparse(node.args[1]).split(".")
+        if path[:2] not in [[self.module, name] for name in WEIGHT_NAMES]:
             return node
         self.count += 1
-        return ast.copy_location(operation("product", ast.Name(self.module, ast.Load()), *node.args), node)
+        function, operands = ("product_by_name", node.args[:1]) if len(path) == 2 else ("product", node.args)
+        call = operation(function, ast.Name(self.module, ast.Load()), ast.Constant(path[1]), *operands)
+        return ast.copy_location(call, node)
 
 
 def _fp8_forward(original: type) -> Rewritten | None:

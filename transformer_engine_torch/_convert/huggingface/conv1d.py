@@ -28,7 +28,11 @@ class Conv1DRule(DenseRule):
 
     def subclass(self, original: Any) -> Subclass:
         replaced = Replaced(original) if self.forward_obstacle(original) else as_it_is(original)
-        return (original, DenseLayer), {"forward": transposed_forward, "_te_replaces": replaced}
+        return (original, DenseLayer), {
+            "forward": transposed_forward,
+            "_te_replaces": replaced,
+            "_te_is_transposed": True,
+        }
 
     def sides(self, layer: Any) -> tuple[int, int]:
         return layer.nx if hasattr(layer, "nx") else whole_shape(layer.weight)[0], layer.nf

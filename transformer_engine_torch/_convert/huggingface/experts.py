@@ -7,24 +7,27 @@ converted one gets a view of that config which names ours.
 import importlib
 import sys
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..._base.checks import FLOATS, INDICES, PARTITIONED, check_same_device, check_shape, check_tensor
+from ..._base.layer_checks import output_dtype
 from ..._base.torch_internals import is_hooked
 from ..._distributed.tensor_parallel import is_distributed
 from ..._distributed.zero import whole_shape, with_transpose
-from ..._functional.linear import grouped_linear
-from ..._functional.moe_mlp import moe_mlp
+from ..._functional.adapters import Adapter
+from ..._functional.linear import run_grouped
+from ..._functional.moe_mlp import run_moe
 from ..._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
 from ..._functional.routing import moe_unpermute
 from ..._functional.routing_autograd import permute_rows
 from ..._layers.detours import is_foreign
+from ..._layers.weight_terms import Term, add_terms, split_weight
 from ..._ops.routing import route_top_k
-from ...recipe import Recipe
+from ...recipe import FormatRecipe, Recipe
 from ..class_swap import captured, follows_class
 from ..proofs.meanings import activation_of
 from ..rule import LayerRule
@@ -33,6 +36,7 @@ from ..usage.uses import Uses
 _MOE = "transformers.integrations.moe"
 _IMPLEMENTATION = "_transformer_engine_torch"
 _DEFAULT_GATE = "_default_apply_gate"
+_HIGH_PRECISION = FormatRecipe(None, None, None)
 _LAYOUT = ("config", "has_gate", "has_bias", "is_transposed")
 WEIGHT_NAMES = tuple(
     name + end for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj") for end in ("", "_bias")
@@ -144,14 +148,54 @@ def _fusion_obstacle(module: Any) -> str:
     return "" if activation_of(module.act_fn) else "the activation is not a known one"
 
 
-def _project(module: Any, name: str, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    bias = getattr(module, name + "_bias") if module.has_bias else None
-    rows, recipe = _matched(rows, weight), module.recipe
-    if module.is_transposed and hasattr(weight, PARTITIONED):
-        return with_transpose(
-            weight, recipe, lambda view: grouped_linear(rows, view, counts, bias, recipe=recipe)
+class _Projection(NamedTuple):
+    name: str
+    weight: Tensor
+    terms: tuple[Term, ...]
+
+    def is_low_rank(self) -> bool:
+        """Whether it has no term, or one that `run_moe` takes as an adapter."""
+        return not self.terms or (len(self.terms) == 1 and len(self.terms[0].factors) == 2)
+
+    def adapter(self) -> Adapter | None:
+        return next(
+            (Adapter(term.factors[1], term.factors[0], term.scaling, 0.0) for term in self.terms), None
         )
-    return grouped_linear(rows, weight.mT if module.is_transposed else weight, counts, bias, recipe=recipe)
+
+
+def _projection(module: Any, name: str) -> _Projection:
+    weight, terms = split_weight(module, name)
+    if is_distributed(weight):
+        raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
+    if is_foreign(weight):
+        raise TypeError(
+            f"a weight of the experts is a {type(weight).__name__}; FP8 experts need plain tensors, so "
+            "call te.revert on them"
+        )
+    return _Projection(name, weight, terms)
+
+
+def _project(module: Any, projection: _Projection, rows: Tensor, counts: Tensor) -> Tensor:
+    name, weight, terms = projection
+    bias = getattr(module, name + "_bias") if module.has_bias else None
+    rows, dtype = _matched(rows, weight), torch.float32 if terms else None
+
+    def multiply(matrices: Tensor) -> Tensor:
+        return run_grouped(rows, matrices, counts, bias, module.recipe, dtype)
+
+    if module.is_transposed and hasattr(weight, PARTITIONED):
+        y = with_transpose(weight, module.recipe, multiply)
+    else:
+        y = multiply(weight.mT if module.is_transposed else weight)
+    if not terms:
+        return y
+    return add_terms(
+        y,
+        rows,
+        [term.mT if module.is_transposed else term for term in terms],
+        lambda x, factor: run_grouped(x, factor, counts, None, _HIGH_PRECISION),
+        output_dtype(rows),
+    )
 
 
 def _matched(x: Tensor, weight: Tensor) -> Tensor:
@@ -172,15 +216,15 @@ def _check_routing(x: Tensor, index: Tensor) -> None:
     check_same_device("hidden_states", x, top_k_index=index)
 
 
-def _run_unfused(module: Any, x: Tensor, index: Tensor, probs: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def _run_unfused(
+    module: Any, x: Tensor, index: Tensor, probs: Tensor, up: _Projection, down: _Projection
+) -> Tensor:
     _check_routing(x, index)
-    row_id_map, counts, _ = route_top_k(index, up.shape[0])
-    rows = permute_rows(x, row_id_map, index.numel())
-    if module.has_gate:
-        rows = module._apply_gate(_project(module, "gate_up_proj", rows, up, counts))
-    else:
-        rows = module.act_fn(_project(module, "up_proj", rows, up, counts))
-    rows = _project(module, "down_proj", rows, down, counts)
+    row_id_map, counts, _ = route_top_k(index, up.weight.shape[0])
+    rows = _project(module, up, permute_rows(x, row_id_map, index.numel()), counts)
+    rows = _project(
+        module, down, module._apply_gate(rows) if module.has_gate else module.act_fn(rows), counts
+    )
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(rows, _row_experts(counts, rows.shape[0]))
     return moe_unpermute(rows, row_id_map, probs, map_type="index")
@@ -189,20 +233,17 @@ def _run_unfused(module: Any, x: Tensor, index: Tensor, probs: Tensor, up: Tenso
 def _experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
-    if is_distributed(up) or is_distributed(down):
-        raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
-    for weight in (up, down):
-        if is_foreign(weight):
-            raise TypeError(
-                f"a weight of the experts is a {type(weight).__name__}; FP8 experts need plain tensors, so "
-                "call te.revert on them"
-            )
-    if _fusion_obstacle(module):
+    up, down = (
+        _projection(module, "gate_up_proj" if module.has_gate else "up_proj"),
+        _projection(module, "down_proj"),
+    )
+    is_adapted = bool(up.terms or down.terms)
+    if _fusion_obstacle(module) or (is_adapted and not (up.is_low_rank() and down.is_low_rank())):
         y = _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down)
     else:
         activation = activation_of(module.act_fn)
         assert activation is not None
-        x = _matched(hidden_states, up)
-        y = moe_mlp(x, top_k_index, top_k_weights, up, down, activation=activation.name, recipe=module.recipe)
+        x, weights = _matched(hidden_states, up.weight), (up.weight, down.weight)
+        adapters = (up.adapter(), down.adapter()) if is_adapted else ()
+        y = run_moe(module.recipe, activation.name, x, top_k_index, top_k_weights, weights, adapters)
     return y.to(hidden_states.dtype)

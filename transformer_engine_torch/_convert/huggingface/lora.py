@@ -1,8 +1,9 @@
 """PEFT's LoRA layers: what one adds to its base layer now, where that is a plain low-rank product."""
 
+import itertools
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -99,3 +100,23 @@ def active_parts(layer: Any) -> tuple[nn.Module, Parts | None] | str:
         layer.lora_B[name],
         layer.scaling[name],
     )
+
+
+def parameter_adapter_note(ancestors: Sequence[Any]) -> str:
+    """How a layer runs the adapters of its own parameters, given the modules around it. Or "" without any."""
+    wrappers = itertools.takewhile(lambda each: adapted_layer(each) is not None, reversed(ancestors))
+    causes = []
+    for wrapper in (each for each in wrappers if hasattr(each, "parameter_name")):
+        names = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+        if names and not wrapper.disable_adapters and not wrapper.merged:
+            causes.append(_dense_cause(wrapper, len(names)))
+    cause = next(filter(None, causes), "")
+    return f"LoRA runs unfused, as a dense 16-bit matrix: {cause}" if cause else "with LoRA" if causes else ""
+
+
+def _dense_cause(wrapper: Any, adapters: int) -> str:
+    if not hasattr(wrapper, "get_delta_factors"):
+        return "PEFT before 0.21 multiplies its factors out"
+    if adapters > 1:
+        return "PEFT adds up several active adapters"
+    return "" if wrapper.num_experts > 1 else "PEFT multiplies out the factors of a single matrix"

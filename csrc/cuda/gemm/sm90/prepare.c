@@ -28,10 +28,14 @@ static te_sm90_scaling scaling_of(const te_gemm_args *args, const te_gemm_config
   return constant ? TE_SM90_PROMOTED : TE_SM90_COLUMNS;
 }
 
-/* Only the fast kernel has registers to spare for that. */
-bool te_sm90_adds_quickly(const te_gemm_args *args, const te_gemm_config *config) {
+/* Only the fast kernel, and the one with an update, have code for a residual. */
+static bool adds_quickly(const te_gemm_args *args, bool has_update, const te_gemm_config *config) {
   if (!te_present(&args->residual)) return !config->accumulate;
-  return args->out.dtype == TE_BF16 && scaling_of(args, config) == TE_SM90_FAST;
+  return args->out.dtype == TE_BF16 && (has_update || scaling_of(args, config) == TE_SM90_FAST);
+}
+
+bool te_sm90_adds_quickly(const te_gemm_args *args, const te_gemm_config *config) {
+  return adds_quickly(args, false, config);
 }
 
 static bool is_loadable_bfloat16(const te_tensor *t) {
@@ -41,7 +45,7 @@ static bool is_loadable_bfloat16(const te_tensor *t) {
 /* Each combination is one more kernel to compile, so it has only that of adapters on weights in blocks. */
 bool te_sm90_takes_update(const te_gemm_args *args, const te_update *update, const te_gemm_config *config) {
   return args->a.data.dtype == TE_E4M3 && args->b.data.dtype == TE_E4M3 &&
-         scaling_of(args, config) == TE_SM90_TILES && te_sm90_adds_quickly(args, config) &&
+         scaling_of(args, config) == TE_SM90_TILES && adds_quickly(args, true, config) &&
          is_loadable_bfloat16(&update->a) && is_loadable_bfloat16(&update->b);
 }
 
@@ -87,7 +91,7 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
                            .bias = args->bias,
                            .out = args->out,
                            .addend = config->accumulate ? args->out : args->residual};
-  params.has_out_map = te_sm90_adds_quickly(args, config) && te_output_is_aligned(&args->out);
+  params.has_out_map = adds_quickly(args, update != NULL, config) && te_output_is_aligned(&args->out);
   params.overlaps_stores = params.has_out_map && args->out.dtype != TE_F32 && !te_present(&args->bias) &&
                            !te_present(&params.addend);
   TE_TRY(map_tensor(&args->a.data, TE_TILE, &params.a_map));

@@ -1,0 +1,108 @@
+"""A parametrized weight, as its original and the terms that are added to it.
+
+Some adapters hand a layer `W + B @ A` as its weight. Where W lies on FP8's codes, quantizing that sum would
+round most of B @ A away. So the layer multiplies by W in FP8, and by each term in high precision.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._base.torch_internals import parametrizations_of
+from .._weights.scaled import ScaledWeight
+
+
+class Term(NamedTuple):
+    """`scaling` times the product of one or two matrices, or stacks of them."""
+
+    factors: tuple[Tensor, ...]
+    scaling: float = 1.0
+
+    @property
+    def mT(self) -> "Term":
+        return Term(tuple([factor.mT for factor in reversed(self.factors)]), self.scaling)
+
+
+class _Sum:
+    """Stands in for the original, to learn what a parametrization adds. Any other use of it raises."""
+
+    def __init__(self, original: Tensor, terms: tuple[Term, ...] = ()) -> None:
+        self.original, self.terms = original, terms
+        self.shape, self.dtype, self.device = original.shape, original.dtype, original.device
+
+    def __add__(self, delta: Any) -> Any:
+        if not isinstance(delta, Tensor) or delta.shape != self.shape:
+            return NotImplemented
+        return _Sum(self.original, (*self.terms, Term((delta,))))
+
+    __radd__ = __add__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = dict(kwargs or {})
+        scaling = options.pop("alpha", 1.0)
+        if (
+            function is not torch.baddbmm
+            or options
+            or [type(each) is cls for each in args] != [True, False, False]
+        ):
+            return NotImplemented
+        total, left, right = args
+        if (*left.shape[:-1], right.shape[-1]) != total.shape:
+            return NotImplemented
+        return cls(total.original, (*total.terms, Term((left, right), scaling)))
+
+
+def _added_terms(parametrizations: Any) -> tuple[Term, ...] | None:
+    """None unless they do nothing but add."""
+    total: Any = _Sum(parametrizations.original)
+    try:
+        for parametrization in parametrizations:
+            total = parametrization(total)
+    except (AttributeError, TypeError):
+        return None
+    return total.terms if type(total) is _Sum else None
+
+
+def is_parametrized_fp8(module: nn.Module, name: str) -> bool:
+    parametrizations = parametrizations_of(module, name)
+    return parametrizations is not None and isinstance(
+        getattr(parametrizations, "original", None), ScaledWeight
+    )
+
+
+def split_weight(module: nn.Module, name: str) -> tuple[Tensor, tuple[Term, ...]]:
+    """One of the module's weights, as what to multiply by in FP8 and the terms that make up the rest."""
+    parametrizations = parametrizations_of(module, name)
+    if parametrizations is None:
+        return getattr(module, name), ()
+    if parametrizations.is_tensor and (terms := _added_terms(parametrizations)) is not None:
+        return parametrizations.original, terms
+    weight = getattr(module, name)
+    if not is_parametrized_fp8(module, name):
+        return weight, ()
+    original = parametrizations.original.detach()  # Its gradient, if any, arrives through the term.
+    return original, (Term((weight - original,)),)
+
+
+def add_terms(
+    y: Tensor,
+    x: Tensor,
+    terms: Iterable[Term],
+    multiply: Callable[[Tensor, Tensor], Tensor],
+    dtype: torch.dtype,
+) -> Tensor:
+    """`y`, plus `x` times each term's transpose, in the layer's `dtype`. `multiply` is as `F.linear`.
+
+    `y` should be float32: a term can be far below the last bit of a 16-bit output.
+    """
+    narrow = torch.bfloat16 if dtype == torch.float16 else dtype  # float16 would flush small terms to zero.
+    with torch.autocast(x.device.type, enabled=False):
+        for term in terms:
+            product = x.to(narrow)
+            for factor in reversed(term.factors):
+                product = multiply(product, factor.to(narrow))
+            y = y.add(product, alpha=term.scaling)
+    return y.to(dtype)
