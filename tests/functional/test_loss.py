@@ -150,7 +150,21 @@ def test_any_shape_and_options(device, seed, small_chunks):
     assert_near(ours, exact, 1e-3, 0.01 if options["recipe"] is EXACT else 1.5 * FP8_NOISE)
 
 
-@pytest.mark.parametrize("recipe", ["current", "row", "block"])
+def recipe_with_gradients_in(gradients):
+    others = te.Format(block=gradients.block, scale=gradients.scale)
+    return te.FormatRecipe((others, others), (gradients, others), (gradients, others))
+
+
+SCALE_KINDS = {name: RECIPES[name] for name in STATELESS} | {
+    "pow2 1x32": recipe_with_gradients_in(te.Format(block=(1, 32), scale="pow2")),
+    "fp32 1x32": recipe_with_gradients_in(te.Format(block=(1, 32))),
+    "e8m0 128x128": recipe_with_gradients_in(te.Format(block=(128, 128), scale="e8m0")),
+    "pow2 E5M2": recipe_with_gradients_in(te.Format(torch.float8_e5m2, scale="pow2")),
+    "e8m0 E5M2": recipe_with_gradients_in(te.Format(torch.float8_e5m2, scale="e8m0")),
+}
+
+
+@pytest.mark.parametrize("recipe", SCALE_KINDS)
 @pytest.mark.parametrize("tokens", [240, 243])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_targets_entries_do_not_all_round_one_way(engine_device, recipe, tokens, reduction):
@@ -158,7 +172,7 @@ def test_the_targets_entries_do_not_all_round_one_way(engine_device, recipe, tok
     leaves, _ = problem(tokens, 128, 4096, engine_device, spread=1.0)
     target = torch.randint(4096, (tokens,), device=engine_device)
     upstream = torch.tensor([1 / tokens] * tokens if reduction == "none" else 1.0, device=engine_device)
-    ours, exact = results(leaves[:2], target, upstream, recipe=RECIPES[recipe], reduction=reduction)
+    ours, exact = results(leaves[:2], target, upstream, recipe=SCALE_KINDS[recipe], reduction=reduction)
     for actual, expected in zip(ours[1:], exact[1:], strict=True):
         assert (actual * expected).sum().item() == pytest.approx(expected.square().sum().item(), rel=0.005)
 

@@ -24,12 +24,13 @@ static bool casts_at_once(const te_recipe *recipe) {
 }
 
 /* Every hard token has nearly the same entry at its target, which a power-of-two scale would round the same
- * way in all of them, by up to 6%. A float32 scale keeps a block's largest entry exact. Only blocks a tile
- * wide get one: narrower ones would need a float32 product. */
+ * way in all of them, by up to 6%. A float32 scale keeps a block's largest entry exact. A block that gets one
+ * is made a tile wide: a narrower one would need a float32 GEMM. */
 static te_format blocked_for_softmax(te_format format) {
+  const bool is_narrow = format.block_columns > 0 && format.block_columns < TE_TILE;
+  if (!is_narrow || format.scale != TE_SCALE_FP32) format.block_columns = TE_TILE;
   format.block_rows = 1;
-  if (format.block_columns == 0 || format.block_columns > TE_TILE) format.block_columns = TE_TILE;
-  if (format.block_columns == TE_TILE && format.scale == TE_SCALE_POW2) format.scale = TE_SCALE_FP32;
+  format.scale = TE_SCALE_FP32;
   return format;
 }
 
