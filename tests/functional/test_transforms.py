@@ -205,3 +205,18 @@ def test_a_compiled_function_does_not_drop_a_tangent(x, compiler, name):
 def test_a_compiled_function_refuses_a_second_derivative(x, compiler, name, backend):
     with refusal("second derivatives"):
         second_derivative(compiler(FUNCTIONS[name], backend=backend, fullgraph=True), x)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ROUTING)
+def test_compiled_routing_gives_a_first_derivative_and_refuses_a_second(x, compiler, name):
+    """The square saves only the move's result, from which torch cannot tell that a derivative is lost."""
+
+    def squared(a):
+        return ROUTING[name](a).square()
+
+    compiled, x = compiler(squared, backend="aot_eager", fullgraph=True), x.requires_grad_()
+    gradients = [torch.autograd.grad(each(x).sum(), x) for each in (compiled, squared)]
+    torch.testing.assert_close(*gradients)
+    with pytest.raises(RuntimeError, match=r"second derivatives|create_graph=False"):
+        second_derivative(compiled, x)

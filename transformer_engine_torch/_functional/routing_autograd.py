@@ -1,4 +1,8 @@
-"""The gradients of the routing operators. Each move's gradient is the opposite move along the same map."""
+"""The gradients of the routing operators. Each move's gradient is the opposite move along the same map.
+
+In eager code that move is differentiable in turn. Compiled code would drop a second derivative, so there it is
+an operator that refuses one.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -35,6 +39,8 @@ class _PermuteRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         row_id_map, pad_offsets = ctx.saved_tensors
+        if torch.compiler.is_compiling():
+            return ops.sum_rows_gradient(gradient, row_id_map, pad_offsets), None, None, None
         return unpermute_rows(gradient, row_id_map, pad_offsets), None, None, None
 
 
@@ -48,6 +54,8 @@ class _SumRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         row_id_map, pad_offsets = ctx.saved_tensors
+        if torch.compiler.is_compiling():
+            return ops.scatter_rows_gradient(gradient, row_id_map, ctx.rows, pad_offsets), None, None
         return permute_rows(gradient, row_id_map, ctx.rows, pad_offsets), None, None
 
 
@@ -101,6 +109,13 @@ class _PermuteProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         row_id_map, pad_offsets = ctx.saved_tensors
+        if torch.compiler.is_compiling():
+            return (
+                ops.gather_probs_gradient(gradient, row_id_map, gradient.dtype, pad_offsets),
+                None,
+                None,
+                None,
+            )
         return _unpermute_probs(gradient, row_id_map, pad_offsets), None, None, None
 
 
@@ -126,6 +141,8 @@ class _ReorderRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         source, target = ctx.saved_tensors
+        if torch.compiler.is_compiling():
+            return ops.take_rows_gradient(gradient, target), None, None
         return reorder_rows(gradient, target, source), None, None
 
 

@@ -31,6 +31,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _native_library = torch.library.Library("_te_native", "FRAGMENT")
 _traced_library = torch.library.Library("_te", "FRAGMENT")
+_definitions: dict[object, tuple[str, Any]] = {}  # Of each `traceable` function: its signature and its body.
 
 
 def native_op(name: str, fake: Callable[..., Any] = lambda *arguments: None) -> Callable[..., Any]:
@@ -73,14 +74,14 @@ def _guarded(function: Callable[..., Any], is_backward: bool) -> Callable[..., A
     return kernel
 
 
-def traceable(signature: str) -> Callable[[Function], Function]:
+def traceable(signature: str, op_name: str = "") -> Callable[[Function], Function]:
     """Makes a function that calls native operators one node of a compiled graph.
 
     The function is its own fake kernel. Eager callers skip the extra dispatch.
     """
 
     def decorate(function: Function) -> Function:
-        name = function.__name__.lstrip("_")
+        name = op_name or function.__name__.lstrip("_")
         _traced_library.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
         is_backward = "_backward" in name or name.endswith("_gradient")
         _traced_library.impl(name, _guarded(function, is_backward), "CompositeExplicitAutograd")
@@ -92,9 +93,16 @@ def traceable(signature: str) -> Callable[[Function], Function]:
         def call(*arguments: Any) -> Any:
             return op(*arguments) if is_traced() else function(*arguments)
 
+        _definitions[call] = signature, function
         return cast(Function, call)
 
     return decorate
+
+
+def as_gradient(traced: Function) -> Function:
+    """A twin of a `traceable` function for compiled backward passes, which refuses a second derivative."""
+    signature, function = _definitions[traced]
+    return traceable(signature, f"{function.__name__}_gradient")(function)
 
 
 def _mark_once_differentiable(result: torch.Tensor) -> None:

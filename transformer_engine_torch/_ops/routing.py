@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .group_sizes import sent_to
-from .registry import native_op, traceable
+from .registry import as_gradient, native_op, traceable
 
 MAX_EXPERTS = 65536
 
@@ -181,3 +181,9 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
     else:
         _take_rows(out, x, index)
     return out
+
+
+scatter_rows_gradient = as_gradient(scatter_rows)
+sum_rows_gradient = as_gradient(sum_rows)
+gather_probs_gradient = as_gradient(gather_probs)
+take_rows_gradient = as_gradient(take_rows)
