@@ -207,6 +207,72 @@ def test_no_scale_outlives_a_load(ranks, tmp_path):
     ranks.run(loading_case, str(tmp_path))
 
 
+def refill(model, device):
+    state = {key: each.clone() for key, each in model.state_dict().items()}
+    buffers = [each.clone() for each in model.buffers()]
+    model.to_empty(device=device).load_state_dict(state)
+    for buffer, values in zip(model.buffers(), buffers, strict=True):
+        buffer.copy_(values)
+
+
+MOVES = {
+    "to": lambda model, device: model.to(device),
+    "float": lambda model, device: model.float(),
+    "a block": lambda model, device: blocks_of(model)[0].to(device),
+    "a part of a block": lambda model, device: blocks_of(model)[0].mlp.to(device),
+    "to_empty": refill,
+}
+
+
+def assert_gathers_in_fp8(mesh, model):
+    weights = []
+    hook = blocks_of(model)[0].mlp.down_proj.register_forward_pre_hook(
+        lambda layer, inputs: weights.append(layer.weight)
+    )
+    loss_of(mesh, model).backward()
+    hook.remove()
+    assert weights[0].codes.dtype == torch.float8_e4m3fn
+    assert set(notes(model)) == {"gathered in FP8"}
+
+
+def moving_case(mesh, name, recipe, reshards):
+    """Each move comes before the first forward, after training, and after a forward without a backward."""
+    for move in MOVES.values():
+        models, results = twins(mesh, name, recipe, reshard_after_forward=reshards), []
+        for model in models:
+            move(model, mesh.device_type)
+            train(mesh, model)
+            move(model, mesh.device_type)
+            with torch.no_grad():
+                loss_of(mesh, model)
+            move(model, mesh.device_type)
+            results.append(train(mesh, model))
+        assert_same_bits(*results)
+        assert_gathers_in_fp8(mesh, models[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "reshards"), [("uneven", "current", False), ("llama", "block", True)]
+)
+def test_moving_the_model_afterwards(ranks, name, recipe, reshards):
+    ranks.run(moving_case, name, recipe, reshards)
+
+
+def late_setup_case(mesh):
+    """Gathering begins on the meta device, and the dtype changes after it too."""
+    plain = sharded(mesh, converted(mesh, "uneven", "current")).bfloat16()
+    ours = te.gather_in_fp8(sharded(mesh, converted(mesh, "uneven", "current").to("meta")))
+    ours.to_empty(device=mesh.device_type).bfloat16().load_state_dict(plain.state_dict())
+    for buffer, values in zip(ours.buffers(), plain.buffers(), strict=True):
+        buffer.copy_(values)
+    assert_same_bits(train(mesh, ours), train(mesh, plain))
+    assert_gathers_in_fp8(mesh, ours)
+
+
+def test_materializing_and_casting_afterwards(ranks):
+    ranks.run(late_setup_case)
+
+
 def misfits_case(mesh):
     for name, recipe, options, cause in [
         ("uneven", "block", {}, "do not divide"),

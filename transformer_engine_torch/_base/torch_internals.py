@@ -255,11 +255,36 @@ class ShardedParameter(NamedTuple):
         whole = getattr(self.state, "_unsharded_param", None)
         return whole is not None and whole.grad is not None
 
-    def forget_gathering(self) -> None:
-        """Once it is resharded: FSDP2 looks for its shard's all-gather hooks again, and makes new buffers."""
-        vars(self.state).pop("_unsharded_param", None)
-        self.state.all_gather_outputs = []
-        self.state._init_extensions()
+    def gather_with(self, hooks: dict[str, Callable[..., Any]]) -> None:
+        """Once it is resharded: FSDP2 gathers through these hooks of its shard, if any, into new buffers."""
+        state = self.state
+        for name in vars(state).pop("_te_hooks", ()):
+            vars(self.local()).pop(name, None)
+        if hooks:
+            state._te_hooks = hooks
+            state.__class__ = _keeping_hooks(type(state))
+        vars(state).pop("_unsharded_param", None)
+        state.all_gather_outputs = []
+        state._init_extensions()
+
+
+@functools.cache
+def _keeping_hooks(state_class: Any) -> Any:
+    """FSDP2 looks for all-gather hooks on the shard, which `Module._apply`, a load or padding may replace.
+
+    It is not told of an `_apply` on a part of its module. So this subclass hooks the shard at each look.
+    """
+    if hasattr(state_class, "_te_hooks"):
+        return state_class
+    plain_shard = state_class._sharded_local_tensor.fget
+
+    def hooked_shard(state: Any) -> Tensor:
+        shard = plain_shard(state)
+        vars(shard).update(state._te_hooks)
+        return shard
+
+    members = {"_te_hooks": {}, "_sharded_local_tensor": property(hooked_shard)}
+    return type(state_class.__name__, (state_class,), members)
 
 
 def fsdp_groups(module: Any) -> list[list[ShardedParameter]]:

@@ -111,16 +111,13 @@ def gathering_note(layer: nn.Module) -> str:
     state = vars(layer).get(_STATE, "")
     if isinstance(state, str):
         return state and f"not gathered in FP8: {state}"
-    is_whole = all(each.is_attached() for each in state)
-    return (
-        "gathered in FP8" if is_whole else "not gathered in FP8: its weight was replaced since gather_in_fp8"
-    )
+    return "gathered in FP8"
 
 
 def gather_in_fp8(model: Model) -> Model:
     """Makes FSDP2 gather the weights of converted layers as FP8 with their scales, in place.
 
-    Call it after `convert`, `fully_shard` and any `to_empty`, on every rank. Results, parameters, gradients
+    Call it after `convert` and `fully_shard`, on every rank. Results, parameters, gradients
     and checkpoints are as without it. `report` says which layers are gathered so, and why others are not.
     """
     check_model(model)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 from torch.nn import functional
 
 from .._base.formats import E8M0, Cast, block_count
@@ -93,10 +93,6 @@ class Member:
         scale = self._unpadded(gathered[1] if self.scale is None else self.scale, shape)
         return ScaledWeight(codes, scale, dtype, (*self.cast, self.team)), ()
 
-    def is_attached(self) -> bool:
-        """`to_empty` and `to` make a new shard, which has no hooks."""
-        return hasattr(self.parameter.local(), _HOOKS[0])
-
 
 @dataclass(eq=False)
 class Gathering:
@@ -105,7 +101,6 @@ class Gathering:
     owner: Any  # A module that was given to `fully_shard`.
     members: list[Member] = field(default_factory=list)
     _amaxes: dict[int, Tensor] = field(default_factory=dict)  # By team.
-    _load_hook: Any = None
 
     def amax_of(self, member: Member, mesh: Any) -> Tensor:
         """Measured for each gather, so never stale. Backward has forward's weights, and takes its amaxes."""
@@ -132,24 +127,12 @@ class Gathering:
                 "FSDP2 holds gradients that it has not reduced; finish accumulating them first"
             )
 
-    def _attach(self, module: nn.Module | None = None, keys: Any = None) -> None:
-        for member in self.members:
-            for name in _HOOKS:
-                setattr(member.parameter.local(), name, getattr(member, name))
-
-    def _forget(self) -> None:
+    def start(self) -> None:
         self.owner.reshard()
         for member in self.members:
-            member.parameter.forget_gathering()
-
-    def start(self) -> None:
-        self._attach()
-        self._load_hook = self.owner.register_load_state_dict_post_hook(self._attach)  # For `assign=True`.
-        self._forget()
+            member.parameter.gather_with({name: getattr(member, name) for name in _HOOKS})
 
     def stop(self) -> None:
-        self._load_hook.remove()
+        self.owner.reshard()
         for member in self.members:
-            for name in _HOOKS:
-                vars(member.parameter.local()).pop(name, None)
-        self._forget()
+            member.parameter.gather_with({})
