@@ -286,6 +286,27 @@ def test_backward_knows_whose_grad_it_writes():
     assert internals.backward_pass() == -1
 
 
+def test_backward_knows_what_kind_of_pass_it_is():
+    w, seen = torch.ones(1, requires_grad=True), []
+    node = torch.autograd.graph.get_gradient_edge(w).node
+    for run, inputs in (
+        (torch.autograd.backward, None),
+        (torch.autograd.backward, w),
+        (torch.autograd.grad, w),
+    ):
+        y = 2 * w
+        y.register_hook(
+            lambda dy: seen.append((internals.accumulates_everywhere(), internals.is_captured(node)))
+        )
+        run(y, inputs=inputs)
+    assert seen == [(True, False), (False, False), (False, True)]
+
+
+def test_a_sparse_tensor_without_entries_is_recognised():
+    tensors = torch.zeros(2, layout=torch.sparse_coo), torch.ones(2).to_sparse(), torch.zeros(2)
+    assert list(map(internals.is_empty_sparse, tensors)) == [True, False, False]
+
+
 def test_a_change_in_place_raises_the_version():
     x = torch.zeros(2)
     before = internals.version_of(x)

@@ -243,7 +243,7 @@ def test_pipeline_stages(pipeline_ranks, schedule, stages_per_rank):
 
 
 def main_grad_case(mesh):
-    """Each gradient lands once: in `main_grad` on the first stage, and in `.grad` on the others."""
+    """The first stage runs each backward whole, and the others in two passes."""
     mesh = grid(mesh, ("outer", "inner"))["inner"]
     model, alone, batches = pipeline_of(
         mesh,
@@ -254,27 +254,67 @@ def main_grad_case(mesh):
         layer.weight.main_grad = torch.zeros_like(layer.weight)
     for index in run_pipeline(mesh, ZERO_BUBBLE, model, batches):
         weight = model[index][0].weight
-        assert (weight.grad is None) == (index == 0) == bool(weight.main_grad.any())
-        landed = weight.grad if index else weight.main_grad
-        assert relative_error(landed, alone[index][0].weight.grad.double()) <= SAME_BYTES
+        assert weight.grad is None or not weight.grad.any()
+        assert relative_error(weight.main_grad, alone[index][0].weight.grad.double()) <= SAME_BYTES
 
 
 def test_zero_bubble_with_main_grad(pipeline_ranks):
     pipeline_ranks.run(main_grad_case)
 
 
-def ending_in_fp8_case(mesh):
-    """The schedule's two passes, without a pipeline, whose other stages an error would strand."""
+def split_backward(model, x, target):
+    """A zero-bubble schedule's two passes, without a pipeline, whose other stages an error would strand."""
     from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
+    loss = loss_of(model(x.requires_grad_()), target)
+    _, groups = stage_backward_input([loss], None, [x], model.parameters())
+    stage_backward_weight(model.parameters(), groups)
+
+
+def main_grad_refusals_case(mesh):
+    from torch.distributed import pipelining
+
+    device, [(x, target)] = torch.device(mesh.device_type), new_batches(1, mesh.device_type)
+    model = nn.Sequential(te.Linear(WIDTH, WIDTH, fuse_wgrad_accumulation=True), nn.LayerNorm(WIDTH))
+    weight = model.to(device)[0].weight
+    weight.main_grad = torch.zeros_like(weight)
+    alone, _ = torch.distributed.new_subgroups(1)
+    stage = pipelining.PipelineStage(model, 0, 1, device, input_args=x, output_args=x, group=alone)
+    with pytest.raises(RuntimeError) as caught:
+        pipelining.Schedule1F1B(stage, 2, loss_fn=loss_of).step(torch.cat([x, x]), target=torch.cat([x, x]))
+    assert "pass scale_grads=False" in str(caught.value.__cause__)
+    weight.overwrite_main_grad = True
+    with pytest.raises(RuntimeError, match="zero-bubble schedule runs no gradient hooks"):
+        split_backward(model, x, target)
+    assert not weight.main_grad.any()
+
+
+def test_a_schedule_that_would_mishandle_main_grad_is_refused(four_ranks):
+    four_ranks.run(main_grad_refusals_case)
+
+
+def delayed_case(mesh):
+    """The gradients grow, so that the scales of the second pass would differ if the first had moved them."""
+    recipe = te.DelayedScaling(amax_history_len=3)
+    layers = blocks(1, recipe, "cpu"), te.Linear(WIDTH, WIDTH, recipe=recipe), nn.LayerNorm(WIDTH)
+    model = nn.Sequential(*layers).to(mesh.device_type)
+    whole = copy.deepcopy(model)
+    for growth, (x, target) in enumerate(new_batches(4, mesh.device_type), 1):
+        loss_of(whole(x), target * growth).backward()
+        split_backward(model, x, target * growth)
+    assert_gradients(model, whole, SAME_BYTES)
+
+
+def test_a_split_backward_scales_as_a_whole_one_does(four_ranks):
+    four_ranks.run(delayed_case)
+
+
+def ending_in_fp8_case(mesh):
     model = blocks(1, None, mesh.device_type)
     alone, [(x, target)] = copy.deepcopy(model), new_batches(1, mesh.device_type)
     loss_of(alone(x), target).backward()
-    _, groups = stage_backward_input(
-        [loss_of(model(x.requires_grad_()), target)], None, [x], model.parameters()
-    )
     try:
-        stage_backward_weight(model.parameters(), groups)
+        split_backward(model, x, target)
     except RuntimeError as error:
         if torch.__version__ < "2.16" and "_input_metadata" in str(error):
             return

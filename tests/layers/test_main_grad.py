@@ -1,6 +1,7 @@
 """`fuse_wgrad_accumulation`: the weight gradient goes into `weight.main_grad`, as Megatron expects."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -76,7 +77,63 @@ def test_the_trainers_hook_fires_after_the_accumulation(device, zero_out):
     [(flag, buffer)] = seen
     assert flag
     assert torch.equal(buffer, fused.weight.main_grad)
-    assert not zero_out or not fused.weight.grad.any()
+    assert fused.weight.grad.is_sparse != zero_out
+    assert not fused.weight.grad.to_dense().any()
+    assert_accumulated(fused, plain)
+
+
+def hook_as_megatron_ddp(weight, zero_out):
+    """It holds the weight's node, and leaves `grad_added_to_main_grad` set until the optimizer's step."""
+
+    def collect(*unused):
+        assert weight.grad is not None
+        if not weight.grad_added_to_main_grad or weight.zero_out_wgrad:
+            weight.main_grad.add_(weight.grad)
+        weight.grad = None
+
+    weight.grad_added_to_main_grad, weight.zero_out_wgrad = False, zero_out
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_hook(collect)
+    return node
+
+
+def embedded(layer, ids):
+    return nn.functional.embedding(ids, layer.weight)
+
+
+TIES = {
+    "embedding": lambda layer, ids: layer(embedded(layer, ids)),
+    "sparse embedding": lambda layer, ids: layer(nn.functional.embedding(ids, layer.weight, sparse=True)),
+    "later use": lambda layer, ids: layer(embedded(layer, ids).detach()) @ layer.weight,
+    "reentrant": lambda layer, ids: checkpoint(layer, embedded(layer, ids), use_reentrant=True),
+}
+
+
+def train_tied(forward, layers):
+    """The last microbatch does not call the layer."""
+    batches = torch.randint(WIDTH, (3, 32), device=layers[0].weight.device)
+    for run, layer in zip(forward, layers, strict=True):
+        for ids in batches[:2]:
+            run(layer, ids).square().sum().backward()
+        embedded(layer, batches[2]).sum().backward()
+
+
+@pytest.mark.parametrize("zero_out", [False, True])
+@pytest.mark.parametrize("tie", [*TIES, pytest.param("compiled", marks=pytest.mark.heavy)])
+def test_a_trainer_gets_the_whole_gradient_of_a_tied_weight(device, tie, zero_out):
+    torch.compiler.reset()
+    fused, plain = new_layers(device)
+    _node = hook_as_megatron_ddp(fused.weight, zero_out)
+    forward = TIES.get(tie, TIES["embedding"])
+    ours = torch.compile(forward, backend="aot_eager", fullgraph=zero_out) if tie == "compiled" else forward
+    train_tied([ours, forward], [fused, plain])
+    assert_accumulated(fused, plain)
+
+
+def test_without_a_trainer_other_modules_keep_their_grad(device):
+    fused, plain = new_layers(device)
+    train_tied([TIES["embedding"]] * 2, [fused, plain])
+    fused.weight.main_grad += fused.weight.grad
     assert_accumulated(fused, plain)
 
 
@@ -162,6 +219,18 @@ def test_compiled_whole(device, hooked, shares_bucket):
             assert not fused.weight.grad.any()
         else:
             assert fused.weight.grad is None
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_code_refuses_a_pass_that_would_not_write_grad(device, backend):
+    torch.compiler.reset()
+    fused, _ = new_layers(device)
+    x = torch.randn(32, WIDTH, device=device, requires_grad=True)
+    y = torch.compile(fused, backend=backend, fullgraph=True)(x)
+    with pytest.raises(RuntimeError, match=r"cannot run under torch\.autograd\.grad.*zero-bubble"):
+        torch.autograd.grad(y.sum(), x)
+    assert (fused.weight.main_grad == 1).all()
 
 
 class Buckets:
@@ -253,3 +322,54 @@ def test_a_bad_given_buffer_is_named_before_it_is_cleared(device):
     with pytest.raises(ValueError, match=r"weight\.get_main_grad\(\)"):
         fused(torch.randn(4, WIDTH, device=device)).sum().backward()
     assert (buffer == 1).all()
+
+
+class MegatronFsdp:
+    """Treats a weight as version 0.6.1 does. Only a sharded buffer is a new bucket for each pass."""
+
+    def __init__(self, weight, is_sharded, is_shared):
+        self.weight, self.is_sharded, self.is_shared = weight, is_sharded, is_shared
+        self.total = vars(weight).pop("main_grad")
+        self.buffer = torch.full_like(weight, torch.nan) if is_sharded else self.total
+        vars(weight).update(
+            __fsdp_param__=True,
+            _gbuf=SimpleNamespace(is_data_distributed=is_sharded),
+            _is_shared=is_shared,
+            get_main_grad=lambda: self.buffer,
+            grad_added_to_main_grad=False,
+            overwrite_main_grad=True,
+        )
+        if not is_shared:
+            weight.register_post_accumulate_grad_hook(self.collect)
+
+    def unshard(self, gradient):
+        self.weight.grad_added_to_main_grad = False
+
+    def collect(self, weight):
+        if not weight.grad_added_to_main_grad:
+            (self.buffer.copy_ if self.is_sharded else self.buffer.add_)(weight.grad)
+        weight.grad, weight.grad_added_to_main_grad = None, False
+        if self.is_sharded:
+            self.total += self.buffer
+            self.buffer.fill_(torch.nan)
+
+    def backward(self, loss):
+        loss.backward()
+        if self.is_shared:
+            self.collect(self.weight)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True], ids=["unsharded", "sharded"])
+@pytest.mark.parametrize("use", ["alone", "read by another module", "tied", "tied and reentrant"])
+def test_megatron_fsdp_loses_no_gradient(device, is_sharded, use):
+    fused, plain = new_layers(device)
+    trainer = MegatronFsdp(fused.weight, is_sharded, is_shared=use.startswith("tied"))
+    for ids in torch.randint(WIDTH, (3, 32), device=device):
+        for layer, backward in (fused, trainer.backward), (plain, torch.Tensor.backward):
+            x = embedded(layer, ids)
+            x.register_hook(trainer.unshard)
+            x = x.detach() if use == "alone" else x
+            y = checkpoint(layer, x, use_reentrant=True) if use.endswith("reentrant") else layer(x)
+            backward(y.square().sum())
+    fused.weight.main_grad = trainer.total
+    assert_accumulated(fused, plain)

@@ -3,8 +3,9 @@
 import functools
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -40,12 +41,14 @@ _is_legacy_batched = _find("torch._C", "_functorch.is_legacy_batchedtensor")
 _is_func_wrapper = _find("torch._C", "_functorch.is_functorch_wrapped_tensor")
 _is_forward_ad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 backward_pass = _find("torch._C", "_current_graph_task_id")  # -1 outside one.
-_retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
+retains_graph = _find("torch._C", "_autograd._get_current_graph_task_keep_graph")
 _saving_hooks = _find("torch._C", "_autograd._top_saved_tensors_default_hooks")
 _call_boxed = _find("torch._C", "_dispatch_call_boxed")
 tree_map_only = _find("torch.utils._pytree", "tree_map_only")
 _set_memory_error = _find("torch._C", "_set_storage_data_ptr_access_error_msg")
 _will_execute = _find("torch._C", "_will_engine_execute_node")
+# Whether the running backward pass is a plain one: not `autograd.grad`, and without `inputs`.
+accumulates_everywhere = _find("torch.autograd", "_is_checkpoint_valid")
 version_of = operator.attrgetter("_version")  # Counts changes in place. An inference tensor has none.
 TO_COPY = _find("torch", "ops.aten._to_copy.default")
 PIN_MEMORY = _find("torch", "ops.aten._pin_memory.default")
@@ -114,7 +117,7 @@ def creates_graph() -> bool:
     if backward_pass() < 0:
         return False
     return torch.is_grad_enabled() or (
-        _retains_graph() and not _is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
+        retains_graph() and not _is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
     )
 
 
@@ -125,7 +128,7 @@ def take_saved(ctx: Any) -> tuple[list[Any], bool]:
     saved the original still has that.
     """
     saved = list(ctx.saved_tensors)
-    if is_traced() or _retains_graph():
+    if is_traced() or retains_graph():
         return saved, False
     ctx.maybe_clear_saved_tensors()
     for index in range(len(saved))[-2:]:
@@ -225,6 +228,42 @@ def will_accumulate(node: Any) -> bool:
         return _will_execute(node)
     except RuntimeError:  # `autograd.grad` returns that leaf's gradient instead.
         return False
+
+
+def is_empty_sparse(tensor: Tensor) -> bool:
+    return tensor.is_sparse and tensor._nnz() == 0
+
+
+def is_captured(node: Any) -> bool:
+    """In backward: whether this pass is an `autograd.grad` that returns the gradient of this leaf's node."""
+    try:
+        _will_execute(node)
+    except RuntimeError:
+        return True
+    return False
+
+
+class PipelineStep(NamedTuple):
+    """What a schedule of `torch.distributed.pipelining` is doing."""
+
+    scales_gradients: bool  # It will divide each `.grad` by the number of microbatches.
+    in_weight_pass: bool  # The second half of a split backward, which is an `autograd.grad`.
+
+
+def pipeline_step() -> PipelineStep:
+    """Read from the stack of every thread, since a CUDA backward does not run in its caller's."""
+    if not hasattr(torch.distributed, "pipelining"):
+        return PipelineStep(False, False)
+    frames: dict[str, FrameType] = {}
+    for innermost in sys._current_frames().values():
+        frame: FrameType | None = innermost
+        while frame is not None:
+            if frame.f_globals.get("__package__") == "torch.distributed.pipelining":
+                frames[frame.f_code.co_name] = frame
+            frame = frame.f_back
+    schedule = frames["_step_microbatches"].f_locals["self"] if "_step_microbatches" in frames else None
+    scales = schedule is not None and schedule.scale_grads and schedule._n_microbatches > 1
+    return PipelineStep(scales, "stage_backward_weight" in frames)
 
 
 class ShardedParameter(NamedTuple):

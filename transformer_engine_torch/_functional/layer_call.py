@@ -1,6 +1,6 @@
 """What the layers' functions share: checking a call once, and running its autograd function."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base.checks import PLAIN
 from .._base.formats import Cast
 from .._base.layer_checks import autocast_dtype
-from .._base.torch_internals import apply_eagerly
+from .._base.torch_internals import apply_eagerly, retains_graph
 from .._ops.layers import ACTIVATIONS, Options, encode
 from .._ops.registry import apply_compiled
 from .._weights.scaled import ScaledWeight
@@ -95,6 +95,23 @@ def checked_call(check: Callable[..., Call], setting: Any, *tensors: Any) -> Cal
             _calls.clear()
         _calls[tuple(key)] = call
     return call
+
+
+def histories_for_pass(ctx: Any, *histories: Tensor | None) -> list[Tensor | None]:
+    """The amax histories that a backward pass reads and adds to.
+
+    A later pass over the same call, such as a zero-bubble schedule's, gets copies of what the first found.
+    So it uses the same scales, and the call adds one entry.
+    """
+    if hasattr(ctx, "first_histories"):
+        return _copies(ctx.first_histories)
+    if retains_graph():
+        ctx.first_histories = _copies(histories)
+    return list(histories)
+
+
+def _copies(histories: Iterable[Tensor | None]) -> list[Tensor | None]:
+    return [None if history is None else history.clone() for history in histories]
 
 
 def _distinct(arguments: tuple[Any, ...]) -> list[Any]:

@@ -21,6 +21,7 @@ from .layer_call import (
     check_grouping,
     checked_call,
     gradient_types,
+    histories_for_pass,
     is_column_major,
     measures_again,
     new_call,
@@ -61,10 +62,12 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         history, accumulator, *others = ctx.others
-        target = None if accumulator is None else accumulator.target()
+        target, placeholder = (None, None) if accumulator is None else accumulator.begin()
+        if history is not None:
+            history, _ = histories_for_pass(ctx, history, None)
         backward = ops.LINEAR_BACKWARDS[history is not None, target is not None]
         dx, dw, db = backward(dy, *ctx.saved_tensors, history, target, *others)
-        return None, dx, dw, db, None, None, None
+        return None, dx, dw if target is None else placeholder, db, None, None, None
 
 
 def _new_call(
@@ -106,9 +109,7 @@ def run_linear(
         return recipe._observe(x, weight, bias, history=history)
     recording = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
     call = checked_call(_check_plain, (recipe._casts, recording), x, weight, bias)
-    accumulator = None
-    if fuses_accumulation and call.wanted[1]:
-        weight, accumulator = main_grad.prepare(weight)
+    accumulator = main_grad.accumulator_of(weight) if fuses_accumulation and call.wanted[1] else None
     return run_layer(_Linear, call, x, weight, bias, None, history, accumulator)
 
 

@@ -1,7 +1,7 @@
 """The gradients of the routing operators. Each move's gradient is the opposite move along the same map.
 
-In eager code that move is differentiable in turn. Compiled code would drop a second derivative, so there it is
-an operator that refuses one.
+In eager code that move is differentiable in turn. Compiled code would drop a second derivative, so there it
+is an operator that refuses one.
 """
 
 from collections.abc import Callable

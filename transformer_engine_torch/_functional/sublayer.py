@@ -11,7 +11,7 @@ from .._base.torch_internals import take_saved
 from .._base.transforms import refuse_double_backward
 from .._ops import layers as ops
 from .adapters import Adapter, adapter_gradients, adapter_operands
-from .layer_call import Call, checked_call, run_layer
+from .layer_call import Call, checked_call, histories_for_pass, run_layer
 from .norm import Norm
 from .sublayer_plan import Plan, plan_sublayer
 
@@ -134,6 +134,8 @@ class _Sublayer(torch.autograd.Function):
             carried = dys[-1] if plan.passes_x or (plan.adds_x and wanted[ops.X]) else None
             parts = (*(dys[:-1] if plan.passes_x else dys), None, None)[: ops.MAX_PARTS]
             saved, spends = take_saved(ctx)
+            if others[0] is not None:
+                others = *histories_for_pass(ctx, *others[:2]), *others[2:]
             backward = ops.SUBLAYER_BACKWARDS[(others[0] is not None) + (others[1] is not None)]
             results = backward(
                 *parts, carried, *saved[count:], spends, *others, saved[:count] or None, ctx.factors, options
