@@ -16,6 +16,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "csrc"
@@ -201,5 +202,24 @@ class BuildWithNinja(build_ext):
         (ROOT / "transformer_engine_torch" / BUILD_RECORD).write_text(self.record)
 
 
+def write_startup_hook(site_packages: Path) -> None:
+    """The module's own docstring says why it runs as Python starts."""
+    module = "_te_torch_fp8_name_clash"
+    site_packages.mkdir(parents=True, exist_ok=True)
+    shutil.copy(ROOT / "transformer_engine_torch/_base/name_clash.py", site_packages / f"{module}.py")
+    (site_packages / f"{module}.pth").write_text(f"import {module}; {module}.watch()\n")
+
+
+class BuildWithStartupHook(build_py):
+    def run(self) -> None:
+        """An editable wheel takes nothing from `build_lib`."""
+        super().run()
+        install = self.get_finalized_command("install")
+        write_startup_hook(Path(str(install.install_lib) if self.editable_mode else self.build_lib))
+
+
 if __name__ == "__main__":
-    setup(ext_modules=[Extension("transformer_engine_torch._C", [])], cmdclass={"build_ext": BuildWithNinja})
+    setup(
+        ext_modules=[Extension("transformer_engine_torch._C", [])],
+        cmdclass={"build_ext": BuildWithNinja, "build_py": BuildWithStartupHook},
+    )

@@ -74,6 +74,8 @@ def check_contents(wheel: Path, folder: Path) -> None:
     shutil.unpack_archive(wheel, folder, "zip")
     if not (folder / PACKAGE / "py.typed").exists():
         raise SystemExit(f"{wheel.name} lacks py.typed")
+    if not any(folder.glob("*.pth")):
+        raise SystemExit(f"{wheel.name} lacks the .pth file that watches for NVIDIA's module")
     [library] = (folder / PACKAGE).glob("_C.*.so")
     call(sys.executable, ROOT / "qa/L0_pytorch_lint/check_torch_boundary.py", ROOT, "--binary", library)
 

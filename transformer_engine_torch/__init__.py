@@ -5,6 +5,7 @@ from torch.serialization import add_safe_globals as _add_safe_globals
 from . import recipe
 from ._base.extension import build_info, path_counts
 from ._base.formats import Format
+from ._base.name_clash import watch as _watch_name_clash
 from ._base.publishing import publish as _publish
 from ._convert.class_swap import _new_converted
 from ._convert.convert import convert, revert
@@ -104,6 +105,8 @@ __all__ = [
     "scaled_matmul",
     "support",
 ]
+
+_watch_name_clash()
 
 _publish(
     __name__,

@@ -1,5 +1,6 @@
 """What a user meets first: importing, and building, on a machine that may lack something."""
 
+import importlib
 import json
 import os
 import runpy
@@ -89,6 +90,43 @@ def setup(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.setenv("TE_BUILD_DIR", str(tmp_path))
     return runpy.run_path(str(SETUP))
+
+
+@pytest.fixture
+def nvidia(tmp_path):
+    """A folder with a stand-in for NVIDIA's package, which takes the name and hides an ImportError."""
+    package = tmp_path / "site" / "transformer_engine"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text(
+        "import contextlib\nwith contextlib.suppress(ImportError):\n    from . import pytorch\n"
+    )
+    (package / "pytorch.py").write_text(
+        f"import sys\nsys.modules['{te.__name__}'] = type(sys)('extension')\n"
+    )
+    return package.parent
+
+
+def test_nvidias_library_cannot_replace_the_imported_package(nvidia, monkeypatch):
+    """PEFT imports `transformer_engine`, and leaves it alone if it has no attribute `pytorch`."""
+    monkeypatch.syspath_prepend(nvidia)
+    monkeypatch.setitem(sys.modules, te.__name__, te)
+    try:
+        with pytest.warns(RuntimeWarning, match="NVIDIA's Transformer Engine .* was not loaded"):
+            assert not hasattr(importlib.import_module("transformer_engine"), "pytorch")
+        with pytest.warns(RuntimeWarning), pytest.raises(ImportError, match="would replace te-torch-fp8"):
+            importlib.import_module("transformer_engine.pytorch")
+    finally:
+        sys.modules.pop("transformer_engine", None)
+    assert sys.modules[te.__name__] is te
+
+
+def test_nvidias_library_is_named_when_it_takes_the_name_first(nvidia, setup):
+    setup["write_startup_hook"](nvidia)
+    code = f"import site; site.addsitedir({str(nvidia)!r}); import transformer_engine; {IMPORT}; print(te)"
+    result = run_python(code, PACKAGE.parent)
+    assert "extension" in result.stdout
+    assert result.stderr.count("NVIDIA's Transformer Engine is being imported") == 1
+    assert "To use te-torch-fp8, import it first" in result.stderr
 
 
 def test_without_nvcc_the_build_is_cpu_only_and_says_so(setup, monkeypatch, capsys, tmp_path):
