@@ -293,20 +293,26 @@ def test_a_schedule_that_would_mishandle_main_grad_is_refused(four_ranks):
     four_ranks.run(main_grad_refusals_case)
 
 
-def delayed_case(mesh):
-    """The gradients grow, so that the scales of the second pass would differ if the first had moved them."""
-    recipe = te.DelayedScaling(amax_history_len=3)
+def split_case(mesh, recipe, compiles):
+    """The gradients grow, so delayed scales would differ in the second pass if the first moved them."""
     layers = blocks(1, recipe, "cpu"), te.Linear(WIDTH, WIDTH, recipe=recipe), nn.LayerNorm(WIDTH)
     model = nn.Sequential(*layers).to(mesh.device_type)
     whole = copy.deepcopy(model)
+    for block in (model[0], whole[0]) if compiles else ():
+        block.compile(backend="aot_eager")
     for growth, (x, target) in enumerate(new_batches(4, mesh.device_type), 1):
         loss_of(whole(x), target * growth).backward()
         split_backward(model, x, target * growth)
     assert_gradients(model, whole, SAME_BYTES)
 
 
-def test_a_split_backward_scales_as_a_whole_one_does(four_ranks):
-    four_ranks.run(delayed_case)
+@pytest.mark.parametrize(
+    ("recipe", "compiles"),
+    [(te.DelayedScaling(amax_history_len=3), False), (None, True)],
+    ids=["delayed", "compiled"],
+)
+def test_a_split_backward_gives_the_gradients_of_a_whole_one(ranks, recipe, compiles):
+    ranks.run(split_case, recipe, compiles)
 
 
 def ending_in_fp8_case(mesh):
