@@ -214,8 +214,8 @@ class BuildWithStartupHook(build_py):
     def run(self) -> None:
         """An editable wheel takes nothing from `build_lib`."""
         super().run()
-        install = self.get_finalized_command("install")
-        write_startup_hook(Path(str(install.install_lib) if self.editable_mode else self.build_lib))
+        installed = vars(self.get_finalized_command("install"))["install_lib"]
+        write_startup_hook(Path(installed if self.editable_mode else self.build_lib))
 
 
 if __name__ == "__main__":

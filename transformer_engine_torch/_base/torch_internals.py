@@ -301,7 +301,7 @@ class ShardedParameter(NamedTuple):
             vars(self.local()).pop(name, None)
         if hooks:
             state._te_hooks = hooks
-            state.__class__ = _keeping_hooks(type(state))
+            state.__class__ = _keeping_hooks(state.__class__)
         vars(state).pop("_unsharded_param", None)
         state.all_gather_outputs = []
         state._init_extensions()
