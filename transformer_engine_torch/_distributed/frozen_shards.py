@@ -109,9 +109,9 @@ class _EmptyShard(StoredWeight):
 
 
 class _ScalesOnly(Checkpointed):
-    def take(self, source: Tensor) -> None:
+    def receive(self, source: Tensor) -> None:
         if isinstance(source, StoredWeight):
-            super().take(source)
+            super().receive(source)
 
 
 def _entry(weight: Any) -> StoredWeight:
@@ -139,7 +139,7 @@ def loaded_shard(key: str, given: Any, scale: Tensor | None, weight: Any) -> Ten
         return error
     codes = local_shard(given)
     if isinstance(codes, StoredWeight):
-        codes, scale = codes.codes, codes.scale
+        scale, codes = codes.scale, codes.codes
     if scale is None:
         return weight if not weight.is_meta and _entry(weight).equals(codes) else error
     scale = empty_scale(scale.shape, codes.device).copy_(scale)

@@ -76,15 +76,14 @@ class StoredWeight(Sealed):
     def untyped_storage(self) -> torch.UntypedStorage:
         return super().untyped_storage() if self.is_meta else self._on_host().untyped_storage()
 
-    def take(self, source: Tensor) -> None:
+    def receive(self, source: Tensor) -> None:
         """`copy_`, which writes through to the weight."""
         if source.dtype == CODES:
             _refuse_bare_codes()
         if self.is_whole():
-            is_alike = isinstance(source, StoredWeight) and source.is_whole()
-            FrozenWeight(self.codes, self.scale, self.dtype).copy_(
-                source.frozen(self.dtype) if is_alike else source
-            )  # type: ignore[attr-defined]
+            if isinstance(source, StoredWeight) and source.is_whole():
+                source = source.frozen(self.dtype)
+            FrozenWeight(self.codes, self.scale, self.dtype).copy_(source)
         elif not self.equals(source):
             refuse("copying other values into a slice")
 
@@ -118,7 +117,7 @@ class Checkpointed(StoredWeight):
     The other slices are wrong until they have arrived too, so only torch.distributed.checkpoint gets one.
     """
 
-    def take(self, source: Tensor) -> None:
+    def receive(self, source: Tensor) -> None:
         if isinstance(source, StoredWeight) and (source.start, source.scale.shape) == (
             self.start,
             self.scale.shape,
@@ -126,7 +125,7 @@ class Checkpointed(StoredWeight):
             self.codes.copy_(source.codes)
             self.scale.copy_(source.scale)
         else:
-            super().take(source)
+            super().receive(source)
 
 
 def _new_stored(data: Tensor, scale: Tensor, dtype: torch.dtype, start: tuple[int, ...]) -> StoredWeight:
@@ -171,11 +170,13 @@ def _empty_beside(
     """`async_save` copies a subclass by `new_empty` and then its attributes. A plain one would stay empty."""
     if tuple(shape) != entry.shape or dtype not in (None, entry.dtype):
         return NotImplemented
-    return entry.holding(*(torch.empty_like(part, device=device) for part in (entry.codes, entry.scale)))
+    return entry.holding(
+        torch.empty_like(entry.codes, device=device), torch.empty_like(entry.scale, device=device)
+    )
 
 
 def _overwritten(entry: StoredWeight, source: Tensor, non_blocking: bool = False) -> StoredWeight:
-    entry.take(source)
+    entry.receive(source)
     return entry
 
 
