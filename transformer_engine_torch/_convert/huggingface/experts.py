@@ -32,12 +32,13 @@ from ..class_swap import captured, follows_class
 from ..proofs.meanings import activation_of
 from ..rule import LayerRule
 from ..usage.uses import Uses
+from .conventions import is_defined_as
 
 _MOE = "transformers.integrations.moe"
 _IMPLEMENTATION = "_transformer_engine_torch"
 _DEFAULT_GATE = "_default_apply_gate"
 _HIGH_PRECISION = FormatRecipe(None, None, None)
-_LAYOUT = ("config", "has_gate", "has_bias", "is_transposed")
+_LAYOUT = ("config", "has_bias", "is_transposed")
 WEIGHT_NAMES = tuple(
     name + end for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj") for end in ("", "_bias")
 )
@@ -83,7 +84,10 @@ def looks_like_experts(module: nn.Module) -> bool:
 
 def _dispatches(function: Any) -> bool:
     interface = getattr(sys.modules.get(_MOE), "ALL_EXPERTS_FUNCTIONS", None)
-    return interface is not None and any(value is interface for value in captured(function).values())
+    if interface is not None and any(value is interface for value in captured(function).values()):
+        return True
+    # Early versions read the interface as a global.
+    return is_defined_as(function, _MOE, "forward") and "ALL_EXPERTS_FUNCTIONS" in function.__code__.co_names
 
 
 class ExpertsRule(LayerRule):
@@ -115,6 +119,7 @@ class ExpertsRule(LayerRule):
 
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
         config = layer.config._te_config if self.is_applied(layer) else layer.config
+        vars(layer).setdefault("has_gate", True)  # Early versions have only gated experts, and do not say so.
         vars(layer).update(config=_ExpertsConfig(config, fuse), recipe=recipe)
 
     def undo(self, module: Any) -> bool:
