@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
+from transformers.utils import cached_file
 
 import transformer_engine_torch as te
 
@@ -75,6 +76,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
         Path(each).resolve() for each in (options.model, options.save) if each
     ]:
         parser.error("--save-fp8 needs another folder than the model's and that of --save")
+    if options.save_fp8 and holds_other_weights(options.save_fp8):
+        parser.error(f"--save-fp8 {options.save_fp8} holds an adapter, or weights that are not FP8")
     if options.lora and options.recipe not in (None, "block"):
         parser.error("--lora stores weights in FP8, which uses --recipe block")
     if options.lora and not importlib.util.find_spec("peft"):
@@ -111,9 +114,26 @@ def make_held_out(tokenizer: Any, options: argparse.Namespace) -> list[Tensor]:
     return list(windows.to(options.device).split(options.batch_size))
 
 
+def is_quantized(name: str) -> bool:
+    """ModelOpt says so in a file of its own."""
+    if getattr(AutoConfig.from_pretrained(name), "quantization_config", None):
+        return True
+    try:
+        return bool(cached_file(name, "hf_quant_config.json"))
+    except OSError:
+        return False
+
+
+def holds_other_weights(folder: Path) -> bool:
+    """The usual reasons for which te.save_fp8 would refuse the folder, once training is over."""
+    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*"))
+    is_fp8 = (folder / "config.json").exists() and is_quantized(str(folder))
+    return any(folder.glob("adapter_*")) or (has_weights and not is_fp8)
+
+
 def open_model(options: argparse.Namespace, keep_fp8: bool) -> Any:
     dtype = torch.bfloat16 if options.lora else torch.float32
-    if not getattr(AutoConfig.from_pretrained(options.model), "quantization_config", None):
+    if not is_quantized(options.model):
         return AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
     model = te.load_fp8(options.model, dtype=dtype)
     return model if keep_fp8 else te.revert(model).requires_grad_()
@@ -195,7 +215,10 @@ def save(model: Any, tokenizer: Any, held_out: list[Tensor], options: argparse.N
         model.save_pretrained(options.save)
         tokenizer.save_pretrained(options.save)
     if options.save_fp8:
-        te.convert(model.bfloat16(), filter_fn=lambda layer, name: layer in layers)
+        for name, parameter in model.named_parameters():
+            if not name.endswith(("correction_bias", "expert_bias")):  # A router's bias needs float32.
+                parameter.data = parameter.data.bfloat16()
+        te.convert(model, filter_fn=lambda layer, name: layer in layers)
         te.save_fp8(model, options.save_fp8)
         tokenizer.save_pretrained(options.save_fp8)
     if options.save_fp8 and held_out:

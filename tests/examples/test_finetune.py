@@ -76,7 +76,12 @@ def test_an_fp8_checkpoint_is_trained_in_full(finetune, tmp_path):
 
 
 def test_bad_options_fail_before_training(finetune, tmp_path, capsys):
+    for name, file in ("plain", "model.safetensors"), ("adapted", "adapter_config.json"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / file).touch()
     for arguments, words in [
+        (["--save-fp8", tmp_path / "plain"], "weights that are not FP8"),
+        (["--save-fp8", tmp_path / "adapted"], "holds an adapter"),
         (["--lora", "--recipe", "row"], "uses --recipe block"),
         (["--lora", 0], "not positive"),
         (["--save-fp8", tmp_path / "text.txt"], "not a folder"),

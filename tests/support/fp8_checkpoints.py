@@ -1,6 +1,7 @@
 """Tiny Hugging Face models, and FP8 checkpoints of them that are made and read without the package."""
 
 import json
+import re
 
 import pytest
 import reference
@@ -37,6 +38,7 @@ FAMILIES = {
 }
 OTHERS = {
     "gpt2": {},
+    "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 64},
     "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "head_dim": 64},
     "deepseek_v3": {"q_lora_rank": 128, "kv_lora_rank": 128, "first_k_dense_replace": 1},
 }
@@ -73,6 +75,21 @@ def tensors_in(folder):
 
 def config_in(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def plain_tensors(model, folder):
+    te.revert(model).save_pretrained(folder)
+    assert "quantization_config" not in config_in(folder)
+    return tensors_in(folder)
+
+
+def refused(folder, *words, error=ValueError, **options):
+    with pytest.raises(error, match=".*".join(re.escape(str(word)) for word in words)):
+        te.load_fp8(folder, **options)
 
 
 def edit_config(folder, **changes):
@@ -122,6 +139,8 @@ def kept_in_fp8_by_transformers(folder, **options):
 
 def _opened(folder, **options):
     pytest.importorskip("accelerate")
+    if transformers.__version__.startswith("5.0.") and any(".experts." in key for key in tensors_in(folder)):
+        pytest.skip("this transformers cannot read FP8 experts itself")
     model, info = transformers.AutoModelForCausalLM.from_pretrained(
         folder, output_loading_info=True, **options
     )

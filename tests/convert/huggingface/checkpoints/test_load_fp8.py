@@ -2,8 +2,8 @@
 
 import copy
 import pickle
-import re
 import shutil
+import tracemalloc
 
 import pytest
 import torch
@@ -24,7 +24,9 @@ from fp8_checkpoints import (
     is_projection,
     kept_in_fp8_by_transformers,
     logits,
+    plain_tensors,
     publish,
+    refused,
     tensors_in,
     transformers,
 )
@@ -35,12 +37,6 @@ import transformer_engine_torch as te
 
 UP, EXPERT = LAYER + "mlp.up_proj.weight", LAYER + "mlp.experts.3.up_proj.weight"
 every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def plain_tensors(model, folder):
-    te.revert(model).save_pretrained(folder)
-    assert "quantization_config" not in config_in(folder)
-    return tensors_in(folder)
 
 
 @every_family
@@ -195,20 +191,18 @@ def test_adapters_train_on_it_fused(device, tmp_path):
     assert losses[-1] < losses[0] - 0.1
 
 
-def refused(folder, *words, error=ValueError, **options):
-    with pytest.raises(error, match=".*".join(re.escape(str(word)) for word in words)):
-        te.load_fp8(folder, **options)
-
-
 @pytest.mark.parametrize(
     ("method", "words"),
     [
         (None, ["no quantization_config", "te.quantize_frozen"]),
         ({"quant_method": "gptq", "bits": 4}, ["quant_method is 'gptq'"]),
         ({"quant_method": "compressed-tensors"}, ["quant_method is 'compressed-tensors'"]),
-        (METHOD | {"weight_block_size": [1, 32]}, ["weight_block_size is [1, 32]"]),
-        ({"quant_method": "fp8"}, ["weight_block_size is None"]),
-        (METHOD | {"activation_scheme": "static"}, ["activation_scheme is 'static'"]),
+        ({"quant_method": "fp8"}, ["no tensor is FP8"]),
+        (METHOD | {"weight_block_size": [0, 32]}, ["weight_block_size is [0, 32]"]),
+        (
+            {"quant_method": "compressed-tensors", "transform_config": {"a": 1}},
+            ["rotates", "from_pretrained"],
+        ),
     ],
 )
 def test_another_kind_of_checkpoint_is_named(tmp_path, method, words):
@@ -280,13 +274,17 @@ def test_tensors_that_the_model_has_no_place_for_are_left_to_transformers(tmp_pa
     ],
 )
 def test_a_weight_that_cannot_keep_its_bytes_is_refused(tmp_path, family, changes, chosen, words):
-    publish(build(family, **changes), tmp_path, chosen=chosen)
-    refused(tmp_path, tmp_path / "model.safetensors", *words)
+    values = publish(build(family, **changes), tmp_path / "fp8", chosen=chosen)
+    refused(tmp_path / "fp8", "model.safetensors", *words, "dequantize=True")
+    assert_same_state(
+        plain_tensors(te.load_fp8(tmp_path / "fp8", dequantize=True), tmp_path / "plain"), values
+    )
 
 
 def test_an_fp8_head_that_the_config_ties_is_refused(tmp_path):
-    publish(build(), tmp_path, chosen=lambda key: "lm_head" in key)
+    values = publish(build(), tmp_path, chosen=lambda key: "lm_head" in key)
     refused(tmp_path, "model.safetensors", "lm_head.weight", "ties it", tie_word_embeddings=True)
+    assert_same_bits(te.load_fp8(tmp_path, dequantize=True).lm_head.weight, values["lm_head.weight"])
 
 
 @pytest.mark.parametrize("kept", [0, 5, 40, -1, -20000])
@@ -308,9 +306,43 @@ def test_a_missing_shard_and_a_bad_index_are_named(tmp_path):
     refused(tmp_path, "model.safetensors.index.json", tmp_path, "truncated")
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b'{"metadata": {}}', "no object named weight_map"),
+        (b'{"metadata": {}, "weight_map": []}', "no object named weight_map"),
+        (b'{"weight_map": {"a": "b"}}', "no object named metadata"),
+        (b'{"metadata": {}, "weight_map": {}}', "a file's name for each tensor"),
+        (b'{"metadata": {}, "weight_map": {"a": 1}}', "a file's name for each tensor"),
+        (b"[]", "no object named weight_map"),
+        (b"\xff\x00\xfe", "truncated or damaged"),
+    ],
+)
+def test_a_damaged_index_is_named(tmp_path, text, words):
+    te.save_fp8(converted(), tmp_path, max_shard_size="100KB")
+    (tmp_path / "model.safetensors.index.json").write_bytes(text)
+    refused(tmp_path, "model.safetensors.index.json", tmp_path, words)
+
+
+@pytest.mark.parametrize("length", [2**63, 2**40, 50_000_000, 3_000_000, 100, 0])
+def test_a_damaged_header_length_is_named_without_reading_the_shard(tmp_path, length):
+    te.save_fp8(converted(vocab_size=4096), tmp_path)
+    te.load_fp8(tmp_path)  # So that its imports are not counted.
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(length.to_bytes(8, "little") + file.read_bytes()[8:])
+    tracemalloc.start()
+    try:
+        refused(tmp_path, file, "damaged")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < file.stat().st_size / 4
+
+
 def test_bad_arguments(tmp_path):
     publish(build(), tmp_path)
     refused(3, "name_or_directory is a int", error=TypeError)
+    refused(tmp_path, "dequantize is a int", error=TypeError, dequantize=1)
     refused(tmp_path, "does not take tp_plan", error=TypeError, tp_plan="auto")
     refused(tmp_path, "cannot offload", device_map={"model": "cpu", "lm_head": "disk"})
     refused(tmp_path, "cannot offload", device_map="auto", max_memory={"cpu": 50_000})

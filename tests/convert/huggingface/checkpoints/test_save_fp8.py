@@ -18,6 +18,7 @@ from fp8_checkpoints import (
     SCALE,
     build,
     config_in,
+    contents,
     converted,
     dequantized_by_transformers,
     is_projection,
@@ -53,10 +54,6 @@ def other_modules(folder):
     return config_in(folder)["quantization_config"]["modules_to_not_convert"]
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 def assert_readers_agree(folder):
     """Transformers' two readers hold what `load_fp8` does."""
     ours = te.load_fp8(folder)
@@ -76,9 +73,8 @@ def test_the_files_hold_the_plain_checkpoint_quantized(device, tmp_path, family,
     te.save_fp8(frozen(model) if is_frozen else model, tmp_path / "fp8")
     assert_same_state(tensors_in(tmp_path / "fp8"), expected)
     config = config_in(tmp_path / "fp8")
-    assert config.pop("quantization_config") == METHOD | {
-        "modules_to_not_convert": other_modules(tmp_path / "fp8")
-    }
+    lists = dict.fromkeys(["modules_to_not_convert", "ignored_layers"], other_modules(tmp_path / "fp8"))
+    assert config.pop("quantization_config") == METHOD | lists
     assert config == config_in(tmp_path / "plain")
     assert contents(tmp_path / "fp8").keys() == contents(tmp_path / "plain").keys()
 
@@ -196,7 +192,7 @@ def test_a_name_that_begins_another_takes_that_layer_with_it(tmp_path):
 def test_experts_that_were_read_stacked_are_written_one_by_one(tmp_path):
     build("qwen3_moe").save_pretrained(tmp_path, save_original_format=False)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    te.save_fp8(te.convert(model, min_features=2), tmp_path)
+    te.save_fp8(te.convert(model, min_features=2), tmp_path, overwrite=True)
     assert tensors_in(tmp_path)[LAYER + "mlp.experts.10.up_proj.weight"].dtype == E4M3
 
 
@@ -303,6 +299,8 @@ def test_bad_arguments_write_nothing(tmp_path):
             te.save_fp8(model, directory)
     with pytest.raises(ValueError, match="unit"):
         te.save_fp8(converted(), folder, max_shard_size="large")
+    with pytest.raises(TypeError, match="overwrite is a str"):
+        te.save_fp8(converted(), folder, overwrite="no")
     assert contents(tmp_path) == {"file": b"kept"}
 
 

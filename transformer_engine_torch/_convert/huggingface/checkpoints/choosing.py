@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,17 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 def unwrapped(key: str) -> str:
     """Without what `torch.compile` and activation checkpointing add to a name."""
     return _WRAPPERS.sub("", key)
+
+
+def _stored_name(key: str) -> str:
+    """Of the layer. Experts that are stored one by one go by the module that holds them."""
+    return re.sub(r"(?<=experts)\.\d+\..*|\.[^.]+$", "", key)
+
+
+def plain_layers(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The layers that these stored tensors give a matrix in high precision."""
+    keys = (key for key, tensor in tensors.items() if tensor.dim() > 1 and tensor.itemsize > 1)
+    return sorted({_stored_name(key) for key in keys if re.search(r"\.weight$|\.experts\.\w+_proj$", key)})
 
 
 @dataclass
@@ -75,12 +86,8 @@ class _Survey:
                 yield _Layer(name, list(matrices), self._names(matrices), False, "router")
 
     def _names(self, matrices: Mapping[str, Tensor]) -> set[str]:
-        """Experts that are stored one by one go by the module that holds them."""
-        return {
-            re.sub(r"(?<=experts)\.\d+\..*|\.[^.]+$", "", key)
-            for name in matrices.keys() & self.pieces.keys()
-            for key in self.pieces[name].keys
-        }
+        names = matrices.keys() & self.pieces.keys()
+        return {_stored_name(key) for name in names for key in self.pieces[name].keys}
 
     def _obstacles(self, candidate: Candidate, name: str, matrices: Mapping[str, Tensor]) -> Iterator[str]:
         layer: Any = candidate.layer
@@ -140,8 +147,12 @@ def _spread_reasons(layers: list[_Layer]) -> bool:
     return any(each.reason for each in remaining)
 
 
-def choose(model: Any, pieces: Mapping[str, Pieces], stored: Mapping[str, Tensor]) -> Choice:
+def choose(
+    model: Any, pieces: Mapping[str, Pieces], stored: Mapping[str, Tensor], plain_leftovers: Iterable[str]
+) -> Choice:
+    """`plain_leftovers` names layers that are written in high precision, though the model lacks them."""
     layers = list(_Survey(model, pieces, stored).layers())
+    layers += [_Layer(name, [], set(), False, "not in the model") for name in plain_leftovers]
     while _spread_reasons(layers):
         pass
     return Choice(

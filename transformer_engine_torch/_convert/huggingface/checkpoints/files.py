@@ -1,81 +1,131 @@
-"""A checkpoint's safetensors files, checked before any weight is read."""
+"""A checkpoint's tensors, and which of them scale which, checked before any weight is read."""
 
-import json
-from collections.abc import Iterable
+import re
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ...._base.checks import shape_text
 from ...._weights.frozen import CODES
-from ...frozen_state import SCALE_SUFFIX, stored_form_fault
-
-_DTYPES = {"F8_E4M3": CODES, "F8_E5M2": torch.float8_e5m2, "U8": torch.uint8, "I8": torch.int8}
-
-
-def _first_cut_key(path: Path) -> str:
-    """safetensors refuses a short file whole, so this reads the header itself, for the message alone."""
-    try:
-        with path.open("rb") as file:
-            length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-            entries = json.loads(file.read(min(length, size)))
-        ends = {key: each["data_offsets"][1] for key, each in entries.items() if key != "__metadata__"}
-        return min((key for key in ends if 8 + length + ends[key] > size), key=ends.__getitem__)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return ""
+from ...frozen_state import SCALE_SUFFIX
+from .scales import (
+    ACTIVATION_SCALE,
+    ZERO_POINT,
+    Block,
+    Scale,
+    fitted_scale,
+    grid_of,
+    is_fp8,
+    marks_quantization,
+    scale_key,
+)
+from .shards import Entry, OnDisk, OpenFile, as_tensor, entries_in
 
 
 class Files:
-    """`outlines` has each tensor's shape, on the meta device, and its dtype if that is one byte wide."""
+    """`outlines` has each tensor but the scales, on the meta device. `blocks` are those a scale may have."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: Iterable[str], blocks: Sequence[Block]) -> None:
+        self.blocks = blocks
         self.homes: dict[str, Path] = {}
-        self.outlines: dict[str, Tensor] = {}
-        self.scales: dict[str, Tensor] = {}  # By the key of the codes.
+        self.entries: dict[str, Entry] = {}
+        self._held: dict[Path, OpenFile] = {}
         for path in map(Path, paths):
-            self._read(path)
+            self._add(path)
+        if not self.entries:
+            raise OSError("the checkpoint's files hold no tensor")
+        self.scale_keys = self._paired()  # By the key of the codes, which may be missing.
+        scales = set(self.scale_keys.values())
+        self.outlines = {
+            key: torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+            for key, entry in self.entries.items()
+            if key not in scales
+        }
 
-    def _read(self, path: Path) -> None:
+    def _add(self, path: Path) -> None:
         if path.suffix != ".safetensors":
             raise ValueError(f"{path} is not a safetensors file, so it holds no FP8 checkpoint")
         if not path.is_file():
             raise FileNotFoundError(f"{path} is missing, but the checkpoint's index names it")
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118  It is no dict.
-                    part = file.get_slice(key)
-                    dtype = _DTYPES.get(part.get_dtype())
-                    self.homes[key] = path
-                    self.outlines[key] = torch.empty(part.get_shape(), dtype=dtype, device="meta")
-                    if key.endswith(SCALE_SUFFIX):
-                        self.scales[key.removesuffix(SCALE_SUFFIX)] = file.get_tensor(key).clone()
-        except SafetensorError as error:
-            key = _first_cut_key(path)
-            cause = f"truncated: it ends before the end of {key}" if key else "truncated or damaged"
-            raise ValueError(f"{path} is {cause} ({error})") from error
+        entries = entries_in(path)
+        self.entries |= entries
+        self.homes |= dict.fromkeys(entries, path)
+
+    def _paired(self) -> dict[str, str]:
+        """Beside a weight that is wider than a byte, any name but transformers' may be the model's own."""
+        pairs = {key.removesuffix(SCALE_SUFFIX): key for key in self.entries if key.endswith(SCALE_SUFFIX)}
+        for key, entry in self.entries.items():
+            if entry.dtype.itemsize == 1 and (name := scale_key(key, self.entries)):
+                pairs[key] = name
+        return pairs
 
     def fault(self, key: str, text: str) -> ValueError:
         """With the files that hold the tensor and its scale."""
-        paths = dict.fromkeys(
-            str(self.homes[each]) for each in (key, key + SCALE_SUFFIX) if each in self.homes
-        )
+        keys = key, self.scale_keys.get(key, key)
+        paths = dict.fromkeys(str(self.homes[name]) for name in keys if name in self.homes)
         return ValueError(f"{' and '.join(paths)}: {text}")
 
-    def is_quantized(self, key: str) -> bool:
-        dtype = self.outlines[key].dtype
-        return key in self.scales or (dtype.is_floating_point and dtype.itemsize == 1)
+    def read(self, key: str) -> Tensor:
+        return as_tensor(OpenFile(self.homes[key]).read(self.entries[key]), self.entries[key])
 
-    def checked_scale(self, key: str, codes: Tensor) -> Tensor:
-        """As float32, which holds every narrower float exactly."""
-        scale = self.scales.get(key)
+    def kept(self, key: str) -> Tensor | OnDisk:
+        """For a later save. A matrix stays in its file, which stays open."""
+        entry, path = self.entries[key], self.homes[key]
+        if len(entry.shape) < 2:
+            return self.read(key)
+        if path not in self._held:
+            self._held[path] = OpenFile(path)
+        return OnDisk(self._held[path], key, entry)
+
+    def is_quantized(self, key: str) -> bool:
+        return key in self.scale_keys or is_fp8(self.outlines[key].dtype)
+
+    def checked_scale(self, key: str, codes: Tensor) -> Scale:
+        """`codes` outlines the tensor at `key`, or the stack that its scale is for."""
         if codes.dtype.itemsize > 1:
-            raise self.fault(key, f"{key} is not {CODES}, but it or a tensor joined to it has a scale")
+            raise self.fault(key, f"{key} is not {CODES}, but it has a scale")
+        if not is_fp8(codes.dtype):
+            raise self.fault(key, f"{key} is {codes.dtype}, not FP8; open this checkpoint by from_pretrained")
         if codes.dim() < 2:
             raise self.fault(key, f"{key} is {codes.dtype}, but it is no matrix")
-        if text := stored_form_fault(key, codes, scale, codes.shape):
-            raise self.fault(key, text)
-        assert scale is not None
-        if not scale.float().isfinite().all():
-            raise self.fault(key, f"{key}{SCALE_SUFFIX} holds a NaN or an infinity")
-        return scale.float()
+        if key not in self.scale_keys:
+            raise self.fault(key, f"{key} is {codes.dtype}, but {key}{SCALE_SUFFIX} is missing")
+        name = self.scale_keys[key]
+        stored = self.read(name)
+        scale = fitted_scale(stored, codes.shape, self.blocks)
+        if scale is None:
+            block = self.blocks[0]
+            wanted = shape_text(grid_of(codes.shape, block))
+            raise self.fault(
+                key,
+                f"{name} is {stored.dtype} of shape {shape_text(stored.shape)}; for blocks of {block[0]}x"
+                f"{block[1]} it must be floating or uint8, of shape {wanted}",
+            )
+        if not scale.values.isfinite().all():
+            raise self.fault(key, f"{name} holds a NaN or an infinity")
+        return scale
+
+    def leftovers(self, placed: Container[str]) -> list[str]:
+        """The keys that are not placed, less those that scaling at run time makes idle.
+
+        Raises for one that may change what a weight means, such as a zero point or a second scale.
+        """
+        layers = {key.rpartition(".")[0]: key for key in self.outlines if self.is_quantized(key)}
+        keys = []
+        for key, outline in self.outlines.items():
+            codes_key = layers.get(key.rpartition(".")[0])
+            if key in placed or (re.search(ACTIVATION_SCALE, key) and (codes_key or outline.numel() == 1)):
+                continue
+            if re.search(ZERO_POINT, key) and not self.read(key).float().any():
+                continue
+            is_stray = codes_key in placed and not key.endswith("bias")
+            if is_stray or marks_quantization(key) or re.search(ZERO_POINT, key):
+                raise self.fault(
+                    key,
+                    f"{key} belongs to a quantized weight that is not FP8 codes times one scale; open this "
+                    "checkpoint by from_pretrained, with its method's library installed",
+                )
+            keys.append(key)
+        return keys

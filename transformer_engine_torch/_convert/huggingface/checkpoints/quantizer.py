@@ -2,122 +2,120 @@
 
 Before it reads, each such parameter becomes FP8, so that transformers places and stacks the codes without
 widening them. Afterwards its layer is converted, and gets the codes with their scales as a frozen weight.
+A weight that does not stay in FP8 is read again, with its scales, over the bare codes that transformers left.
 """
 
-import contextlib
 import warnings
-from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...._base.checks import shape_text
-from ...._weights.frozen import CODES, from_stored
+from ...._weights.frozen import CODES, SIDE, from_stored
 from ....recipe import Float8BlockScaling
-from ...candidates import NOTE, Candidate, candidates, obstacle
+from ...candidates import NOTE, candidates
 from ...convert import convert
 from ...frozen import freeze
-from ...frozen_state import SCALE_SUFFIX
 from .files import Files
-from .layout import Pieces, pieces_by_parameter
+from .layout import Pieces
+from .planning import Weight, plan
+from .scales import ACTIVATION_SCALE, WEIGHT_SCALE, ZERO_POINT, Block
+from .source import SELECTION_BIAS, SOURCE, is_rounded_by, source_of
 
 NAME = "_transformer_engine_torch"
 
 
 @register_quantization_config(NAME)
 @dataclass
-class _Request(QuantizationConfigMixin):  # type: ignore[misc]
+class Request(QuantizationConfigMixin):  # type: ignore[misc]
+    """transformers copies this and may print it as JSON. All but the options describe the stored config."""
+
     quant_method: str
     key_mapping: dict[str, str] | None
+    dequantize: bool
+    config_file: str
+    method: str | None
+    blocks: list[Block]
+    depth: int
+    stored_dtype: str
 
 
-class _Weight(NamedTuple):
-    owner: Candidate
-    attribute: str
-    scale: Tensor
-    dtype: torch.dtype
+class _Patterns(set[str]):
+    """Early versions of transformers extend these as a list, and later ones as a set."""
+
+    def __add__(self, others: list[str]) -> list[str]:
+        return [*self, *others]
 
 
-def _owner_obstacle(model: Any, owner: Candidate | None, parameter: str) -> str:
-    attribute = parameter.rpartition(".")[2]
-    if owner is None or not owner.rule.takes_codes or attribute not in owner.matrix_names():
-        return "it is not the weight of a linear layer or of experts"
-    ties = model.all_tied_weights_keys
-    return "the config ties it to another weight" if parameter in (*ties, *ties.values()) else obstacle(owner)
+def _replace(model: Any, name: str, tensor: Tensor, requires_grad: bool = False) -> None:
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
+    setattr(module, attribute, nn.Parameter(tensor, requires_grad) if is_parameter else tensor)
 
 
-def _check_shape(model: Any, files: Files, pieces: Pieces, shape: torch.Size) -> None:
-    """Pieces of one kind, such as each expert's gate, must be alike. The rarest shape is the wrong one."""
-    shapes = {key: shape_text(files.outlines[key].shape) for key in pieces.keys}
-    kinds = Counter((pieces.patterns[key], each) for key, each in shapes.items())
-    key = min(shapes, key=lambda key: kinds[pieces.patterns[key], shapes[key]])
-    with contextlib.suppress(RuntimeError):
-        if pieces.joined(model, files.outlines).shape == shape:
-            return
-    among = f", and is one of {len(shapes)} pieces" if pieces.converter else ""
-    wanted = f"the config gives {pieces.parameter} shape {shape_text(shape)}"
-    raise files.fault(key, f"{key} has shape {shapes[key]}{among}; {wanted}")
+def _check_has_fp8(files: Files, request: Request) -> None:
+    """In the format that we write there may be none, as when `save_fp8` found no layer to qualify."""
+    is_ours = request.method == "fp8" and [*map(tuple, request.blocks)] == [(SIDE, SIDE)]
+    if is_ours or any(map(files.is_quantized, files.outlines)) or files.scale_keys:
+        return
+    files.leftovers(())  # Raises for the marks of other quantization, such as packed integers.
+    cause = f"quant_method is {request.method!r}, but" if request.method else "no quantization_config, and"
+    raise ValueError(
+        f"{request.config_file}: {cause} no tensor is FP8, so this is a plain checkpoint; open it by "
+        "from_pretrained, then call te.convert and te.quantize_frozen"
+    )
 
 
-def _stacked_scales(files: Files, found: dict[str, Pieces], lone: dict[str, Pieces]) -> dict[str, str]:
-    """By parameter, the key of one scale for all its pieces, as some versions of transformers write."""
-    for parameter, pieces in lone.items():
-        key, parts = pieces.keys[0], found[parameter].keys if parameter in found else []
-        are_bare = all(files.outlines[each].dtype == CODES and each not in files.scales for each in parts)
-        if pieces.converter or not parts or not are_bare:
-            raise files.fault(key, f"{key}{SCALE_SUFFIX} is there, but {key} is missing")
-    return {parameter: pieces.keys[0] for parameter, pieces in lone.items()}
+def _widen_selection_biases(model: Any, files: Files, found: dict[str, Pieces]) -> None:
+    """Neighbouring values of such a bias differ by less than bfloat16 resolves."""
+    state = model.state_dict(keep_vars=True)
+    for name in filter(SELECTION_BIAS.fullmatch, found):
+        stored = files.outlines[found[name].keys[0]].dtype
+        if is_rounded_by(stored, state[name].dtype):
+            _replace(model, name, state[name].detach().float(), state[name].requires_grad)
 
 
-def _planned(
-    model: Any, files: Files, pieces: Pieces, owner: Candidate | None, stacked_key: str | None
-) -> _Weight:
-    keys = [] if stacked_key else pieces.keys
-    scales = {key: files.checked_scale(key, files.outlines[key]) for key in keys}
-    if reason := _owner_obstacle(model, owner, pieces.parameter) or pieces.obstacle(files.outlines):
-        raise files.fault(pieces.keys[0], f"{pieces.keys[0]} cannot stay in FP8: {reason}")
-    assert owner is not None
-    plain = model.get_parameter(pieces.parameter)
-    _check_shape(model, files, pieces, plain.shape)
-    scale = files.checked_scale(stacked_key, plain.to(CODES)) if stacked_key else pieces.joined(model, scales)
-    return _Weight(owner, pieces.parameter.rpartition(".")[2], scale, plain.dtype)
+def _write_true_values(model: Any, files: Files, weights: dict[str, Weight]) -> None:
+    state = model.state_dict()
+    for name, weight in weights.items():
+        for target, values in weight.true_values(model, files, state[name].device).items():
+            state[target].copy_(values)
 
 
-def _plan(model: Any, files: Files, key_mapping: Any) -> dict[str, _Weight]:
-    """Checks the files against the model, which is still on the meta device."""
-    state, keys = model.state_dict(), [key for key in files.outlines if not key.endswith(SCALE_SUFFIX)]
-    found = pieces_by_parameter(model, state, keys, key_mapping)
-    lone = pieces_by_parameter(model, state, files.scales.keys() - files.outlines.keys(), key_mapping)
-    stacked = _stacked_scales(files, found, lone)
-    owners, weights = {name: each for each in candidates(model) for name in each.names}, {}
-    for parameter, pieces in found.items():
-        if any(map(files.is_quantized, pieces.keys)):
-            owner = owners.get(parameter.rpartition(".")[0])
-            weights[parameter] = _planned(model, files, pieces, owner, stacked.get(parameter))
-        elif not pieces.obstacle(files.outlines):
-            _check_shape(model, files, pieces, state[parameter].shape)
-    return weights
-
-
-def _replace(weight: _Weight, tensor: Tensor) -> None:
-    setattr(weight.owner.layer, weight.attribute, nn.Parameter(tensor, requires_grad=False))
-
-
-def _convert_and_freeze(model: Any, weights: dict[str, _Weight]) -> None:
+def _convert_and_freeze(model: Any, weights: dict[str, Weight]) -> None:
     codes = {name: model.get_parameter(name).detach().to(CODES) for name in weights}
     for name, weight in weights.items():  # `convert` takes plain weights; these take no memory.
-        _replace(weight, codes[name].new_zeros((), dtype=weight.dtype).expand(codes[name].shape))
-    layers = {id(each.owner.layer) for each in weights.values()}
+        _replace(model, name, codes[name].new_zeros((), dtype=weight.dtype).expand(codes[name].shape))
+    layers = {id(weight.owner.layer) for weight in weights.values() if weight.owner}
     convert(model, Float8BlockScaling(), filter_fn=lambda layer, name: id(layer) in layers)
     for name, weight in weights.items():
-        freeze(weight.owner, weight.attribute, from_stored(codes[name], weight.scale, weight.dtype))
+        assert weight.owner is not None
+        assert weight.block_scale is not None
+        stored = codes.pop(name)
+        frozen = from_stored(
+            stored.mT if weight.pieces.is_misread else stored, weight.block_scale, weight.dtype
+        )
+        freeze(weight.owner, name.rpartition(".")[2], frozen)
+
+
+def _explain_skipped(model: Any, weights: dict[str, Weight]) -> None:
+    skipped = {name: weight for name, weight in weights.items() if weight.skip_reason}
+    reasons = {id(weight.owner.layer): weight.skip_reason for weight in skipped.values() if weight.owner}
     for candidate in candidates(model):
         if not candidate.converted:
-            vars(candidate.layer)[NOTE] = "not FP8 in the checkpoint"
+            vars(candidate.layer)[NOTE] = reasons.get(id(candidate.layer), "not FP8 in the checkpoint")
+    if not weights:
+        warnings.warn(f"te.load_fp8 found no FP8 weight in {model.name_or_path}", stacklevel=6)
+    elif name := next(iter(skipped), None):
+        warnings.warn(
+            f"te.load_fp8 widens {len(skipped)} FP8 weights to {skipped[name].dtype}, since their layers "
+            f"cannot be converted; for {name}, {skipped[name].skip_reason}",
+            stacklevel=6,
+        )
 
 
 @register_quantizer(NAME)
@@ -126,7 +124,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
     is_trainable = True
 
-    def __init__(self, request: _Request, **unused: Any) -> None:
+    def __init__(self, request: Request, **unused: Any) -> None:
         # So that transformers gives every tensor the dtype of its parameter, as for a plain checkpoint.
         super().__init__(request, pre_quantized=False)
 
@@ -142,17 +140,30 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
             )
 
     def preprocess_model(self, model: Any, checkpoint_files: list[str], **unused: Any) -> None:
+        request: Request = self.quantization_config
+        dtypes = model.config.dtype, getattr(torch, request.stored_dtype)
         with torch.device("cpu"):
-            self.weights = _plan(model, Files(checkpoint_files), self.quantization_config.key_mapping)
-        for name, weight in self.weights.items():
-            _replace(weight, torch.empty_like(model.get_parameter(name), dtype=CODES))
+            self.files = Files(checkpoint_files, request.blocks)
+            _check_has_fp8(self.files, request)
+            found, self.weights = plan(model, self.files, request.key_mapping, request.dequantize)
+            self.source = source_of(self.files, found, dtypes, request.depth, request.key_mapping)
+        self.kept = {name: weight for name, weight in self.weights.items() if weight.block_scale is not None}
+        for name in self.kept:
+            _replace(model, name, torch.empty_like(model.get_parameter(name), dtype=CODES))
+        _widen_selection_biases(model, self.files, found)
         self.ignored = model._keys_to_ignore_on_load_unexpected
-        model._keys_to_ignore_on_load_unexpected = {*(self.ignored or ()), f"{SCALE_SUFFIX}$"}
+        model._keys_to_ignore_on_load_unexpected = _Patterns(
+            {*(self.ignored or ()), WEIGHT_SCALE, ACTIVATION_SCALE, ZERO_POINT}
+        )
 
     def postprocess_model(self, model: Any, **unused: Any) -> None:
         del model.hf_quantizer, model.config.quantization_config
         model._keys_to_ignore_on_load_unexpected = self.ignored
-        if self.weights:
-            _convert_and_freeze(model, self.weights)
-        else:
-            warnings.warn(f"te.load_fp8 found no FP8 weight in {model.name_or_path}", stacklevel=5)
+        if self.source["leftovers"] or self.source["originals"]:
+            vars(model)[SOURCE] = self.source
+        widened = {name: weight for name, weight in self.weights.items() if name not in self.kept}
+        _write_true_values(model, self.files, widened)
+        if self.kept:
+            _convert_and_freeze(model, self.kept)
+        if not self.quantization_config.dequantize:
+            _explain_skipped(model, self.weights)

@@ -18,8 +18,10 @@ from ...._weights.frozen import FrozenWeight, scale_shape
 from ...candidates import candidates
 from ...frozen_state import SCALE_SUFFIX, in_fp8
 from ..conventions import ADAPTER_SUFFIX
-from .choosing import choose, unwrapped
-from .layout import METHOD, Pieces, as_stored, pieces_by_parameter
+from .choosing import choose, plain_layers, unwrapped
+from .layout import Pieces, as_stored, pieces_by_parameter
+from .methods import pop_settings, written_method
+from .source import leftover_tensors, undeclare_missing_drafts, unrounded_tensors
 from .staging import staged
 
 
@@ -92,7 +94,9 @@ def _fp8_tensors(model: Any, pieces: Pieces) -> dict[str, Tensor]:
 
 def _tensors(model: Any, state: dict[str, Tensor], chosen: list[Pieces]) -> dict[str, Tensor]:
     """What is made here goes to the host, one weight at a time. Each scale follows its codes."""
-    plain = state | {each.parameter: _outline(state[each.parameter]) for each in chosen}
+    unchosen = state.keys() - {pieces.parameter for pieces in chosen}
+    plain = state | unrounded_tensors(model, {key: state[key] for key in unchosen})
+    plain |= {each.parameter: _outline(state[each.parameter]) for each in chosen}
     plain |= {key: each.read().cpu() for key, each in plain.items() if type(each) is FrozenWeight}
     tensors = {key: each for key, each in as_stored(model, plain).items() if not each.is_meta}
     for pieces in transformers.logging.tqdm(chosen, desc="Collecting FP8 weights"):
@@ -108,25 +112,32 @@ def _warn_of(declined: dict[str, str], wrote_any: bool) -> None:
     warnings.warn(
         f"te.save_fp8 writes {len(declined)} converted layers in high precision"
         f"{'' if wrote_any else ', and none in FP8'}, as the format's readers need: {'; '.join(causes)}",
-        stacklevel=4,
+        stacklevel=5,
     )
 
 
-def write_checkpoint(given: nn.Module, folder: Path, max_shard_size: int | str) -> None:
+def _write(model: Any, stage: Path, max_shard_size: int | str) -> None:
+    state = _state(model)
+    outlines = as_stored(model, {key: _outline(tensor) for key, tensor in state.items()})
+    pieces = pieces_by_parameter(model, state, outlines)
+    leftovers = leftover_tensors(model, state)
+    choice = choose(model, pieces, outlines, plain_layers(leftovers))
+    if choice.declined:
+        _warn_of(choice.declined, bool(choice.weights))
+    tensors = _tensors(model, state, [pieces[key] for key in choice.weights]) | leftovers
+    undeclare_missing_drafts(model.config, tensors, leftovers)
+    pop_settings(model.config)
+    model.config.quantization_config = written_method(choice.other_modules)
+    type(model).save_pretrained(
+        model, stage, state_dict=tensors, max_shard_size=max_shard_size, save_original_format=False
+    )
+
+
+def write_checkpoint(given: nn.Module, folder: Path, max_shard_size: int | str, overwrite: bool) -> None:
     model = _stand_in(_pretrained_model(given))
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"directory is {folder}, which is a file")
     if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
         return  # As `save_pretrained`, which writes nothing there.
-    state = _state(model)
-    outlines = as_stored(model, {key: _outline(each) for key, each in state.items()})
-    pieces = pieces_by_parameter(model, state, outlines)
-    choice = choose(model, pieces, outlines)
-    if choice.declined:
-        _warn_of(choice.declined, bool(choice.weights))
-    tensors = _tensors(model, state, [pieces[key] for key in choice.weights])
-    model.config.quantization_config = METHOD | {"modules_to_not_convert": choice.other_modules}
-    with staged(folder) as stage:
-        type(model).save_pretrained(
-            model, stage, state_dict=tensors, max_shard_size=max_shard_size, save_original_format=False
-        )
+    with staged(folder, overwrite) as stage:
+        _write(model, stage, max_shard_size)
