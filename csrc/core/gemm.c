@@ -62,6 +62,17 @@ static te_status one_after_another(const te_context *context, const te_gemm_args
   return context->backend->gemm(context, second, &adding);
 }
 
+/* cuBLASLt rounds a product before it adds that to its output, but not before it adds a residual. It reads
+ * one fastest that lies as the output does. */
+static te_status update_as_residual(const te_context *context, te_gemm_args args, te_gemm_args thin,
+                                    const te_gemm_config *config) {
+  const int64_t pitch = te_max(args.out.stride[1], args.out.shape[2]);
+  TE_TRY(te_scratch_tensor(context, args.out.dtype, args.out.shape, pitch, &thin.out));
+  args.residual = thin.out;
+  TE_TRY(te_run_gemm(context, &thin, config));
+  return te_run_gemm(context, &args, config);
+}
+
 /* A GEMM adds to its output or to a residual, not to both. So the two GEMMs' sum waits in float32: it is
  * rounded once, and an update of zeros changes no bit. */
 static te_status update_beside_residual(const te_context *context, te_gemm_args args, te_gemm_args thin,
@@ -95,9 +106,10 @@ te_status te_run_updated_gemm(const te_context *context, te_gemm_args *args, te_
     if (status.code != TE_UNSUPPORTED) return status;
   }
   if (args->out.dtype == TE_F32) return one_after_another(context, args, &thin, config);
-  if (te_present(&args->residual)) return update_beside_residual(context, *args, thin, config);
   /* The update can be far below the last bit of a 16-bit output, so it must be there before the rounding. */
-  return one_after_another(context, &thin, args, config);
+  if (args->grouping != TE_DENSE) return one_after_another(context, &thin, args, config);
+  return (te_present(&args->residual) ? update_beside_residual : update_as_residual)(context, *args, thin,
+                                                                                     config);
 }
 
 te_status te_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out) {

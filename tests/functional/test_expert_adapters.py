@@ -126,6 +126,9 @@ def test_a_new_adapter_changes_no_bit(device, dtype):
 def test_an_adapter_of_a_thousandth_arrives(engine_device, dtype, which):
     case = Case(engine_device, dtype, 1500, 256, 128, (16, None) if which == 0 else (None, 16), stored=True)
     adapter = case.adapters[which]
+    for values in case.x, *adapter[:2]:  # Even sizes, since a few large outputs would make the average noisy.
+        values.data.normal_()
+    case.weights = [quantized(torch.randn(each.shape).to(each) / 16, dtype) for each in case.weights]
     size = adapter.scaling * (adapter.b @ adapter.a).norm() / case.weights[which].float().norm()
     adapter.b.data *= 1e-3 / size
     with torch.no_grad():

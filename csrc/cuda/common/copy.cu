@@ -78,7 +78,7 @@ te_status te_cuda_copy(const te_context *context, const te_copy_job *jobs, int c
   bool chunked = true;
   for (int i = 0; i < count; i++) {
     if (te_is_fp8(jobs[i].out.dtype)) {
-      TE_TRY(te_cuda_copy_codes(context, &jobs[i].input, &jobs[i].out));
+      TE_TRY(te_cuda_copy_bits(context, &jobs[i].input, &jobs[i].out));
     } else {
       copies.each[copies.count++] = jobs[i];
       chunked = chunked && te::is_chunked(jobs[i]);

@@ -14,8 +14,9 @@ te_status te_cuda_convert(const te_context *context, const te_quantized *input, 
 
 te_status te_cuda_copy(const te_context *context, const te_copy_job *jobs, int count);
 
-/* A copy of FP8 codes. It is fast if it turns column-major ones into rows, or if both sides are dense. */
-te_status te_cuda_copy_codes(const te_context *context, const te_tensor *input, const te_tensor *out);
+/* A copy within one type. It is fast if both sides are dense, or if it turns columns of at most 16 bits into
+ * rows. */
+te_status te_cuda_copy_bits(const te_context *context, const te_tensor *input, const te_tensor *out);
 
 te_status te_cuda_zeroed_words(const te_context *context, int64_t count, uint32_t **words);
 

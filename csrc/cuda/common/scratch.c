@@ -15,7 +15,10 @@ te_status te_cuda_convert_to_scratch(const te_context *context, const te_quantiz
   TE_TRY(te_scratch_tensor(context, dtype, input->data.shape, pitch, &copy));
   te_tensor padded = copy;
   padded.shape[2] = pitch;
-  if (te_elements(&padded) > 0) TE_TRY(te_cuda_convert(context, input, &padded));
+  const bool is_copy = input->data.dtype == dtype && !te_present(&input->scale);
+  if (te_elements(&padded) > 0)
+    TE_TRY(is_copy ? te_cuda_copy_bits(context, &input->data, &padded)
+                   : te_cuda_convert(context, input, &padded));
   *out = copy;
   return te_ok();
 }
