@@ -124,7 +124,7 @@ def test_a_new_adapter_changes_no_bit(device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("which", [0, 1])
 def test_an_adapter_of_a_thousandth_arrives(engine_device, dtype, which):
-    case = Case(engine_device, dtype, 1500, 256, 128, (16, None) if which == 0 else (None, 16), stored=True)
+    case = Case(engine_device, dtype, 8000, 256, 128, (16, None) if which == 0 else (None, 16), stored=True)
     adapter = case.adapters[which]
     for values in case.x, *adapter[:2]:  # Even sizes, since a few large outputs would make the average noisy.
         values.data.normal_()
