@@ -207,7 +207,7 @@ def train(
 def save(model: Any, tokenizer: Any, held_out: list[Tensor], options: argparse.Namespace) -> dict[str, float]:
     """Gives the perplexities of what it saved."""
     layers = {model.get_submodule(layer.name) for layer in te.report(model) if layer.converted}
-    model = te.revert(model)
+    model = te.revert(model.float())  # A merge in bfloat16 would round small updates away.
     if options.lora:
         model = model.merge_and_unload()
     perplexities = measure("merged" if options.lora else "reverted", model, held_out)
@@ -215,10 +215,12 @@ def save(model: Any, tokenizer: Any, held_out: list[Tensor], options: argparse.N
         model.save_pretrained(options.save)
         tokenizer.save_pretrained(options.save)
     if options.save_fp8:
+        te.convert(model, filter_fn=lambda layer, name: layer in layers)
+        if options.lora:
+            te.quantize_frozen(model)  # While the merged weights are still float32.
         for name, parameter in model.named_parameters():
             if not name.endswith(("correction_bias", "expert_bias")):  # A router's bias needs float32.
                 parameter.data = parameter.data.bfloat16()
-        te.convert(model, filter_fn=lambda layer, name: layer in layers)
         te.save_fp8(model, options.save_fp8)
         tokenizer.save_pretrained(options.save_fp8)
     if options.save_fp8 and held_out:

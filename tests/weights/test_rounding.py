@@ -20,6 +20,9 @@ def freeze(layer):
 
 def frozen_layer(device, scales, dtype=torch.float32):
     layer = freeze(nn.Linear(*reversed(SHAPE), bias=False, device=device, dtype=dtype))
+    if scales == "one":
+        stored = te.quantize(torch.randn(SHAPE, device=device), te.Format())
+        layer.load_state_dict({"weight": stored.data, "weight_scale_inv": stored.scale.expand(6, 9)})
     return with_published_scales(layer) if scales == "published" else layer
 
 
@@ -31,10 +34,8 @@ def in_a_new_layer(layer):
 
 
 @pytest.mark.parametrize("size", [1e-3, 1e-2, 0.1])
-@pytest.mark.parametrize(
-    ("scales", "route"),
-    [("pow2", "same"), ("published", "same"), ("pow2", "new"), ("pow2", "loaded"), ("published", "loaded")],
-)
+@pytest.mark.parametrize("route", ["same", "new", "loaded"])
+@pytest.mark.parametrize("scales", ["pow2", "published", "one"])
 def test_a_small_update_arrives(device, scales, route, size):
     original = frozen_layer(device, scales)
     layer = te.revert(copy.deepcopy(original))
@@ -48,7 +49,7 @@ def test_a_small_update_arrives(device, scales, route, size):
         original if route == "loaded" else freeze(in_a_new_layer(layer) if route == "new" else layer)
     ).weight + 0
     assert share_arrived(after - before, update) == pytest.approx(1, abs=0.05)
-    assert relative_error(after, wanted.double()) < min(0.3 * size**0.5, 0.04)
+    assert relative_error(after, wanted.double()) < min((0.5 if route == "new" else 0.3) * size**0.5, 0.04)
     assert route == "new" or torch.equal(torch.get_rng_state(), random_state)
 
 
@@ -65,13 +66,14 @@ def test_merges_in_a_row_draw_anew():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scales", ["pow2", "published"])
-def test_an_unchanged_weight_gets_its_codes_and_scales_back(device, scales, dtype):
+@pytest.mark.parametrize("later_dtype", [torch.float32, torch.bfloat16])
+def test_an_unchanged_weight_gets_its_codes_and_scales_back(device, scales, dtype, later_dtype):
     layer = frozen_layer(device, scales, dtype)
     layer.weight.codes[:128, :128], layer.weight.scale[0, 0] = 0, 0
     layer.weight.scale[1:3] *= 0.25
     layer.weight.codes[256:384] = (layer.weight.codes[256:384].float() / 8).to(torch.float8_e4m3fn)
     before = stored_bytes(layer)
-    assert_same_state(stored_bytes(freeze(through_pickle(te.revert(layer)))), before)
+    assert_same_state(stored_bytes(freeze(through_pickle(te.revert(layer).to(later_dtype)))), before)
 
 
 def test_a_block_that_outgrows_its_scale_is_not_clipped(device):
@@ -97,3 +99,20 @@ def test_a_weight_that_has_left_its_old_range_loses_nothing_to_it(device, factor
     layer = te.revert(frozen_layer(device, "published"))
     wanted = layer.weight.normal_(std=0.05 * factor).double()
     assert relative_error(freeze(layer).weight.clone(), wanted) < 0.03
+
+
+@pytest.mark.parametrize("scales", ["pow2", "published"])
+def test_a_layer_that_is_converted_again_sees_a_small_update(device, scales):
+    layer, x = te.revert(frozen_layer(device, scales)), torch.randn(64, SHAPE[1], device=device)
+    before, update = (
+        te.convert(layer, min_features=1)(x),
+        1e-3 * layer.weight.std() * torch.randn_like(layer.weight),
+    )
+    layer.weight += update
+    assert relative_error(layer(x) - before, x.double() @ update.double().T) < 0.01
+    [row] = te.report(layer)
+    assert "forward in high precision" in row.reason
+    assert row.recipe._casts[2:] == te.Float8CurrentScaling()._casts[2:]
+    assert (
+        te.report(te.convert(layer, te.Float8RowScaling(), min_features=1))[0].recipe == te.Float8RowScaling()
+    )

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from common import assert_same_bits, assert_same_state
+from common import assert_same_state
 from frozen_models import is_stored, stored_bytes, with_published_scales
 from torch import nn
 from torch.distributed import checkpoint
@@ -68,6 +68,13 @@ def through_accelerate(source, target, folder):
         target.load_state_dict(accelerate.utils.load_state_dict(str(shard)), strict=False)
 
 
+def through_the_hubs_saver(source, target, folder):
+    hub = pytest.importorskip("huggingface_hub")
+    hub.save_torch_model(source, folder, max_shard_size="90KB")
+    assert max(each.stat().st_size for each in folder.iterdir()) < 91_000
+    hub.load_torch_model(target, folder, strict=False)
+
+
 def through_asynchronous_checkpoint(source, target, folder):
     checkpoint.async_save(source.state_dict(), checkpoint_id=folder, no_dist=True).result()
     state = plain().state_dict()
@@ -81,6 +88,7 @@ ROUTES = [
     through_safetensors_file,
     through_safetensors_model,
     through_accelerate,
+    through_the_hubs_saver,
     through_asynchronous_checkpoint,
 ]
 
@@ -125,19 +133,19 @@ def test_a_state_that_is_saved_twice_follows_its_model(tmp_path):
     assert_same_state(safetensors.load(safetensors.save(state)), true_state(model))
 
 
-@pytest.mark.parametrize("converts", [False, True])
-def test_assigned_entries_give_true_values_and_revert(device, converts):
+def test_assigned_entries_become_plain_parameters(device):
     source, target = published(device), plain("meta")
-    expected = te.revert(copy.deepcopy(source))
-    for each in (target, expected) if converts else ():
-        te.convert(each, min_features=1)
     target.load_state_dict(source.state_dict(), assign=True)
-    x = torch.randn(5, 136, device=device, dtype=torch.bfloat16)
-    assert_same_bits(target(x), expected(x))
-    with names_revert, torch.no_grad():
-        target[0].weight.add_(1)
-    assert {type(each) for each in te.revert(target).parameters()} == {nn.Parameter}
-    assert_same_state(target.state_dict(), expected.state_dict())
+    assert {(type(each), each.requires_grad) for each in target.parameters()} == {(nn.Parameter, True)}
+    assert_same_state(target.state_dict(), true_state(source))
+    target(torch.randn(5, 136, device=device, dtype=torch.bfloat16)).sum().backward()
+    torch.optim.SGD(target.parameters(), 1.0).step()
+    assert not torch.equal(target[0].weight, source[0].weight)
+
+
+def test_offloading_is_refused_by_name():
+    with names_revert:
+        pytest.importorskip("accelerate").cpu_offload(published(), "cpu")
 
 
 CUTS = [

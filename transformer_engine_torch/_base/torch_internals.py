@@ -214,6 +214,22 @@ def new_wrapper(cls: Any, like: Tensor, dtype: torch.dtype, memory_error: str) -
     return wrapper
 
 
+class PlainAsParameter:
+    """For a tensor subclass with `read()`: `nn.Parameter(it)` becomes a plain parameter with those values.
+
+    `nn.Parameter` keeps a subclass's type, and marks an alias of it with this attribute.
+    """
+
+    @property
+    def _is_param(self) -> bool:
+        return False
+
+    @_is_param.setter
+    def _is_param(self: Any, value: bool) -> None:
+        with torch.no_grad():
+            torch.utils.swap_tensors(self, nn.Parameter(self.read(), self.requires_grad))
+
+
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Those that the operator's schema says it changes, with lists of them spread out."""
     parameters = op._schema.arguments

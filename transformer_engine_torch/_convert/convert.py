@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._base.checks import check_count
-from .._functional.recipes import DENSE_DEFAULT, resolve
+from .._functional.recipes import DENSE_DEFAULT, resolve, with_exact_forward
 from ..recipe import DelayedScaling, Float8BlockScaling, Recipe
 from .blocks.fusions import possible_fusions
 from .candidates import (
@@ -22,7 +22,7 @@ from .candidates import (
 )
 from .class_swap import PINNED_BY
 from .frozen import thawing
-from .frozen_state import is_frozen
+from .frozen_state import is_frozen, was_frozen
 from .gather import ending_gathering
 from .norms import norms_beside
 from .rollback import all_or_nothing
@@ -33,6 +33,8 @@ from .usage.bypassed import Callers
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
+
+_WAS_FROZEN = "forward in high precision: its weight was FP8, and rounding it again would hide small changes"
 
 
 def _check_options(min_features: object, filter_fn: object, fuse: object, fuse_loss: object) -> None:
@@ -69,6 +71,9 @@ def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> N
     vars(layer).pop(NOTE, None)
     if is_frozen(layer):
         recipe = Float8BlockScaling()
+    if recipe is None and was_frozen(layer):
+        recipe = with_exact_forward(rule.default_recipe)
+        vars(layer)[NOTE] = _WAS_FROZEN
     if recipe is not None and (unsuited := rule.recipe_obstacle(recipe)):
         recipe = DENSE_DEFAULT
         vars(layer)[NOTE] = f"current scaling in place of {unsuited}"
@@ -187,7 +192,8 @@ def convert(
     With `fuse_loss=True`, a Hugging Face causal language model that is training and gets `labels` computes
     its loss by `linear_cross_entropy`, and returns `logits=None`. False undoes that; None leaves it as it is.
 
-    The default recipe is current scaling for dense layers and block scaling for experts. With one scale for a
+    The default recipe is current scaling for dense layers and block scaling for experts, with a forward in
+    high precision for a weight that `revert` took out of FP8. With one scale for a
     whole tensor (`Float8CurrentScaling`, `DelayedScaling`), a token's logits depend on later tokens and on
     the other sequences in its batch, through rounding. Where log-probabilities are compared, as in DPO, GRPO
     and evaluation, use `Float8RowScaling` or `Float8BlockScaling`, which have no such dependence. Convert a

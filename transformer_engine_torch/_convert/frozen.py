@@ -49,14 +49,15 @@ def freeze(candidate: Candidate, name: str, weight: FrozenWeight) -> None:
 @contextlib.contextmanager
 def thawing(model: nn.Module, modules: list[tuple[str, nn.Module]]) -> Iterator[None]:
     """Gives these modules of the model plain weights, one at a time, once the body has succeeded."""
-    for name, module in modules:
+    frozen = [(name, module) for name, module in modules if is_frozen(module)]
+    for name, module in frozen:
         if any(map(is_distributed, frozen_weights(module).values())):
             raise ValueError(
                 f"the weight of {name} is stored in FP8 and sharded, so it cannot be reverted; load the "
                 "model's state_dict into one that is not sharded, and revert that"
             )
     yield
-    for _, module in modules:
+    for _, module in frozen:
         thaw(module)
     allow_saving(model)
 

@@ -12,6 +12,7 @@ from .._distributed.tensor_parallel import is_distributed
 from .._weights.frozen import CODES, FrozenWeight, from_stored, keeps_codes, scale_shape
 from .._weights.rounding import rounded
 from .._weights.stored import StoredWeight
+from .huggingface.conventions import is_trained_copy
 
 SCALE_SUFFIX = "_scale_inv"
 
@@ -33,6 +34,10 @@ def is_frozen(layer: nn.Module) -> bool:
     return bool(frozen_weights(layer))
 
 
+def was_frozen(layer: nn.Module) -> bool:
+    return _EARLIER_SCALES in vars(layer)
+
+
 def in_fp8(layer: nn.Module, name: str) -> FrozenWeight:
     """One of the layer's weights. If it was thawed and is unchanged, it gets its old codes and scales."""
     weight = getattr(layer, name)
@@ -49,16 +54,12 @@ def install(layer: nn.Module, name: str, weight: FrozenWeight) -> None:
 
 
 def thaw(layer: nn.Module) -> None:
-    """Gives a module that is not sharded plain weights again.
-
-    Any module can hold a `StoredWeight`, through `load_state_dict(assign=True)`.
-    """
-    for name, weight in list(layer.named_parameters(recurse=False)):
-        if isinstance(weight, FrozenWeight | StoredWeight):
-            setattr(layer, name, nn.Parameter(weight.read(), weight.requires_grad))
-            if not weight.is_meta:
-                vars(layer).setdefault(_EARLIER_SCALES, {})[name] = weight.scale.to("cpu", copy=True)
-            vars(layer).pop(name + SCALE_SUFFIX, None)  # A model that was pickled in format 2 has it.
+    """Gives a layer that is not sharded plain weights again."""
+    for name, weight in frozen_weights(layer).items():
+        setattr(layer, name, nn.Parameter(weight.read(), weight.requires_grad))
+        if not weight.is_meta:
+            vars(layer).setdefault(_EARLIER_SCALES, {})[name] = weight.scale.to("cpu", copy=True)
+        vars(layer).pop(name + SCALE_SUFFIX, None)  # A model that was pickled in format 2 has it.
     for handle in vars(layer).pop(_HOOKS, ()):
         handle.remove()
 
@@ -123,9 +124,14 @@ def _incoming(key: str, given: Tensor, scale: Tensor | None, weight: Any) -> Ten
         return loaded_shard(key, given, scale, weight)
     if scale is not None:
         return from_stored(given, scale, weight.dtype)
-    if isinstance(given, StoredWeight):
-        return given.frozen(weight.dtype) if given.is_whole() else _from_values(given.read(), weight)
-    return _from_values(given, weight)
+    if isinstance(given, StoredWeight) and given.is_whole():
+        return given.frozen(weight.dtype)
+    if is_trained_copy(key):
+        return (
+            f"{key} is an adapter's trained copy of a weight that is stored in FP8, which would round it; "
+            "call te.revert on that layer before adding the adapter"
+        )
+    return _from_values(given.read() if isinstance(given, StoredWeight) else given, weight)
 
 
 def _load_frozen(layer: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:

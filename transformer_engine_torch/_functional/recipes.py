@@ -3,8 +3,15 @@
 import torch
 
 from .._base.extension import extension
-from .._base.formats import Cast
-from ..recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe
+from .._base.formats import Cast, format_of
+from ..recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    FormatRecipe,
+    MXFP8BlockScaling,
+    Recipe,
+)
 
 DENSE_DEFAULT = Float8CurrentScaling()
 GROUPED_DEFAULT = Float8BlockScaling()
@@ -36,6 +43,12 @@ def resolve_stateless(recipe: Recipe | None, default: Recipe, caller: str) -> Re
             "such as Float8CurrentScaling"
         )
     return resolve(recipe, default)
+
+
+def with_exact_forward(recipe: Recipe) -> FormatRecipe:
+    """The gradient GEMMs of a recipe that has both in FP8, and a forward in high precision."""
+    dy, weight_t, dy_t, x_t = map(format_of, recipe._casts[2:])
+    return FormatRecipe(None, (dy, weight_t), (dy_t, x_t))
 
 
 def grouping_obstacle(casts: tuple[Cast, ...]) -> str:

@@ -4,13 +4,15 @@ Some adapters hand a layer `W + B @ A` as its weight. Where W lies on FP8's code
 round most of B @ A away. So the layer multiplies by W in FP8, and by each term in high precision.
 """
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._base.torch_internals import parametrizations_of
+from .._functional.adapters import Adapter
 from .._weights.scaled import ScaledWeight
 
 
@@ -23,6 +25,10 @@ class Term(NamedTuple):
     @property
     def mT(self) -> "Term":
         return Term(tuple([factor.mT for factor in reversed(self.factors)]), self.scaling)
+
+    def dense(self) -> Tensor:
+        product = functools.reduce(torch.matmul, self.factors)
+        return product if self.scaling == 1 else product * self.scaling
 
 
 class _Sum:
@@ -85,6 +91,18 @@ def split_weight(module: nn.Module, name: str) -> tuple[Tensor, tuple[Term, ...]
         return weight, ()
     original = parametrizations.original.detach()  # Its gradient, if any, arrives through the term.
     return original, (Term((weight - original,)),)
+
+
+def as_adapter(terms: Sequence[Term]) -> Adapter | None:
+    """Their sum, for a fused layer. Anything but one low-rank term is a dense factor beside an identity."""
+    if not terms:
+        return None
+    if len(terms) == 1 and len(terms[0].factors) == 2:
+        return Adapter(terms[0].factors[1], terms[0].factors[0], terms[0].scaling, 0.0)
+    dense = functools.reduce(torch.add, [term.dense() for term in terms])
+    *stack, rows, columns = dense.shape
+    identity = torch.eye(min(rows, columns), dtype=dense.dtype, device=dense.device).expand(*stack, -1, -1)
+    return Adapter(dense, identity, 1.0, 0.0) if rows < columns else Adapter(identity, dense, 1.0, 0.0)
 
 
 def add_terms(

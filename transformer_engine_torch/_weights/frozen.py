@@ -40,6 +40,12 @@ class FrozenWeight(ScaledWeight):
 
     handlers: ClassVar[dict[Any, Any]] = dict(ScaledWeight.handlers)
 
+    def __new__(cls, codes: Tensor, *others: Any, **options: Any) -> Any:
+        """Libraries that offload a parameter build its class again, as if that were `nn.Parameter`."""
+        if not others:
+            refuse("offloading, or building a parameter of the same class,")
+        return super().__new__(cls, codes, *others, **options)
+
     @property
     def data(self) -> Tensor:
         return self.detach()

@@ -5,6 +5,7 @@ nearest would take them back there. Rounding them stochastically keeps the updat
 not change gets its old code.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._base.checks import FLOATS
 from .frozen import CODES, FrozenWeight, quantized
 from .scaled import SIDE
 
@@ -24,6 +26,7 @@ _MEAN_DISTANCE, _DEVIATION = 0.25, 0.145
 # How much closer values must lie to count as former codes. Without their old scales that is a guess, and a
 # uniform distribution's sharp edge can move the mean by a few thousandths.
 _KNOWN_MARGIN, _GUESSED_MARGIN = 0.001, 0.01
+_FEWEST_FOR_AMAX = 1024  # Among fewer values, the amax itself lying on a code would pass for a sign.
 # A block's largest value may exceed its old bound by this much through rounding to bfloat16 alone.
 _OVERSHOOT = 1 + 2**-7
 
@@ -55,26 +58,43 @@ def _steps(scaled: Tensor) -> Tensor:
 
 
 def _is_exact(blocks: Tensor, scaled: Tensor, scale: Tensor) -> Tensor:
-    """Which values are those of their nearest code, in their own type."""
-    return (scaled.to(CODES).float() * scale[..., None, :, None]).to(blocks.dtype) == blocks
+    """Which values are those of their nearest code, as any floating type may have held them since."""
+    values = scaled.to(CODES).float() * scale[..., None, :, None]
+    return functools.reduce(
+        Tensor.logical_or, (values.to(held).to(blocks.dtype) == blocks for held in FLOATS)
+    )
 
 
-def _refitted(earlier: Tensor, blocks: Tensor, fresh: Tensor) -> Tensor:
-    """A changed block has its earlier scale doubled or halved to fit, which keeps old values on codes."""
-    amax = blocks.abs().amax((-3, -1)).float()
-    fitted = torch.ldexp(earlier, (amax / (earlier.abs() * _LIMITS.max * _OVERSHOOT)).log2().ceil())
-    is_unchanged = _is_exact(blocks, _scaled(blocks, earlier), earlier).all(-1).all(-2)
-    return earlier.where(is_unchanged, fitted.where(fitted.isfinite() & (fitted != 0), fresh))
+def _fitted(scale: Tensor, amax: Tensor, fresh: Tensor) -> Tensor:
+    """Doubled or halved until it just holds each block, which keeps its values on codes."""
+    fitted = scale * (amax / (scale.abs() * _LIMITS.max * _OVERSHOOT)).log2().ceil().exp2()
+    return fitted.where(fitted.isfinite() & (fitted != 0), fresh)
 
 
-def _lies_on_codes(blocks: Tensor, scale: Tensor, margin: float) -> bool:
+def _excess_distance(blocks: Tensor, scale: Tensor, margin: float) -> float:
+    """At most 0 if the values lie closer to codes than chance explains, and the lower the closer."""
     scaled = _scaled(blocks[..., _SAMPLED_ROWS, :, :], scale)
     position = scaled / _steps(scaled)
     count = position.count_nonzero()
-    chance = 6 * _DEVIATION * count.sqrt()
-    return bool(
-        (position - position.round()).abs().sum() <= ((_MEAN_DISTANCE - margin) * count - chance).relu()
-    )
+    bound = (_MEAN_DISTANCE - margin) * count - 6 * _DEVIATION * count.sqrt()
+    return float((position - position.round()).abs().sum() - bound.relu())
+
+
+def _former_scale(
+    blocks: Tensor, fresh: Tensor, earlier: Tensor | None, matrix_amax: Tensor
+) -> Tensor | None:
+    """That on whose codes the values lie, if any: the earlier one, or else the best of the usual kinds."""
+    amax = blocks.abs().amax((-3, -1)).float()
+    if earlier is not None:
+        is_unchanged = _is_exact(blocks, _scaled(blocks, earlier), earlier).all(-1).all(-2)
+        known = earlier.where(is_unchanged, _fitted(earlier, amax, fresh))
+        if _excess_distance(blocks, known, _KNOWN_MARGIN) <= 0:
+            return known
+    guesses = [fresh]
+    if blocks.count_nonzero() >= _FEWEST_FOR_AMAX:
+        guesses += [_fitted(largest / _LIMITS.max, amax, fresh) for largest in (amax, matrix_amax)]
+    distances = [_excess_distance(blocks, guess, _GUESSED_MARGIN) for guess in guesses]
+    return guesses[distances.index(min(distances))] if min(distances) <= 0 else None
 
 
 def _stochastic_codes(blocks: Tensor, scale: Tensor) -> Tensor:
@@ -88,26 +108,19 @@ def _stochastic_codes(blocks: Tensor, scale: Tensor) -> Tensor:
     return scaled.where(_is_exact(blocks, scaled, scale), drawn).to(CODES)
 
 
-def _round_slab(codes: Tensor, scale: Tensor, values: Tensor, earlier: Tensor | None) -> None:
-    """`codes` and `scale` come rounded to nearest, and stay so unless that would lose an update."""
-    blocks = _blocks(values)
-    grids = [] if earlier is None else [(_refitted(earlier, blocks, scale), _KNOWN_MARGIN)]
-    for grid, margin in (*grids, (scale, _GUESSED_MARGIN)):
-        if _lies_on_codes(blocks, grid, margin):
-            padded = _stochastic_codes(blocks, grid).flatten(-4, -3).flatten(-2)
-            codes.copy_(padded[..., : codes.shape[-2], : codes.shape[-1]])
-            scale.copy_(grid)
-            return
-
-
 def rounded(weight: Tensor, dtype: torch.dtype, earlier_scale: Tensor | None = None) -> FrozenWeight:
     """`quantized`, except for values that were FP8. `earlier_scale` is the scale that they had, if known."""
-    frozen = quantized(weight, dtype)
+    frozen, weight = quantized(weight, dtype), weight.detach()
     if weight.is_meta or not weight.numel() or not frozen.scale.isfinite().all():
         return frozen
     if earlier_scale is not None and earlier_scale.shape != frozen.scale.shape:
         earlier_scale = None  # The weight was resized.
+    amax = torch.linalg.vector_norm(weight, torch.inf, (-2, -1), keepdim=True).float().expand_as(frozen.scale)
     for rows, block_rows in _slabs(weight.shape):
+        codes, scale, blocks = frozen.codes[rows], frozen.scale[block_rows], _blocks(weight[rows])
         earlier = None if earlier_scale is None else earlier_scale[block_rows].to(weight.device)
-        _round_slab(frozen.codes[rows], frozen.scale[block_rows], weight.detach()[rows], earlier)
+        if (former := _former_scale(blocks, scale, earlier, amax[block_rows])) is not None:
+            padded = _stochastic_codes(blocks, former).flatten(-4, -3).flatten(-2)
+            codes.copy_(padded[..., : codes.shape[-2], : codes.shape[-1]])
+            scale.copy_(former)
     return frozen

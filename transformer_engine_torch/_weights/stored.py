@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._base.torch_internals import TO_COPY
+from .._base.torch_internals import TO_COPY, PlainAsParameter
 from .frozen import CODES, FrozenWeight, from_stored, keeps_codes, scale_shape
 from .scaled import SIDE, aliased, aliased_if_same
 from .sealed import Sealed, new_sealed, refuse, write_count
@@ -20,7 +20,7 @@ from .sealed import Sealed, new_sealed, refuse, write_count
 aten = torch.ops.aten
 
 
-class StoredWeight(Sealed):
+class StoredWeight(Sealed, PlainAsParameter):
     """The codes of a weight, or of a slice of it that begins at `start`, with all of that weight's scales."""
 
     codes: Tensor
@@ -103,12 +103,9 @@ class StoredWeight(Sealed):
         codes, scale = copy.deepcopy((self.codes, self.scale), memo)
         return self.holding(codes, scale)
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["codes", "scale"], (type(self), self.dtype, self.start)
-
-    @staticmethod
-    def __tensor_unflatten__(tensors: dict[str, Tensor], form: tuple[Any, ...], *unused: Any) -> Any:
-        return form[0](tensors["codes"], tensors["scale"], *form[1:])
+    def _parts(self) -> list[Tensor]:
+        """It has no `__tensor_flatten__`, by which savers would size and judge it as its codes."""
+        return [self.codes, self.scale]
 
 
 class Checkpointed(StoredWeight):

@@ -381,11 +381,13 @@ def test_a_new_adapter_changes_no_bit(device, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_a_merged_adapter_survives_freezing_again(family):
+def test_a_merged_adapter_survives_converting_and_freezing_again(family):
     model = te.revert(frozen(adapted(base(family), lora_alpha=1e-3)))
     before = copy.deepcopy(model).unload().state_dict()
     merged = model.merge_and_unload()
     wanted = copy.deepcopy(merged.state_dict())
+    exact = merged(tokens()).logits
+    assert relative_error(te.convert(merged, min_features=1)(tokens()).logits, exact.double()) < 1e-5
     after = te.revert(frozen(merged)).state_dict()
     changes = [
         torch.cat([(state[key] - before[key]).flatten() for key in before]) for state in (after, wanted)

@@ -16,6 +16,7 @@ from transformer_engine_torch._weights.scaled import ScaledWeight
 peft = pytest.importorskip("peft")
 
 FAMILIES = ["qwen3_moe", "gpt_oss", "llama4_text"]  # Fused; with biases and transposed; and batched.
+CASES = [*[(family, 1) for family in FAMILIES], ("qwen3_moe", 2)]  # With the number of active adapters.
 HAS_FACTORS = hasattr(peft.tuners.lora.layer.ParamWrapper, "get_delta_factors")
 
 
@@ -63,7 +64,7 @@ def reasons(model):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("family", "adapters"), [*[(each, 1) for each in FAMILIES], ("qwen3_moe", 2)])
+@pytest.mark.parametrize(("family", "adapters"), CASES)
 def test_a_small_adapter_arrives_whole(device, family, adapters, dtype):
     model = set_b(adapted(family, device, adapters, dtype), 3e-4)
     x = torch.randn(4, 500, 64).to(device, dtype)
@@ -71,12 +72,12 @@ def test_a_small_adapter_arrives_whole(device, family, adapters, dtype):
     assert share_arrived(effect(model, x), wanted) == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "adapters"), CASES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_new_adapter_changes_nothing(device, family, dtype):
-    if family == "qwen3_moe" and not HAS_FACTORS:
-        pytest.skip("dense adapters run unfused, which rounds elsewhere")
-    assert not effect(adapted(family, device, dtype=dtype), torch.randn(2, 30, 64).to(device, dtype)).any()
+def test_a_new_adapter_changes_nothing(device, family, adapters, dtype):
+    assert not effect(
+        adapted(family, device, adapters, dtype), torch.randn(2, 30, 64).to(device, dtype)
+    ).any()
 
 
 def gradients(model, ids):
@@ -84,10 +85,10 @@ def gradients(model, ids):
     return [each.grad for each in model.parameters() if each.requires_grad]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "adapters"), CASES)
 @pytest.mark.parametrize("stored", [False, True])
-def test_gradients_are_pefts_own(device, family, stored):
-    model, ids = set_b(adapted(family, device), 0.02), tokens(device)
+def test_gradients_are_pefts_own(device, family, adapters, stored):
+    model, ids = set_b(adapted(family, device, adapters), 0.02), tokens(device)
     plain = te.revert(copy.deepcopy(model))
     model = model if stored else convert(copy.deepcopy(plain), EXACT)
     model.gradient_checkpointing_enable()
@@ -111,7 +112,7 @@ def test_all_linear_reaches_the_experts_and_the_report_says_how(freezes_first):
     how = (
         "with LoRA"
         if HAS_FACTORS
-        else "LoRA runs unfused, as a dense 16-bit matrix: PEFT before 0.21 multiplies its factors out"
+        else "LoRA runs as a dense 16-bit matrix: PEFT before 0.21 multiplies its factors out"
     )
     assert reasons(model) == [f"fused: moe_mlp; {how}; stored in FP8"] * 2
     assert "as a dense 16-bit matrix" in reasons(adapted("qwen3_moe", "cpu", adapters=2))[0]

@@ -39,7 +39,8 @@ def test_diffusers_writes_the_true_values(tmp_path, safe_serialization):
     loaded = type(model).from_pretrained(tmp_path, use_safetensors=safe_serialization)
     inputs = torch.randn(1, 4, 8, 8), torch.tensor([1]), torch.tensor([2])
     torch.testing.assert_close(loaded(*inputs).sample, te.revert(copy.deepcopy(model))(*inputs).sample)
-    assert_same_state(te.revert(loaded).state_dict(), true_state(model))
+    assert {type(each) for each in loaded.parameters()} == {nn.Parameter}
+    assert_same_state(loaded.state_dict(), true_state(model))
 
 
 def test_accelerate_saves_and_loads_its_state(tmp_path):
@@ -99,3 +100,11 @@ def test_the_trainer_saves_an_added_adapter(device, tmp_path):
     model = frozen(build("llama"))
     model.load_adapter(str(tmp_path / "checkpoint-4"), is_trainable=True)
     assert_same_state(stored_bytes(model), expected)
+
+
+def test_an_adapters_trained_copy_of_a_frozen_layer_is_not_rounded(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["down_proj"])
+    peft.get_peft_model(build("llama"), config).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"down_proj.*trained copy.*te\.revert"):
+        peft.PeftModel.from_pretrained(frozen(build("llama")), tmp_path)

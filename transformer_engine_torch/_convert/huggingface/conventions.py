@@ -61,6 +61,11 @@ def adapted_layer(module: nn.Module) -> nn.Module | None:
     return dict(module.named_children()).get("base_layer")
 
 
+def is_trained_copy(key: str) -> bool:
+    """Whether a tensor's full name lies in the copy of a module that PEFT trains in full."""
+    return ".modules_to_save." in key
+
+
 def output_heads(model: nn.Module) -> set[int]:
     """Ids of the modules in each output head. The model may be wrapped, or hold several models."""
     heads: set[int] = set()

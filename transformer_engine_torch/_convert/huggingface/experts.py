@@ -18,14 +18,13 @@ from ..._base.layer_checks import output_dtype
 from ..._base.torch_internals import is_hooked
 from ..._distributed.tensor_parallel import is_distributed
 from ..._distributed.zero import whole_shape, with_transpose
-from ..._functional.adapters import Adapter
 from ..._functional.linear import run_grouped
 from ..._functional.moe_mlp import run_moe
 from ..._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
 from ..._functional.routing import moe_unpermute
 from ..._functional.routing_autograd import permute_rows
 from ..._layers.detours import is_foreign
-from ..._layers.weight_terms import Term, add_terms, split_weight
+from ..._layers.weight_terms import Term, add_terms, as_adapter, split_weight
 from ..._ops.routing import route_top_k
 from ...recipe import FormatRecipe, Recipe
 from ..class_swap import captured, follows_class
@@ -158,15 +157,6 @@ class _Projection(NamedTuple):
     weight: Tensor
     terms: tuple[Term, ...]
 
-    def is_low_rank(self) -> bool:
-        """Whether it has no term, or one that `run_moe` takes as an adapter."""
-        return not self.terms or (len(self.terms) == 1 and len(self.terms[0].factors) == 2)
-
-    def adapter(self) -> Adapter | None:
-        return next(
-            (Adapter(term.factors[1], term.factors[0], term.scaling, 0.0) for term in self.terms), None
-        )
-
 
 def _projection(module: Any, name: str) -> _Projection:
     weight, terms = split_weight(module, name)
@@ -242,13 +232,12 @@ def _experts_forward(
         _projection(module, "gate_up_proj" if module.has_gate else "up_proj"),
         _projection(module, "down_proj"),
     )
-    is_adapted = bool(up.terms or down.terms)
-    if _fusion_obstacle(module) or (is_adapted and not (up.is_low_rank() and down.is_low_rank())):
+    if _fusion_obstacle(module):
         y = _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down)
     else:
         activation = activation_of(module.act_fn)
         assert activation is not None
         x, weights = _matched(hidden_states, up.weight), (up.weight, down.weight)
-        adapters = (up.adapter(), down.adapter()) if is_adapted else ()
+        adapters = (as_adapter(up.terms), as_adapter(down.terms)) if up.terms or down.terms else ()
         y = run_moe(module.recipe, activation.name, x, top_k_index, top_k_weights, weights, adapters)
     return y.to(hidden_states.dtype)

@@ -111,7 +111,7 @@ def parameter_adapter_note(ancestors: Sequence[Any]) -> str:
         if names and not wrapper.disable_adapters and not wrapper.merged:
             causes.append(_dense_cause(wrapper, len(names)))
     cause = next(filter(None, causes), "")
-    return f"LoRA runs unfused, as a dense 16-bit matrix: {cause}" if cause else "with LoRA" if causes else ""
+    return f"LoRA runs as a dense 16-bit matrix: {cause}" if cause else "with LoRA" if causes else ""
 
 
 def _dense_cause(wrapper: Any, adapters: int) -> str:
