@@ -26,7 +26,7 @@ def test_save_pretrained_writes_the_true_values(device, tmp_path, family, hands_
     model = frozen(build(family, device).bfloat16())
     state = model.state_dict() if hands_state else None
     model.save_pretrained(tmp_path, state_dict=state, max_shard_size="50KB")
-    assert_same_state(type(model).from_pretrained(tmp_path).state_dict(), true_state(model))
+    assert_same_state(type(model).from_pretrained(tmp_path).bfloat16().state_dict(), true_state(model))
 
 
 @pytest.mark.parametrize("safe_serialization", [True, False])

@@ -24,10 +24,11 @@ from fp8_checkpoints import (
     is_projection,
     kept_in_fp8_by_transformers,
     logits,
+    publish,
     tensors_in,
     transformers,
 )
-from frozen_models import stored_bytes
+from frozen_models import share_arrived, stored_bytes
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -240,6 +241,31 @@ def test_a_small_update_to_reverted_weights_survives(device, tmp_path, family, n
             update.square().sum().item(), rel=0.1
         )
     assert relative_error(saved, weight) <= 0.03 * bool(size)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("in_float32", [False, True])
+def test_a_fine_tune_changes_only_what_it_adapted(device, tmp_path, family, in_float32):
+    """The source's scales are amax / 448. In float32, an adapter below bfloat16's last bit arrives too."""
+    peft = pytest.importorskip("peft")
+    publish(build(family, torch.bfloat16), tmp_path / "source")
+    config = peft.LoraConfig(
+        r=4, lora_alpha=0.01 if in_float32 else 1, target_modules=["q_proj"], init_lora_weights=False
+    )
+    model = peft.get_peft_model(te.load_fp8(tmp_path / "source").to(device), config)
+    adapted = model.get_base_model().get_submodule(f"{LAYER}self_attn.q_proj")
+    before, update = adapted.weight.float().clone(), adapted.get_delta_weight("default")
+    merged = te.convert(te.revert(model.float() if in_float32 else model).merge_and_unload(), min_features=2)
+    te.save_fp8(te.quantize_frozen(merged).bfloat16() if in_float32 else merged, tmp_path / "tuned")
+    source, tuned = (
+        {key: tensor for key, tensor in tensors_in(tmp_path / name).items() if "q_proj" not in key}
+        for name in ("source", "tuned")
+    )
+    assert_same_state(tuned, source)
+    after = te.load_fp8(tmp_path / "tuned", dtype=torch.float32).get_parameter(
+        f"{LAYER}self_attn.q_proj.weight"
+    )
+    assert share_arrived(after.to(device) - before, update) == pytest.approx(1, abs=0.15)
 
 
 def test_a_pruned_weight_is_rounded_to_nearest(tmp_path):
