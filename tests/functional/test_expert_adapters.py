@@ -8,6 +8,7 @@ import torch
 from common import EXACT, assert_same_bits, captured, leaf, no_host_sync, relative_error, uneven
 from frozen_models import share_arrived
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.adapters import Adapter
@@ -135,6 +136,29 @@ def test_an_adapter_of_a_thousandth_arrives(engine_device, dtype, which):
         actual = case.forward(BLOCK).double() - case.forward(BLOCK, False)
         wanted = case.reference() - case.reference(adapted=False)
     assert share_arrived(actual, wanted) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("for_x", [False, True])
+def test_the_flops_are_those_of_plain_products(for_x):
+    case = Case("cpu", torch.float32, 30, 40, 24, (4, 8), stored=True)
+    case.index.clamp_(max=3)
+    case.x.requires_grad_(for_x), case.probs.requires_grad_(False)
+
+    weights = [weight + 0 for weight in case.weights]
+
+    def plain():
+        def project(which, x):
+            adapter = case.adapters[which]
+            return x @ weights[which][0].T + x @ adapter.a[0].T @ adapter.b[0].T
+
+        return project(1, project(0, case.x.repeat(2, 1))[:, :24])[:30]
+
+    counts = []
+    for forward in plain, lambda: case.forward(BLOCK):
+        with FlopCounterMode(display=False) as counter:
+            forward().sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
 
 
 def test_no_tokens_give_zero_gradients(device):

@@ -68,39 +68,53 @@ def _adapter_sizes(extras: Sequence[Any] | None, kind: int) -> tuple[int, int]:
     return sum(sizes[: layers.MAX_PARTS]), sum(sizes[layers.MAX_PARTS :])
 
 
+def _all_adapters(extras: Sequence[Any] | None) -> int:
+    return sum([*_adapter_sizes(extras, 1), *_adapter_sizes(extras, 2)])
+
+
+def _trains_first_adapters(extras: Sequence[Any] | None, wanted: Sequence[bool]) -> bool:
+    return _adapter_sizes(extras, 1)[0] > 0 and any(wanted[layers.ADAPTERS_A :])
+
+
+def _adapters_backward(
+    extras: Sequence[Any] | None, wanted: Sequence[bool], for_inputs: Sequence[bool]
+) -> int:
+    """For each token. `for_inputs` says whether each of the two products needs its input's gradient."""
+    for_a, for_b = wanted[layers.ADAPTERS_A :]
+    products = zip(_adapter_sizes(extras, 1), _adapter_sizes(extras, 2), for_inputs, strict=True)
+    return sum([a * (for_input + for_a) + b * (for_b + (for_input or for_a)) for a, b, for_input in products])
+
+
 @_counting("sublayer_forward")
 def _sublayer_forward(x: Tensor, gain: Any, shift: Any, down: Any, *others: Any) -> int:
-    weights, extras = others[4:7], others[-3]
-    return _tokens(x) * sum(
-        [*map(_size, (*weights, down)), *_adapter_sizes(extras, 1), *_adapter_sizes(extras, 2)]
-    )
+    return _tokens(x) * (sum(map(_size, (*others[4:7], down))) + _all_adapters(others[-3]))
 
 
 @_counting(*[each.__name__ for each in layers.SUBLAYER_BACKWARDS])
 def _sublayer_backward(dy: Tensor, *others: Any) -> int:
     down, weights, wanted = _size(others[6]), list(map(_size, others[7:10])), _wanted(others[-1])
-    a, b = _adapter_sizes(others[-3], 1), _adapter_sizes(others[-3], 2)
-    for_a, for_b = wanted[layers.ADAPTERS_A :]
-    of_weights = wanted[layers.WEIGHTS : layers.ADAPTERS_A]
+    extras, of_weights = others[-3], wanted[layers.WEIGHTS : layers.ADAPTERS_A]
     for_input = any(wanted[: layers.DOWN])
-    for_inner = for_input or wanted[layers.BIASES] or any(of_weights) or (a[0] > 0 and (for_a or for_b))
+    for_inner = (
+        for_input or wanted[layers.BIASES] or any(of_weights) or _trains_first_adapters(extras, wanted)
+    )
     total = sum([size for size, is_wanted in zip(weights, of_weights, strict=True) if is_wanted])
-    total += down * wanted[layers.DOWN]
-    for size, of_a, of_b, goes_on in zip((sum(weights), down), a, b, (for_input, for_inner), strict=True):
-        total += (size + of_a) * goes_on + of_a * for_a + of_b * (for_b + (goes_on or for_a))
-    return _tokens(dy) * total
+    total += sum(weights) * for_input + down * (wanted[layers.DOWN] + for_inner)
+    return _tokens(dy) * (total + _adapters_backward(extras, wanted, (for_input, for_inner)))
 
 
 @_counting("experts_forward")
 def _experts_forward(x: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> int:
-    return probs.numel() * (_size(gate_up) + _size(down))
+    return probs.numel() * (_size(gate_up) + _size(down) + _all_adapters(others[-3]))
 
 
 @_counting("experts_backward")
-def _experts_backward(dy: Tensor, x: Any, gate_up: Tensor, down: Tensor, *others: Any) -> int:
-    for_x, _, for_gate_up, for_down = _wanted(others[-1])[:4]
-    each_row = _size(gate_up) * (for_x + for_gate_up) + _size(down) * (for_down + (for_x or for_gate_up))
-    return _tokens(dy) * others[2] * each_row
+def _experts_backward(dy: Tensor, x: Any, gate_up: Tensor, down: Tensor, top_k: int, *others: Any) -> int:
+    wanted, extras = _wanted(others[-1]), others[-3]
+    for_x, _, for_gate_up, for_down = wanted[:4]
+    for_inner = for_x or for_gate_up or _trains_first_adapters(extras, wanted)
+    each_row = _size(gate_up) * (for_x + for_gate_up) + _size(down) * (for_down + for_inner)
+    return _tokens(dy) * top_k * (each_row + _adapters_backward(extras, wanted, (for_x, for_inner)))
 
 
 @_counting("loss_forward")

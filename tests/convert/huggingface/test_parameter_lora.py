@@ -154,6 +154,7 @@ def test_anyones_parametrization_of_a_frozen_weight(device, kind, adds):
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="it cannot parametrize a compiled tensor subclass")
 def test_compiled(device):
     model, ids = set_b(adapted("qwen3_moe", device), 0.02), tokens(device)
     twin = copy.deepcopy(model)
