@@ -257,7 +257,7 @@ def test_lora(device, family, converts_first):
 
 
 def test_lora_on_expert_weights_and_on_the_head():
-    peft = pytest.importorskip("peft")
+    peft = pytest.importorskip("peft", minversion="0.21")
     options = {"target_modules": ["lm_head"], "target_parameters": ["experts.down_proj"]}
     model = peft.get_peft_model(
         build_steady("qwen3_moe"), peft.LoraConfig(r=4, init_lora_weights=False, **options)
@@ -265,7 +265,7 @@ def test_lora_on_expert_weights_and_on_the_head():
     ids = tokens()
     expected = step(model, ids)
     assert_tracks(step(convert(model), ids), expected)
-    assert last_reason(model) == "fused: moe_mlp"
+    assert last_reason(model) == "fused: moe_mlp; with LoRA"
 
 
 @every_family
