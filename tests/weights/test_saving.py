@@ -174,6 +174,7 @@ def test_cutting_stacked_experts_keeps_them_in_fp8(device, cut):
     [
         lambda entry, other: entry.mul_(2),
         lambda entry, other: entry[:128].copy_(other[:128]),
+        lambda entry, other: entry[:150].copy_(other[:150]),  # It reaches every block.
         lambda entry, other: entry.copy_(other * 1.01),
         lambda entry, other: entry.copy_(other.to(torch.float8_e4m3fn)),
         lambda entry, other: entry.apply_(abs),

@@ -9,7 +9,7 @@ from .._base.callers import is_called_from
 from .._base.torch_internals import PIN_MEMORY, TO_COPY, local_shard, tree_map_only
 from .._weights.frozen import CODES, FrozenWeight, empty_scale, keeps_codes
 from .._weights.sealed import Arguments, Keywords, Sealed, new_sealed
-from .._weights.stored import Checkpointed, StoredWeight
+from .._weights.stored import Checkpointed, Place, StoredWeight
 from .tensor_parallel import is_distributed
 
 aten = torch.ops.aten
@@ -105,7 +105,8 @@ class _EmptyShard(StoredWeight):
     def __get_tensor_shard__(self, index: Any) -> StoredWeight:
         if any(index.offset):  # Where the shard itself lies, so it is being saved.
             return super().__get_tensor_shard__(index)
-        return _ScalesOnly(self.codes.new_empty([1] * self.dim()), self.scale, self.dtype)
+        corner = Place((0,) * self.dim(), self.place.within)
+        return _ScalesOnly(self.codes.new_empty([1] * self.dim()), self.scale, self.dtype, corner)
 
 
 class _ScalesOnly(Checkpointed):
@@ -118,7 +119,9 @@ def _entry(weight: Any) -> StoredWeight:
     shard: Any = local_shard(weight)
     (chunk,) = weight.__create_chunk_list__()
     cls = StoredWeight if shard.numel() or not weight.numel() else _EmptyShard
-    return cls(shard.codes.view(CODES), shard.scale, weight.dtype, chunk.offsets)
+    return cls(
+        shard.codes.view(CODES), shard.scale, weight.dtype, Place(tuple(chunk.offsets), tuple(weight.shape))
+    )
 
 
 def stored_shard(weight: Any) -> Tensor:

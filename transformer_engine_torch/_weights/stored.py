@@ -6,7 +6,7 @@ Every reader gets the true values. torch's pickles keep the codes, and so does a
 import copy
 import itertools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,26 +20,37 @@ from .sealed import Sealed, new_sealed, refuse, write_count
 aten = torch.ops.aten
 
 
+class Place(NamedTuple):
+    """Where a slice begins, in a weight of which shape."""
+
+    start: tuple[int, ...]
+    within: tuple[int, ...]
+
+    def rearranged(self, axes: Sequence[int]) -> "Place":
+        return Place(*(tuple(sizes[axis] for axis in axes) for sizes in self))
+
+
 class StoredWeight(Sealed, PlainAsParameter):
-    """The codes of a weight, or of a slice of it that begins at `start`, with all of that weight's scales."""
+    """The codes of a weight, or of a slice of it, with all of that weight's scales."""
 
     codes: Tensor
     scale: Tensor
-    start: tuple[int, ...]
+    place: Place
     _host_copy: tuple[int, Tensor] | None = None  # The `write_count` when it was made, and the values.
 
     handlers: ClassVar[dict[Any, Any]] = {}
 
-    def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype, start: Sequence[int] = ()) -> Any:
+    def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype, place: Place | None = None) -> Any:
         entry = new_sealed(cls, codes, dtype)
-        entry.codes, entry.scale, entry.start = codes, scale, tuple(start) or (0,) * codes.dim()
+        entry.codes, entry.scale = codes, scale
+        entry.place = place or Place((0,) * codes.dim(), tuple(codes.shape))
         return entry
 
-    def holding(self, codes: Tensor, scale: Tensor, start: Sequence[int] = ()) -> Any:
-        return type(self)(codes, scale, self.dtype, start or self.start)
+    def holding(self, codes: Tensor, scale: Tensor, place: Place | None = None) -> Any:
+        return type(self)(codes, scale, self.dtype, place or self.place)
 
     def is_whole(self) -> bool:
-        return not any(self.start) and self.scale.shape == scale_shape(self.shape)
+        return self.shape == self.place.within
 
     def frozen(self, dtype: torch.dtype) -> FrozenWeight:
         """Of a whole one."""
@@ -49,9 +60,10 @@ class StoredWeight(Sealed, PlainAsParameter):
         values = torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device=self.device)
         if not values.numel():
             return values
-        top, left = (first % SIDE for first in self.start[-2:])
+        *matrices, row, column = self.place.start
+        top, left = row % SIDE, column % SIDE
         codes = functional.pad(self.codes.view(torch.uint8), (left, 0, top, 0)).view(CODES)
-        corner = (*self.start[:-2], *(first // SIDE for first in self.start[-2:]))
+        corner = *matrices, row // SIDE, column // SIDE
         blocks = [
             slice(first, first + count) for first, count in zip(corner, scale_shape(codes.shape), strict=True)
         ]
@@ -93,11 +105,11 @@ class StoredWeight(Sealed, PlainAsParameter):
 
     def __get_tensor_shard__(self, index: Any) -> "StoredWeight":
         """What torch.distributed.checkpoint saves, and what it loads into."""
-        return Checkpointed(self.codes, self.scale, self.dtype, self.start)
+        return Checkpointed(self.codes, self.scale, self.dtype, self.place)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As bytes, because plain pickle cannot load FP8 tensors."""
-        return _new_stored, (self.codes.view(torch.uint8), self.scale, self.dtype, self.start)
+        return _new_stored, (self.codes.view(torch.uint8), self.scale, self.dtype, *self.place)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         codes, scale = copy.deepcopy((self.codes, self.scale), memo)
@@ -115,19 +127,18 @@ class Checkpointed(StoredWeight):
     """
 
     def receive(self, source: Tensor) -> None:
-        if isinstance(source, StoredWeight) and (source.start, source.scale.shape) == (
-            self.start,
-            self.scale.shape,
-        ):
+        if isinstance(source, StoredWeight) and source.place == self.place:
             self.codes.copy_(source.codes)
             self.scale.copy_(source.scale)
         else:
             super().receive(source)
 
 
-def _new_stored(data: Tensor, scale: Tensor, dtype: torch.dtype, start: tuple[int, ...]) -> StoredWeight:
+def _new_stored(
+    data: Tensor, scale: Tensor, dtype: torch.dtype, start: tuple[int, ...], within: tuple[int, ...]
+) -> StoredWeight:
     """Stored states call this as an attribute of the package. Its name and arguments never change."""
-    return StoredWeight(data.view(CODES), scale, dtype, start)
+    return StoredWeight(data.view(CODES), scale, dtype, Place(start, within))
 
 
 def _refuse_bare_codes() -> NoReturn:
@@ -147,11 +158,9 @@ def _converted(entry: StoredWeight, dtype: Any = None, device: Any = None, **opt
     if not keeps_codes(dtype or entry.dtype):
         return NotImplemented
     codes, scale = (part.to(device or entry.device, copy=True) for part in (entry.codes, entry.scale))
-    converted = type(entry)(codes, scale, dtype or entry.dtype, entry.start)
-    if converted.device != entry.device and (converted.dtype, converted.stride()) == (
-        entry.dtype,
-        entry.stride(),
-    ):
+    converted = type(entry)(codes, scale, dtype or entry.dtype, entry.place)
+    is_alike = converted.dtype == entry.dtype and converted.stride() == entry.stride()
+    if is_alike and converted.device != entry.device:
         converted._host_copy = entry._host_copy  # A saver moves it to the host after asking for its address.
     return converted
 
@@ -183,9 +192,11 @@ def _overwritten(entry: StoredWeight, source: Tensor, non_blocking: bool = False
 def _sliced(entry: StoredWeight, axis: int = 0, begin: Any = None, end: Any = None, step: int = 1) -> Any:
     if step != 1:
         return NotImplemented
-    start = list(entry.start)
+    start = list(entry.place.start)
     start[axis] += slice(begin, end).indices(entry.shape[axis])[0]
-    return entry.holding(aten.slice(entry.codes, axis, begin, end), entry.scale, start)
+    return entry.holding(
+        aten.slice(entry.codes, axis, begin, end), entry.scale, Place(tuple(start), entry.place.within)
+    )
 
 
 def _split_by_sizes(entry: StoredWeight, sizes: Sequence[int], axis: int = 0) -> Any:
@@ -197,8 +208,8 @@ def _split_by_sizes(entry: StoredWeight, sizes: Sequence[int], axis: int = 0) ->
 def _selected(entry: StoredWeight, axis: int, index: int) -> Any:
     if entry.dim() != 3 or axis % 3:
         return NotImplemented
-    codes = entry.codes[index]
-    return entry.holding(codes, entry.scale[entry.start[0] + index % len(entry)], entry.start[1:])
+    codes, scale = entry.codes[index], entry.scale[entry.place.start[0] + index % len(entry)]
+    return entry.holding(codes, scale, entry.place.rearranged((1, 2)))
 
 
 def _squeezed(entry: StoredWeight, axis: int = 0) -> Any:
@@ -208,8 +219,8 @@ def _squeezed(entry: StoredWeight, axis: int = 0) -> Any:
 def _transposed(entry: StoredWeight, a: int = 0, b: int = 1) -> Any:
     if sorted([a % entry.dim(), b % entry.dim()]) != [entry.dim() - 2, entry.dim() - 1]:
         return NotImplemented
-    *leading, top, left = entry.start
-    return entry.holding(entry.codes.mT, entry.scale.mT, (*leading, left, top))
+    place = entry.place.rearranged((*range(entry.dim() - 2), -1, -2))
+    return entry.holding(entry.codes.mT, entry.scale.mT, place)
 
 
 StoredWeight.handlers.update(
