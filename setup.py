@@ -202,11 +202,11 @@ class BuildWithNinja(build_ext):
         (ROOT / "transformer_engine_torch" / BUILD_RECORD).write_text(self.record)
 
 
-def write_startup_hook(site_packages: Path) -> None:
+def write_startup_hook(package: Path, site_packages: Path) -> None:
     """The module's own docstring says why it runs as Python starts."""
     module = "_te_torch_fp8_name_clash"
     site_packages.mkdir(parents=True, exist_ok=True)
-    shutil.copy(ROOT / "transformer_engine_torch/_base/name_clash.py", site_packages / f"{module}.py")
+    shutil.copy(package / "_base" / "name_clash.py", site_packages / f"{module}.py")
     (site_packages / f"{module}.pth").write_text(f"import {module}; {module}.watch()\n")
 
 
@@ -215,7 +215,9 @@ class BuildWithStartupHook(build_py):
         """An editable wheel takes nothing from `build_lib`."""
         super().run()
         installed = vars(self.get_finalized_command("install"))["install_lib"]
-        write_startup_hook(Path(installed if self.editable_mode else self.build_lib))
+        write_startup_hook(
+            ROOT / "transformer_engine_torch", Path(installed if self.editable_mode else self.build_lib)
+        )
 
 
 if __name__ == "__main__":

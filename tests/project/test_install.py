@@ -121,7 +121,7 @@ def test_nvidias_library_cannot_replace_the_imported_package(nvidia, monkeypatch
 
 
 def test_nvidias_library_is_named_when_it_takes_the_name_first(nvidia, setup):
-    setup["write_startup_hook"](nvidia)
+    setup["write_startup_hook"](PACKAGE, nvidia)
     code = f"import site; site.addsitedir({str(nvidia)!r}); import transformer_engine; {IMPORT}; print(te)"
     result = run_python(code, PACKAGE.parent)
     assert "extension" in result.stdout
