@@ -74,9 +74,6 @@ class Sealed(Tensor):
     def is_shared(self) -> bool:
         return all(part.is_shared() for part in self._parts())
 
-    def storage(self) -> NoReturn:
-        refuse("reading its memory")
-
     def data_ptr(self) -> int:
         """As for any tensor without memory. Libraries ask all parameters, to find the tied ones."""
         return 0
