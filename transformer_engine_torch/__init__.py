@@ -7,16 +7,15 @@ from ._base.extension import build_info, path_counts
 from ._base.formats import Format
 from ._base.name_clash import watch as _watch_name_clash
 from ._base.publishing import publish as _publish
+from ._checkpoints.public import load_fp8, save_fp8
 from ._convert.class_swap import _new_converted
 from ._convert.convert import convert, revert
-from ._convert.diagnosis.diagnose import diagnose
-from ._convert.diagnosis.table import LayerDiagnosis, _DiagnosisTable
 from ._convert.frozen import quantize_frozen
 from ._convert.frozen_state import _load_frozen, _refuse_saving, _save_frozen
 from ._convert.gather import gather_in_fp8
-from ._convert.huggingface.checkpoints.public import load_fp8, save_fp8
-from ._convert.huggingface.experts import _ExpertsConfig
 from ._convert.report import LayerReport, _ReportTable, report
+from ._diagnose.diagnose import diagnose
+from ._diagnose.table import LayerDiagnosis, _DiagnosisTable
 from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
 from ._distributed.collective_linear import all_gather_linear, linear_reduce_scatter
 from ._functional.einsum import einsum, scaled_dot_general
@@ -38,8 +37,9 @@ from ._functional.routing import (
     moe_tokens_per_expert,
     moe_unpermute,
 )
-from ._layers.grouped import GroupedLinear
-from ._layers.linear import Linear
+from ._huggingface.experts import _ExpertsConfig
+from ._modules.grouped import GroupedLinear
+from ._modules.linear import Linear
 from ._ops.products import PRODUCT_OPS
 from ._weights.frozen import _new_frozen
 from ._weights.stored import _new_stored

@@ -13,7 +13,7 @@ PACKAGE = Path(te.__file__).parent
 CSRC = ROOT / "csrc"
 
 # Lowest first. Each may import only those before it.
-LAYERS = ["_base", "recipe", "_ops", "_weights", "_functional", "_layers", "_distributed", "_convert"]
+LAYERS = ["_base", "recipe", "_ops", "_weights", "_functional", "_modules", "_distributed", "_convert"]
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from .._base.patches import Replaced, as_it_is
 from .._functional.recipes import DENSE_DEFAULT
-from .._layers.attention import attention_forward
+from .._modules.attention import attention_forward
 from .class_swap import Subclass, original_class, own_class, plain_forward
-from .huggingface.conventions import is_defined_as
+from .conventions import is_defined_as
 from .rule import DerivingRule
 
 _HOME = nn.MultiheadAttention.__module__

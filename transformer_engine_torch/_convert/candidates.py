@@ -13,10 +13,10 @@ from torch.nn.utils import parametrize
 from .._base.checks import FLOATS, PLAIN
 from .._base.torch_internals import FakeTensor, local_shard
 from .._distributed.tensor_parallel import is_distributed
-from .._layers.detours import is_foreign
+from .._modules.detours import is_foreign
 from .class_swap import PINNED_BY, subclass_obstacle
-from .huggingface.conventions import ADAPTER_SUFFIX, HEAD_NAME, output_heads, task_heads
-from .huggingface.lora import is_adapter
+from .conventions import ADAPTER_SUFFIX, HEAD_NAME, output_heads, task_heads
+from .lora import is_adapter
 from .rule import HEIGHT, LayerRule
 from .table import LAYER_RULES
 from .usage.bypassed import Callers

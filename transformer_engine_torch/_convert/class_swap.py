@@ -17,7 +17,7 @@ from torch import nn
 from .._base.torch_internals import is_class_forward
 from .._distributed.fsdp import is_fully_sharded
 from .._distributed.zero import is_zero_class_hook
-from .huggingface.conventions import (
+from .conventions import (
     PARALLEL_FORWARD,
     WRAPPED_FORWARD,
     forward_slot,

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._functional.recipes import DENSE_DEFAULT
-from .._layers.linear import STOCK_FORWARD, Linear, follows_patch
+from .._modules.linear import STOCK_FORWARD, Linear, follows_patch
 from ..recipe import Recipe
 from .class_swap import (
     Subclass,
@@ -18,7 +18,7 @@ from .class_swap import (
     own_class,
     set_class,
 )
-from .huggingface.conventions import is_defined_as
+from .conventions import is_defined_as
 from .rule import LayerRule
 
 # Present on each layer that `convert` changed: the recipe that it was built with, or None if it had none.

@@ -13,8 +13,8 @@ from .._distributed.tensor_parallel import is_distributed
 from .._weights.frozen import FrozenWeight
 from ..recipe import Float8BlockScaling
 from .candidates import NOTE, Candidate, candidates, check_model, count_holders, lapse, memory_of
+from .conventions import forward_slot
 from .frozen_state import allow_saving, frozen_weights, in_fp8, install, is_frozen, thaw
-from .huggingface.conventions import forward_slot
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -12,7 +12,7 @@ from .._distributed.tensor_parallel import is_distributed
 from .._weights.frozen import CODES, FrozenWeight, from_stored, keeps_codes, scale_shape
 from .._weights.rounding import rounded
 from .._weights.stored import StoredWeight
-from .huggingface.conventions import is_trained_copy
+from .conventions import is_trained_copy
 
 SCALE_SUFFIX = "_scale_inv"
 

@@ -13,7 +13,7 @@ from .._distributed.gathering import Gathering, Member, recipe_misfit, shard_mis
 from .blocks.fusions import present_fusions
 from .candidates import Candidate, candidates, check_model, count_holders, lapse, memory_of, widths_of
 from .frozen_state import is_frozen
-from .huggingface.lora import may_read_weight
+from .lora import may_read_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 Teams = dict[int, tuple[int, ...]]

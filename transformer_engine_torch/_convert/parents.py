@@ -7,7 +7,7 @@ from .blocks.callees import Block
 from .blocks.deferred import computed
 from .blocks.program import as_forward_of, decorators_of, program_of, redecorated, rewritten, with_own_code
 from .class_swap import Subclass, plain_forward
-from .huggingface.conventions import passes_values_on
+from .conventions import passes_values_on
 from .rule import FusionRule
 
 

@@ -10,10 +10,10 @@ from .._functional.recipes import resolve
 from ..recipe import Recipe
 from .blocks.fusions import fusion_notes
 from .candidates import NOTE, Candidate, candidates, check_model, lapse, obstacle, roles, widths_of
+from .conventions import output_heads
 from .frozen_state import is_frozen
 from .gather import gathering_note
-from .huggingface.conventions import output_heads
-from .huggingface.lora import parameter_adapter_note
+from .lora import parameter_adapter_note
 from .table import LOSSES, NORMS, POSITIONS
 
 _FAST_PATH = "not in FP8 on TransformerEncoderLayer's inference fast path"

@@ -1,14 +1,14 @@
 """The table of rules. A new kind of layer or fusion is one entry here."""
 
+from .._huggingface.batched_experts import BatchedExpertsRule
+from .._huggingface.causal_loss import LossRule
+from .._huggingface.experts import ExpertsRule
+from .._huggingface.falcon import WrittenOutLinearRule
+from .._huggingface.positions import PositionsRule
 from . import class_swap
 from .attention import AttentionRule
+from .conv1d import Conv1DRule
 from .dense import LinearRule
-from .huggingface.batched_experts import BatchedExpertsRule
-from .huggingface.causal_loss import LossRule
-from .huggingface.conv1d import Conv1DRule
-from .huggingface.experts import ExpertsRule
-from .huggingface.falcon import WrittenOutLinearRule
-from .huggingface.positions import PositionsRule
 from .norms import NormRule
 from .parents import ParentRule
 from .replaced import ReplacedRule

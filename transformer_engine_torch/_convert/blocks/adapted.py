@@ -8,8 +8,8 @@ from ..._base.checks import FLOATS, PLAIN
 from ..._base.torch_internals import is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.adapters import Adapter
-from ..._layers.linear import TORCH_LINEAR, DenseLayer
-from ..huggingface.lora import Parts, active_parts
+from ..._modules.linear import TORCH_LINEAR, DenseLayer
+from ..lora import Parts, active_parts
 from .callees import Dense, as_dense, dropout_rate
 
 

@@ -13,12 +13,12 @@ from ..._base.patches import as_it_is
 from ..._base.torch_internals import forward_hooks, is_hooked, weight_and_bias
 from ..._distributed.tensor_parallel import is_distributed
 from ..._functional.adapters import Adapter
-from ..._layers.linear import STOCK_FORWARD, Linear, follows_patch
+from ..._modules.linear import STOCK_FORWARD, Linear, follows_patch
 from ..._weights.frozen import FrozenWeight
 from ..._weights.scaled import ScaledWeight
 from ...recipe import DelayedScaling, Recipe
-from ..huggingface.conv1d import transposed_forward
-from ..huggingface.conventions import only_captures
+from ..conv1d import transposed_forward
+from ..conventions import only_captures
 from .program import Program, Proven
 
 # As they are before anyone patches them.

@@ -8,12 +8,12 @@ from torch import nn
 from ..._base.torch_internals import is_hooked
 from ..._distributed.fsdp import gathered_modules
 from ..._functional.rotary import rotary
-from ..._layers.linear import DenseLayer
+from ..._modules.linear import DenseLayer
 from ..class_swap import follows_class, original_class, own_class, plain_forward, subclass_obstacle
+from ..conventions import adapted_layer, passes_values_on
 from ..frozen_state import is_frozen
-from ..huggingface.conventions import adapted_layer, passes_values_on
-from ..huggingface.hub_functions import hub_function, is_replaced_in
-from ..huggingface.lora import LORA_MODULE, active_parts
+from ..hub_functions import hub_function, is_replaced_in
+from ..lora import LORA_MODULE, active_parts
 from ..proofs.activations import Activation
 from ..proofs.meanings import module_meaning
 from ..proofs.norms import NormForm

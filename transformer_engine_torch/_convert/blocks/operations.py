@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked
-from ..._layers.linear import DenseLayer
+from ..._modules.linear import DenseLayer
 from ..._ops.layers import MAX_PARTS
-from ..huggingface.hub_functions import running_function
-from ..huggingface.lora import LORA_MODULE
+from ..hub_functions import running_function
+from ..lora import LORA_MODULE
 from ..proofs.activations import Activation
 from ..proofs.meanings import function_activation, function_rotary, module_meaning
 from .adapted import as_adapted

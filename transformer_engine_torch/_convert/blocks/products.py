@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from ..._base.checks import PLAIN
 from ..._functional.norm import NO_NORM, Norm
 from ..._functional.sublayer import NO_DOWN, Down, run_sublayer
-from ..._layers.linear import history_of
+from ..._modules.linear import history_of
 from ..._ops.layers import GATED_MLP, MAX_PARTS, MLP
 from ...recipe import DelayedScaling
 from .callees import Dense

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ..huggingface.hub_functions import hub_function
+from ..hub_functions import hub_function
 from ..proofs.activations import Activation
 from ..proofs.meanings import function_rotary
 from ..proofs.norms import NormForm

@@ -9,7 +9,7 @@ from torch.nn import functional
 from ..._base.torch_internals import forward_hooks, forward_pre_hooks, is_hooked
 from ..._distributed.fsdp import is_fsdp_hook
 from ..._functional.loss import LossForm, run_loss
-from ..._layers.linear import TORCH_LINEAR, Linear
+from ..._modules.linear import TORCH_LINEAR, Linear
 from ...recipe import DelayedScaling, Recipe
 from ..blocks.callees import as_dense, weight_obstacle
 from ..class_swap import own_class

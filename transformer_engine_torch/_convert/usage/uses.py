@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..class_swap import captured, own_class
-from ..huggingface.conventions import adapted_layer
+from ..conventions import adapted_layer
 from .bytecode import ANYTHING, UNKNOWN, Follower, Frame, Value, either
 
 _DEEPEST, _LONGEST = 24, 4096

@@ -13,25 +13,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._base.checks import FLOATS, INDICES, PARTITIONED, check_same_device, check_shape, check_tensor
-from ..._base.layer_checks import output_dtype
-from ..._base.torch_internals import is_hooked
-from ..._distributed.tensor_parallel import is_distributed
-from ..._distributed.zero import whole_shape, with_transpose
-from ..._functional.linear import run_grouped
-from ..._functional.moe_mlp import run_moe
-from ..._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
-from ..._functional.routing import moe_unpermute
-from ..._functional.routing_autograd import permute_rows
-from ..._layers.detours import is_foreign
-from ..._layers.weight_terms import Term, add_terms, as_adapter, split_weight
-from ..._ops.routing import route_top_k
-from ...recipe import FormatRecipe, Recipe
-from ..class_swap import captured, follows_class
-from ..proofs.meanings import activation_of
-from ..rule import LayerRule
-from ..usage.uses import Uses
-from .conventions import is_defined_as
+from .._base.checks import FLOATS, INDICES, PARTITIONED, check_same_device, check_shape, check_tensor
+from .._base.layer_checks import output_dtype
+from .._base.torch_internals import is_hooked
+from .._convert.class_swap import captured, follows_class
+from .._convert.conventions import is_defined_as
+from .._convert.proofs.meanings import activation_of
+from .._convert.rule import LayerRule
+from .._convert.usage.uses import Uses
+from .._distributed.tensor_parallel import is_distributed
+from .._distributed.zero import whole_shape, with_transpose
+from .._functional.linear import run_grouped
+from .._functional.moe_mlp import run_moe
+from .._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
+from .._functional.routing import moe_unpermute
+from .._functional.routing_autograd import permute_rows
+from .._modules.detours import is_foreign
+from .._modules.weight_terms import Term, add_terms, as_adapter, split_weight
+from .._ops.routing import route_top_k
+from ..recipe import FormatRecipe, Recipe
 
 _MOE = "transformers.integrations.moe"
 _IMPLEMENTATION = "_transformer_engine_torch"

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ..._base.patches import Replaced, as_it_is
-from ..._layers.linear import Linear
-from ..class_swap import Subclass, kind_of, original_class, own_class, plain_forward
-from ..dense import LinearRule
+from .._base.patches import Replaced, as_it_is
+from .._convert.class_swap import Subclass, kind_of, original_class, own_class, plain_forward
+from .._convert.dense import LinearRule
+from .._modules.linear import Linear
 
 
 @dataclass

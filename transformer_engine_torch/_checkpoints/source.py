@@ -11,8 +11,8 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from ...._weights.frozen import CODES, FrozenWeight
-from ...frozen_state import SCALE_SUFFIX
+from .._convert.frozen_state import SCALE_SUFFIX
+from .._weights.frozen import CODES, FrozenWeight
 from .files import Files
 from .layout import Pieces, pieces_by_parameter
 from .scales import Block, Scale

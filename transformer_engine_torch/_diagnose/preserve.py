@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base.checks import PLAIN
-from ..._base.torch_internals import local_shard
-from ..._distributed.fsdp import is_fully_sharded
-from ..._distributed.tensor_parallel import is_distributed
-from ..rollback import restore_attributes
+from .._base.checks import PLAIN
+from .._base.torch_internals import local_shard
+from .._convert.rollback import restore_attributes
+from .._distributed.fsdp import is_fully_sharded
+from .._distributed.tensor_parallel import is_distributed
 
 
 def _keep_random_state(stack: contextlib.ExitStack, tensors: list[Tensor]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...._weights.frozen import SIDE
+from .._weights.frozen import SIDE
 from .scales import USUAL_BLOCKS, Block
 
 METHOD = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [SIDE, SIDE]}

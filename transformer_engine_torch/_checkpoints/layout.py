@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import conversion_mapping
 from transformers import core_model_loading as loading
 
-from ...._base.checks import shape_text
-from ...._weights.frozen import SIDE
+from .._base.checks import shape_text
+from .._weights.frozen import SIDE
 
 # Only transformers 5.0 has this step, which changes no value.
 _REALIGNMENT = "Force16BytesAlignment"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._base.formats import block_count
-from ...._weights.frozen import SIDE
-from ...frozen_state import SCALE_SUFFIX
+from .._base.formats import block_count
+from .._convert.frozen_state import SCALE_SUFFIX
+from .._weights.frozen import SIDE
 
 Block = tuple[int, int]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._base.checks import PARTITIONED
-from ..._base.patches import Replaced, as_it_is
-from ..._distributed.zero import whole_shape, with_transpose
-from ..._layers.linear import DenseLayer, run_dense
-from ..class_swap import Subclass
-from ..dense import DenseRule
+from .._base.checks import PARTITIONED
+from .._base.patches import Replaced, as_it_is
+from .._distributed.zero import whole_shape, with_transpose
+from .._modules.linear import DenseLayer, run_dense
+from .class_swap import Subclass
+from .dense import DenseRule
 
 
 def transposed_forward(self: Any, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...candidates import check_model
+from .._convert.candidates import check_model
 
 
 def _require_transformers(caller: str) -> None:

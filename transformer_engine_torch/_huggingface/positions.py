@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base.torch_internals import version_of
-from ..blocks.inert import OPERATIONS
-from ..blocks.program import (
+from .._base.torch_internals import version_of
+from .._convert.blocks.inert import OPERATIONS
+from .._convert.blocks.program import (
     Rewritten,
     as_forward_of,
     decorators_of,
@@ -23,10 +23,10 @@ from ..blocks.program import (
     recompiled,
     redecorated,
 )
-from ..blocks.steps import names_in
-from ..class_swap import Subclass, forward_runs, kind_of, original_class, own_class, plain_forward
-from ..rule import FusionRule
-from .conventions import is_defined_as, passes_values_on
+from .._convert.blocks.steps import names_in
+from .._convert.class_swap import Subclass, forward_runs, kind_of, original_class, own_class, plain_forward
+from .._convert.conventions import is_defined_as, passes_values_on
+from .._convert.rule import FusionRule
 
 _HOME = "transformers.masking_utils"
 _BUILDERS = {"create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask"}

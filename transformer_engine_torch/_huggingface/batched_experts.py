@@ -12,18 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base.checks import PARTITIONED
-from ..._base.layer_checks import output_dtype
-from ..._distributed.tensor_parallel import is_distributed
-from ..._distributed.zero import with_transpose
-from ..._functional.einsum import einsum
-from ..._functional.linear import batched_linear
-from ..._functional.recipes import GROUPED_DEFAULT
-from ..._layers.detours import is_foreign
-from ..._layers.weight_terms import add_terms, is_parametrized_fp8, split_weight
-from ..._weights.scaled import ScaledWeight
-from ..blocks.inert import operation
-from ..blocks.program import (
+from .._base.checks import PARTITIONED
+from .._base.layer_checks import output_dtype
+from .._convert.blocks.inert import operation
+from .._convert.blocks.program import (
     Rewritten,
     as_forward_of,
     decorators_of,
@@ -31,8 +23,16 @@ from ..blocks.program import (
     recompiled,
     redecorated,
 )
-from ..class_swap import Subclass, original_class, own_class, plain_forward
-from ..rule import DerivingRule
+from .._convert.class_swap import Subclass, original_class, own_class, plain_forward
+from .._convert.rule import DerivingRule
+from .._distributed.tensor_parallel import is_distributed
+from .._distributed.zero import with_transpose
+from .._functional.einsum import einsum
+from .._functional.linear import batched_linear
+from .._functional.recipes import GROUPED_DEFAULT
+from .._modules.detours import is_foreign
+from .._modules.weight_terms import add_terms, is_parametrized_fp8, split_weight
+from .._weights.scaled import ScaledWeight
 from .experts import WEIGHT_NAMES, looks_like_experts
 
 

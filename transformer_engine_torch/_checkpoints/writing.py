@@ -12,12 +12,12 @@ import transformers
 from torch import Tensor, distributed, nn
 from transformers import modeling_utils
 
-from ...._base.checks import PARTITIONED, PLAIN
-from ...._distributed.tensor_parallel import is_distributed
-from ...._weights.frozen import FrozenWeight, scale_shape
-from ...candidates import candidates
-from ...frozen_state import SCALE_SUFFIX, in_fp8
-from ..conventions import ADAPTER_SUFFIX
+from .._base.checks import PARTITIONED, PLAIN
+from .._convert.candidates import candidates
+from .._convert.conventions import ADAPTER_SUFFIX
+from .._convert.frozen_state import SCALE_SUFFIX, in_fp8
+from .._distributed.tensor_parallel import is_distributed
+from .._weights.frozen import FrozenWeight, scale_shape
 from .choosing import choose, plain_layers, unwrapped
 from .layout import Pieces, as_stored, pieces_by_parameter
 from .methods import pop_settings, written_method

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._base.torch_internals import constant_when_compiled
-from ..proofs.probes import agrees, isolated, normal
+from .._base.torch_internals import constant_when_compiled
 from .conventions import adapted_layer, is_defined_as
+from .proofs.probes import agrees, isolated, normal
 
 LORA_MODULE = "peft.tuners.lora.layer"
 

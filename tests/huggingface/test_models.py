@@ -31,7 +31,7 @@ from torch import nn
 
 import transformer_engine_torch as te
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 every_family = pytest.mark.parametrize("family", CONFIGS)
 
 

@@ -10,15 +10,22 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..._base.torch_internals import constant_when_compiled
-from ..._functional.loss import checked_form
-from ...recipe import Recipe
-from ..blocks.program import Rewritten, as_forward_of, decorators_of, program_of, recompiled, redecorated
-from ..class_swap import Subclass, forward_runs, original_class, own_class, plain_forward
-from ..head.logits import Logits, head_obstacle
-from ..head.reading import Reading, read_forward
-from ..rule import FusionRule
-from .conventions import is_defined_as
+from .._base.torch_internals import constant_when_compiled
+from .._convert.blocks.program import (
+    Rewritten,
+    as_forward_of,
+    decorators_of,
+    program_of,
+    recompiled,
+    redecorated,
+)
+from .._convert.class_swap import Subclass, forward_runs, original_class, own_class, plain_forward
+from .._convert.conventions import is_defined_as
+from .._convert.head.logits import Logits, head_obstacle
+from .._convert.head.reading import Reading, read_forward
+from .._convert.rule import FusionRule
+from .._functional.loss import checked_form
+from ..recipe import Recipe
 
 # On each model whose loss `convert` was asked to fuse: the recipe of the gradient products.
 _RECIPE = "_te_loss_recipe"

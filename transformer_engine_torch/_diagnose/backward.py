@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..._base.checks import shape_text
+from .._base.checks import shape_text
 from .observer import Run
 
 

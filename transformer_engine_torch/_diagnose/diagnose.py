@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._functional.recipes import GROUPED_DEFAULT, resolve
-from ..._layers.grouped import GroupedLinear
-from ...recipe import DelayedScaling
-from ..blocks.fusions import possible_fusions
-from ..candidates import Candidate, candidates, check_model, widths_of
-from ..gather import paused_gathering
-from ..rollback import restore_attributes
-from ..rule import LayerRule
+from .._convert.blocks.fusions import possible_fusions
+from .._convert.candidates import Candidate, candidates, check_model, widths_of
+from .._convert.gather import paused_gathering
+from .._convert.rollback import restore_attributes
+from .._convert.rule import LayerRule
+from .._functional.recipes import GROUPED_DEFAULT, resolve
+from .._modules.grouped import GroupedLinear
+from ..recipe import DelayedScaling
 from .backward import differentiate
 from .measures import largest
 from .observer import FORWARD, Observer, Run, observer_of

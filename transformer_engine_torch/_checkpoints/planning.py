@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._base.checks import shape_text
-from ...._weights.frozen import CODES, SIDE
-from ...candidates import Candidate, candidates, obstacle
+from .._base.checks import shape_text
+from .._convert.candidates import Candidate, candidates, obstacle
+from .._weights.frozen import CODES, SIDE
 from .files import Files
 from .layout import Pieces, pieces_by_parameter, settle_transposes
 from .scales import Scale, is_fp8

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...._base.checks import shape_text
-from ...._weights.frozen import CODES
-from ...frozen_state import SCALE_SUFFIX
+from .._base.checks import shape_text
+from .._convert.frozen_state import SCALE_SUFFIX
+from .._weights.frozen import CODES
 from .scales import (
     ACTIVATION_SCALE,
     ZERO_POINT,

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.checks import PLAIN
-from ..._base.formats import HIGH_PRECISION, Cast
-from ..._base.layer_checks import autocast_dtype
-from ..._base.transforms import refuse_double_backward
-from ..._functional.linear import batched_linear, grouped_linear, run_linear
-from ..._ops.group_sizes import GroupSizes
-from ...recipe import DelayedScaling, Recipe
+from .._base.checks import PLAIN
+from .._base.formats import HIGH_PRECISION, Cast
+from .._base.layer_checks import autocast_dtype
+from .._base.transforms import refuse_double_backward
+from .._functional.linear import batched_linear, grouped_linear, run_linear
+from .._ops.group_sizes import GroupSizes
+from ..recipe import DelayedScaling, Recipe
 from .measures import Operand, Tally
 
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = PRODUCTS = range(3)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ...._layers.linear import Linear
-from ...._weights.frozen import SIDE
-from ...candidates import Candidate, candidates, memory_of, roles
-from ...class_swap import original_class
+from .._convert.candidates import Candidate, candidates, memory_of, roles
+from .._convert.class_swap import original_class
+from .._modules.linear import Linear
+from .._weights.frozen import SIDE
 from .layout import Pieces
 
 # Siblings that a server runs as one matrix, so that all of them are FP8 or none.

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...._weights.frozen import CODES, SIDE, from_stored
-from ....recipe import Float8BlockScaling
-from ...candidates import NOTE, candidates
-from ...convert import convert
-from ...frozen import freeze
+from .._convert.candidates import NOTE, candidates
+from .._convert.convert import convert
+from .._convert.frozen import freeze
+from .._weights.frozen import CODES, SIDE, from_stored
+from ..recipe import Float8BlockScaling
 from .files import Files
 from .layout import Pieces
 from .planning import Weight, plan

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._base.formats import SCALE_KINDS, Cast, Format
-from ..._functional.quantize import quantize
+from .._base.formats import SCALE_KINDS, Cast, Format
+from .._functional.quantize import quantize
 
 _CHUNK_ELEMENTS = 1 << 24
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._base.torch_internals import constant_when_compiled, is_hooked
+from .._base.torch_internals import constant_when_compiled, is_hooked
 
 # What such a module's `forward` may name, apart from its function. With more, it may do more than call that.
 _KNOWN_NAMES = {"_ACTIVE_KERNEL_FUNCS", "get", "id", "torch", "compiler", "is_compiling", "type", "forward"}
