@@ -69,6 +69,28 @@ def without_torch_function(op: Any) -> Callable[..., Any]:
     return functools.partial(_call_boxed, op._handle)
 
 
+class AttentionKernel(NamedTuple):
+    """The two operators of one of `scaled_dot_product_attention`'s back ends."""
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+
+
+def _attention_kernel(name: str) -> AttentionKernel:
+    backward = _find("torch", f"ops.aten._scaled_dot_product_{name}_backward.default")
+    return AttentionKernel(_find("torch", f"_scaled_dot_product_{name}"), without_torch_function(backward))
+
+
+ATTENTION_KERNELS = {
+    "cudnn": _attention_kernel("cudnn_attention"),
+    "flash": _attention_kernel("flash_attention"),
+    "efficient": _attention_kernel("efficient_attention"),
+    "cpu_flash": _attention_kernel("flash_attention_for_cpu"),
+}
+attention_backend = _find("torch", "_fused_sdp_choice")  # The `SDPBackend` that torch would use, as a number.
+no_autocast = _find("torch._C", "_DisableAutocast")  # For every device, and far quicker than torch.autocast.
+
+
 def refuse_tangents(arguments: Iterable[Any]) -> None:
     """Within a dual level. A compiler sees no tangent, so it is always refused, and eager code decides."""
     if torch.compiler.is_dynamo_compiling():
