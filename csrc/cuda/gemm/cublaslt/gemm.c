@@ -1,7 +1,7 @@
 /* Which products cuBLASLt takes, and their translation into its terms. */
 #include "core/emulation.h"
+#include "cuda/gemm/cublaslt/algorithm.h"
 #include "cuda/gemm/cublaslt/engine.h"
-#include "cuda/gemm/cublaslt/plan.h"
 
 /* Values of cublasLtMatmulMatrixScale_t, which headers before CUDA 12.9 lack. */
 enum { NO_MODE = -1, SCALAR = 0, OUTER_VECTOR = 3, VECTOR_128 = 4, BLOCK_128X128 = 5 };
@@ -70,11 +70,15 @@ static int64_t cuda_type(te_dtype dtype) {
 }
 
 /* Operand rows are zero up to a multiple of 16 bytes, and FP8 products need them so. */
-static te_lt_matrix matrix_of(const te_tensor *given) {
+static te_lt_matrix matrix_of(const te_tensor *given, int64_t batch) {
   const te_tensor t = as_stored(given);
   const int64_t columns = te_round_up(t.shape[2], 16 / te_traits(t.dtype)->bytes);
-  return (te_lt_matrix){cuda_type(t.dtype), t.shape[1],  columns,
-                        te_pitch(&t),       t.stride[0], is_column_major(given)};
+  return (te_lt_matrix){.type = cuda_type(t.dtype),
+                        .rows = t.shape[1],
+                        .columns = columns,
+                        .pitch = te_pitch(&t),
+                        .batch_stride = batch == 1 ? 0 : t.stride[0],
+                        .transposed = is_column_major(given)};
 }
 
 /* The bias has the output's type, except that FP8 products with float32 output want bfloat16. */
@@ -107,16 +111,36 @@ static te_status prepare_fp8_scales(const te_context *context, const te_gemm_arg
   return prepare_scale(context, &args->b.scale, &pointers->b_scale);
 }
 
+static te_status multiply(const te_context *context, const te_lt_problem *problem,
+                          const te_lt_pointers *pointers) {
+  te_lt_call call;
+  te_lt_choice choice;
+  TE_TRY(te_cublaslt_describe(context, problem, pointers, &call));
+  TE_TRY(te_cublaslt_choose(context, &call, &choice));
+  if (!choice.supported) return te_status_of(TE_UNSUPPORTED, "cuBLASLt has no algorithm for this product");
+  void *workspace = NULL;
+  if (choice.workspace_bytes) TE_TRY(te_scratch(context, 1, choice.workspace_bytes, &workspace));
+  const te_lt_factors on_host = {1.0F, problem->accumulate ? 1.0F : 0.0F};
+  const te_lt_factors *factors = problem->factors_on_device ? pointers->factors : &on_host;
+  return te_cublaslt_check(
+      call.lt->Matmul(call.handle, &call.matmul.operation, &factors->alpha, pointers->b, &call.b.layout,
+                      pointers->a, &call.a.layout, &factors->beta, pointers->addend, &call.out.layout,
+                      pointers->out, &call.out.layout, &choice.algorithm, workspace, choice.workspace_bytes,
+                      te_cuda_stream(context)),
+      "cublasLtMatmul");
+}
+
 te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
                            const te_gemm_config *config) {
   te_tensor bias;
   TE_TRY(prepare_bias(context, args, &bias));
   const bool has_residual = te_present(&args->residual);
-  te_lt_problem problem = {.a = matrix_of(&args->a.data),
-                           .b = matrix_of(&args->b.data),
-                           .out = matrix_of(&args->out),
+  const int64_t batch = args->out.shape[0];
+  te_lt_problem problem = {.a = matrix_of(&args->a.data, batch),
+                           .b = matrix_of(&args->b.data, batch),
+                           .out = matrix_of(&args->out, batch),
                            .device = context->device,
-                           .batch = args->out.shape[0],
+                           .batch = batch,
                            .bias_type = te_present(&bias) ? cuda_type(bias.dtype) : -1,
                            .accumulate = config->accumulate || has_residual};
   te_lt_pointers pointers = {.a = args->a.data.data,
@@ -130,5 +154,5 @@ te_status te_cublaslt_gemm(const te_context *context, const te_gemm_args *args,
     problem.factors_on_device = true;
     TE_TRY(te_cublaslt_factors(context, args, problem.accumulate, &pointers.factors));
   }
-  return te_cublaslt_run(context, &problem, &pointers);
+  return multiply(context, &problem, &pointers);
 }

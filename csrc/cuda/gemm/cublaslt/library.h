@@ -6,21 +6,20 @@
 
 #include "cuda/common/device.h"
 
-#define TE_CUBLASLT_FUNCTIONS(X)  \
-  X(Create)                       \
-  X(GetVersion)                   \
-  X(GetStatusName)                \
-  X(Matmul)                       \
-  X(MatmulAlgoConfigGetAttribute) \
-  X(MatmulAlgoGetHeuristic)       \
-  X(MatmulDescCreate)             \
-  X(MatmulDescDestroy)            \
-  X(MatmulDescSetAttribute)       \
-  X(MatmulPreferenceCreate)       \
-  X(MatmulPreferenceDestroy)      \
-  X(MatmulPreferenceSetAttribute) \
-  X(MatrixLayoutCreate)           \
-  X(MatrixLayoutDestroy)          \
+/* The documented ...Init functions are inline in NVIDIA's header, and call these ...Init_internal symbols. */
+#define TE_CUBLASLT_FUNCTIONS(X)   \
+  X(Create)                        \
+  X(GetVersion)                    \
+  X(GetStatusName)                 \
+  X(Matmul)                        \
+  X(MatmulAlgoCheck)               \
+  X(MatmulAlgoConfigGetAttribute)  \
+  X(MatmulAlgoGetHeuristic)        \
+  X(MatmulDescInit_internal)       \
+  X(MatmulDescSetAttribute)        \
+  X(MatmulPreferenceInit_internal) \
+  X(MatmulPreferenceSetAttribute)  \
+  X(MatrixLayoutInit_internal)     \
   X(MatrixLayoutSetAttribute)
 
 typedef struct {
