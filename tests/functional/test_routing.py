@@ -410,10 +410,8 @@ def test_ids_without_probabilities_are_summed(device):
     assert_same(te.moe_unpermute(rows, row_id_map, map_type="index"), 3 * x)
 
 
-def test_older_spelling_and_restore_shape():
+def test_restore_shape():
     rows, row_id_map = te.moe_permute(torch.randn(6, 4), torch.ones(6, 2), None)
     probs = torch.rand(6, 2)
-    with pytest.warns(DeprecationWarning, match="merging_probs") as caught:
-        out = te.moe_unpermute(rows, row_id_map, probs=probs, restore_shape=torch.Size([2, 3, 4]))
-    assert [warning.filename for warning in caught] == [__file__]
+    out = te.moe_unpermute(rows, row_id_map, merging_probs=probs, restore_shape=torch.Size([2, 3, 4]))
     assert_same(out, te.moe_unpermute(rows, row_id_map, probs).view(2, 3, 4))

@@ -286,7 +286,6 @@ BAD_VALUES = {
     "align_size is 0": lambda: PAD(X, PROBS, MASK, [4, 4], 0),
     "row_id_map has shape [2, 2]": lambda: te.moe_unpermute(X, MAP[0]),
     "merging_probs has shape [4, 8]": lambda: te.moe_unpermute(X, MAP, X),
-    "both given": lambda: te.moe_unpermute(X, MAP, PROBS, probs=PROBS),
     "restore_shape is [5, 8]; it must hold 4 tokens": lambda: te.moe_unpermute(X, MAP, None, (5, 8)),
     "pad_offsets has shape [2, 2]": lambda: te.moe_unpermute(X, MAP, pad_offsets=MAP[0]),
     "needs map_type='mask'": lambda: te.moe_unpermute(X, MAP, map_type="index", pad_offsets=MAP[0, 0]),

@@ -123,6 +123,8 @@ def interface():
 def test_a_released_call_still_binds(interface, name):
     """Old parameters keep their names, kinds, defaults and places. New ones have defaults."""
     released, now = INTERFACE["signatures"][name], interface["signatures"][name]
+    if name == "moe_unpermute":  # As the changelog says: `probs` is gone, so `pad_offsets` takes a keyword.
+        released = [*released[:-2], ["pad_offsets", "KEYWORD_ONLY", "None"]]
     positional = [each for each in released if each[1] == "POSITIONAL_OR_KEYWORD"]
     assert now[: len(positional)] == positional
     assert all(each in now for each in released)

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -183,34 +182,24 @@ def _check_restore_shape(shape: Sequence[int], tokens: int, width: int) -> None:
         )
 
 
-def _merging_probs(merging_probs: Tensor | None, probs: Tensor) -> Tensor:
-    if merging_probs is not None:
-        raise ValueError("probs and merging_probs are both given; pass merging_probs alone")
-    if not torch.compiler.is_compiling():  # Warning would break the graph.
-        warnings.warn("probs= is deprecated; use merging_probs=", DeprecationWarning, stacklevel=3)
-    return probs
-
-
 def moe_unpermute(
     inp: Tensor,
     row_id_map: Tensor,
     merging_probs: Tensor | None = None,
     restore_shape: Sequence[int] | None = None,
     map_type: str = "mask",
-    probs: Tensor | None = None,
+    *,
     pad_offsets: Tensor | None = None,
 ) -> Tensor:
     """Sums each token's rows of `inp` in float32 and in a fixed order, giving `[T, H]` in the dtype of `inp`.
 
-    `merging_probs` weights the rows, and has the shape of the routing map; `probs` is its older name. Rows
-    from `moe_permute_and_pad_with_probs` need that call's `pad_offsets`.
+    `merging_probs` weights the rows, and has the shape of the routing map. Rows from
+    `moe_permute_and_pad_with_probs` need that call's `pad_offsets`.
     """
     by_index = _is_index(map_type)
     check_tensor("inp", inp, FLOATS, 2)
     _check_row_id_map(row_id_map)
     tokens, slots = ops.slots_shape(row_id_map)
-    if probs is not None:
-        merging_probs = _merging_probs(merging_probs, probs)
     if merging_probs is not None:
         check_tensor("merging_probs", merging_probs, _PROBS)
         check_shape("merging_probs", merging_probs, (tokens, slots))
