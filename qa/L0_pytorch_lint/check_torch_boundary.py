@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import argparse
 import bisect
-import codecs
 import fnmatch
 import io
 import itertools
+import json
 import mmap
 import os
 import posixpath
@@ -101,34 +101,18 @@ def located(path: Path) -> Path:
 
 # ---- Reading text ----
 
-# UTF-32's little-endian mark begins with UTF-16's, so it has to come first.
-WIDE_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 CONTINUATION = re.compile(r"\\[ \t]*\n")  # Compilers allow blanks after the backslash.
 QUOTED = {quote: re.compile(rf"{quote}(?:[^{quote}\\\n]+|\\.)*(?P<closer>{quote})?") for quote in "\"'"}
 
 
-def decode(data: bytes) -> str:
-    """Decode any bytes. Wide text read as narrow would hide every violation in it."""
-    for mark, encoding in WIDE_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    if data.count(0) * 4 > len(data):
-        little_endian = data[1::2].count(0) > data[::2].count(0)
-        return data.decode("utf-16-le" if little_endian else "utf-16-be", "replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")
-
-
 def read_text(path: Path) -> str:
-    return decode(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+    """UTF-8, UTF-16 or UTF-32. Any other byte, such as one of Latin-1, stays one character."""
+    data = path.read_bytes()
+    encoding = json.detect_encoding(
+        data
+    )  # By a byte-order mark, or the zeros around a first ASCII character.
+    text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class Source:
@@ -544,7 +528,8 @@ def allowlist_entries(allowlist: Path) -> Iterator[tuple[int, str]]:
 
 def as_file_name(entry: str) -> str:
     """Under an ASCII locale, Python lists a name outside ASCII as its escaped bytes."""
-    return os.fsdecode(entry.encode()) if sys.getfilesystemencoding() == "ascii" else entry
+    name = entry.encode(errors="surrogateescape")
+    return os.fsdecode(name) if sys.getfilesystemencoding() == "ascii" else entry
 
 
 def why_stale(path: Path, results: dict[Path, list[Violation]]) -> str | None:
