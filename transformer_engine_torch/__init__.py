@@ -1,21 +1,18 @@
 """FP8 training for PyTorch in one line: `te.convert(model)`."""
 
-from torch.serialization import add_safe_globals as _add_safe_globals
+import sys as _sys
 
-from . import recipe
+from . import _stored, recipe
 from ._base.extension import build_info, path_counts
 from ._base.formats import Format
 from ._base.name_clash import watch as _watch_name_clash
-from ._base.publishing import publish as _publish
 from ._checkpoints.public import load_fp8, save_fp8
-from ._convert.class_swap import _new_converted
 from ._convert.convert import convert, revert
 from ._convert.frozen import quantize_frozen
-from ._convert.frozen_state import _load_frozen, _refuse_saving, _save_frozen
 from ._convert.gather import gather_in_fp8
-from ._convert.report import LayerReport, _ReportTable, report
+from ._convert.report import LayerReport, report
 from ._diagnose.diagnose import diagnose
-from ._diagnose.table import LayerDiagnosis, _DiagnosisTable
+from ._diagnose.table import LayerDiagnosis
 from ._distributed import tensor_parallel as _tensor_parallel  # noqa: F401  Teaches `linear` DTensors.
 from ._distributed.collective_linear import all_gather_linear, linear_reduce_scatter
 from ._functional.einsum import einsum, scaled_dot_general
@@ -37,12 +34,9 @@ from ._functional.routing import (
     moe_tokens_per_expert,
     moe_unpermute,
 )
-from ._huggingface.experts import _ExpertsConfig
 from ._modules.grouped import GroupedLinear
 from ._modules.linear import Linear
 from ._ops.products import PRODUCT_OPS
-from ._weights.frozen import _new_frozen
-from ._weights.stored import _new_stored
 from .recipe import (
     DelayedScaling,
     Float8BlockScaling,
@@ -107,19 +101,4 @@ __all__ = [
 ]
 
 _watch_name_clash()
-
-_publish(
-    __name__,
-    *[globals()[name] for name in __all__ if isinstance(globals()[name], type)],
-    # Private, but named by stored models and reports, so they stay here for ever.
-    _DiagnosisTable,
-    _ExpertsConfig,
-    _ReportTable,
-    _load_frozen,
-    _new_converted,
-    _new_frozen,
-    _new_stored,
-    _refuse_saving,
-    _save_frozen,
-)
-_add_safe_globals([_new_frozen, _new_stored])  # So that a `state_dict` loads with weights_only=True.
+_stored.publish(_sys.modules[__name__])
