@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from common import assert_same_state
-from frozen_models import stored_bytes, with_published_scales
+from frozen_models import stored_bytes, true_state, with_published_scales
 from tiny_models import build, convert, tokens, transformers
 from torch import nn
 
@@ -14,10 +14,6 @@ import transformer_engine_torch as te
 
 def frozen(model):
     return with_published_scales(te.quantize_frozen(convert(model.requires_grad_(False))))
-
-
-def true_state(model):
-    return te.revert(copy.deepcopy(model)).state_dict()
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "mixtral", "gpt_oss", "llama4_text"])
@@ -108,3 +104,12 @@ def test_an_adapters_trained_copy_of_a_frozen_layer_is_not_rounded(tmp_path):
     peft.get_peft_model(build("llama"), config).save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match=r"down_proj.*trained copy.*te\.revert"):
         peft.PeftModel.from_pretrained(frozen(build("llama")), tmp_path)
+
+
+def test_an_adapters_unchanged_copy_of_a_frozen_layer_loads(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["down_proj"])
+    model = frozen(build("llama"))
+    plain = peft.get_peft_model(te.revert(copy.deepcopy(model)), config)
+    plain.save_pretrained(tmp_path)
+    assert_same_state(true_state(peft.PeftModel.from_pretrained(model, tmp_path)), plain.state_dict())

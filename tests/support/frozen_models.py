@@ -1,5 +1,7 @@
 """Looking at the weights of a model that are stored in FP8."""
 
+import copy
+
 import torch
 
 import transformer_engine_torch as te
@@ -8,6 +10,10 @@ from transformer_engine_torch._weights.frozen import FrozenWeight
 
 def is_stored(model):
     return any(type(each) is FrozenWeight for each in model.parameters())
+
+
+def true_state(model):
+    return te.revert(copy.deepcopy(model)).state_dict()
 
 
 def stored_bytes(model):

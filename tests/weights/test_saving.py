@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from common import assert_same_state
-from frozen_models import is_stored, stored_bytes, with_published_scales
+from frozen_models import is_stored, stored_bytes, true_state, with_published_scales
 from torch import nn
 from torch.distributed import checkpoint
 
@@ -28,10 +28,6 @@ def frozen(model):
 
 def published(device="cpu"):
     return with_published_scales(frozen(plain(device)))
-
-
-def true_state(model):
-    return te.revert(copy.deepcopy(model)).state_dict()
 
 
 def through_torch(source, target, folder):

@@ -105,12 +105,16 @@ def stored_form_fault(key: str, codes: Tensor, scale: Tensor | None, shape: torc
     return ""
 
 
+def _holds(weight: FrozenWeight, values: Tensor) -> bool:
+    return not weight.is_meta and weight.to(values.dtype).equal(values.to(weight.device))
+
+
 def _from_values(values: Tensor, weight: FrozenWeight) -> FrozenWeight:
     """A saver may have written this very weight's values, so its own scales are tried first."""
     if weight.is_meta:
         return rounded(values, weight.dtype)
     values = values.to(weight.device)
-    return weight if weight.to(values.dtype).equal(values) else rounded(values, weight.dtype, weight.scale)
+    return weight if _holds(weight, values) else rounded(values, weight.dtype, weight.scale)
 
 
 def _incoming(key: str, given: Tensor, scale: Tensor | None, weight: Any) -> Tensor | str:
@@ -126,12 +130,14 @@ def _incoming(key: str, given: Tensor, scale: Tensor | None, weight: Any) -> Ten
         return from_stored(given, scale, weight.dtype)
     if isinstance(given, StoredWeight) and given.is_whole():
         return given.frozen(weight.dtype)
-    if is_trained_copy(key):
+    values = given.read() if isinstance(given, StoredWeight) else given
+    incoming = _from_values(values, weight)
+    if is_trained_copy(key) and not _holds(incoming, values):
         return (
             f"{key} is an adapter's trained copy of a weight that is stored in FP8, which would round it; "
             "call te.revert on that layer before adding the adapter"
         )
-    return _from_values(given.read() if isinstance(given, StoredWeight) else given, weight)
+    return incoming
 
 
 def _load_frozen(layer: nn.Module, state: dict[str, Any], prefix: str, *others: Any) -> None:
