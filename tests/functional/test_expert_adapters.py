@@ -5,7 +5,7 @@ import random
 import pytest
 import reference
 import torch
-from common import EXACT, assert_same_bits, captured, leaf, no_host_sync, relative_error, uneven
+from common import EXACT, assert_near, assert_same_bits, captured, leaf, no_host_sync, uneven
 from frozen_models import share_arrived
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
@@ -74,12 +74,6 @@ class Case:
 
     def expected(self, pairs=(None, None, None)):
         return self.step(lambda: self.reference(pairs))
-
-
-def assert_near(actual, expected, tolerance):
-    for index, (one, other) in enumerate(zip(actual, expected, strict=True)):
-        assert one.shape == other.shape
-        assert relative_error(one, other.detach().double()) <= tolerance, index
 
 
 @pytest.mark.parametrize("seed", range(24))

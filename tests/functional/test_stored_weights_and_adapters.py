@@ -8,13 +8,13 @@ import torch
 from common import (
     EXACT,
     FLOATS,
+    assert_near,
     assert_product,
     assert_same_bits,
     layouts,
     leaf,
     on_hopper,
     paths_taken,
-    relative_error,
     skip_if_pinned_away_from,
     step,
     uneven,
@@ -166,12 +166,6 @@ class Case:
             return self.x + self._product(3, hidden, pairs).view(self.dy.shape)
 
         return self._step(forward)
-
-
-def assert_near(actual, expected, tolerance):
-    for index, (one, other) in enumerate(zip(actual, expected, strict=True)):
-        assert one.shape == other.shape
-        assert relative_error(one, other.detach().double()) <= tolerance, index
 
 
 KINDS = ["projections", "plain", "gated"]

@@ -127,6 +127,12 @@ def relative_error(actual, expected):
     return ((actual.detach().double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
 
 
+def assert_near(actual, expected, tolerance):
+    for index, (one, other) in enumerate(zip(actual, expected, strict=True)):
+        assert one.shape == other.shape
+        assert relative_error(one, other.detach().double()) <= tolerance, index
+
+
 def assert_product(actual, expected, summation=None):
     """Allows one rounding to the output's type, and the sum's error: FP8 tensor cores keep some 14 bits."""
     assert actual.shape == expected.shape
