@@ -7,10 +7,11 @@ CLANG_FORMAT ?= $(or $(shell command -v clang-format-14),clang-format)
 CLANG_TIDY ?= $(or $(shell command -v clang-tidy-14),clang-tidy)
 
 PY := $(VENV)/bin/python
+INSTALL ?= $(PY) -m pip install
 LIBRARY = transformer_engine_torch/_C$(shell $(PY) -c 'import sysconfig as s; print(s.get_config_var("EXT_SUFFIX"))')
 
 .PHONY: build build-classic demo bench bench-jobs check-wheel clean test test-quick test-boundary test-c test-python
-.PHONY: trainers lint lint-python lint-format lint-tidy lint-cuda
+.PHONY: compile trainers lint lint-python lint-format lint-tidy lint-cuda
 .DELETE_ON_ERROR:
 .NOTPARALLEL: # The builds share one ninja folder, and ninja is parallel itself.
 
@@ -26,21 +27,30 @@ build-classic: $(VENV)/.has-demo
 $(PY):
 	$(PYTHON) -m venv $(VENV)
 
+$(VENV)/bin/uv: | $(PY)
+	$(PY) -m pip install uv
+
 # Without build isolation, torch is fetched once and objects are kept between builds. The build comes ahead of
 # the install because pip would hide its progress.
-$(VENV)/.has-demo: pyproject.toml | $(PY)
-	$(PY) -m pip install 'setuptools>=77' ninja 'pybind11>=2.12' 'torch>=2.10'
+$(VENV)/.has-torch: pyproject.toml | $(PY)
+	$(INSTALL) 'setuptools>=77' ninja 'pybind11>=2.12' 'torch>=2.10'
+	touch $@
+
+compile: $(VENV)/.has-torch
 	$(PY) setup.py --quiet build_ext --inplace
-	$(PY) -m pip install --no-build-isolation --editable '.[demo]'
+
+$(VENV)/.has-demo: $(VENV)/.has-torch
+	$(PY) setup.py --quiet build_ext --inplace
+	$(INSTALL) --no-build-isolation --editable '.[demo]'
 	touch $@
 
 $(VENV)/.has-tools: $(VENV)/.has-demo
-	$(PY) -m pip install --no-build-isolation --editable '.[test,lint]'
+	$(INSTALL) --no-build-isolation --editable '.[test,lint]'
 	touch $@
 
 # The tests of a trainer that is not installed are skipped.
 trainers: $(VENV)/.has-tools
-	DS_BUILD_OPS=0 $(PY) -m pip install --no-build-isolation --editable '.[trainers]'
+	DS_BUILD_OPS=0 $(INSTALL) --no-build-isolation --editable '.[trainers]'
 
 demo: build
 	$(PY) examples/demo.py $(ARGS)
@@ -51,8 +61,8 @@ bench: $(VENV)/.has-tools build
 bench-jobs: $(VENV)/.has-tools build
 	$(PY) -m benchmarks.jobs $(ARGS)
 
-check-wheel:
-	$(PYTHON) qa/check_wheel.py $(ARGS)
+check-wheel: $(VENV)/bin/uv
+	$(PY) qa/check_wheel.py $(ARGS)
 
 clean:
 	rm -rf build dist transformer_engine_torch/_C.*

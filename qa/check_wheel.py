@@ -1,6 +1,7 @@
-"""Builds the sdist and, from it, one stable-ABI wheel; then tests that wheel under several versions of torch.
+"""Builds the sdist and, from it, a stable-ABI wheel for the oldest Python and one for the newest.
 
-Without --python or --torch, it downloads the newest torch and 2.10 into a temporary folder.
+Each wheel is built against the newest torch for its Python. The first is tested under the oldest torch and
+transformers, and the second under the newest. uv downloads those into a temporary folder.
 Other arguments go to pytest.
 """
 
@@ -17,7 +18,13 @@ from run_tests import ROOT, environment, pytest_command
 PACKAGE = "transformer_engine_torch"
 MAX_WHEEL_BYTES = 15_000_000
 BUILD_TOOLS = ("build", "setuptools>=77", "ninja", "pybind11>=2.12")
+OLDEST_PACKAGES = ("torch==2.10.*", "transformers==5.0.*")
+SELECTION = ("-m", "(smoke or portable) and not heavy")
 SITE_PACKAGES = "import sysconfig; print(sysconfig.get_path('platlib'))"
+VERSIONS = """
+import platform; from importlib.metadata import version
+print(f"Python {platform.python_version()}, torch {version('torch')}, transformers {version('transformers')}")
+"""
 
 
 def call(*command: str | Path, folder: Path | None = None, variables: dict[str, str] | None = None) -> None:
@@ -25,47 +32,49 @@ def call(*command: str | Path, folder: Path | None = None, variables: dict[str, 
         raise SystemExit(f"failed: {' '.join(map(str, command))}")
 
 
-def ask(python: str | Path, code: str) -> str:
+def ask(python: Path, code: str) -> str:
     return subprocess.check_output([python, "-c", code], text=True).strip()
 
 
 def install(python: Path, *arguments: str | Path) -> None:
-    call(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments)
+    """uv links files from its cache, so environments share the gigabytes of CUDA libraries."""
+    call(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python, *arguments)
 
 
 def new_environment(base: str, folder: Path) -> Path:
-    call(base, "-m", "venv", folder)
+    call(sys.executable, "-m", "uv", "venv", "--quiet", "--no-project", "--python", base, folder)
     return folder / "bin" / "python"
 
 
-def borrow_environment(base: str, folder: Path) -> Path:
-    """Sees the packages of `base`, which stays as it is."""
+def new_builder(base: str, folder: Path) -> Path:
     python = new_environment(base, folder)
-    Path(ask(python, SITE_PACKAGES), "borrowed.pth").write_text(ask(base, SITE_PACKAGES))
-    return python
-
-
-def download_environment(base: str, version: str, folder: Path) -> Path:
-    python = new_environment(base, folder)
-    install(python, "torch" if version == "newest" else f"torch=={version}.*")
-    return python
-
-
-def build(python: Path, folder: Path) -> tuple[Path, Path]:
     install(python, *BUILD_TOOLS)
+    install(python, "--no-deps", "torch")  # A build needs its headers and libraries, and never imports it.
+    return python
+
+
+def build(python: Path, kind: str, sources: Path, folder: Path) -> Path:
+    """The "sdist" or the "wheel". Wheels from the same sources share all objects but the bindings."""
     variables = os.environ | {"TE_WITH_STABLE_ABI": "1"}
+    options = [
+        "--no-isolation",
+        "--skip-dependency-check",
+        f"--{kind}",
+        "--config-setting=--global-option=--quiet",
+    ]
     call(
         python,
         "-m",
         "build",
-        "--no-isolation",
+        *options,
         "--outdir",
         folder,
-        ROOT,
+        sources,
         folder=folder.parent,
         variables=variables,
     )
-    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
+    [built] = folder.iterdir()
+    return built
 
 
 def check_contents(wheel: Path, folder: Path) -> None:
@@ -80,50 +89,45 @@ def check_contents(wheel: Path, folder: Path) -> None:
     call(sys.executable, ROOT / "qa/L0_pytorch_lint/check_torch_boundary.py", ROOT, "--binary", library)
 
 
-def unpack_all_but_the_package(sdist: Path, folder: Path) -> Path:
+def unpack(sdist: Path, folder: Path) -> Path:
     shutil.unpack_archive(sdist, folder)
     [sources] = folder.iterdir()
-    shutil.rmtree(sources / PACKAGE)
     return sources
 
 
-def test_under(python: Path, wheel: Path, sources: Path, arguments: list[str]) -> str:
-    """Returns torch's version."""
-    install(python, "--no-deps", "--ignore-installed", wheel)
-    install(python, f"{wheel}[test]")
+def test_under(python: Path, sources: Path, arguments: list[str]) -> None:
     pytest = pytest_command(str(python), "stable", Path(ask(python, SITE_PACKAGES)))
     variables = environment(sources, sources / "qa")
-    call(
-        *pytest,
-        "tests/project/test_install.py",
-        "-k",
-        "without_starting_cuda",
-        folder=sources,
-        variables=variables,
-    )
-    call(*pytest, *arguments, folder=sources, variables=variables)
+    call(*pytest, *SELECTION, *arguments, folder=sources, variables=variables)
     call(python, "examples/demo.py", "--steps=10", folder=sources, variables=variables)
-    return ask(python, "from importlib import metadata; print(metadata.version('torch'))")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--python", action="append", default=[], help="an interpreter that already has torch")
-    parser.add_argument("--torch", action="append", default=[], help="a version to download: X.Y, or newest")
+    parser.add_argument(
+        "--oldest", default="3.10", help="an interpreter, or a version for uv to find or fetch"
+    )
+    parser.add_argument("--newest", default="3.15", help="likewise")
     options, arguments = parser.parse_known_args()
-    downloads = options.torch if options.python or options.torch else ["newest", "2.10"]
-    base = options.python[0] if options.python else sys.executable
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        pythons = [borrow_environment(each, work / f"borrowed{i}") for i, each in enumerate(options.python)]
-        pythons += [download_environment(base, each, work / f"torch-{each}") for each in downloads]
-        sdist, wheel = build(pythons[0], work / "dist")
-        check_contents(wheel, work / "wheel")
-        sources = unpack_all_but_the_package(sdist, work / "sources")
-        versions = [test_under(python, wheel, sources, arguments) for python in pythons]
-        megabytes = wheel.stat().st_size / 1e6
-        shutil.copytree(work / "dist", ROOT / "dist", dirs_exist_ok=True)
-        print(f"dist/{wheel.name} ({megabytes:.1f} MB) passed under torch {', '.join(versions)}")
+        targets = {work / "oldest": (options.oldest, OLDEST_PACKAGES), work / "newest": (options.newest, ())}
+        builders = {folder: new_builder(base, folder / "builder") for folder, (base, _) in targets.items()}
+        sdist = build(builders[work / "newest"], "sdist", ROOT, work / "sdist")
+        sources = unpack(sdist, work / "sources")
+        wheels = {
+            folder: build(python, "wheel", sources, folder / "dist") for folder, python in builders.items()
+        }
+        shutil.rmtree(sources / PACKAGE)  # So that the tests can import only the installed one.
+        for folder, (base, pins) in targets.items():
+            check_contents(wheels[folder], folder / "contents")
+            python = new_environment(base, folder / "tester")
+            install(python, f"{wheels[folder]}[test]", *pins)
+            test_under(python, sources, arguments)
+            print(f"{wheels[folder].name} passed under {ask(python, VERSIONS)}", flush=True)
+        (ROOT / "dist").mkdir(exist_ok=True)
+        for built in sdist, *wheels.values():
+            shutil.copy(built, ROOT / "dist")
 
 
 if __name__ == "__main__":

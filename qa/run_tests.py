@@ -1,6 +1,7 @@
 """Runs pytest on builds that already exist, so it needs neither make, a compiler nor a network.
 
 The stable build is the one in the checkout, and the classic one is in build/classic.
+Without --abi, the stable one gets every test, and the classic one those marked `smoke`.
 Other arguments go to pytest.
 """
 
@@ -17,6 +18,8 @@ BUILDS = {"stable": ROOT, "classic": ROOT / "build" / "classic"}
 
 # `python -m pytest` would put the working folder, and so the stable build, ahead of PYTHONPATH.
 PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pytest; sys.exit(pytest.main())"
+
+NO_TESTS_SELECTED = 5  # pytest's exit status.
 
 # torch's own allocator hides overruns and reuses written memory, whereas the tools know each block of CUDA's.
 # Graphs, whose own blocks they lose track of, and failed allocations are left to --keep-caching.
@@ -77,8 +80,8 @@ def find_sanitizer() -> str:
     return program
 
 
-def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[str]) -> bool:
-    command = pytest_command(sys.executable, abi, BUILDS[abi])
+def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[str], smoke_only: bool) -> bool:
+    command = pytest_command(sys.executable, abi, BUILDS[abi]) + (["-m", "smoke"] if smoke_only else [])
     inherited = [Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     variables = environment(BUILDS[abi], ROOT, ROOT / "qa", *inherited)
     if tool_name:
@@ -90,7 +93,8 @@ def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[st
         command = [*checker, *tool.options, *command, *tool.pytest_options, "--expect-gpu"]
         command += ["-m", "cuda and not heavy", "-k", selection]
         variables = tool.variables | variables | ({} if keeps_caching else CUDAS_ALLOCATOR)
-    return subprocess.run([*command, *arguments], cwd=ROOT, env=variables, check=False).returncode == 0
+    status = subprocess.run([*command, *arguments], cwd=ROOT, env=variables, check=False).returncode
+    return status == 0 or (smoke_only and bool(arguments) and status == NO_TESTS_SELECTED)
 
 
 def main() -> None:
@@ -107,7 +111,8 @@ def main() -> None:
         for tool in options.sanitizer or [None]:
             name = f"the {abi} ABI" + (f" under {tool}" if tool else "")
             print(f"Testing {name}", flush=True)
-            if not run(abi, tool, options.keep_caching, arguments):
+            is_second = abi == "classic" and not options.abi
+            if not run(abi, tool, options.keep_caching, arguments, is_second):
                 failed.append(name)
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")

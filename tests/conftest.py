@@ -16,11 +16,29 @@ from ranks import Ranks  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 POISON_BYTES = 64 << 20
+# The operators, and a little of all that stands on them. Each is the start of some tests' ids.
+SMOKE = (
+    "tests/base/",
+    "tests/ops/",
+    "tests/plan/",
+    "tests/release/",
+    "tests/functional/test_gemm.py",
+    "tests/functional/test_linear.py",
+    "tests/functional/test_quantize.py",
+    "tests/functional/test_routing_faults.py",
+    "tests/project/test_install.py::test_imports_and_runs",
+    "tests/project/test_public_names.py",
+)
 
 
 def pytest_report_header():
     gpu = torch.cuda.get_device_name() if HAS_GPU else "no GPU"
     return f"transformer_engine_torch: {te.build_info()}, {gpu}"
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SMOKE):
+        item.add_marker("smoke")
 
 
 def pytest_runtest_setup(item):

@@ -26,6 +26,8 @@ from torch.nn import functional
 
 import transformer_engine_torch as te
 
+pytestmark = pytest.mark.portable
+
 SEEN = []
 
 

@@ -20,6 +20,8 @@ from torch.nn import functional
 
 import transformer_engine_torch as te
 
+pytestmark = pytest.mark.portable
+
 
 @pytest.mark.parametrize("child", ["gate_proj", "up_proj", "down_proj", "act_fn"])
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])

@@ -23,6 +23,8 @@ from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
 
+pytestmark = pytest.mark.portable
+
 
 def test_a_block_of_ones_own_is_three_nodes(device):
     block, original = pair(Block, device)

@@ -36,6 +36,7 @@ every_family = pytest.mark.parametrize("family", CONFIGS)
 
 
 @every_family
+@pytest.mark.portable
 def test_loss_and_gradients_track_and_revert_is_exact(device, family):
     model, ids = build_steady(family, device), tokens(device)
     config, keys, logits = model.config.to_dict(), list(model.state_dict()), model(ids).logits
@@ -93,6 +94,7 @@ def test_activations(act):
 
 
 @pytest.mark.parametrize("family", OTHER_CONFIGS)
+@pytest.mark.portable
 def test_falcons_layers_and_llama_4s_experts(device, family):
     model, ids = build(family, device), tokens(device)
     before, expected = [(type(each), set(vars(each))) for each in model.modules()], step(model, ids)
@@ -174,6 +176,7 @@ def test_task_heads_are_skipped(family, task, heads):
 
 
 @every_family
+@pytest.mark.portable
 def test_generate(device, family):
     model, ids = convert(build_steady(family, device)).eval(), tokens(device, 5)
     before, logits = te.report(model), model(ids).logits
@@ -204,6 +207,7 @@ def test_save_pretrained_writes_a_plain_model(family, tmp_path):
 
 @every_family
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.portable
 def test_gradient_checkpointing(device, family, reentrant):
     model, ids = convert(build(family, device, attn_implementation="eager")), tokens(device)
     expected = step(model, ids)
@@ -237,6 +241,7 @@ def test_a_fresh_process_loads_converted_models(tmp_path):
 
 @every_family
 @pytest.mark.parametrize("converts_first", [False, True])
+@pytest.mark.portable
 def test_lora(device, family, converts_first):
     peft = pytest.importorskip("peft")
     targets = {"gpt2": ["c_attn", "c_fc"], "llama": ["q_proj", "up_proj"]}.get(family, ["q_proj", "v_proj"])
