@@ -24,6 +24,7 @@ Migrations from 0.1.0, in `_convert/frozen_state.py`:
     Its `state_dict` has codes and `weight_scale_inv` under two keys, which `_load_frozen` joins.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 
 from torch.serialization import add_safe_globals
@@ -36,7 +37,7 @@ from ._huggingface.experts import _ExpertsConfig
 from ._weights.frozen import _new_frozen
 from ._weights.stored import _new_stored
 
-PRIVATE_NAMES = (
+PRIVATE_NAMES: tuple[Callable[..., object], ...] = (
     _DiagnosisTable,
     _ExpertsConfig,
     _ReportTable,

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from common import assert_product, assert_same_bits, forced_engine, values_of
+from common import EXACT, assert_product, assert_same_bits, forced_engine, values_of
 from operands import PAIRS, exact_bias, operand
 
 import transformer_engine_torch as te
@@ -42,7 +42,8 @@ def test_floats_may_lie_either_way(batch):
             for shape in [(tokens, 264), (tokens, 16), (16, 264)]
         )
         for a, b in (x, weight), (dy, weight.mT), (dy.mT, x.mT):
-            assert_product(te.gemm(a, b), a.double() @ b.double().mT)
+            out = te.einsum("bmk,bnk->bmn", a, b, recipe=EXACT) if batch else te.gemm(a, b)
+            assert_product(out, a.double() @ b.double().mT)
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])

@@ -17,11 +17,11 @@ from .._base.torch_internals import ATTENTION_KERNELS, attention_backend, no_aut
 Saved = tuple[Tensor | None, ...]
 Gradients = tuple[Tensor, Tensor, Tensor]
 
-_FLASH = int(SDPBackend.FLASH_ATTENTION)
+_FLASH = SDPBackend.FLASH_ATTENTION.value
 _CUDA_KERNELS = {
     _FLASH: "flash",
-    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
 }
 
 
