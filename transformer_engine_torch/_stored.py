@@ -53,7 +53,8 @@ PRIVATE_NAMES: tuple[Callable[..., object], ...] = (
 def publish(package: ModuleType) -> None:
     """Makes the package the home of its public classes and of `PRIVATE_NAMES`, as pickle sees them."""
     public = [getattr(package, name) for name in package.__all__]
-    for definition in *(item for item in public if isinstance(item, type)), *PRIVATE_NAMES:
+    classes: list[Callable[..., object]] = [item for item in public if isinstance(item, type)]
+    for definition in classes + list(PRIVATE_NAMES):
         definition.__module__ = package.__name__
         setattr(package, definition.__name__, definition)
     add_safe_globals([_new_frozen, _new_stored])  # So that a `state_dict` loads with weights_only=True.

@@ -116,6 +116,23 @@ def test_autocast_changes_nothing(device, backend):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_the_choice_is_made_as_if_autograd_recorded(monkeypatch):
+    """On some GPUs a kernel has a forward for wide heads, but no backward."""
+    records = []
+
+    def choose(q, *others, **options):
+        records.append(q.requires_grad and torch.is_grad_enabled())
+        return SDPBackend.FLASH_ATTENTION.value
+
+    monkeypatch.setattr(attention, "attention_backend", choose)
+    q = torch.randn(1, 2, 4, 8)
+    with torch.no_grad():
+        for needs_gradient in True, False:
+            attention.attend(q, q, q, True, None, needs_gradient)
+            assert (q.requires_grad, torch.is_grad_enabled()) == (False, False)
+    assert records == [True, False]
+
+
 def test_channels_may_be_strided(device):
     qkv, d_out = operands(device)
     qkv, d_out = [tensor[..., ::2] for tensor in qkv], d_out[..., ::2]

@@ -88,6 +88,7 @@ ATTENTION_KERNELS = {
     "cpu_flash": _attention_kernel("flash_attention_for_cpu"),
 }
 attention_backend = _find("torch", "_fused_sdp_choice")  # The `SDPBackend` that torch would use, as a number.
+set_grad_mode = _find("torch._C", "_set_grad_enabled")  # Without the cost of a context manager.
 no_autocast = _find("torch._C", "_DisableAutocast")  # For every device, and far quicker than torch.autocast.
 
 

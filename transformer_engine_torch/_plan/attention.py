@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._base.torch_internals import ATTENTION_KERNELS, attention_backend, no_autocast
+from .._base.torch_internals import ATTENTION_KERNELS, attention_backend, no_autocast, set_grad_mode
 
 Saved = tuple[Tensor | None, ...]
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -85,12 +85,14 @@ def _choose(
     if q.numel() == 0 or k.numel() == 0:
         return None
     is_grouped = q.shape[1] != k.shape[1]
-    if not needs_gradient:
+    was_recording = torch.is_grad_enabled()
+    try:
+        if needs_gradient:  # torch passes over a kernel that lacks this backward only if autograd records.
+            q = q if q.requires_grad else q.detach().requires_grad_()
+            set_grad_mode(True)
         return attention_backend(q, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
-    # For some shapes a kernel has no backward. torch passes it over only if autograd would record the call.
-    leaf = q.detach().requires_grad_()
-    with torch.set_grad_enabled(True):
-        return attention_backend(leaf, k, v, None, 0.0, is_causal, scale=scale, enable_gqa=is_grouped)
+    finally:
+        set_grad_mode(was_recording)
 
 
 def _kernel_for(backend: int | None, q: Tensor) -> str | None:
