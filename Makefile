@@ -72,7 +72,7 @@ clean:
 C_FLAGS := -std=c11 -D_POSIX_C_SOURCE=200809L -Icsrc
 SANITIZED := $(C_FLAGS) -O1 -g -Wall -Wextra -Werror -Wno-missing-field-initializers -ffp-contract=fast \
 	-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-CORE_SOURCES := $(wildcard csrc/core/*.c csrc/core/layers/*.c csrc/cpu/*.c)
+CORE_SOURCES := $(wildcard csrc/core/*.c csrc/core/plan/*.c csrc/cpu/*.c)
 PROGRAM_SOURCES := $(wildcard tests/c/*.c tests/release/*/*.c examples/*.c)
 PROGRAMS := $(PROGRAM_SOURCES:%.c=build/sanitized/%)
 CORE_OBJECTS := $(CORE_SOURCES:%.c=build/sanitized/%.o)

@@ -4,9 +4,10 @@
 // Bindings never see a torch tensor. An operator is one of
 //
 //     te_status op(const te_context *, arguments...)   writes into its arguments, and returns nothing
-//     te_status op(const te_lender *, arguments...)    a layer: returns the tensors that it allocates
+//     te_status op(const Host *, arguments...)         may free memory, and return a list of what it
+//     allocates
 //
-// whose arguments are int64_t, bool, double, or of the types below. In its schema every tensor is optional
+// whose arguments are int64_t, bool, double, or of the types below. In its schema a lone tensor is optional
 // (`Tensor?`, or `Tensor(a!)?` if it is written). The facade turns tensors into the core's views, checks that
 // they share a device, guards it, lends the call its stream, memory and threads, and raises a failed status.
 //
@@ -35,44 +36,71 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
-#include <tuple>
 #include <type_traits>
 #include <variant>
 #include <vector>
 
 #include "core/backend.h"
-#include "core/lender.h"
 
 namespace te::backend {
 
 // An operator's tensor argument; absent (dtype TE_NONE) for None.
 using Tensor = const te_tensor &;
 
-// A tensor of bytes that a layer's forward gave. The call may free it, by emptying the tensor.
-using Buffer = const te_buffer &;
-
-// `Tensor?[]?`, each element as a Tensor; empty for None, which alone torch.jit.trace can record.
-using Tensors = const std::vector<te_tensor> &;
-
-using Integers = const std::vector<int64_t> &;  // `int[]`
-using Numbers = const std::vector<double> &;    // `float[]`
-
-// A row for each token, such as a layer's input, in any number of axes; absent for None. Results of
-// TE_TOKEN_AXES get its leading ones.
+// A tensor in any number of axes, which the operator views as it needs; absent for None.
 class Tokens;
+
+using Tensors = const std::vector<Tokens> &;    // `Tensor[]`
+using Integers = const std::vector<int64_t> &;  // `int[]`
+using Sizes = std::vector<int64_t>;
+
+// It lasts as long as the call.
+struct Shape {
+  const int64_t *sizes;
+  size_t axes;
+};
+
+struct Layout {
+  Sizes sizes, strides;
+};
+
+inline Layout contiguous(Sizes sizes) {
+  Sizes strides(sizes.size(), 1);
+  for (size_t axis = sizes.size(); axis-- > 1;)
+    strides[axis - 1] = strides[axis] * std::max<int64_t>(sizes[axis], 1);
+  return {std::move(sizes), std::move(strides)};
+}
+
+// [batch, heads, sequence, channels], with each token's heads together.
+inline Layout heads_first(Sizes sizes) {
+  std::swap(sizes.at(1), sizes.at(2));
+  Layout layout = contiguous(std::move(sizes));
+  std::swap(layout.sizes[1], layout.sizes[2]);
+  std::swap(layout.strides[1], layout.strides[2]);
+  return layout;
+}
+
+// Gives a result its axes, from the arguments of te_allocator's `alloc_result`.
+using ResultLayouts = std::function<Layout(te_slot, const te_tensor &)>;
+
+struct Host {
+  te_context context;
+  te_allocator allocator;
+  ResultLayouts *layouts;
+
+  void lay_out_results(ResultLayouts function) const { *layouts = std::move(function); }
+};
 
 namespace detail {
 
 constexpr int kHost = -1;  // In place of a CUDA device index.
-constexpr int kMaxResults = 11;
 constexpr size_t kUsualLoans = 16;
-constexpr int64_t kSmallestFreed = 1 << 20;  // A smaller Buffer is not worth the host time of emptying it.
-
-using Sizes = std::vector<int64_t>;
+constexpr int64_t kSmallestFreed = 1 << 20;  // A smaller buffer is not worth the host time of emptying it.
 
 // The message of the exception that a shim has just caught. It is empty before torch 2.13, which only logs
 // it.
@@ -209,13 +237,6 @@ inline std::optional<te_tensor> flattened(const Native &tensor, size_t kept) {
   return flattened(tensor, kept, tensor.sizes(), tensor.strides());
 }
 
-inline Native allocate_contiguous(int device, ScalarType type, const Sizes &sizes) {
-  Sizes strides(sizes.size(), 1);
-  for (size_t axis = sizes.size(); axis-- > 1;)
-    strides[axis - 1] = strides[axis] * std::max<int64_t>(sizes[axis], 1);
-  return allocate(device, type, sizes.size(), sizes.data(), strides.data());
-}
-
 // Looked up at run time so that a binary with CUDA inside builds against, and loads under, a CPU-only torch.
 template <typename... Parameters>
 auto cuda_shim(const char *name) {
@@ -249,7 +270,7 @@ inline CudaMemory allocate_on_cuda(size_t bytes) {
 class Call {
  public:
   // Notes the device of a tensor argument, and says whether there is one.
-  bool admit(const std::optional<Native> &tensor) {
+  bool admit(const Native *tensor) {
     if (!tensor || !tensor->defined()) return false;
     const bool on_cuda = tensor->is_cuda();
     if (!on_cuda && !tensor->is_cpu())
@@ -263,20 +284,13 @@ class Call {
     return true;
   }
 
-  void shape_tokens_like(const Native &tensor) {
-    const auto sizes = tensor.sizes();
-    token_sizes_.assign(sizes.begin(), sizes.end());
-  }
-
   // Lets `reclaim` free the tensor's memory.
   void hold(const Native &tensor, bool shared) { held_.push_back({tensor, tensor.data_ptr(), shared}); }
 
-  Native contiguous_copy(const Native &tensor) {
+  Native copied(const Native &tensor, Layout (*lay_out)(Sizes) = contiguous) {
     const auto sizes = tensor.sizes();
     std::optional<Native> target;
-    if (!attempt([&] {
-          target = allocate_contiguous(device(), tensor.scalar_type(), {sizes.begin(), sizes.end()});
-        }))
+    if (!attempt([&] { target = allocate_as(tensor.scalar_type(), lay_out({sizes.begin(), sizes.end()})); }))
       raise(te_out_of_memory(
           static_cast<double>(tensor.numel()) * te_traits(dtype_of(tensor.scalar_type()))->bytes,
           "a contiguous copy of an argument"));
@@ -285,20 +299,21 @@ class Call {
     return *target;
   }
 
-  template <typename Host, typename... Parameters, typename... Arguments>
-  void run(te_status (*op)(const Host *, Parameters...), const Arguments &...arguments) {
-    const te_lender lender{enter(), allocate_result, reclaim};
-    if constexpr (std::is_same_v<Host, te_lender>) {
-      raise(op(&lender, arguments...));
+  template <typename First, typename... Parameters, typename... Arguments>
+  void run(te_status (*op)(const First *, Parameters...), const Arguments &...arguments) {
+    const Host host{enter(), {allocate_result, reclaim}, &layouts_};
+    if constexpr (std::is_same_v<First, Host>) {
+      raise(op(&host, arguments...));
     } else {
-      raise(op(&lender.context, arguments...));
+      raise(op(&host.context, arguments...));
     }
   }
 
-  // One that was not allocated is undefined, which Python sees as None.
-  template <size_t... kIndices>
-  auto take_results(std::index_sequence<kIndices...> /*indices*/) {
-    return std::tuple{(results_[kIndices] ? std::move(*results_[kIndices]) : Native())...};
+  std::vector<Native> take_results() {
+    std::vector<Native> results;
+    results.reserve(results_.size());
+    for (std::optional<Native> &result : results_) results.push_back(std::move(result.value()));
+    return results;
   }
 
  private:
@@ -363,18 +378,18 @@ class Call {
     return call->attempt([&] { call->hold_scratch(bytes); }) ? call->held_.back().memory : nullptr;
   }
 
-  Native new_result(int axes, const te_tensor &view) {
-    const ScalarType type = scalar_type_of(view.dtype);
-    if (axes != TE_TOKEN_AXES)
-      return allocate(device(), type, axes, view.shape + 3 - axes, view.stride + 3 - axes);
-    token_sizes_.at(token_sizes_.size() - 1) = view.shape[2];
-    return allocate_contiguous(device(), type, token_sizes_);
+  Native allocate_as(ScalarType type, const Layout &layout) const {
+    return allocate(device(), type, layout.sizes.size(), layout.sizes.data(), layout.strides.data());
   }
 
-  static bool allocate_result(void *user, int index, int axes, te_tensor *view) noexcept {
+  static bool allocate_result(void *user, int index, te_slot like, te_tensor *view) noexcept {
     auto *call = static_cast<Call *>(user);
-    return call->attempt(
-        [&] { view->data = call->results_.at(index).emplace(call->new_result(axes, *view)).data_ptr(); });
+    return call->attempt([&] {
+      auto &results = call->results_;
+      results.resize(std::max(results.size(), static_cast<size_t>(index) + 1));
+      results[index] = call->allocate_as(scalar_type_of(view->dtype), call->layouts_(like, *view));
+      view->data = results[index]->data_ptr();
+    });
   }
 
   // Should this fail, the memory is merely freed later.
@@ -397,9 +412,9 @@ class Call {
   std::optional<int> device_;
   std::optional<DeviceGuard> guard_;
   std::vector<Held> held_;
-  Sizes token_sizes_;
+  ResultLayouts layouts_;
   std::string failure_;
-  std::array<std::optional<Native>, kMaxResults> results_;
+  std::vector<std::optional<Native>> results_;
 };
 
 }  // namespace detail
@@ -416,15 +431,34 @@ class Tokens {
   // [..., heads, channels] as a matrix for each token.
   te_tensor heads() const { return flattened(2); }
 
-  // [batch, heads, sequence, channels] likewise. It never takes a copy.
+  // [batch, heads, sequence, channels] likewise.
   te_tensor heads_first() const {
     if (!tensor_) return {};
-    const auto swapped = [](const auto &axes) { return std::array{axes[0], axes[2], axes[1], axes[3]}; };
-    std::optional<te_tensor> view;
-    if (tensor_->dim() == 4)
-      view = detail::flattened(*tensor_, 2, swapped(tensor_->sizes()), swapped(tensor_->strides()));
-    if (!view) throw std::invalid_argument("heads must have four axes, and evenly spaced tokens");
-    return *view;
+    if (tensor_->dim() != 4) throw std::invalid_argument("heads must have four axes");
+    const auto view_of = [](const detail::Native &tensor) {
+      const auto swapped = [](const auto &axes) { return std::array{axes[0], axes[2], axes[1], axes[3]}; };
+      return detail::flattened(tensor, 2, swapped(tensor.sizes()), swapped(tensor.strides()));
+    };
+    const std::optional<te_tensor> view = view_of(*tensor_);
+    return view ? *view : view_of(call_.copied(*tensor_, backend::heads_first)).value();
+  }
+
+  // Bytes that a forward gave. If it `may_be_freed`, the call does that by emptying the tensor. A buffer that
+  // was packed into another, as offloading does, may come back starting anywhere.
+  te_buffer buffer(bool may_be_freed) const {
+    if (!tensor_ || tensor_->scalar_type() != detail::ScalarType::Byte)
+      throw std::invalid_argument("a saved buffer must be uint8");
+    const te_buffer buffer{tensor_->data_ptr(), tensor_->numel()};
+    if (reinterpret_cast<uintptr_t>(buffer.data) % 16 != 0 || !tensor_->is_contiguous())
+      return {call_.copied(*tensor_).data_ptr(), buffer.bytes};
+    if (may_be_freed && buffer.bytes >= detail::kSmallestFreed) call_.hold(*tensor_, true);
+    return buffer;
+  }
+
+  Shape shape() const {
+    if (!tensor_) return {};
+    const auto sizes = tensor_->sizes();
+    return {sizes.data(), sizes.size()};
   }
 
  private:
@@ -432,7 +466,7 @@ class Tokens {
   te_tensor flattened(size_t kept) const {
     if (!tensor_) return {};
     const std::optional<te_tensor> view = detail::flattened(*tensor_, kept);
-    return view ? *view : detail::flattened(call_.contiguous_copy(*tensor_), kept).value();
+    return view ? *view : detail::flattened(call_.copied(*tensor_), kept).value();
   }
 
   detail::Call &call_;
@@ -452,19 +486,7 @@ template <>
 struct Argument<Tensor> {
   using Passed = const std::optional<Native> &;
   static te_tensor convert(Call &call, Passed tensor) {
-    return call.admit(tensor) ? view_of(*tensor) : te_tensor{};
-  }
-};
-
-template <>
-struct Argument<Tensors> {
-  using Passed = const std::optional<std::vector<std::optional<Native>>> &;
-  static std::vector<te_tensor> convert(Call &call, Passed tensors) {
-    std::vector<te_tensor> views;
-    if (!tensors) return views;
-    views.reserve(tensors->size());
-    for (const auto &tensor : *tensors) views.push_back(Argument<Tensor>::convert(call, tensor));
-    return views;
+    return tensor && call.admit(&*tensor) ? view_of(*tensor) : te_tensor{};
   }
 };
 
@@ -472,35 +494,27 @@ template <>
 struct Argument<Tokens> {
   using Passed = const std::optional<Native> &;
   static Tokens convert(Call &call, Passed tensor) {
-    if (!call.admit(tensor)) return {call, nullptr};
-    call.shape_tokens_like(*tensor);
-    return {call, &*tensor};
+    return {call, tensor && call.admit(&*tensor) ? &*tensor : nullptr};
   }
 };
 
-// A buffer that was packed into another, as offloading does, may come back starting anywhere.
 template <>
-struct Argument<Buffer> {
-  using Passed = const std::optional<Native> &;
-  static te_buffer convert(Call &call, Passed tensor) {
-    if (!call.admit(tensor)) return {nullptr, -1};
-    if (tensor->scalar_type() != ScalarType::Byte)
-      throw std::invalid_argument("a saved buffer must be uint8");
-    const te_buffer buffer{tensor->data_ptr(), tensor->numel()};
-    if (reinterpret_cast<uintptr_t>(buffer.data) % 16 != 0 || !tensor->is_contiguous())
-      return {call.contiguous_copy(*tensor).data_ptr(), buffer.bytes};
-    if (buffer.bytes >= kSmallestFreed) call.hold(*tensor, true);
-    return buffer;
+struct Argument<Tensors> {
+  using Passed = const std::vector<Native> &;
+  static std::vector<Tokens> convert(Call &call, Passed tensors) {
+    std::vector<Tokens> list;
+    list.reserve(tensors.size());
+    for (const Native &tensor : tensors) list.emplace_back(call, call.admit(&tensor) ? &tensor : nullptr);
+    return list;
   }
 };
 
-template <auto op, int kResults>
+template <auto op, bool kReturns>
 struct Kernel;
 
-template <typename Host, typename... Parameters, te_status (*op)(const Host *, Parameters...), int kResults>
-struct Kernel<op, kResults> {
-  static_assert(kResults <= kMaxResults);
-
+template <typename First, typename... Parameters, te_status (*op)(const First *, Parameters...),
+          bool kReturns>
+struct Kernel<op, kReturns> {
   static auto call(typename Argument<Parameters>::Passed... arguments) {
     Call call;
     try {
@@ -508,7 +522,7 @@ struct Kernel<op, kResults> {
     } catch (const std::invalid_argument &error) {
       throw std::runtime_error(std::string("[invalid] ") + error.what());
     }
-    if constexpr (kResults > 0) return call.take_results(std::make_index_sequence<kResults>());
+    if constexpr (kReturns) return call.take_results();
   }
 };
 
@@ -519,16 +533,14 @@ class Registry {
  public:
   Registry(detail::Library &library, bool kernels) : library_(library), kernels_(kernels) {}
 
-  template <auto op, int kResults = 0>
+  template <auto op, bool kReturns = false>
   void add(const std::string &name, const std::string &parameters) {
-    using Kernel = detail::Kernel<op, kResults>;
+    using Kernel = detail::Kernel<op, kReturns>;
     if (kernels_) {
       library_.impl(name.c_str(), TE_BACKEND_KERNEL(&Kernel::call));
       return;
     }
-    std::string results;
-    for (int i = 0; i < kResults; i++) results += i ? ", Tensor" : "Tensor";
-    library_.def((name + "(" + parameters + ") -> (" + results + ")").c_str());
+    library_.def((name + "(" + parameters + ") -> " + (kReturns ? "Tensor[]" : "()")).c_str());
   }
 
  private:

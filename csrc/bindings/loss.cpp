@@ -1,25 +1,28 @@
 // Operators for the output head and its loss.
+#include "core/plan/loss.h"
 #include "bindings/options.h"
 #include "torch_backend.h"
 
 namespace te::bindings {
 namespace {
 
+using backend::Host;
 using backend::Integers;
 using backend::Tensor;
 using backend::Tokens;
 
-// Outputs are contiguous, so none of them is a copy.
-te_status loss_forward(const te_lender *lender, Tensor out, Tokens dx, Tensor dw, Tensor db, Tokens x,
-                       Tensor weight, Tensor bias, Tensor target, Tensor upstream, double scale,
-                       double softcap, double smoothing, int64_t ignore_index, int64_t reduction,
-                       int64_t chunk_tokens, Integers options, bool fast, int64_t engine) {
-  const te_layer layer = configured(options, fast, engine);
+// Outputs are contiguous, so none of them is a copy. The options are the logits' type and the six casts.
+te_status loss_forward(const Host *host, Tensor out, Tokens dx, Tensor dw, Tensor db, Tokens x, Tensor weight,
+                       Tensor bias, Tensor target, Tensor upstream, double scale, double softcap,
+                       double smoothing, int64_t ignore_index, int64_t reduction, int64_t chunk_tokens,
+                       Integers options, bool fast, int64_t engine) {
   const te_loss_form form{static_cast<float>(scale), static_cast<float>(softcap),
                           static_cast<float>(smoothing), ignore_index};
-  return te_forward_loss(lender, &layer,
-                         {x.rows(), weight, bias, target, upstream, form,
-                          static_cast<te_reduction>(reduction), chunk_tokens, out, dx.rows(), dw, db});
+  return te_forward_loss(
+      &host->context, host->allocator,
+      {x.rows(), weight, bias, target, upstream, form, static_cast<te_reduction>(reduction), chunk_tokens,
+       out, dx.rows(), dw, db, recipe_of(options, 1), static_cast<te_dtype>(options.at(0)),
+       config_of(fast, engine)});
 }
 
 te_status loss_backward(const te_context *context, Tokens out, Tokens gradient, Tensor upstream) {

@@ -1,4 +1,4 @@
-// The Python module: queries that involve no tensor. Importing it also registers the operators.
+// The Python module: plans, and queries that involve no tensor. Importing it also registers the operators.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,10 +6,13 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "bindings/options.h"
+#include "bindings/description.h"
+#include "bindings/plans.h"
 #include "core/backend.h"
 
 namespace {
+
+using te::bindings::Plans;
 
 pybind11::dict path_counts() {
   pybind11::dict counts;
@@ -32,15 +35,57 @@ std::pair<bool, int> scale_layout(int64_t block_rows, int64_t block_columns) {
   return {layout.column_major, layout.pitch_multiple};
 }
 
-int64_t token_step(int kind) { return te_token_step(static_cast<te_layer_kind>(kind)); }
+int64_t token_step(int kind) { return te_token_step(static_cast<te_node_kind>(kind)); }
 
-std::array<int64_t, TE_SAVED_PARTS> saved_bytes(const std::vector<int64_t> &options, int64_t matrices,
-                                                int64_t steps, int64_t width, int64_t inner, int64_t top_k) {
-  const te_layer layer = te::bindings::layer_of(options);
-  std::array<int64_t, TE_SAVED_PARTS> bytes{};
-  const te_layer_sizes sizes{matrices, steps * te_token_step(layer.kind), width, inner, top_k};
-  const te_status status = te_saved_bytes(&layer, sizes, bytes.data());
+void raise_unless_ok(te_status status) {
+  if (status.code == TE_NO_MEMORY) throw std::bad_alloc();
   if (status.code != TE_OK) throw std::invalid_argument(status.message);
+}
+
+std::shared_ptr<const te_plan> find_plan(int64_t handle) { return Plans::instance().find(handle); }
+
+int64_t plan_create(const std::vector<int64_t> &codes, const std::vector<double> &numbers) {
+  const te::bindings::Description description(codes, numbers);
+  te_plan *plan = nullptr;
+  raise_unless_ok(te_plan_create(description.slots.data(), description.nodes.data(),
+                                 static_cast<int>(description.nodes.size()), &plan));
+  return Plans::instance().add({plan, te_plan_destroy});
+}
+
+void plan_destroy(int64_t handle) { Plans::instance().remove(handle); }
+
+// `Layout` in _ops/plan.py, with each set as a mask.
+pybind11::tuple plan_layout(int64_t handle) {
+  const auto plan = find_plan(handle);
+  const te_plan_layout &layout = *te_plan_layout_of(plan.get());
+  const std::vector<te_slots> values(layout.values, layout.values + layout.value_count);
+  return pybind11::make_tuple(layout.inputs, layout.saved, layout.histories, layout.freed_buffers, values,
+                              layout.buffer_count);
+}
+
+// te_gradient_map, with an entry only for each slot that gets a gradient.
+pybind11::tuple plan_gradients(int64_t handle, te_slots given) {
+  te_gradient_map map;
+  pybind11::list results;
+  pybind11::list places;
+  raise_unless_ok(te_plan_gradients(find_plan(handle).get(), given, &map));
+  for (int i = 0; i < map.result_count; i++)
+    results.append(pybind11::make_tuple(map.results[i].like, static_cast<int>(map.results[i].dtype),
+                                        map.results[i].parts));
+  for (te_slot slot = 0; slot < TE_MAX_SLOTS; slot++) {
+    const auto &place = map.of[slot];
+    if (place.result >= 0 || place.given != 0)
+      places.append(pybind11::make_tuple(slot, place.result, place.part, place.given));
+  }
+  return pybind11::make_tuple(map.runs, results, places);
+}
+
+std::array<int64_t, TE_SAVED_PARTS> plan_saved_bytes(int64_t handle, int node, int64_t matrices,
+                                                     int64_t tokens, int64_t width, int64_t inner,
+                                                     int64_t top_k) {
+  std::array<int64_t, TE_SAVED_PARTS> bytes{};
+  raise_unless_ok(te_plan_saved_bytes(find_plan(handle).get(), node, {matrices, tokens, width, inner, top_k},
+                                      bytes.data()));
   return bytes;
 }
 
@@ -65,7 +110,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("untold_emulation", untold_emulation);
   module.def("scale_layout", scale_layout);
   module.def("token_step", token_step);
-  module.def("saved_bytes", saved_bytes);
+  module.def("plan_create", plan_create);
+  module.def("plan_destroy", plan_destroy);
+  module.def("plan_layout", plan_layout);
+  module.def("plan_gradients", plan_gradients);
+  module.def("plan_saved_bytes", plan_saved_bytes);
 #if TE_WITH_CUDA
   module.def("is_native_on_cuda", is_native_on_cuda);
 #endif

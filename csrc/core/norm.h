@@ -9,8 +9,6 @@
 extern "C" {
 #endif
 
-typedef enum { TE_NO_NORM = 0, TE_RMS_NORM, TE_LAYER_NORM } te_norm_kind;
-
 /* y = (x - mean) * inverse_deviation * (gain + gain_offset) + shift. The mean of an RMS norm is 0. */
 typedef struct {
   te_norm_kind kind;

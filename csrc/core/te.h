@@ -1,4 +1,4 @@
-/* The C contract: FP8 quantization, matrix products and mixture-of-experts routing on borrowed memory.
+/* The C contract: FP8 quantization, GEMMs, layers and mixture-of-experts routing on borrowed memory.
  *
  * No function here allocates tensors, waits for a device, throws or exits. Each validates its arguments
  * before it writes anything, and may be called from any thread. Outputs must not overlap inputs.
@@ -223,51 +223,210 @@ te_status te_gemm(const te_context *context, const te_gemm_args *args, const te_
 /* Whether dense products of this format run on the device's FP8 units. */
 te_status te_is_native(const te_context *context, te_format format, bool *native);
 
-/* ---- A dense layer in two calls ---- */
+/* ---- Plans: layers, one call each way ----
+ *
+ * A plan is a list of nodes over numbered slots, each of which stands for a tensor. A slot that no node
+ * writes is an input. The plan holds no tensor and no size, never changes, and may run on several threads at
+ * once. Each node checks its tensors when its turn comes, so a call that fails may have allocated results,
+ * and a backward may have added to histories. */
 
+enum { TE_MAX_SLOTS = 63, TE_MAX_NODES = 16 };
+
+typedef int te_slot;       /* From 1 to TE_MAX_SLOTS - 1. Slot 0 is always absent. */
+typedef uint64_t te_slots; /* A bit for each. */
+
+typedef struct {
+  te_dtype dtype; /* Of its gradient and, if a node writes it, of its value. */
+  bool wants_gradient, is_output;
+  bool column_major; /* Of the gradient of a weight that is alone in its GEMM. */
+} te_slot_spec;
+
+/* A cast to the node's own type, without a format, keeps an operand in high precision. */
 typedef struct {
   te_dtype element;
   te_format format;
 } te_cast;
 
-/* What forward keeps for backward. Each part is absent unless backward will need it. */
 typedef struct {
-  te_tensor x_t, x_t_scale; /* Q(x^T), for the weight's gradient: data_t and scale_t of te_quantize. */
-  te_tensor weight_amax;    /* An amax_out; with one scale for the weight, it saves backward a pass. */
-  te_tensor x_amax;         /* An amax_out, which a history needs. */
-} te_linear_saved;
+  te_cast a, b;
+} te_casts;
 
-/* y [M, N] = Q(x [M, K]) Q(weight [N, K])^T + bias. */
+typedef struct {
+  te_casts forward;         /* x and w */
+  te_casts input_gradient;  /* dy and w^T */
+  te_casts weight_gradient; /* dy^T and x^T */
+} te_recipe;
+
+typedef enum { TE_NO_NORM = 0, TE_RMS_NORM, TE_LAYER_NORM } te_norm_kind;
+
+/* (x - mean) * rstd * (weight + weight_offset) + bias over the last axis. An RMS norm has no mean. */
+typedef struct {
+  te_norm_kind kind;
+  te_slot weight, bias;
+  float eps, weight_offset;
+} te_norm_spec;
+
+/* x weight^T + bias + lora_factor * (x * lora_mask) lora_a^T lora_b^T. */
+typedef struct {
+  te_slot weight;
+  /* Optional, float32. The weight is then FP8 already, in blocks of 128x128 unless the node says `precast`.
+   * All weights of one GEMM have a scale, or none has. */
+  te_slot scale;
+  te_slot bias;
+  te_slot lora_a, lora_b; /* [rank, K] and [N, rank], for each matrix of the weight. */
+  te_slot lora_mask;      /* uint8 [M, K]: what dropout keeps. */
+  float lora_factor;
+} te_dense_spec;
+
+typedef enum {
+  TE_LINEAR = 0,     /* x [M, K] by a weight [N, K], with a bias and a history. */
+  TE_BATCHED_LINEAR, /* x [B, M, K] by a weight [B, N, K], with a bias [B, N]. */
+  TE_GROUPED_LINEAR, /* x [M, K] by a weight [G, N, K], with a bias [G, N]. `index` has the G group sizes. */
+  /* The sum of each token's experts, weighted by `probs` [M, top_k] and named by `index` likewise. Each is a
+   * gated MLP of weights [E, 2I, K] and [E, K, I], with LoRA but no bias or mask. */
+  TE_EXPERTS,
+  /* residual + norm(x) times up to three layers, as one GEMM. Its result is one output, or is cut into one
+   * for each layer or, for a lone layer, each of `widths`. With a residual there is one. */
+  TE_PROJECTIONS,
+  TE_MLP,       /* residual + down(activation(that GEMM's result)). */
+  TE_GATED_MLP, /* The same, but the first half of that result is the gate, and the second multiplies it. */
+  TE_NORMALIZE, /* residual + norm(x). */
+  /* Rotates x and `k`, each [M, heads, channels] after its norm, into an output each. The first R channels
+   * become x * cos + rotate(x) * sin, where rotate takes a pair (a, b) to (-b, a). Tokens go through the rows
+   * of the tables [B, S, R] as often as it takes. With a `head_dim`, inputs are [M, heads * head_dim]. */
+  TE_ROTARY,
+  TE_NODE_KINDS
+} te_node_kind;
+
+enum { TE_DOWN = 3, TE_NODE_LAYERS, TE_RANK_STEP = 8 };
+
+/* Only x, `k`, `probs` and `residual` may be written by a node, or be read more than once in a plan. */
 typedef struct {
   size_t size;
-  te_cast input_cast, weight_cast;
-  te_tensor x, weight, bias, y;
-  te_linear_saved saved;
-  /* Delayed scaling: three rows, each as in te_history_args. The first is for x and the last for dy. The
-   * weight is always measured, since it can change without a backward pass, so the middle one is left alone.
-   */
-  te_tensor history;
-} te_linear_forward_args;
-
-te_status te_linear_forward(const te_context *context, const te_linear_forward_args *args,
-                            const te_gemm_config *config);
-
-/* dx = Q(dy) Q(weight^T)^T, dw = Q(dy^T) Q(x^T)^T, and db sums dy. Each is optional, and only dx needs the
- * weight. The input's element type is that of saved.x_t. */
-typedef struct {
-  size_t size;
-  te_cast weight_cast, gradient_cast;
-  te_format input_format;
-  te_tensor dy, weight;
-  te_linear_saved saved;
-  te_tensor dx, dw, db;
-  te_tensor history; /* That of forward. The step's amaxes are recorded in it, with these options: */
+  te_node_kind kind;
+  te_slot x, k, probs, residual, index, cos, sin;
+  te_slot outputs[3];
+  int64_t widths[3];
+  te_dense_spec layers[TE_NODE_LAYERS]; /* Those of the first GEMM, and at TE_DOWN the down projection. */
+  te_norm_spec norms[2];                /* Of x and of `k`. */
+  /* Delayed scaling, for each GEMM: three rows, each as in te_history_args. The first is for x and the last
+   * for dy, and backward adds to them. The weight is always measured, so the middle one is left alone. */
+  te_slot histories[2];
   int margin;
   bool most_recent;
-} te_linear_backward_args;
+  te_recipe recipe;
+  te_dtype dtype; /* Of the GEMMs' results. */
+  te_activation activation;
+  int ranks[2];        /* For each GEMM: the sum of its LoRA ranks, each in whole TE_RANK_STEPs. */
+  bool precast[2];     /* For each GEMM: FP8 weights are the recipe's own cast of all of them joined. */
+  bool measures_again; /* Backward measures the weights afresh, so their amaxes are not saved. */
+  bool saves_x;        /* For projections and MLPs: backward gets x, if it is alive anyway, for Q(x^T). */
+  bool interleaved;    /* Rotary pairs are (2i, 2i + 1), and not (i, i + R / 2). */
+  int64_t head_dim;
+} te_node;
 
-te_status te_linear_backward(const te_context *context, const te_linear_backward_args *args,
-                             const te_gemm_config *config);
+typedef struct te_plan te_plan;
+
+/* Checks and copies the nodes, which are in the order in which they run. The one function that allocates. */
+te_status te_plan_create(const te_slot_spec slots[TE_MAX_SLOTS], const te_node *nodes, int count,
+                         te_plan **plan);
+void te_plan_destroy(te_plan *plan);
+
+/* What a slot's view stands for, in a caller whose tensors have more axes. */
+typedef enum {
+  TE_MATRICES = 0, /* Itself. */
+  TE_ROWS,         /* [..., K] as one matrix. */
+  TE_HEADS,        /* [..., heads, channels] as a matrix for each token. */
+  TE_HEADS_FIRST   /* The same, but the caller may show it as [B, heads, S, channels]. */
+} te_slot_form;
+
+/* Forward's results are `value_count` values, and then `buffer_count` buffers of bytes for backward. */
+typedef struct {
+  te_slots inputs, histories;
+  te_slots saved; /* What backward reads, besides the histories. */
+  int value_count, buffer_count;
+  te_slots values[TE_MAX_SLOTS]; /* The slots that each value holds side by side, in their node's order. */
+  uint64_t freed_buffers;        /* A bit for each that backward may free early. */
+  te_slot_form forms[TE_MAX_SLOTS];
+  te_slot roots[TE_MAX_SLOTS]; /* The input whose tokens each slot has. */
+} te_plan_layout;
+
+const te_plan_layout *te_plan_layout_of(const te_plan *plan);
+
+typedef struct {
+  int64_t matrices; /* The batch, the groups or the experts; else 1. */
+  int64_t tokens, width;
+  int64_t inner, top_k; /* Of MLPs and experts. */
+} te_node_sizes;
+
+enum { TE_SAVED_PARTS = 4 };
+
+/* Buffers have room for a whole number of steps of this many tokens. */
+int64_t te_token_step(te_node_kind kind);
+
+/* The bytes of each part that a node saves, or -1. The first parts of all nodes add up to the first buffer,
+ * and each other is a buffer of its own. They are affine in each size, with the tokens counted in steps, so
+ * that a compiler can extend them to symbolic sizes. */
+te_status te_plan_saved_bytes(const te_plan *plan, int node, te_node_sizes sizes,
+                              int64_t bytes[TE_SAVED_PARTS]);
+
+/* Both functions take the context's `user`. */
+typedef struct {
+  /* Sets the data of result `index`, aligned as scratch is, or returns false. `like` is a slot whose value or
+   * gradient it holds, or 0 for a buffer. */
+  bool (*alloc_result)(void *user, int index, te_slot like, te_tensor *view);
+  /* Optional. The call has queued its last use of this scratch, or of this saved buffer. */
+  void (*free)(void *user, const void *memory);
+} te_allocator;
+
+typedef struct {
+  size_t size;
+  const te_tensor *tensors; /* TE_MAX_SLOTS of them, of which only the inputs are read. */
+  te_allocator allocator;
+} te_forward_args;
+
+/* `config` may be NULL. Its `accumulate` is ignored. */
+te_status te_plan_forward(const te_context *context, const te_plan *plan, const te_forward_args *args,
+                          const te_gemm_config *config);
+
+/* Bytes whose layout only the plan knows, 16-byte aligned. */
+typedef struct {
+  void *data;
+  int64_t bytes;
+} te_buffer;
+
+/* Each array but `buffers` has TE_MAX_SLOTS entries. */
+typedef struct {
+  size_t size;
+  const te_tensor *tensors; /* The saved slots and the histories. Other inputs need only their shapes. */
+  /* The given gradients, of any slots that want one and are no parameters. That of an input is added to what
+   * the plan finds for it. One for the weight of a linear kind is instead added to in place. */
+  const te_tensor *gradients;
+  const te_buffer *buffers;
+  bool frees_saved; /* Backward will not run again, so it passes `freed_buffers` to the allocator's `free`. */
+  te_allocator allocator;
+} te_backward_args;
+
+te_status te_plan_backward(const te_context *context, const te_plan *plan, const te_backward_args *args,
+                           const te_gemm_config *config);
+
+/* Where a backward leaves the inputs' gradients. One that no given gradient reaches has none. */
+typedef struct {
+  bool runs; /* Otherwise there is nothing to compute, and te_plan_backward need not be called. */
+  int result_count;
+  struct {
+    te_slot like;
+    te_dtype dtype;
+    te_slots parts; /* If not 0, its first axis is cut into one part for the rows of each of these weights. */
+  } results[TE_MAX_SLOTS];
+  struct {
+    int result;    /* Or -1. */
+    te_slot part;  /* The weight whose part of that result it is, if the result has parts. */
+    te_slot given; /* If not 0, it is the very gradient that was given for this slot. */
+  } of[TE_MAX_SLOTS];
+} te_gradient_map;
+
+te_status te_plan_gradients(const te_plan *plan, te_slots given, te_gradient_map *map);
 
 /* ---- Routing ----
  *

@@ -21,10 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
-from transformer_engine_torch._functional import layer_call
+from transformer_engine_torch._plan import cache, encoding
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
-OPERATORS = {"moe_mlp": "experts", **dict.fromkeys(["gated_mlp", "mlp", "multi_linear"], "sublayer")}
 
 
 class Watching(TorchDispatchMode):
@@ -47,9 +46,8 @@ def test_a_step_is_two_native_calls(kind, way):
         run(function, *arguments)
     with Watching() if way == "traced" else contextlib.nullcontext(), torch.profiler.profile() as profile:
         run(function, *arguments)
-    layer = "_te_native::" + OPERATORS.get(kind, "linear")
     names = [event.name for event in profile.events() if event.name.startswith("_te_native")]
-    assert names == [f"{layer}_forward", f"{layer}_backward"]
+    assert names == ["_te_native::plan_forward", "_te_native::plan_backward"]
 
 
 @every_kind
@@ -62,9 +60,10 @@ def test_a_checkpoint_may_run_forward_traced_and_recompute_eagerly(device, kind,
 
 
 @every_kind
-def test_a_repeated_call_is_not_checked_again(kind, monkeypatch):
+def test_a_like_call_is_not_checked_again_whatever_its_tokens(kind, monkeypatch):
+    case_of(kind, "cpu", tokens=23)
+    monkeypatch.setattr(cache, "build", None)
     function, *arguments = case_of(kind, "cpu")
-    monkeypatch.setattr(layer_call, "encode", None)
     run(function, *arguments)
     with (
         torch.no_grad(),
@@ -110,8 +109,8 @@ def test_torch_may_guard_saved_tensors_against_mutation(kind):
 def test_a_saved_amax_gives_the_bits_of_a_fresh_one(device, kind, monkeypatch):
     case, outcomes = case_of(kind, device, RECIPES["current"]), []
     for most in 0, 1 << 30:
-        monkeypatch.setattr(layer_call, "_calls", {})
-        monkeypatch.setattr(layer_call, "_SMALL_WEIGHT", most)
+        monkeypatch.setattr(cache, "_plans", {})
+        monkeypatch.setattr(encoding, "_SMALL_WEIGHT", most)
         outcomes.append(run(*case))
     assert_same_bits(*outcomes)
 
@@ -135,16 +134,6 @@ def test_the_output_may_be_changed_in_place(device, kind):
     function, leaves, _, dy = case_of(kind, device)
     expected = step(lambda: function(*leaves).relu(), leaves, dy)
     assert_same_bits(step(lambda: function(*leaves).relu_(), leaves, dy), expected)
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
-def test_a_jit_trace_takes_other_token_counts(device, mode):
-    layer, x = te.Linear(32, 8, device=device), uneven((2, 4, 32), device)
-    with mode():
-        traced = torch.jit.trace(layer, uneven((2, 10, 32), device), check_trace=False)
-        assert_same_bits(traced(x), layer(x))
 
 
 @pytest.mark.parametrize("kind", ["linear", "gated_mlp"])

@@ -26,7 +26,7 @@ from reference import ACTIVATIONS
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
-from transformer_engine_torch._ops import layers
+from transformer_engine_torch._ops import plan
 
 every_recipe = pytest.mark.parametrize("recipe", STATELESS)
 
@@ -197,15 +197,14 @@ def test_backward_frees_the_gate_outputs_unless_the_graph_is_retained(device, ki
     forward, operands, dy = large_mlp(kind, device)
     y, alive = forward(), []
     large = [weakref.ref(each.untyped_storage()) for each in y.grad_fn.saved_tensors[-2:]]
-    operator = layers.SUBLAYER_BACKWARDS[0] if kind == "dense" else layers.experts_backward
+    operator = plan._native_backward
 
     def watched(*arguments):
         gradients = operator(*arguments)
         alive.append([each() is not None for each in large])
         return gradients
 
-    monkeypatch.setattr(layers, "SUBLAYER_BACKWARDS", [watched])
-    monkeypatch.setattr(layers, "experts_backward", watched)
+    monkeypatch.setattr(plan, "_native_backward", watched)
     retained = torch.autograd.grad(y, operands, dy, retain_graph=True)
     assert_same_bits(torch.autograd.grad(y, operands, dy), retained)
     assert alive == [[True, True], [False, False]]

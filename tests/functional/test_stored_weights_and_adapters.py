@@ -25,7 +25,7 @@ import transformer_engine_torch as te
 from transformer_engine_torch._functional.adapters import Adapter
 from transformer_engine_torch._functional.norm import NO_NORM, check_spec
 from transformer_engine_torch._functional.sublayer import NO_DOWN, Down, run_sublayer
-from transformer_engine_torch._ops.layers import GATED_MLP, MLP
+from transformer_engine_torch._ops.description import GATED_MLP, MLP
 from transformer_engine_torch._weights.frozen import quantized
 
 BLOCK = te.Float8BlockScaling()

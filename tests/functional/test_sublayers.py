@@ -35,7 +35,7 @@ from reference import E4M3, E5M2, MX, PER_ROW, PER_TENSOR, TILE_128, VECTOR_128
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.norm import NO_NORM
 from transformer_engine_torch._functional.sublayer import Down, run_sublayer
-from transformer_engine_torch._ops import layers as ops
+from transformer_engine_torch._ops import description as ops
 
 ODD_BLOCK = (E4M3, (3, 20), "fp32")
 POW2, POW2_GRADIENT = (E4M3, (None, None), "pow2"), (E5M2, (None, None), "pow2")
@@ -271,13 +271,22 @@ def usual_cases(device, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("recipe", ["current", "block", "mixed", "untuned"])
 def test_freezing_changes_no_other_gradient(device, recipe):
-    """Alone, a weight's rows may run on another engine."""
+    """Alone, a weight's rows may run on another engine. A constant output's gradient is in no scale."""
     for case in usual_cases(device):
-        leaves, (_, *expected) = case.leaves(), case.step(recipe_of(recipe))
+        leaves, dy, rows = case.leaves(), case.dy, [len(weight) for weight in case.weights]
         for trained in [[i] for i in range(len(leaves))] + [[0, 3, 5], [4, 5]]:
             for index, each in enumerate(leaves):
                 each.requires_grad_(index in trained)
-            for result, index in zip(case.step(recipe_of(recipe))[1:], trained, strict=True):
+            case.dy = dy.clone()
+            results = case.step(recipe_of(recipe))[1:]
+            if not case.activation and len(rows) > 1:
+                outputs = te.multi_linear(case.x, case.weights, case.biases, norm=case.norm)
+                for y, part in zip(outputs, case.dy.split(rows, -1), strict=True):
+                    part.mul_(y.requires_grad)
+            for each in leaves:
+                each.requires_grad_()
+            expected = case.step(recipe_of(recipe))[1:]
+            for result, index in zip(results, trained, strict=True):
                 assert relative_error(result, expected[index].double()) < 4e-3
 
 
@@ -321,11 +330,15 @@ def test_operands_of_several_types_under_autocast(device):
         assert relative_error(result, wanted.double()) < 4e-3
 
 
-def test_an_unused_output_counts_as_a_zero_gradient(device):
+def test_the_layer_of_an_unused_output_gets_no_gradient(device):
     case = next(usual_cases(device))
     case.dy[:, :200] = case.dy[:, 272:] = 0
     k = te.multi_linear(case.x, case.weights, case.biases, norm=case.norm)[1]
-    assert_same_bits(step(lambda: k, case.leaves(), case.dy[:, 200:272])[1:], case.step(None)[1:])
+    results = torch.autograd.grad(k, case.leaves(), case.dy[:, 200:272], allow_unused=True)
+    unused = [*case.weights[::2], *case.biases[::2]]
+    for each, result, expected in zip(case.leaves(), results, case.step(None)[1:], strict=True):
+        assert (result is None) == any(each is other for other in unused)
+        assert result is None or relative_error(result, expected.double()) < 4e-3
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.heavy)])

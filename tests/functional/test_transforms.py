@@ -135,30 +135,9 @@ def test_operands_without_tangents_pass_in_forward_mode(x, name):
 
 
 @needs_jit
-@pytest.mark.parametrize("name", LAYERS)
-def test_a_jit_trace_gives_the_gradients_that_it_recorded_and_refuses_others(x, name):
-    function, longer = FUNCTIONS[name], torch.cat([x, x + 1]).requires_grad_()
-    frozen = torch.jit.trace(function, x, check_trace=False)
-    trained = torch.jit.trace(function, x.requires_grad_(), check_trace=False)
-    expected, y = function(longer), trained(longer)
-    assert_same_bits([frozen(longer), y], [expected, expected])
-    assert_same_bits(*[torch.autograd.grad(each.sum(), longer) for each in (y, expected)])
-    with refusal("torch.jit.trace"):
-        frozen(longer).sum().backward()
-
-
-@needs_jit
-def test_a_traced_layer_refuses_a_gradient_for_an_input_that_had_none(x):
-    traced = torch.jit.trace(te.Linear(WIDTH, 8, device=x.device), x, check_trace=False)
-    traced(x).sum().backward()
-    assert traced.weight.grad.any()
-    with refusal("torch.jit.trace"):
-        traced(x.requires_grad_()).sum().backward()
-
-
-@needs_jit
-@pytest.mark.parametrize("name", LOSSES | ROUTING)
-def test_a_jit_trace_that_would_fix_sizes_is_refused(x, name):
+@pytest.mark.parametrize("name", LAYERS | LOSSES | ROUTING)
+def test_a_jit_trace_is_refused(x, name):
+    FUNCTIONS[name](x)
     with refusal("torch.jit.trace"):
         torch.jit.trace(FUNCTIONS[name], x, check_trace=False)
 

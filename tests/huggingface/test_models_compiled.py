@@ -33,9 +33,7 @@ def test_fullgraph_compile_with_changing_token_counts(device, family):
         assert_tracks(step(model, ids, compiled), step(model, ids))
     # Static, then dynamic; on the GPU, attention may also specialise on whether the length is aligned.
     assert counter.frame_count <= (3 if device == "cuda" else 2)
-    operator = {"llama": "rotate", "gpt2": "sublayer_forward", "qwen3_moe": "experts_forward"}.get(
-        family, "route_top_k"
-    )
+    operator = "plan_forward" if family in ("llama", "gpt2", "qwen3_moe") else "route_top_k"
     assert f"_te.{operator}" in counter.graphs[0].print_readable(print_output=False)
 
 

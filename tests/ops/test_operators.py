@@ -10,18 +10,17 @@ from layer_kinds import KINDS, function_of, operands_of
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import transformer_engine_torch as te
 from transformer_engine_torch._functional.norm import check_spec, normalize
-from transformer_engine_torch._ops import registry
+from transformer_engine_torch._ops import plan, registry
 
-LAYER_OPERATORS = {
-    f"{layer}_{way}" for layer in ("linear", "sublayer", "experts") for way in ("forward", "backward")
-}
+PLAN_OPERATORS = {"plan_forward", "plan_backward"}
 
 
 class Recorder(TorchDispatchMode):
-    """Collects one call of each of this library's operators for each choice of optional arguments."""
+    """Collects one call of each of this library's operators for each plan and choice of optional arguments."""
 
     def __init__(self):
         super().__init__()
@@ -29,8 +28,11 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace in ("_te", "_te_native"):
-            copies = copy.deepcopy([each.detach() if torch.is_tensor(each) else each for each in args])
-            self.calls.setdefault((op, *[each is None for each in args]), (op, copies))
+            copies = copy.deepcopy(tree_map_only(torch.Tensor, torch.detach, list(args)))
+            self.calls.setdefault(
+                (op, *[each is None for each in args], str(args[1:][-3:]) if "plan" in str(op) else ""),
+                (op, copies),
+            )
         return op(*args, **(kwargs or {}))
 
 
@@ -38,7 +40,8 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("traced", [True, False], ids=["functional", "native"])
 def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     """On the arguments that the layers really pass. Routing has its own such test."""
-    monkeypatch.setattr(registry, "is_traced", lambda: traced)
+    for module in registry, plan:
+        monkeypatch.setattr(module, "is_traced", lambda: traced)
     with Recorder() as recorder:
         for kind, recipe in zip(
             KINDS, ["current", "block", "row", "mxfp8", "block", "current", "row"], strict=True
@@ -60,24 +63,21 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     monkeypatch.undo()
     # opcheck looks for mutation with allclose, which FP8 tensors lack.
     monkeypatch.setattr(torch, "allclose", lambda a, b, **_: torch.equal(bits(a), bits(b)))
-    names = {op._opname.removesuffix("_recording_adding") for op, _ in recorder.calls.values()} - {
-        "send_sizes"
-    }
+    names = {op._opname for op, _ in recorder.calls.values()} - {"send_sizes"}
     assert names == {
         "quantize",
         "dequantize",
         "gemm",
-        "normalize",
-        "normalize_gradient",
-        "rotate",
         "loss_forward",
         "loss_backward",
-        *LAYER_OPERATORS,
-        *["rotate_gradient"] * traced,
+        *PLAN_OPERATORS,
+        *["plan_forward_no_gemm", "plan_backward_writing"] * traced,
     }
     for op, arguments in recorder.calls.values():
         # Saved buffers have unwritten gaps, so two runs differ. test_compile.py compares what they mean.
-        compares = () if op._opname.endswith("forward") else ("test_aot_dispatch_dynamic",)
+        # A native operator that names a plan by its handle is never traced.
+        is_compared = "forward" not in op._opname and (traced or "plan" not in op._opname)
+        compares = ("test_aot_dispatch_dynamic",) * is_compared
         torch.library.opcheck(op, tuple(arguments), test_utils=("test_schema", "test_faketensor", *compares))
 
 
@@ -105,12 +105,12 @@ def test_symbolic_sizes_are_the_real_ones(kind, seed):
             each.requires_grad_(False)
         with Recorder() as recorder:
             function_of(kind, RECIPES[recipe])(*leaves, *others).sum().backward()
-        calls = [call for call in recorder.calls.values() if call[0]._opname in LAYER_OPERATORS]
+        calls = [call for call in recorder.calls.values() if call[0]._opname in PLAN_OPERATORS]
         assert len(calls) == 2
         for op, arguments in calls:
             mode = FakeTensorMode(shape_env=ShapeEnv())
-            fakes = [mode.from_tensor(each) if torch.is_tensor(each) else each for each in arguments]
-            assert isinstance(fakes[0].shape[0], torch.SymInt)
+            fakes = tree_map_only(torch.Tensor, mode.from_tensor, arguments)
+            assert isinstance(fakes[0][-1].shape[0], torch.SymInt)
             with mode:
                 promised = op(*fakes)
             assert list(map(layout, promised)) == list(map(layout, op(*arguments)))

@@ -271,10 +271,9 @@ def test_checkpointing(device, reentrant):
 
 @pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch.jit.trace is gone")
 @pytest.mark.filterwarnings("ignore")
-def test_a_jit_trace_takes_a_lone_layer_and_names_a_fused_one():
+def test_a_jit_trace_is_refused():
     model, x = frozen(plain()), torch.randn(7, 136)
-    assert_same_bits(torch.jit.trace(model[0], x[:4])(x), model[0](x))
-    with pytest.raises(NotImplementedError, match=r"jit\.trace of a fused layer"):
+    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace of its layers"):
         torch.jit.trace(model, x)
 
 

@@ -55,3 +55,21 @@ def format_of(cast: Cast) -> Format:
 
 def block_count(extent: int, side: int) -> int:
     return (extent + side - 1) // side if side else 1
+
+
+_GROUPED_BLOCKS = ((0, 0), (1, 0), (1, 128), (1, 32))
+
+
+def grouping_obstacle(casts: tuple[Cast, ...]) -> str:
+    """Why a grouped layer cannot take these casts, or "". The weight's may be any."""
+    for cast in (casts[0], casts[2], *casts[4:]):
+        # Not `in`: for symbolic sides, torch 2.16 takes minutes to put that into a guard's normal form.
+        for rows, columns in _GROUPED_BLOCKS:
+            if cast.rows == rows and cast.columns == columns:
+                break
+        else:
+            return (
+                f"recipe has the block {(cast.rows or None, cast.columns or None)} for an input or a "
+                "gradient; grouped layers need (None, None), (1, None), (1, 128) or (1, 32) there"
+            )
+    return ""

@@ -25,7 +25,7 @@ def output_dtype(x: Tensor, **parameters: Tensor | None) -> torch.dtype:
 
 
 def check_input_width(x: Tensor, weight_name: str, weight: Tensor) -> None:
-    if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
+    if len(x.shape) == 0 or x.shape[-1] != weight.shape[-1]:
         raise ValueError(
             f"x has shape {shape_text(x.shape)} and {weight_name} {shape_text(weight.shape)}; their last "
             "axes must be equal"

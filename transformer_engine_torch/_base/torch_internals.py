@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 
-from .transforms import FORWARD_MODE, FUNC, frozen_for_trace, tensors_among, unsupported
+from .transforms import FORWARD_MODE, FUNC, JIT_TRACE, tensors_among, unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -105,6 +105,8 @@ def refuse_transforms(arguments: Iterable[Any]) -> None:
     """Ahead of an autograd function, eager or compiled."""
     if is_func_transforming():
         raise unsupported(FUNC)
+    if not torch.compiler.is_dynamo_compiling() and jit_trace() is not None:
+        raise unsupported(JIT_TRACE)
     if dual_level() >= 0:
         refuse_tangents(arguments)
 
@@ -120,12 +122,10 @@ def apply_eagerly(function: Any, records: bool, *arguments: Any) -> Any:
 
     Unless it `records` for backward, `forward` gets no context.
     """
-    if is_func_transforming() or dual_level() >= 0:
+    if is_func_transforming() or dual_level() >= 0 or jit_trace() is not None:
         refuse_transforms(arguments)
     if not records:
         return function.forward(None, *arguments)
-    if jit_trace() is not None:
-        return function.apply(*map(frozen_for_trace, arguments))
     for each in arguments:
         if type(each) is Tensor and _is_func_wrapper(each):
             return function.apply(*arguments)  # It outlived its transform, and `apply` unwraps it.
@@ -145,17 +145,11 @@ def creates_graph() -> bool:
 
 
 def take_saved(ctx: Any) -> tuple[list[Any], bool]:
-    """In backward: the saved tensors, and whether this is their last use.
-
-    If so, the last two are aliases that nothing else holds. Emptying one frees its memory, unless a hook that
-    saved the original still has that.
-    """
+    """In backward: the saved tensors, and whether this is their last use. If so, `ctx` lets go of them."""
     saved = list(ctx.saved_tensors)
     if is_traced() or retains_graph():
         return saved, False
     ctx.maybe_clear_saved_tensors()
-    for index in range(len(saved))[-2:]:
-        saved[index] = None if saved[index] is None else saved[index].data
     return saved, True
 
 

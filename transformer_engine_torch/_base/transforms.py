@@ -13,7 +13,7 @@ from torch import Tensor
 FUNC = "torch.func or vmap (the functorch transforms grad, vjp, jvp, vmap and all that is built on them)"
 FORWARD_MODE = "forward-mode AD (jvp)"
 SECOND_DERIVATIVES = "second derivatives (create_graph=True) of this function, which is differentiable once"
-JIT_TRACE = "torch.jit.trace of routing or of the loss, where it would fix sizes that depend on the input"
+JIT_TRACE = "torch.jit.trace of its layers, routing or loss; use torch.export or torch.compile"
 REPLAY = "a gradient that torch.jit.trace, torch.export or make_fx did not record"
 
 
@@ -42,20 +42,3 @@ class WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         raise unsupported(REPLAY)
-
-
-def _with_plain_sizes(value: Any) -> Any:
-    """In a trace a size is a tensor, which the tracer loses inside an autograd function's other arguments."""
-    if isinstance(value, (list, tuple)):
-        items = map(_with_plain_sizes, value)
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return (
-        int(value) if isinstance(value, Tensor) and (value.dim(), value.dtype) == (0, torch.int64) else value
-    )
-
-
-def frozen_for_trace(argument: Any) -> Any:
-    """A trace fixes which operands get a gradient, so the others must not be asked for one later."""
-    if isinstance(argument, Tensor) and argument.is_floating_point() and not argument.requires_grad:
-        return WithoutGradient.apply(Tensor.detach, argument)
-    return argument if isinstance(argument, Tensor) else _with_plain_sizes(argument)

@@ -154,7 +154,7 @@ def _checked_call(x: Tensor, weight: Tensor, bias: Tensor | None, group: Any, re
         raise ValueError(f"x has shape {shape_text(x.shape)}; it must have at least two axes")
     group, gradients = _checked_group(group), gradient_types(x, weight, bias)
     plan = _Plan(group.group_name, distributed.get_world_size(group), recipe._casts, dtype, gradients)
-    return Call((), tuple([each is not None for each in gradients]), plan)
+    return Call(tuple([each is not None for each in gradients]), plan)
 
 
 def _run(function: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, first: int) -> Tensor:

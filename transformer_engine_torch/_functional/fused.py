@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._ops.layers import GATED_MLP, MAX_PARTS, MLP
+from .._ops.description import GATED_MLP, MAX_PARTS, MLP
 from ..recipe import Recipe
 from .norm import NormSpec, check_spec
 from .recipes import DENSE_DEFAULT, resolve_stateless

@@ -8,12 +8,12 @@ from torch import Tensor
 from .._base.checks import INDICES, check_count, check_number, check_same_device, check_shape, check_tensor
 from .._base.formats import HIGH_PRECISION
 from .._base.layer_checks import check_layer
-from .._base.torch_internals import is_traced, jit_trace, saves_privately, take_saved
-from .._base.transforms import JIT_TRACE, refuse_double_backward, unsupported
+from .._base.torch_internals import is_traced, refuse_transforms, saves_privately, take_saved
+from .._base.transforms import refuse_double_backward
 from .._ops import loss as ops
-from .._ops.layers import LINEAR, Options
+from .._ops.description import DTYPES, cast_codes
 from ..recipe import Recipe
-from .layer_call import Call, gradient_types, new_call, run_layer
+from .layer_call import Call, gradient_types, run_layer
 from .recipes import DENSE_DEFAULT, resolve_stateless
 
 # The room for a chunk's logits. On a GPU it holds 4,096 tokens of the usual vocabularies, enough to keep
@@ -94,17 +94,16 @@ def run_loss(
     recipe: Recipe,
     fp8_logits: bool,
 ) -> Tensor:
-    if jit_trace() is not None:
-        raise unsupported(JIT_TRACE)
+    refuse_transforms(())
     dtype = check_layer(x, weight, bias, 2)
     check_tensor("target", target, INDICES)
     check_shape("target", target, x.shape[:-1])
     check_same_device("x", x, target=target)
     casts = recipe._casts if fp8_logits else (HIGH_PRECISION, HIGH_PRECISION, *recipe._casts[2:])
     types, chunk = gradient_types(x, weight, bias), _chunk_tokens(x, weight.shape[0], dtype)
-    call = new_call(Options(LINEAR, dtype, types), casts)
+    options = DTYPES.index(dtype), *cast_codes(casts, dtype)
     in_chunks = True if target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
-    call = call._replace(plan=(types, (in_chunks, *form, chunk, call.options)))
+    call = Call(tuple([each is not None for each in types]), (types, (in_chunks, *form, chunk, options)))
     is_late = ops.REDUCTIONS[form.reduction] == "none" and True in call.wanted[1:]
     return run_layer(_LateLoss if is_late else _EarlyLoss, call, x, weight, bias, target)
 

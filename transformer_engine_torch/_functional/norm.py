@@ -1,15 +1,16 @@
 """What a norm is, and running one apart from any product."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._base.checks import FLOATS, check_number, check_same_device, check_shape, check_tensor
-from .._base.transforms import refuse_double_backward
-from .._ops import norm as ops
-from .layer_call import Call, checked_call, gradient_types, run_layer
+from .._base.checks import check_number
+from .._ops import description as ops
+from .._plan import nodes
+from .._plan.cache import have_like_tokens, plan_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,67 +58,21 @@ def check_spec(name: str, spec: object) -> Norm:
     )
 
 
-def check_affine(name: str, x_name: str, x: Tensor, gain: Tensor | None, shift: Tensor | None) -> None:
-    for field, tensor in ((f"{name}.weight", gain), (f"{name}.bias", shift)):
-        if tensor is not None:
-            check_tensor(field, tensor, FLOATS)
-            check_shape(field, tensor, x.shape[-1:])
-            check_same_device(x_name, x, **{field: tensor})
+def norm_in_slots(numbers: tuple[Any, ...], slot: int, tensors: Sequence[Any]) -> nodes.Norm | None:
+    """From the last three fields of a `Norm`, whose tensors are in this slot and the next."""
+    kind, epsilon, offset = numbers
+    weight, bias = [None if tensors[own] is None else own for own in (slot, slot + 1)]
+    name = ops.NORM_KINDS[kind]
+    return None if name is None else nodes.Norm(name, epsilon, weight, bias, offset)
 
 
-def check_residual(
-    x: Tensor, residual: Tensor | None, features: int, dtype: torch.dtype
-) -> torch.dtype | None:
-    """Returns the dtype of its sum with a result of `dtype`."""
-    if residual is None:
-        return None
-    check_tensor("residual", residual, FLOATS)
-    check_shape("residual", residual, (*x.shape[:-1], features))
-    check_same_device("x", x, residual=residual)
-    return torch.promote_types(residual.dtype, dtype)
-
-
-class _Normalize(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        call: Call,
-        x: Tensor,
-        residual: Tensor | None,
-        gain: Tensor | None,
-        shift: Tensor | None,
-        kind: int,
-        epsilon: float,
-        offset: float,
-    ) -> Tensor:
-        saves = True in call.wanted[:3]
-        y, moments = ops.normalize(x, residual, gain, shift, kind, epsilon, offset, call.plan, saves)
-        if saves:
-            ctx.save_for_backward(x, moments, gain, shift)
-        if True in call.wanted:
-            ctx.others = kind, offset, call.wanted
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        wanted = ctx.others[2]
-        dx = d_gain = d_shift = None
-        if True in wanted[:3]:
-            dx, d_gain, d_shift = ops.normalize_gradient(dy, *ctx.saved_tensors, *ctx.others)
-        return None, dx, dy if wanted[3] else None, d_gain, d_shift, None, None, None
-
-
-def _check(
-    dtype: torch.dtype, x: Tensor, residual: Tensor | None, gain: Tensor | None, shift: Tensor | None
-) -> Call:
-    check_tensor("x", x, FLOATS)
-    check_affine("norm", "x", x, gain, shift)
-    wanted = tuple([each is not None for each in gradient_types(x, gain, shift, residual)])
-    return Call((), wanted, check_residual(x, residual, x.shape[-1], dtype) or dtype)
+def _describe(setting: tuple[Any, ...], *tensors: Any) -> nodes.Graph:
+    norm = norm_in_slots(setting[1:], 2, tensors)
+    assert norm is not None
+    return nodes.Graph((nodes.Normalize(0, norm, setting[0], 4, None if tensors[1] is None else 1),), (4,))
 
 
 def normalize(x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
     """`residual + norm(x).to(dtype)`, rounded once."""
-    call = checked_call(_check, dtype, x, residual, norm[0], norm[1])
-    return run_layer(_Normalize, call, x, residual, *norm)
+    fits = residual is None or have_like_tokens(x, residual)
+    return plan_for(_describe, (dtype, *norm[2:]), (x, residual), norm[:2], fits)(x, residual, *norm[:2])[0]

@@ -1,9 +1,13 @@
 """Which recipe a call uses, and whether a device runs it natively."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from .._base.extension import extension
 from .._base.formats import Cast, format_of
+from .._plan.nodes import Precision
 from ..recipe import (
     DelayedScaling,
     Float8BlockScaling,
@@ -16,9 +20,6 @@ from ..recipe import (
 DENSE_DEFAULT = Float8CurrentScaling()
 GROUPED_DEFAULT = Float8BlockScaling()
 DOT_DEFAULT = MXFP8BlockScaling()
-
-
-_GROUPED_BLOCKS = ((0, 0), (1, 0), (1, 128), (1, 32))
 
 
 def resolve(recipe: Recipe | None, default: Recipe) -> Recipe:
@@ -51,19 +52,10 @@ def with_exact_forward(recipe: Recipe) -> FormatRecipe:
     return FormatRecipe(None, (dy, weight_t), (dy_t, x_t))
 
 
-def grouping_obstacle(casts: tuple[Cast, ...]) -> str:
-    """Why a grouped layer cannot take these casts, or "". The weight's may be any."""
-    for cast in (casts[0], casts[2], *casts[4:]):
-        # Not `in`: for symbolic sides, torch 2.16 takes minutes to put that into a guard's normal form.
-        for rows, columns in _GROUPED_BLOCKS:
-            if cast.rows == rows and cast.columns == columns:
-                break
-        else:
-            return (
-                f"recipe has the block {(cast.rows or None, cast.columns or None)} for an input or a "
-                "gradient; grouped layers need (None, None), (1, None), (1, 128) or (1, 32) there"
-            )
-    return ""
+def precision_of(recipe: Any, history: Tensor | None = None, dtype: torch.dtype | None = None) -> Precision:
+    """`DelayedScaling` comes with a `history`."""
+    delayed = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
+    return Precision(recipe._casts, dtype, delayed)
 
 
 def _lacks_hardware(a: Cast, b: Cast) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._base.checks import FLOATS, INDICES, PARTITIONED, check_same_device, check_shape, check_tensor
+from .._base.formats import grouping_obstacle
 from .._base.layer_checks import output_dtype
 from .._base.torch_internals import is_hooked
 from .._convert.class_swap import captured, follows_class
@@ -25,7 +26,7 @@ from .._distributed.tensor_parallel import is_distributed
 from .._distributed.zero import whole_shape, with_transpose
 from .._functional.linear import run_grouped
 from .._functional.moe_mlp import run_moe
-from .._functional.recipes import GROUPED_DEFAULT, grouping_obstacle
+from .._functional.recipes import GROUPED_DEFAULT
 from .._functional.routing import moe_unpermute
 from .._functional.routing_autograd import permute_rows
 from .._modules.detours import is_foreign

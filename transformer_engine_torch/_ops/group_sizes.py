@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import INDICES, check_count, check_same_device, check_shape, check_tensor
-from .._base.torch_internals import is_fake, jit_trace
+from .._base.torch_internals import is_fake
 from .registry import traceable
 
 GroupSizes = Tensor | Sequence[int]
@@ -29,13 +29,11 @@ def sent_to(device: torch.device, values: Tensor) -> Tensor:
     return private.to(device, non_blocking=True)
 
 
+@traceable("(Tensor sizes, SymInt rows, Device device) -> Tensor")
 def _send_sizes(sizes: Tensor, rows: int, device: torch.device) -> Tensor:
     if not is_fake(sizes):  # A fake tensor has no values; the compiled graph checks them.
         _check_host_sizes(sizes.tolist(), rows)
     return sent_to(device, sizes)
-
-
-_send_sizes_op = traceable("(Tensor sizes, SymInt rows, Device device) -> Tensor")(_send_sizes)
 
 
 def sizes_beside(rows_name: str, rows: Tensor, group_sizes: GroupSizes, number: int) -> Tensor:
@@ -46,7 +44,6 @@ def sizes_beside(rows_name: str, rows: Tensor, group_sizes: GroupSizes, number: 
     assert isinstance(group_sizes, Tensor)
     check_shape("group_sizes", group_sizes, [number])
     if group_sizes.is_cpu:
-        send = _send_sizes_op if jit_trace() is None else _send_sizes  # A trace cannot record a device.
-        return send(group_sizes, rows.shape[0], rows.device)
+        return _send_sizes(group_sizes, rows.shape[0], rows.device)
     check_same_device(rows_name, rows, group_sizes=group_sizes)
     return group_sizes

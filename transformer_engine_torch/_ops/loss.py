@@ -1,4 +1,4 @@
-"""The output head and its loss; te_loss in csrc/core/layers/layers.h is their contract."""
+"""The output head and its loss; te_loss in csrc/core/plan/loss.h is their contract."""
 
 from typing import Any
 

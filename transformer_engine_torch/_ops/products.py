@@ -1,49 +1,37 @@
-"""The operators that hold products, as torch's tools need to know them: by name, and by their FLOPs.
+"""The operators that hold GEMMs, as torch's tools need to know them: by name, and by their FLOPs.
 
 A count is that of the plain layer, whatever the core pads or computes again. Rows past the last group count.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from . import gemm, layers, loss  # noqa: F401  They define the operators.
+from . import gemm, loss  # noqa: F401  They define the operators.
+from .description import DOWN, WANTS_GRADIENT, DenseCode, NodeCode, Shape
+from .plan import native_plan, slots_in
 
-_OPS = torch.ops._te
-
-PRODUCT_OPS = frozenset(
-    each.default for each in (_OPS.linear_forward, _OPS.sublayer_forward, _OPS.experts_forward)
-)
+PRODUCT_OPS = frozenset([torch.ops._te.plan_forward.default])
 
 Formula = Callable[..., int]
+Shapes = dict[int, Shape]
 
 
-def _counting(*names: str) -> Callable[[Formula], None]:
-    """The formula gets the operator's arguments."""
+def _counting(name: str) -> Callable[[Formula], Formula]:
+    """The formula gets the operator's arguments, and gives its multiply-adds."""
 
-    def register(formula: Formula) -> None:
+    def register(formula: Formula) -> Formula:
         def count(*arguments: Any, out_val: Any) -> int:
             return 2 * formula(*arguments)
 
-        register_flop_formula([getattr(_OPS, name) for name in names], get_raw=True)(count)
+        register_flop_formula(getattr(torch.ops._te, name), get_raw=True)(count)
+        return formula
 
     return register
-
-
-def _tokens(x: Tensor) -> int:
-    return math.prod(x.shape[:-1])
-
-
-def _size(matrix: Tensor | None) -> int:
-    return 0 if matrix is None else matrix.shape[-2] * matrix.shape[-1]
-
-
-def _wanted(codes: Sequence[int]) -> list[bool]:
-    return [each is not None for each in layers.decode(codes).gradients]
 
 
 @_counting("gemm")
@@ -51,70 +39,53 @@ def _gemm(dtype: Any, fast: bool, bias: Any, sizes: Any, *operands: Any) -> int:
     return operands[0].numel() * operands[5].shape[-2]
 
 
-@_counting("linear_forward")
-def _linear_forward(x: Tensor, weight: Tensor, *others: Any) -> int:
-    return _tokens(x) * _size(weight)
+def _rows(node: NodeCode, shapes: Shapes) -> int:
+    return math.prod(shapes[node.probs] if node.probs else shapes[node.x][:-1])
 
 
-@_counting(*[each.__name__ for each in layers.LINEAR_BACKWARDS.values()])
-def _linear_backward(dy: Tensor, *others: Any) -> int:
-    width, codes = others[-2:]
-    return dy.numel() * width * sum(_wanted(codes)[:2])
+def _sizes(layer: DenseCode, shapes: Shapes) -> list[int]:
+    """Of one matrix of the weight, of A and of B."""
+    return [
+        math.prod(shapes[slot][-2:]) if slot else 0 for slot in (layer.weight, layer.lora_a, layer.lora_b)
+    ]
 
 
-def _adapter_sizes(extras: Sequence[Any] | None, kind: int) -> tuple[int, int]:
-    """Of the A (kind 1) or the B (kind 2): those of the first product together, and the down projection's."""
-    sizes = [_size(each) for each in (extras or ())[kind * layers.SLOTS :][: layers.SLOTS]]
-    return sum(sizes[: layers.MAX_PARTS]), sum(sizes[layers.MAX_PARTS :])
-
-
-def _all_adapters(extras: Sequence[Any] | None) -> int:
-    return sum([*_adapter_sizes(extras, 1), *_adapter_sizes(extras, 2)])
-
-
-def _trains_first_adapters(extras: Sequence[Any] | None, wanted: Sequence[bool]) -> bool:
-    return _adapter_sizes(extras, 1)[0] > 0 and any(wanted[layers.ADAPTERS_A :])
-
-
-def _adapters_backward(
-    extras: Sequence[Any] | None, wanted: Sequence[bool], for_inputs: Sequence[bool]
-) -> int:
-    """For each token. `for_inputs` says whether each of the two products needs its input's gradient."""
-    for_a, for_b = wanted[layers.ADAPTERS_A :]
-    products = zip(_adapter_sizes(extras, 1), _adapter_sizes(extras, 2), for_inputs, strict=True)
-    return sum([a * (for_input + for_a) + b * (for_b + (for_input or for_a)) for a, b, for_input in products])
-
-
-@_counting("sublayer_forward")
-def _sublayer_forward(x: Tensor, gain: Any, shift: Any, down: Any, *others: Any) -> int:
-    return _tokens(x) * (sum(map(_size, (*others[4:7], down))) + _all_adapters(others[-3]))
-
-
-@_counting(*[each.__name__ for each in layers.SUBLAYER_BACKWARDS])
-def _sublayer_backward(dy: Tensor, *others: Any) -> int:
-    down, weights, wanted = _size(others[6]), list(map(_size, others[7:10])), _wanted(others[-1])
-    extras, of_weights = others[-3], wanted[layers.WEIGHTS : layers.ADAPTERS_A]
-    for_input = any(wanted[: layers.DOWN])
-    for_inner = (
-        for_input or wanted[layers.BIASES] or any(of_weights) or _trains_first_adapters(extras, wanted)
+@_counting("plan_forward")
+def _plan_forward(inputs: list[Tensor], *description: Any) -> int:
+    plan = native_plan(*description)
+    shapes = plan.forward_shapes(inputs)
+    return sum(
+        _rows(node, shapes) * sum(_sizes(layer, shapes)) for node in plan.nodes for layer in node.layers
     )
-    total = sum([size for size, is_wanted in zip(weights, of_weights, strict=True) if is_wanted])
-    total += sum(weights) * for_input + down * (wanted[layers.DOWN] + for_inner)
-    return _tokens(dy) * (total + _adapters_backward(extras, wanted, (for_input, for_inner)))
 
 
-@_counting("experts_forward")
-def _experts_forward(x: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor, *others: Any) -> int:
-    return probs.numel() * (_size(gate_up) + _size(down) + _all_adapters(others[-3]))
+def _layer_backward(layer: DenseCode, shapes: Shapes, wanted: set[int], for_input: bool) -> int:
+    (weight, a, b), for_a = _sizes(layer, shapes), layer.lora_a in wanted
+    of_lora = a * (for_input + for_a) + b * ((layer.lora_b in wanted) + (for_input or for_a))
+    return weight * (for_input + (layer.weight in wanted)) + of_lora
 
 
-@_counting("experts_backward")
-def _experts_backward(dy: Tensor, x: Any, gate_up: Tensor, down: Tensor, top_k: int, *others: Any) -> int:
-    wanted, extras = _wanted(others[-1]), others[-3]
-    for_x, _, for_gate_up, for_down = wanted[:4]
-    for_inner = for_x or for_gate_up or _trains_first_adapters(extras, wanted)
-    each_row = _size(gate_up) * (for_x + for_gate_up) + _size(down) * (for_down + for_inner)
-    return _tokens(dy) * top_k * (each_row + _adapters_backward(extras, wanted, (for_x, for_inner)))
+@_counting("plan_backward")
+def _plan_backward(tensors: list[Tensor], sizes: list[int], given: int, *description: Any) -> int:
+    plan = native_plan(*description)
+    shapes, reached, total = plan.backward_shapes(tensors, sizes), set(slots_in(given)), 0
+    wanted = {slot for slot, code in enumerate(plan.slots) if code & WANTS_GRADIENT}
+    for node in reversed(plan.nodes):
+        if not any(slot in reached for slot, _ in node.outputs):
+            continue
+        reached |= wanted & {node.x, node.k, node.probs, node.residual}
+        for_input = bool(wanted & {node.x, *node.norms[0][1:]})
+        for_inner = for_input or any(wanted & set(layer) for layer in node.layers[:DOWN])
+        for layer, goes_on in zip(node.layers, [*[for_input] * DOWN, for_inner], strict=True):
+            total += _rows(node, shapes) * _layer_backward(layer, shapes, wanted, goes_on)
+    return total
+
+
+@_counting("plan_backward_writing")
+def _plan_backward_writing(
+    tensors: list[Tensor], written: Any, sizes: list[int], given: int, *others: Any
+) -> int:
+    return _plan_backward(tensors, sizes, given, *others[1:])
 
 
 @_counting("loss_forward")
@@ -122,4 +93,4 @@ def _loss_forward(
     x: Tensor, weight: Tensor, bias: Any, target: Any, upstream: Any, wanted: Any, *others: Any
 ) -> int:
     """With `upstream`, backward is computing the logits a second time."""
-    return _tokens(x) * _size(weight) * ((upstream is None) + sum(wanted[:2]))
+    return math.prod(x.shape[:-1]) * weight.numel() * ((upstream is None) + sum(wanted[:2]))

@@ -10,6 +10,7 @@ from torch.overrides import has_torch_function
 from .._base.checks import FP8
 from .._base.extension import extension
 from .._base.torch_internals import (
+    apply_eagerly,
     creates_graph,
     dual_level,
     is_traced,
@@ -34,8 +35,13 @@ _traced_library = torch.library.Library("_te", "FRAGMENT")
 _definitions: dict[object, tuple[str, Any]] = {}  # Of each `traceable` function: its signature and its body.
 
 
-def native_op(name: str, fake: Callable[..., Any] = lambda *arguments: None) -> Callable[..., Any]:
-    """An operator of the extension, which has no gradient. One that returns tensors needs a `fake` kernel."""
+def native_op(
+    name: str, fake: Callable[..., Any] = lambda *arguments: None, takes_list: bool = False
+) -> Callable[..., Any]:
+    """An operator of the extension, which has no gradient. One that returns tensors needs a `fake` kernel.
+
+    If it `takes_list`, its first argument holds the tensors that it reads.
+    """
     torch.library.register_fake(f"_te_native::{name}", fake, lib=_native_library)
     _native_library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     op = getattr(torch.ops._te_native, name).default
@@ -45,7 +51,9 @@ def native_op(name: str, fake: Callable[..., Any] = lambda *arguments: None) -> 
         if dual_level() >= 0:
             refuse_tangents(arguments)
         try:
-            results = (op if has_torch_function(arguments) else plain_op)(*arguments)
+            results = (op if has_torch_function(arguments[0] if takes_list else arguments) else plain_op)(
+                *arguments
+            )
         except RuntimeError as error:
             refuse_batches(arguments)
             raise typed(error) from None
@@ -54,6 +62,11 @@ def native_op(name: str, fake: Callable[..., Any] = lambda *arguments: None) -> 
         return results
 
     return call
+
+
+def _as_tuple(results: Any) -> Any:
+    """An autograd function does not look inside a list."""
+    return tuple(results) if isinstance(results, list) else results
 
 
 def _guarded(function: Callable[..., Any], is_backward: bool) -> Callable[..., Any]:
@@ -65,11 +78,9 @@ def _guarded(function: Callable[..., Any], is_backward: bool) -> Callable[..., A
         if not torch.is_grad_enabled():
             return function(*arguments)
         tracked = [each for each in tensors_among(arguments) if each.requires_grad and each.dtype not in FP8]
-        return (
-            WithoutGradient.apply(lambda *_: function(*arguments), *tracked)
-            if tracked
-            else function(*arguments)
-        )
+        if not tracked:
+            return function(*arguments)
+        return WithoutGradient.apply(lambda *_: _as_tuple(function(*arguments)), *tracked)
 
     return kernel
 
@@ -126,3 +137,20 @@ def apply_compiled(function: Any, *arguments: Any) -> Any:
         for each in tensors_among([results]):
             torch.ops._te.mark_once_differentiable(each)
     return results
+
+
+def _distinct(arguments: tuple[Any, ...]) -> list[Any]:
+    """Dynamo drops a gradient when an autograd function gets one tensor twice, so a repeat becomes a view."""
+    return [
+        each.view_as(each)
+        if isinstance(each, torch.Tensor) and any(each is other for other in arguments[:i])
+        else each
+        for i, each in enumerate(arguments)
+    ]
+
+
+def apply_function(function: Any, records: bool, *arguments: Any) -> Any:
+    """`function.apply(*arguments)`. Unless it `records` for backward, `forward` must leave `ctx` alone."""
+    if torch.compiler.is_compiling():
+        return apply_compiled(function, *_distinct(arguments))
+    return apply_eagerly(function, records, *arguments)

@@ -50,6 +50,21 @@ class Precision(NamedTuple):
     delayed: tuple[int, bool] | None = None
 
 
+class Linear(NamedTuple):
+    """One layer without LoRA. "plain" takes a weight [N, K], and the other kinds a stack of them.
+
+    "batched" takes x [B, M, K]. "grouped" takes x [M, K], whose rows `group_sizes` divide among the weights.
+    """
+
+    x: Slot
+    layer: Dense
+    output: Slot
+    precision: Precision
+    kind: str = "plain"
+    group_sizes: Slot | None = None
+    history: Slot | None = None  # Of delayed scaling, for a plain one.
+
+
 class Projections(NamedTuple):
     """Up to three layers on `norm(x)`, as one GEMM each way. With a residual there is one output.
 
@@ -66,6 +81,7 @@ class Projections(NamedTuple):
     widths: tuple[int, ...] | None = None
     history: Slot | None = None  # Of delayed scaling.
     saves_x: bool = False  # Backward gets x in place of its FP8 copy, since attention has saved x anyway.
+    first_index: int | None = None  # Of the first layer in the caller's list, by which errors then name them.
 
 
 class Mlp(NamedTuple):
@@ -147,7 +163,7 @@ class Attention(NamedTuple):
     scale: float | None
 
 
-Node = Projections | Mlp | Experts | Normalize | Rotary | Attention
+Node = Linear | Projections | Mlp | Experts | Normalize | Rotary | Attention
 
 
 class Graph(NamedTuple):

@@ -109,8 +109,3 @@ def origin_in_product(weights: Sequence[Any], casts: Sequence[Cast]) -> Origin |
     if first is None or any([each != first for each in origins]):  # noqa: C419
         return None
     return first if first == FROZEN or first[:4] == tuple(casts[1]) == tuple(casts[3]) else None
-
-
-def precast_bits(*origins: Origin | None) -> int:
-    """For `Options`, given `origin_in_product` of each product."""
-    return sum([1 << index for index, each in enumerate(origins) if each])

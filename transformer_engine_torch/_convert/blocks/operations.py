@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..._base.checks import PLAIN
 from ..._base.torch_internals import forward_hooks, is_hooked
 from ..._modules.linear import DenseLayer
-from ..._ops.layers import MAX_PARTS
+from ..._ops.description import MAX_PARTS
 from ..hub_functions import running_function
 from ..lora import LORA_MODULE
 from ..proofs.activations import Activation

@@ -11,7 +11,7 @@ from ..._base.checks import PLAIN
 from ..._functional.norm import NO_NORM, Norm
 from ..._functional.sublayer import NO_DOWN, Down, run_sublayer
 from ..._modules.linear import history_of
-from ..._ops.layers import GATED_MLP, MAX_PARTS, MLP
+from ..._ops.description import GATED_MLP, MAX_PARTS, MLP
 from ...recipe import DelayedScaling
 from .callees import Dense
 from .deferred import Deferred, Normed, alias_of, computed, suits_residual

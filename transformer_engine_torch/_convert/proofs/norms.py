@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._ops.norm import NORM_KINDS
+from ..._ops.description import NORM_KINDS
 from .probes import agrees, normal
 
 _TORCH_KERNELS = {"rms_norm", "layer_norm"}

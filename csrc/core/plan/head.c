@@ -1,0 +1,10 @@
+#include "core/plan/head.h"
+
+int64_t te_even_piece(int64_t total, int64_t most) {
+  const int64_t pieces = te_max(te_ceil_div(total, most), 1);
+  return te_min(te_round_up(te_ceil_div(total, pieces), TE_TILE), most);
+}
+
+te_status te_scale_rows(const te_context *context, te_scale_rows_args args) {
+  return te_elements(&args.out) ? context->backend->softmax->scale_rows(context, &args) : te_ok();
+}

@@ -1,0 +1,41 @@
+/* The output head and its loss. Private to this repository, unlike te.h. */
+#ifndef TE_CORE_PLAN_LOSS_H
+#define TE_CORE_PLAN_LOSS_H
+
+#include "core/backend.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum { TE_EACH = 0, TE_SUM, TE_MEAN } te_reduction;
+
+/* The cross-entropy of x [T, H] times weight [V, H]. The recipe's forward casts are the logits'. A target
+ * outside the vocabulary fails on the host, and elsewhere gives NaN.
+ *
+ * The logits are gone when forward returns, so it also writes the gradients that are given, of the loss or of
+ * the losses' sum. With more tokens than one chunk has, dw and db are running sums, and must be float32. */
+typedef struct {
+  te_tensor x, weight, bias, target;
+  te_tensor upstream; /* Optional, for TE_EACH: float32 [T], the weight of each loss in that sum. */
+  te_loss_form form;
+  te_reduction reduction;
+  int64_t chunk_tokens; /* The most whose logits exist at once. */
+  te_tensor out;        /* Dense float32, [T] or [1]. */
+  te_tensor dx, dw, db;
+  te_recipe recipe;
+  te_dtype dtype; /* Of the logits. */
+  te_gemm_config config;
+} te_loss;
+
+/* It allocates no result. */
+te_status te_forward_loss(const te_context *context, te_allocator allocator, te_loss loss);
+
+/* out = one of those gradients, times the optional `upstream`: one value, or one for each row. `out` may be
+ * the gradient itself. */
+te_status te_backward_loss(const te_context *context, te_tensor gradient, te_tensor upstream, te_tensor out);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

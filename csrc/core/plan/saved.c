@@ -1,0 +1,165 @@
+/* One function lays a layer out, and runs twice: without memory to learn the sizes, and then with it.
+ *
+ * Sizes must stay affine (see te_plan_saved_bytes), and aligning a piece is not. So in each buffer, whatever
+ * is not a multiple of 16 bytes for every size comes last. */
+#include "core/plan/saved.h"
+
+typedef struct {
+  char *base;
+  int64_t bytes;
+  bool used, kept;
+} shelf;
+
+static void *carve(shelf *s, int64_t bytes) {
+  const int64_t offset = te_round_up(s->bytes, TE_SAVED_ALIGNMENT);
+  s->bytes = offset + bytes;
+  s->used = true;
+  return s->base ? s->base + offset : NULL;
+}
+
+static te_tensor carve_tensor(shelf *s, te_dtype dtype, int64_t matrices, int64_t rows, int64_t columns) {
+  te_tensor t = te_dense_view(dtype, matrices, rows, columns);
+  t.data = carve(s, te_view_bytes(&t));
+  return t;
+}
+
+static te_operand keep_operand(shelf *s, te_operand operand) {
+  s->kept = true;
+  te_place_operand(&operand, carve(s, te_operand_room(&operand)));
+  return operand;
+}
+
+static te_groups carve_groups(shelf *s, int64_t count, int64_t rows) {
+  return (te_groups){carve_tensor(s, TE_I32, 1, te_plan_length(count, rows), 4), count};
+}
+
+static te_operand keep_input(shelf *s, const te_layer *layer, te_extent x, const te_groups *groups) {
+  return keep_operand(s, te_plan_columns_of(layer->recipe.weight_gradient.b, x, groups));
+}
+
+static te_tensor carve_weight_amaxes(shelf *s, const te_layer *layer, int64_t weights, int64_t matrices) {
+  const bool needed = s->kept && !layer->measures_again && te_is_per_tensor(layer->recipe.forward.b) &&
+                      te_is_per_tensor(layer->recipe.input_gradient.b);
+  return needed ? carve_tensor(s, TE_F32, weights, matrices, 2) : (te_tensor){0};
+}
+
+static void lay_out_linear(const te_layer *layer, te_node_sizes n, shelf *shelves, te_saved *saved) {
+  const bool grouped = layer->kind == TE_GROUPED_LINEAR;
+  const te_extent x = {grouped ? 1 : n.matrices, n.tokens, n.width, n.matrices};
+  shelf *records = &shelves[TE_SAVED_RECORDS];
+  if (grouped) saved->groups = carve_groups(records, n.matrices, n.tokens);
+  if (layer->delayed && records->kept) saved->x_amaxes = carve_tensor(records, TE_F32, 1, 1, 2);
+  if (te_wants(layer, TE_X)) saved->weight_amaxes = carve_weight_amaxes(records, layer, 1, n.matrices);
+  if (te_wants(layer, TE_WEIGHTS))
+    saved->x_t = keep_input(&shelves[TE_SAVED_INPUT], layer, x, &saved->groups);
+}
+
+bool te_remakes_hidden(const te_layer *layer) {
+  const te_recipe *recipe = &layer->recipe;
+  return (layer->kind == TE_MLP || layer->kind == TE_GATED_MLP) && !layer->delayed && !layer->ranks[0] &&
+         !layer->ranks[1] && te_wants(layer, TE_DOWN_WEIGHT) && te_wants_inner(layer) &&
+         te_is_per_tensor(recipe->forward.a) && te_is_per_tensor(recipe->input_gradient.a) &&
+         te_is_per_tensor(recipe->weight_gradient.a) && te_is_per_tensor(recipe->weight_gradient.b);
+}
+
+/* A step of tokens is four rows of patches, and a patch has two bytes for its eight columns. */
+static void *keep_reach(shelf *s, te_extent hidden) {
+  s->kept = true;
+  return carve(s, te_times(te_ceil_div(hidden.rows, TE_DEPTH_STEP), hidden.columns + 7));
+}
+
+/* What lies between the two products of an MLP, whose activation is `hidden`. */
+static void lay_out_inner(const te_layer *layer, te_extent hidden, shelf *shelves, te_saved *saved) {
+  const bool gated = layer->kind != TE_MLP;
+  shelves[TE_SAVED_INNER].kept =
+      te_wants_inner(layer) || (layer->ranks[1] && te_wants_lora(layer, TE_LORA_A));
+  saved->inner =
+      carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, hidden.rows, (1 + gated) * hidden.columns);
+  saved->gate = saved->inner;
+  saved->gate.shape[2] = hidden.columns;
+  if (gated) saved->up = saved->gate;
+  if (gated && saved->inner.data && hidden.rows > 0)
+    saved->up.data = te_address(&saved->inner, 0, 0, hidden.columns);
+  if (te_remakes_hidden(layer)) {
+    saved->reach = keep_reach(&shelves[TE_SAVED_HIDDEN], hidden);
+  } else if (te_wants(layer, TE_DOWN_WEIGHT)) {
+    saved->hidden_t = keep_input(&shelves[TE_SAVED_HIDDEN], layer, hidden, &saved->groups);
+  }
+}
+
+static void carve_reduced(shelf *s, const te_layer *layer, int64_t rows, te_saved *saved) {
+  for (int i = 0; i < 2; i++) {
+    if (layer->ranks[i] && te_wants_lora(layer, TE_LORA_B))
+      saved->reduced[i] = carve_tensor(s, te_adapter_type(layer), 1, rows, layer->ranks[i]);
+  }
+}
+
+static void lay_out_sublayer(const te_layer *layer, te_node_sizes n, shelf *shelves, te_saved *saved) {
+  const bool has_x = te_has_x(layer);
+  const bool reuses_amax = has_x && te_wants_weights(layer) && te_is_per_tensor(layer->recipe.forward.a) &&
+                           te_is_per_tensor(layer->recipe.weight_gradient.b);
+  shelf *records = &shelves[TE_SAVED_RECORDS];
+  saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, 1);
+  if (records->kept && (layer->delayed || reuses_amax || te_remakes_hidden(layer)))
+    saved->x_amaxes = carve_tensor(records, TE_F32, 2, 1, 2);
+  carve_reduced(records, layer, n.tokens, saved);
+  if (layer->norm) saved->moments = carve_tensor(records, TE_F32, 1, n.tokens, 2);
+  if (te_wants_weights(layer) && !has_x)
+    saved->x_t =
+        keep_input(&shelves[TE_SAVED_INPUT], layer, (te_extent){1, n.tokens, n.width, 1}, &saved->groups);
+  if (layer->kind != TE_PROJECTIONS)
+    lay_out_inner(layer, (te_extent){1, n.tokens, n.inner, 1}, shelves, saved);
+}
+
+/* Experts save x itself, not its top_k gathered copies. */
+static void lay_out_experts(const te_layer *layer, te_node_sizes n, shelf *shelves, te_saved *saved) {
+  const int64_t rows = te_times(n.tokens, n.top_k);
+  shelf *records = &shelves[TE_SAVED_RECORDS];
+  saved->groups = carve_groups(records, n.matrices, rows);
+  carve_reduced(records, layer, rows, saved);
+  saved->row_token = carve_tensor(records, TE_I32, 1, 1, rows);
+  saved->row_weight = carve_tensor(records, TE_F32, 1, 1, rows);
+  saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, n.matrices);
+  saved->map = carve_tensor(records, TE_I32, n.tokens + 1, n.top_k, 2);
+  lay_out_inner(layer, (te_extent){1, rows, n.inner, n.matrices}, shelves, saved);
+}
+
+/* Finds all that `saved` holds in its `buffers`, which may be NULL. */
+static void lay_out(const te_layer *layer, te_node_sizes n, te_saved *saved, shelf *shelves) {
+  for (int part = 0; part < TE_SAVED_PARTS; part++) shelves[part] = (shelf){.base = saved->buffers[part]};
+  shelves[TE_SAVED_RECORDS].kept = te_has_backward(layer);
+  if (layer->kind == TE_EXPERTS) {
+    lay_out_experts(layer, n, shelves, saved);
+  } else if (layer->kind == TE_NORMALIZE) {
+    if (te_has_backward(layer)) saved->moments = carve_tensor(shelves, TE_F32, 1, n.tokens, 2);
+  } else if (layer->kind >= TE_PROJECTIONS && layer->kind <= TE_GATED_MLP) {
+    lay_out_sublayer(layer, n, shelves, saved);
+  } else if (layer->kind != TE_ROTARY) {
+    lay_out_linear(layer, n, shelves, saved);
+  }
+}
+
+/* A group plan grows by whole tiles. */
+int64_t te_token_step(te_node_kind kind) {
+  return kind == TE_GROUPED_LINEAR || kind == TE_EXPERTS ? TE_TILE : TE_DEPTH_STEP;
+}
+
+void te_measure_saved(const te_layer *layer, te_node_sizes sizes, te_saved *saved) {
+  shelf shelves[TE_SAVED_PARTS];
+  *saved = (te_saved){0};
+  sizes.tokens = te_round_up(sizes.tokens, te_token_step(layer->kind));
+  lay_out(layer, sizes, saved, shelves);
+  for (int part = 0; part < TE_SAVED_PARTS; part++) {
+    saved->bytes[part] = shelves[part].used ? shelves[part].bytes : -1;
+    saved->kept[part] = shelves[part].used && shelves[part].kept;
+  }
+}
+
+void te_place_saved(const te_layer *layer, te_node_sizes sizes, te_saved *saved) {
+  shelf shelves[TE_SAVED_PARTS];
+  lay_out(layer, sizes, saved, shelves);
+}
+
+void te_release_saved(te_run *run, const te_saved *saved, te_saved_part part) {
+  if (!saved->kept[part] || run->layer->frees_saved) te_free(run, saved->buffers[part]);
+}

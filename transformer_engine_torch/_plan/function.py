@@ -1,0 +1,146 @@
+"""The one autograd function, which runs a plan's stages each way."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._base.torch_internals import retains_graph, take_saved, version_of
+from .._base.transforms import refuse_double_backward
+from .nodes import Slot
+from .stages import Backward, Stage
+
+
+class Accumulator(Protocol):
+    def begin(self) -> tuple[Tensor | None, Tensor | None]:
+        """Where this pass adds the weight's gradient, if anywhere, and what autograd then gets for it."""
+
+
+class Path(NamedTuple):
+    """All that lies behind one output, as bits."""
+
+    operations: int  # Those that plain modules would save tensors for.
+    slots: int
+
+
+class Schedule(NamedTuple):
+    stages: tuple[tuple[Stage, list[Slot]], ...]  # Each with the slots that nothing needs after it.
+    blanks: list[None]  # One for each slot that is no input.
+    outputs: tuple[Slot, ...]
+    constant_outputs: tuple[int, ...]  # The positions of those that depend on nothing that wants a gradient.
+    paths: tuple[Path, ...]  # Of each output, if there are several.
+    has_histories: bool
+    weight: Slot  # The one whose gradient an accumulator takes.
+
+
+class _Kept(NamedTuple):
+    """What a backward pass through only some outputs leaves for a pass through the others."""
+
+    spent: int  # The operations that have run.
+    tensors: list[Any]
+    versions: list[int]
+
+
+def _check_unchanged(ctx: Any, slots: int) -> None:
+    """As autograd checks what it saves itself, but only for the slots that this pass needs."""
+    owners: list[Slot | None] = []
+    for (stage, _), (start, _) in zip(ctx.call[0].stages, ctx.call[1], strict=True):
+        owners = [*owners, *[None] * start][:start] + list(stage.saved_slots)
+    for slot, tensor, version in zip(owners, ctx.kept.tensors, ctx.kept.versions, strict=False):
+        if slot is not None and slots >> slot & 1 and version_of(tensor) != version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: a tensor of shape {list(tensor.shape)}, since a backward through other outputs"
+            )
+
+
+def _saved_for(ctx: Any, paths: Sequence[Path], dys: Sequence[Tensor | None]) -> tuple[list[Any], bool]:
+    """The saved tensors of a node with several outputs, and whether this is their last use.
+
+    Autograd frees them all after any pass. Plain modules would keep those behind an output that shares no
+    operation with the pass, so in that case they stay on `ctx`.
+    """
+    used = slots = 0
+    for path, dy in zip(paths, dys, strict=True):
+        if dy is not None:
+            used, slots = used | path.operations, slots | path.slots
+    kept = getattr(ctx, "kept", None)
+    if kept is not None and not used & kept.spent:
+        _check_unchanged(ctx, slots)
+        saved, is_last, used = list(kept.tensors), not retains_graph(), used | kept.spent
+    else:
+        saved, is_last = take_saved(ctx)
+    if retains_graph():
+        return saved, False
+    if not any(path.operations and not path.operations & used for path in paths):
+        ctx.kept = _Kept(used, [], [])
+        return saved, is_last
+    tensors = [None if tensor is None else tensor.detach() for tensor in saved]  # An output would hold `ctx`.
+    ctx.kept = _Kept(used, tensors, [0 if tensor is None else version_of(tensor) for tensor in tensors])
+    return saved, False
+
+
+def _histories_for_pass(ctx: Any) -> list[list[Tensor]]:
+    """The amax histories that a backward pass reads and adds to.
+
+    A later pass over the same call, such as a zero-bubble schedule's, gets copies of what the first found.
+    So it uses the same scales, and the call adds one entry.
+    """
+
+    def copies(histories: list[list[Tensor]]) -> list[list[Tensor]]:
+        return [[history.clone() for history in of_stage] for of_stage in histories]
+
+    if hasattr(ctx, "first_histories"):
+        return copies(ctx.first_histories)
+    if retains_graph() or (hasattr(ctx, "kept") and ctx.kept.tensors):
+        ctx.first_histories = copies(ctx.histories)
+    return ctx.histories
+
+
+class FusedLayers(torch.autograd.Function):
+    """Without a `ctx`, forward saves nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, schedule: Schedule, accumulator: Accumulator | None, *tensors: Any) -> Any:
+        values, saved, states = [*tensors, *schedule.blanks], [], []
+        records = len(schedule.constant_outputs) < len(schedule.outputs)
+        for stage, dead in schedule.stages:
+            recorded = stage.forward(values, records)
+            if records:
+                states.append((len(saved), recorded[1]))
+                saved.extend(recorded[0])
+            for slot in dead:
+                values[slot] = None
+        outputs = tuple([values[slot] for slot in schedule.outputs])
+        if not records:
+            return outputs
+        ctx.save_for_backward(*saved)
+        ctx.call = schedule, states, accumulator, len(tensors)
+        if schedule.has_histories:  # Other calls add to them before backward, so they cannot be saved.
+            ctx.histories = [[values[slot] for slot in stage.histories] for stage, _ in schedule.stages]
+        if schedule.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[index] for index in schedule.constant_outputs])
+        if not torch.compiler.is_dynamo_compiling():
+            ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> Any:
+        refuse_double_backward()
+        schedule, states, accumulator, count = ctx.call
+        gradients: list[Any] = [None] * (count + len(schedule.blanks))
+        for index, slot in enumerate(schedule.outputs):
+            gradients[slot] = dys[index]
+        saved, is_last = _saved_for(ctx, schedule.paths, dys) if schedule.paths else take_saved(ctx)
+        main_grad, placeholder = (
+            (None, None) if accumulator is None or dys[0] is None else accumulator.begin()
+        )
+        run = Backward(is_last, _histories_for_pass(ctx) if schedule.has_histories else (), main_grad)
+        for index in range(len(states) - 1, -1, -1):
+            start, state = states[index]
+            saved, own = saved[:start], saved[start:]  # Each stage's tensors are freed as the next begins.
+            schedule.stages[index][0].backward(gradients, own, state, index, run)
+        if main_grad is not None:
+            gradients[schedule.weight] = placeholder
+        return None, None, *gradients[:count]
