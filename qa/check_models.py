@@ -182,6 +182,10 @@ def check(model_type: str, device: str = "cpu") -> Row | None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "te.convert converted nothing")
         converted = te.convert(copy.deepcopy(model), EXACT, min_features=1, fuse_loss=_has_head(model))
+    if _has_head(model):
+        with contextlib.suppress(Exception):  # Not every original takes labels.
+            _trained(converted, ids)  # The report tells what a call did.
+        converted.train(model.training)
     report = te.report(converted)
     if untrue := _untrue_rows(converted, ids):
         raise AssertionError(f"the report is not true of {untrue}")

@@ -312,3 +312,30 @@ def test_a_change_in_place_raises_the_version():
     before = internals.version_of(x)
     x[None][0, 1:] += 1
     assert internals.version_of(x) > before
+
+
+def test_function_overrides_can_be_seen_and_passed_by():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    tensor = torch.ones(3).as_subclass(Refusing)
+    with internals.NoSubclassFunctions():
+        assert tensor.shape == (3,)
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert internals.innermost_function_mode() is mode
+
+
+@pytest.mark.heavy
+def test_the_compiler_is_told_from_the_code_that_it_traces():
+    seen = [internals.is_compiler_looking()]
+
+    def backend(graph, inputs):
+        seen.append(internals.is_compiler_looking())
+        return graph
+
+    traced = torch.compile(
+        lambda x: x + int(internals.is_compiler_looking()), backend=backend, fullgraph=True
+    )
+    assert (traced(torch.zeros(())).item(), seen) == (0, [False, True])

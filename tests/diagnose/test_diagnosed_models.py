@@ -61,7 +61,9 @@ def test_experts_have_the_figures_of_their_worse_projection(device, recipe):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_every_converted_layer_of_a_model_is_measured(device, kind, recipe):
     model = te.convert(model_of(kind, device), RECIPES[recipe], min_features=1, fuse_loss=True)
-    step, report = step_of(model), te.report(model)
+    step = step_of(model)
+    step()
+    report = te.report(model)
     rows = te.diagnose(model, step)
     assert sorted(row.name for row in rows) == sorted(row.name for row in report if row.converted)
     assert all(0.01 < error < 0.15 and not row.note for row in rows for error in figures(row)[:3])

@@ -1,11 +1,14 @@
 """`convert(fuse_loss=True)`. With FP8 switched off, the loss and each gradient must match the original's."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from common import EXACT, RECIPES, relative_error, through_torch_save
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
 
@@ -47,7 +50,11 @@ def assert_matches(model, original, inputs, is_fused=True, tolerance=1e-4):
         outputs[-1].loss.backward()
         gradients.append(torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None]))
     assert (outputs[0].logits is None) == is_fused
-    assert ("unfused:" not in head_reason(model)) == is_fused
+    assert ("unfused:" not in head_reason(model) and ", but" not in head_reason(model)) == is_fused
+    assert outputs[0].keys() == outputs[1].keys() - ({"logits"} if is_fused else set())
+    if not is_fused:
+        assert type(outputs[0].logits) is torch.Tensor
+        torch.testing.assert_close(outputs[0].logits, outputs[1].logits, atol=1e-4, rtol=1e-3)
     assert "fused: " in head_reason(model)
     assert relative_error(outputs[0].loss, outputs[1].loss.double()) < tolerance / 10
     assert relative_error(gradients[0], gradients[1].double()) < tolerance
@@ -134,11 +141,6 @@ def learnt_scale(model, patch):
     model.logit_scale = nn.Parameter(torch.tensor(0.5))
 
 
-def patched_class(model, patch):
-    before = transformers.CohereForCausalLM.forward
-    patch.setattr(transformers.CohereForCausalLM, "forward", lambda *args, **kwargs: before(*args, **kwargs))
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -148,8 +150,7 @@ def patched_class(model, patch):
         (reloaded_head, "the head is patched"),
         (wrapped_head, "the head is wrapped"),
         (parametrized_head, "parametrized"),
-        (learnt_scale, "logit_scale is not a plain factor"),
-        (patched_class, "forward is patched"),
+        (learnt_scale, "needs its logits (mul)"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
@@ -161,27 +162,158 @@ def test_a_later_change_unfuses_it_and_is_reported(change, cause, monkeypatch):
     assert cause in head_reason(model)
 
 
-class WithPenalty(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, labels=None, use_cache=False):
-        logits = self.lm_head(self.model(input_ids).last_hidden_state)
-        loss = self.loss_function(logits, labels, self.config.vocab_size) + logits.logsumexp(-1).mean()
-        return CausalLMOutputWithPast(loss=loss, logits=logits)
-
-
-class Reloaded(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, labels=None, use_cache=False):
-        logits = self.lm_head(self.model(input_ids).last_hidden_state)
-        loss = self.loss_function(logits, labels, self.config.vocab_size)
-        return CausalLMOutputWithPast(loss=loss, logits=logits)
-
-
-def test_a_forward_that_a_notebook_reloads_is_followed(monkeypatch):
-    original = Reloaded(pair()[1].config).train()
+@pytest.mark.filterwarnings("ignore:te.convert converted nothing")
+def test_a_float64_model_computes_its_logits():
+    original = pair()[1].double()
     model = fused(copy.deepcopy(original))
-    assert_matches(model, original, batch())
-    monkeypatch.setattr(Reloaded.forward, "__code__", WithPenalty.forward.__code__)
+    assert head_reason(model).endswith("unfused: the head is torch.float64")
     assert_matches(model, original, batch(), is_fused=False)
-    assert "forward is patched" in head_reason(model)
+
+
+def test_a_head_that_was_trimmed_by_hand():
+    model, original = pair()
+    for each in (model, original):
+        each.lm_head.weight = nn.Parameter(each.lm_head.weight[:100].detach().clone())
+        each.config.vocab_size = 100
+    inputs = batch()
+    assert_matches(model, original, inputs | {"labels": inputs["labels"].clamp(max=99)})
+    model.config.vocab_size = 128
+    with pytest.raises(RuntimeError, match="invalid for input of size"):  # As the plain model does.
+        model(**inputs)
+
+
+class OwnForCausalLM(transformers.LlamaForCausalLM):
+    """`work` gives the loss and the logits."""
+
+    def forward(self, input_ids, labels=None, use_cache=False):
+        def score(logits):
+            return self.loss_function(labels=labels, logits=logits, vocab_size=self.config.vocab_size)
+
+        result = self.work(self, self.model(input_ids).last_hidden_state * 5, score)
+        loss, logits = result if isinstance(result, tuple) else (score(result), result)
+        return CausalLMOutputWithPast(loss=loss, logits=logits)
+
+
+def own_pair(work, device="cpu"):
+    original = OwnForCausalLM(pair()[1].config).to(device).train()
+    original.work = work
+    return fused(copy.deepcopy(original)), original
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * 2
+
+
+def bent(model, x, score):
+    logits = 7 * model.lm_head(x).float().contiguous()
+    logits /= 2
+    return logits.tanh() * -3.0
+
+
+def looked_at(model, x, score):
+    logits = model.lm_head(x.to(model.lm_head.weight.dtype))
+    assert isinstance(logits, torch.Tensor)
+    assert (logits.shape, logits.size(-1), logits.dtype, logits.device) == (
+        (2, 11, 128),
+        128,
+        x.dtype,
+        x.device,
+    )
+    return logits
+
+
+def input_overwritten(model, x, score):
+    model.lm_head.requires_grad_(False)
+    logits = model.lm_head(x)
+    x.zero_()
+    return logits
+
+
+def penalized(model, x, score):
+    logits = model.lm_head(x)
+    return score(logits) + logits.logsumexp(-1).mean(), logits
+
+
+def capped_twice(model, x, score):
+    return torch.tanh(model.lm_head(x).tanh() * 2)
+
+
+def written_through_an_alias(model, x, score):
+    logits = model.lm_head(x)
+    earlier, alias = logits * 2, logits.float()
+    alias *= 3
+    alias[..., 0] = -1
+    return torch.stack([logits, earlier]).sum(0)
+
+
+def read_without_gradients(model, x, score):
+    logits = model.lm_head(x)
+    with torch.no_grad():
+        top = (logits * 2).amax()
+    return score(logits) * top, logits
+
+
+def given_to_a_function(model, x, score):
+    logits = model.lm_head(x)
+    logits *= 3
+    return Doubled.apply(logits.tanh()) + Doubled.apply(logits)
+
+
+def given_to_checkpoints(model, x, score):
+    logits = model.lm_head(x)
+    return sum(checkpoint(score, logits, use_reentrant=kind) for kind in (False, True)), logits
+
+
+def head_in_checkpoints(model, x, score):
+    return sum(checkpoint(model.lm_head, x, use_reentrant=kind) for kind in (False, True))
+
+
+def scored_by_hand(model, x, score):
+    logits = x @ model.lm_head.weight.T
+    return logits.square().mean(), logits
+
+
+FUSED_WORK = [bent, looked_at, input_overwritten]
+OTHER_WORK = [penalized, capped_twice, written_through_an_alias, read_without_gradients, given_to_a_function]
+OTHER_WORK += [given_to_checkpoints, head_in_checkpoints, scored_by_hand]
+
+
+@pytest.mark.parametrize("work", FUSED_WORK + OTHER_WORK)
+def test_a_forward_of_ones_own(device, work):
+    assert_matches(*own_pair(work, device), batch(device), is_fused=work in FUSED_WORK)
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_the_head_keeps_the_autocast_state_of_its_call(device, is_fused):
+    def work(model, x, score):
+        with torch.autocast(device, enabled=False):
+            logits = model.lm_head(x.float() * 10)
+        return logits if is_fused else logits + 1
+
+    (model, original), inputs = own_pair(work, device), batch(device)
+    te.revert(model.model)  # For the same hidden states.
+    with torch.autocast(device, torch.bfloat16):
+        output, expected = model(**inputs), original(**inputs)
+    assert (output.logits is None) == is_fused
+    assert relative_error(output.loss, expected.loss.double()) < 1e-6
+
+
+def test_logits_that_the_model_keeps_are_those_of_the_call():
+    def work(model, x, score):
+        model.kept = model.lm_head(x)
+        return model.kept
+
+    (model, original), inputs = own_pair(work), batch()
+    for each in (model, original):
+        each(**inputs)
+        each.lm_head.weight.data.zero_()
+    torch.testing.assert_close(model.kept + 0, original.kept, atol=1e-4, rtol=1e-3)
 
 
 class Delegating(transformers.LlamaForCausalLM):
@@ -191,28 +323,49 @@ class Delegating(transformers.LlamaForCausalLM):
         return output
 
 
-class CappedTwice(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, labels=None, use_cache=False):
-        logits = torch.tanh(self.lm_head(self.model(input_ids).last_hidden_state).tanh() * 2)
-        loss = self.loss_function(logits, labels, self.config.vocab_size)
-        return CausalLMOutputWithPast(loss=loss, logits=logits)
+def test_a_subclass_and_a_patch_of_the_class(monkeypatch):
+    original = Delegating(pair()[1].config).train()
+    model = fused(copy.deepcopy(original))
+    assert_matches(model, original, batch(), is_fused=False)
+    assert head_reason(model).endswith("but the model's forward needs its logits (mean)")
+    monkeypatch.setattr(Delegating, "forward", transformers.LlamaForCausalLM.forward)
+    assert_matches(model, original, batch())
 
 
-class Bent(transformers.LlamaForCausalLM):
-    def forward(self, input_ids, labels=None, use_cache=False):
-        scores = 7 * self.lm_head(self.model(input_ids).last_hidden_state).float()
-        scores /= 2
-        scores = scores.tanh() * self.config.factor
-        loss = self.loss_function(labels=labels, logits=scores, vocab_size=self.config.vocab_size)
-        return CausalLMOutputWithPast(loss=loss, logits=scores)
+def test_the_report_tells_what_ran_and_copies_hold_no_record():
+    model = pair()[0]
+    model(batch()["input_ids"])
+    assert "not known" in head_reason(model)
+    model(**batch())
+    for twin in (copy.deepcopy(model), through_torch_save(model)):
+        assert "not known" in head_reason(twin)
+    assert "; fused: the loss" in head_reason(model)
 
 
-@pytest.mark.parametrize("cls", [WithPenalty, Delegating, CappedTwice, Bent])
-def test_a_forward_of_ones_own(cls):
-    config = pair()[1].config
-    config.factor = -3.0
-    original = cls(config).train()
-    assert_matches(fused(copy.deepcopy(original)), original, batch(), is_fused=cls is Bent)
+def test_another_thread_and_an_exception_leave_the_model_as_it_is():
+    inside, may_go_on = threading.Event(), threading.Event()
+
+    def work(model, x, score):
+        if threading.current_thread() is not threading.main_thread():
+            inside.set()
+            may_go_on.wait(60)
+            raise KeyError
+        return model.lm_head(x)
+
+    def look():
+        return type(model.lm_head), model.loss_function
+
+    model, original = own_pair(work)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(model, **batch())
+        try:
+            assert inside.wait(60)
+            assert look() == (nn.Linear, loss_utils.ForCausalLMLoss)
+            assert_matches(model, original, batch())
+        finally:
+            may_go_on.set()
+        assert isinstance(call.exception(), KeyError)
+        assert pool.submit(look).result() == look() == (nn.Linear, loss_utils.ForCausalLMLoss)
 
 
 def test_a_head_that_was_converted_keeps_its_fp8_logits():
@@ -318,9 +471,22 @@ def test_trainer_accumulates_and_evaluates(tmp_path, autocast):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_the_whole_model_compiles(family):
+@pytest.mark.parametrize(("family", "is_whole"), [("llama", True), ("gemma2", True), ("gemma2", False)])
+def test_the_model_compiles(family, is_whole):
     model, original = pair(family)
+    if not is_whole:
+        model.model.norm.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    torch.compiler.reset()
+    model.compile(fullgraph=is_whole, backend="aot_eager")
+    assert_matches(model, original, batch())
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("work", [bent, looked_at, penalized, written_through_an_alias])
+def test_a_forward_of_ones_own_compiles(work):
+    model, original = own_pair(work)
+    model.config.num_hidden_layers = original.config.num_hidden_layers = 0  # They are slow to compile.
+    te.revert(model.model)
     torch.compiler.reset()
     model.compile(fullgraph=True, backend="aot_eager")
-    assert_matches(model, original, batch())
+    assert_matches(model, original, batch(), is_fused=work in FUSED_WORK)

@@ -119,13 +119,79 @@ def test_falcons_layer_is_te_linear_unless_it_is_patched(monkeypatch):
     assert not any(each.converted for each in te.report(model))
 
 
-def test_a_layer_that_only_resembles_falcons_is_skipped():
-    class Twice(nn.Linear):
-        def forward(self, x):
-            y = x @ self.weight.T
-            return y if self.bias is None else y + self.bias + self.bias
+CALLS = []
 
-    assert te.report(Twice(4, 4))[0].reason == "Twice has its own forward"
+
+def noted(self, x):
+    CALLS.append(1)
+    return nn.functional.linear(x, self.weight, self.bias)
+
+
+def outside_autocast(self, x):
+    with torch.autocast("cpu", enabled=False):
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x @ self.weight.T if self.bias is None else x @ self.weight.T + self.bias + self.bias,
+        lambda self, x: x @ self.weight.T,
+        lambda self, x: nn.functional.linear(x if self.training else -x, self.weight, self.bias),
+        lambda self, x: nn.functional.linear(x if torch.is_grad_enabled() else -x, self.weight, self.bias),
+        lambda self, x: nn.functional.linear(x if x.shape[0] < 99 else -x, self.weight, self.bias),
+        lambda self, x: nn.functional.linear(x if x.sum() < 99 else -x, self.weight, self.bias),
+        lambda self, x: (nn.functional.linear(x, self.weight, self.bias), x.zero_())[0],
+        noted,
+        outside_autocast,
+    ],
+)
+def test_a_layer_that_only_resembles_falcons_is_skipped(forward):
+    layer = type("Other", (nn.Linear,), {"forward": forward})(4, 4)
+    assert (te.report(layer)[0].reason, CALLS) == ("Other has its own forward", [])
+
+
+def test_a_layer_that_calls_linear_itself_is_converted():
+    class Plain(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight, self.bias)
+
+    layer, x = convert(Plain(32, 32)), torch.randn(5, 32)
+    assert torch.equal(layer(x), te.linear(x, layer.weight, layer.bias))
+
+
+class OwnExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up_proj, self.down_proj = nn.Parameter(torch.randn(2, 8, 4)), nn.Parameter(torch.randn(2, 4, 8))
+
+    def forward(self, x, loops):
+        if loops:
+            return torch.stack([x[i] @ self.up_proj[i] @ (2 * self.down_proj)[i] for i in range(2)])
+        return x.bmm(self.up_proj).bmm(self.down_proj) * torch.sum(self.up_proj)
+
+
+def test_batched_experts_are_reported_as_they_last_ran():
+    plain, x = OwnExperts(), torch.randn(2, 3, 8)
+    experts = convert(pickle.loads(pickle.dumps(plain)))
+    assert torch.equal(experts(x, True), plain(x, True))
+    assert te.report(experts)[0].reason == "not in FP8: its last call made no torch.bmm by its weights"
+    assert 1e-3 < error(experts(x, False).detach(), plain(x, False).detach()) < 0.2
+    assert te.report(experts)[0].converted
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("breaks", [False, True])
+def test_llama_4s_experts_compile_inside_a_checkpoint(breaks):
+    experts = convert(build("llama4_text")).model.layers[0].feed_forward.experts
+    if breaks:
+        experts.act_fn.register_forward_hook(torch.compiler.disable(lambda *_: None))
+
+    def run(x):
+        return experts(x) if breaks else torch.utils.checkpoint.checkpoint(experts, x, use_reentrant=False)
+
+    x = torch.randn(3 * EXPERTS, WIDTH, requires_grad=True)
+    assert torch.equal(torch.compile(run, fullgraph=not breaks, backend="aot_eager")(x), experts(x))
 
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.heavy)])

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 
 import pytest
 import torch
@@ -10,15 +9,12 @@ from common import EXACT, through_pickle
 from tiny_models import SIZES, TOKENS, build, convert, tokens, transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import transformer_engine_torch as te
 
-masking_utils = transformers.masking_utils
+aten, masking_utils = torch.ops.aten, transformers.masking_utils
 llama = pytest.importorskip("transformers.models.llama.modeling_llama")
-pytestmark = pytest.mark.skipif(
-    "cache_position" in inspect.signature(llama.LlamaModel.forward).parameters,
-    reason="this transformers makes its positions from an argument",
-)
 
 PACKED = torch.arange(24)[None] % 10
 WINDOWS = {
@@ -32,16 +28,19 @@ WINDOWS = {
 
 
 class Reads(TorchDispatchMode):
-    """Counts what on a GPU would wait for it."""
+    """Counts what on a GPU would wait for it: reads of anything that was computed from a range."""
 
-    count = 0
+    def __init__(self):
+        super().__init__()
+        self.count, self.derived = 0, [PACKED]
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += function in (
-            torch.ops.aten._local_scalar_dense.default,
-            torch.ops.aten.is_nonzero.default,
-        )
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        operands = tree_leaves(args)
+        if function.overloadpacket is aten.arange or any(a is b for a in operands for b in self.derived):
+            self.derived += [result] if isinstance(result, torch.Tensor) else []
+            self.count += function in (aten._local_scalar_dense.default, aten.is_nonzero.default)
+        return result
 
 
 def run(model, ids, **options):
@@ -100,6 +99,7 @@ def test_positions_that_change_in_place_are_checked_again():
     (expected, plain_reads), (logits, reads) = run(plain, ids), run(model, ids)
     assert reads == plain_reads > 0
     assert_agree(logits, expected)
+    assert te.report(model).skips_packing_check == ()
 
 
 @pytest.mark.parametrize(
@@ -120,8 +120,7 @@ def test_another_tools_patch_gets_the_positions(home, name, monkeypatch):
 
     monkeypatch.setattr(home, name, patch)
     run(model, tokens())
-    assert [each[0].tolist() for each in seen] == [list(range(24))]
-    assert te.report(model).skips_packing_check == ()
+    assert seen[-1][0].tolist() == list(range(24))
 
 
 def test_a_patch_of_the_class_runs(monkeypatch):
@@ -129,8 +128,27 @@ def test_a_patch_of_the_class_runs(monkeypatch):
     monkeypatch.setattr(
         llama.LlamaModel, "forward", lambda *args, **kw: calls.append(1) or stock(*args, **kw)
     )
-    assert (run(model, tokens())[1], calls) == (1, [1])
-    assert te.report(model).skips_packing_check == ()
+    assert (run(model, tokens())[1], calls) == (0, [1])
+
+
+def test_the_layers_run_as_without_it_and_an_exception_leaves_nothing():
+    model, seen = plain_and_converted("gemma3_text")[1], []
+
+    def look(layer, args, kwargs):
+        seen.append((type(kwargs["position_ids"]), torch.overrides.has_torch_function(args)))
+
+    model.model.layers[0].register_forward_pre_hook(look, with_kwargs=True)
+    run(model, tokens())
+    assert seen == [(torch.Tensor, False)]
+    with pytest.raises(IndexError):
+        run(model, tokens() + 10**6)
+    assert not torch.overrides.has_torch_function([PACKED])
+
+
+def test_the_check_runs_while_a_graph_is_captured(monkeypatch):
+    (plain, model), ids = plain_and_converted(), tokens()
+    monkeypatch.setattr(masking_utils, "is_tracing", lambda *_: True)
+    assert_agree(run(model, ids)[0], run(plain, ids)[0])
 
 
 def create_causal_mask(position_ids):

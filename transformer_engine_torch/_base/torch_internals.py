@@ -53,6 +53,9 @@ version_of = operator.attrgetter("_version")  # Counts changes in place. An infe
 TO_COPY = _find("torch", "ops.aten._to_copy.default")
 PIN_MEMORY = _find("torch", "ops.aten._pin_memory.default")
 NO_TORCH_FUNCTION = _find("torch._C", "_disabled_torch_function_impl")
+NoSubclassFunctions = _find("torch._C", "DisableTorchFunctionSubclass")  # A context.
+innermost_function_mode = _find("torch.overrides", "_get_current_function_mode")
+_compilation = _find("torch._guards", "CompileContext.try_get")
 
 
 def is_traced() -> bool:
@@ -62,6 +65,11 @@ def is_traced() -> bool:
     and a skipped native one would leave its output unwritten.
     """
     return torch.compiler.is_dynamo_compiling() or _count_dispatch_modes() > 0 or jit_trace() is not None
+
+
+def is_compiler_looking() -> bool:
+    """Whether the caller is Dynamo itself, inspecting a frame's arguments, and not code that it traces."""
+    return not torch.compiler.is_dynamo_compiling() and _compilation() is not None
 
 
 def without_torch_function(op: Any) -> Callable[..., Any]:

@@ -1,12 +1,10 @@
 """Experts that give every expert as many rows, and multiply them by `torch.bmm`, as Llama 4's do.
 
-The module's own `forward` runs, with each such product by one of its weights in FP8.
+The module's own `forward` runs, with each such GEMM by one of its weights redirected to FP8.
 """
 
-import ast
-import copy
 import functools
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,29 +12,27 @@ from torch import Tensor, nn
 
 from .._base.checks import PARTITIONED
 from .._base.layer_checks import output_dtype
-from .._convert.blocks.inert import operation
-from .._convert.blocks.program import (
-    Rewritten,
-    as_forward_of,
-    decorators_of,
-    program_of,
-    recompiled,
-    redecorated,
-)
-from .._convert.class_swap import Subclass, original_class, own_class, plain_forward
+from .._base.patches import as_it_is
+from .._base.torch_internals import parametrizations_of
+from .._convert.class_swap import Subclass
 from .._convert.rule import DerivingRule
 from .._distributed.tensor_parallel import is_distributed
-from .._distributed.zero import with_transpose
+from .._distributed.zero import whole_shape, with_transpose
 from .._functional.einsum import einsum
 from .._functional.linear import batched_linear
 from .._functional.recipes import GROUPED_DEFAULT
 from .._modules.detours import is_foreign
-from .._modules.weight_terms import add_terms, is_parametrized_fp8, split_weight
+from .._modules.weight_terms import add_terms, split_weight
 from .._weights.scaled import ScaledWeight
 from .experts import WEIGHT_NAMES, looks_like_experts
+from .wrapping import LAST_CALL, StandIn, wrapping_subclass
+
+_MATRICES = tuple(name for name in WEIGHT_NAMES if not name.endswith("bias"))
+_OPERATORS: tuple[str, ...] = ("getitem", "iter", "len", "neg", "pow", "truediv")
+_OPERATORS += tuple(side + name for name in ("add", "sub", "mul", "matmul") for side in ("", "r"))
 
 
-def _product(module: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _gemm(module: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`dtype` is the output's, in place of the usual one."""
     if is_distributed(weight):
         raise TypeError("the experts' weights are DTensors during the call; FP8 experts need local weights")
@@ -53,53 +49,68 @@ def _product(module: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype | Non
     return einsum("etk,ekn->etn", rows, weight, recipe=module.recipe)
 
 
-def product_by_name(module: Any, name: str, rows: Tensor) -> Tensor:
+def _gemm_with_terms(module: Any, name: str, rows: Tensor) -> Tensor:
     weight, terms = split_weight(module, name)
     if not terms:
-        return _product(module, rows, weight)
-    y, transposed = _product(module, rows, weight, torch.float32), [term.mT for term in terms]
+        return _gemm(module, rows, weight)
+    y, transposed = _gemm(module, rows, weight, torch.float32), [term.mT for term in terms]
     return add_terms(y, rows, transposed, lambda x, factor: torch.bmm(x, factor.mT), output_dtype(rows))
 
 
-def product(module: Any, name: str, rows: Tensor, derived: Tensor) -> Tensor:
-    """By something that `forward` makes of a weight. Terms that are added to FP8 cannot be told from that."""
-    return torch.bmm(rows, derived) if is_parametrized_fp8(module, name) else _product(module, rows, derived)
+class _Weight:
+    """Stands in for a weight during one call. Any use but `torch.bmm` gets the weight itself."""
+
+    def __init__(self, module: Any, name: str, gemms: list[str]) -> None:
+        self._module, self._name, self._gemms = module, name, gemms
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(_read(self), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.bmm, Tensor.bmm) and len(args) == 2 and type(args[1]) is cls and not kwargs:
+            rows, weight = args
+            weight._gemms.append(weight._name)
+            return _gemm_with_terms(weight._module, weight._name, _read(rows))
+        return function(*_read(args), **{name: _read(value) for name, value in (kwargs or {}).items()})
 
 
-class _Products(ast.NodeTransformer):
-    def __init__(self, module: str) -> None:
-        self.module, self.count = module, 0
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        if ast.unparse(node.func) != "torch.bmm" or len(node.args) != 2 or node.keywords:
-            return node
-        path = ast.unparse(node.args[1]).split(".")
-        if path[:2] not in [[self.module, name] for name in WEIGHT_NAMES]:
-            return node
-        self.count += 1
-        function, operands = ("product_by_name", node.args[:1]) if len(path) == 2 else ("product", node.args)
-        call = operation(function, ast.Name(self.module, ast.Load()), ast.Constant(path[1]), *operands)
-        return ast.copy_location(call, node)
+def _read(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)([_read(item) for item in value])
+    return getattr(value._module, value._name) if type(value) is _Weight else value
 
 
-def _fp8_forward(original: type) -> Rewritten | None:
-    forward = plain_forward(original)
-    chain = decorators_of(forward)
-    if (
-        chain is None
-        or "bmm" not in chain[-1].__code__.co_names
-        or chain[-1].__globals__.get("torch") is not torch
-    ):
-        return None
-    program, products = program_of(forward), _Products(chain[-1].__code__.co_varnames[0])
-    if isinstance(program, str):
-        return None
-    definition = products.visit(copy.deepcopy(program.definition))
-    if not products.count:
-        return None
-    in_fp8 = redecorated(chain, recompiled(chain[-1], definition, sys.modules[__name__]))
-    return Rewritten(original, forward, chain[-1], chain[-1].__code__, in_fp8)
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda weight, *args: getattr(_read(weight), name)(*_read(args))
+
+
+for _operator in _OPERATORS:
+    setattr(_Weight, f"__{_operator}__", _forwarded(f"__{_operator}__"))
+
+
+class _Experts(StandIn):
+    """The `self` of one call. Its owner is the list of the GEMMs that were redirected."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _MATRICES and _has(self._te_module, name):
+            return _Weight(self._te_module, name, self._te_owner)
+        return super().__getattr__(name)
+
+
+def _has(module: nn.Module, name: str) -> bool:
+    """Evaluates no parametrization."""
+    return parametrizations_of(module, name) is not None or isinstance(getattr(module, name, None), Tensor)
+
+
+def _has_bmm_layout(module: nn.Module) -> bool:
+    """Whether its weights are [experts, in, out]."""
+    shapes = {name: whole_shape(weight) for name, weight in module.named_parameters(recurse=False)}
+    up, down = shapes.get("gate_up_proj", shapes.get("up_proj", ())), shapes.get("down_proj", ())
+    halves = 2 if "gate_up_proj" in shapes else 1
+    return len(down) == 3 and tuple(up) == (down[0], down[2], halves * down[1])
 
 
 class BatchedExpertsRule(DerivingRule):
@@ -110,19 +121,28 @@ class BatchedExpertsRule(DerivingRule):
     def matches(self, module: nn.Module) -> bool:
         if self.is_applied(module):
             return True
-        is_free = "is_transposed" not in vars(module) and looks_like_experts(module)  # Of the interface.
-        return is_free and _fp8_forward(original_class(module)) is not None
+        is_free = "is_transposed" not in vars(module)  # Of transformers' experts interface.
+        return is_free and looks_like_experts(module) and _has_bmm_layout(module)
 
     def lapse(self, layer: Any) -> str:
-        in_fp8 = vars(own_class(layer)).get("_te_in_fp8")
-        return "" if in_fp8 and in_fp8.is_current() else f"{type(layer).__name__}.forward is patched"
+        is_current = layer._te_replaces.is_current()
+        return getattr(layer, LAST_CALL) if is_current else f"{type(layer).__name__}.forward is patched"
+
+    def undo(self, layer: Any) -> bool:
+        vars(layer).pop(LAST_CALL, None)
+        return super().undo(layer)
 
     def subclass(self, original: Any) -> Subclass:
-        in_fp8 = _fp8_forward(original)
-        if in_fp8 is None:  # A stored model names a class whose code has changed.
-            return (original,), {}
+        replaced = as_it_is(original)
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return (in_fp8.forward if in_fp8.is_current() else original.forward)(self, *args, **kwargs)
+            if not replaced.is_current():  # A kernel library's patch needs real weights.
+                return original.forward(self, *args, **kwargs)
+            gemms: list[str] = []
+            output = original.forward(_Experts(self, gemms), *args, **kwargs)
+            note = "" if gemms else "its last call made no torch.bmm by its weights"
+            if note != getattr(self, LAST_CALL):  # A compiled checkpoint allows no write.
+                setattr(self, LAST_CALL, note)
+            return output
 
-        return (original,), {"forward": as_forward_of(original, forward), "_te_in_fp8": in_fp8}
+        return wrapping_subclass(original, forward, _te_replaces=replaced)

@@ -1,65 +1,45 @@
-"""A causal language model that computes its training loss without storing the logits."""
+"""A causal language model that computes its training loss without storing the logits.
+
+Its own `forward` runs. Its head then gives lazy logits, and its `loss_function` takes them to the kernel.
+"""
 
 import inspect
-import math
 import sys
-from dataclasses import dataclass
-from types import SimpleNamespace
+import threading
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._base.torch_internals import constant_when_compiled
-from .._convert.blocks.program import (
-    Rewritten,
-    as_forward_of,
-    decorators_of,
-    program_of,
-    recompiled,
-    redecorated,
-)
-from .._convert.class_swap import Subclass, forward_runs, original_class, own_class, plain_forward
+from .._base.checks import FLOATS, PLAIN
+from .._base.layer_checks import autocast_dtype
+from .._base.torch_internals import constant_when_compiled, forward_hooks, forward_pre_hooks, is_hooked
+from .._convert.class_swap import Subclass, forward_runs, kind_of, own_class
 from .._convert.conventions import is_defined_as
-from .._convert.head.logits import Logits, head_obstacle
-from .._convert.head.reading import Reading, read_forward
 from .._convert.rule import FusionRule
+from .._distributed.fsdp import is_fsdp_hook
+from .._distributed.tensor_parallel import is_distributed
 from .._functional.loss import checked_form
-from ..recipe import Recipe
+from .._modules.linear import STOCK_FORWARD, TORCH_LINEAR, Linear
+from .._weights.frozen import FrozenWeight
+from .._weights.scaled import ScaledWeight
+from ..recipe import DelayedScaling, Recipe
+from .lazy_logits import HeadCall, LazyLogits, autograd_state, computed
+from .wrapping import LAST_CALL, StandIn, wrapping_subclass
 
-# On each model whose loss `convert` was asked to fuse: the recipe of the gradient products.
+# On each model whose loss `convert` was asked to fuse: the recipe of the gradient GEMMs.
 _RECIPE = "_te_loss_recipe"
 
-_CROSS_ENTROPY = functional.cross_entropy  # As it is before anyone patches it.
+_CROSS_ENTROPY, _LINEAR = functional.cross_entropy, functional.linear  # Before anyone patches them.
 _LOSS_MODULE = "transformers.loss.loss_utils"
 _KNOWN_PARAMETERS = {"logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels"}
 _KNOWN_PARAMETERS |= {"source", "target"}
-
-
-def _score(
-    model: Any,
-    logits: Logits,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **kwargs: Any,
-) -> Tensor:
-    """In place of transformers' `ForCausalLMLoss`."""
-    if vocab_size != logits.head.out_features:
-        raise ValueError(f"vocab_size is {vocab_size}, but the head has {logits.head.out_features} outputs")
-    if shift_labels is None:
-        shift_labels = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    device, divisor = logits.x.device, num_items_in_batch
-    form = checked_form(ignore_index, "mean" if divisor is None else "sum", 0.0, None)
-    divisor = divisor.to(device) if isinstance(divisor, Tensor) else divisor
-    return logits.cross_entropy(shift_labels.reshape(-1).to(device), form, divisor, getattr(model, _RECIPE))
+_NOT_KNOWN = "whether the loss is fused is not known until a training call with labels"
 
 
 @constant_when_compiled
 def _is_stock_loss(function: Any) -> bool:
-    """Whether `_score` computes the same. An argument that it does not know might change the meaning."""
+    """Whether `_Step.score` computes the same. An argument that it does not know might change the meaning."""
     if not is_defined_as(function, _LOSS_MODULE, "ForCausalLMLoss"):
         return False
     helper = function.__globals__.get("fixed_cross_entropy")
@@ -70,45 +50,146 @@ def _is_stock_loss(function: Any) -> bool:
     return names <= _KNOWN_PARAMETERS and functional.cross_entropy is _CROSS_ENTROPY
 
 
-@dataclass(frozen=True)
-class _Fused(Rewritten):
-    reading: Reading
-    labels_at: int  # Among the arguments after the model.
+def _head_skip_reason(head: Any, will_be_gathered: bool) -> str:
+    """Why the head must be called for its logits, or ""."""
+    if own_class(head) not in (nn.Linear, Linear) or "parametrizations" in dict(head.named_children()):
+        return "is wrapped, subclassed or parametrized"
+    is_converted = isinstance(head, Linear)
+    is_stock = type(head).forward is (STOCK_FORWARD if is_converted else TORCH_LINEAR.forward)
+    if not is_stock or not TORCH_LINEAR.is_current() or functional.linear is not _LINEAR:
+        return "is patched"
+    if is_hooked(head):
+        hooks = forward_pre_hooks(head) + forward_hooks(head)
+        if is_converted or not hooks or not all(map(is_fsdp_hook, hooks)) or is_hooked(head, False, False):
+            return "is hooked"
+        will_be_gathered = True
+    if is_converted and (head.fuse_wgrad_accumulation or isinstance(head.recipe, DelayedScaling)):
+        return "has fuse_wgrad_accumulation" if head.fuse_wgrad_accumulation else "is under DelayedScaling"
+    for tensor in [head.weight] if head.bias is None else [head.weight, head.bias]:
+        if type(tensor) not in (*PLAIN, FrozenWeight, ScaledWeight):
+            if not is_distributed(tensor):
+                return f"has a parameter that is a {type(tensor).__name__}"
+            if not will_be_gathered:
+                return "is sharded"
+        if tensor.dtype not in FLOATS:
+            return f"is {tensor.dtype}"
+    return ""
 
 
-def _fused(original: type) -> _Fused | str:
-    proven = plain_forward(original)
-    program, chain = program_of(proven), decorators_of(proven)
-    if isinstance(program, str) or chain is None:
-        return f"the model's forward {program}"
-    function, code = chain[-1], chain[-1].__code__
-    reading = read_forward(function, program.definition, "loss_function")
-    if isinstance(reading, str):
-        return f"the model's forward {reading}"
-    positional = code.co_varnames[1 : code.co_argcount]
-    fused = recompiled(function, reading.definition, SimpleNamespace(Logits=Logits, score=_score))
-    labels_at = positional.index("labels") if "labels" in positional else sys.maxsize
-    return _Fused(original, proven, function, code, redecorated(chain, fused), reading, labels_at)
-
-
-def _is_number(model: Any, path: tuple[str, ...]) -> bool:
-    """Or absent, as a factor is that the code then skips."""
-    value = model
-    for name in path:
-        value = getattr(value, name, None)
-    return value is None or (isinstance(value, (int, float)) and value != 0 and -math.inf < value < math.inf)
-
-
-def _call_obstacle(model: Any, fused: _Fused, will_be_gathered: bool) -> str:
-    if not fused.is_current():
-        return "the model's forward is patched"
-    if not _is_stock_loss(model.loss_function):
+def _skip_reason(model: Any, will_be_gathered: bool) -> str:
+    """What shows without a call."""
+    if not isinstance(type(model).loss_function, property) or not _is_stock_loss(model.loss_function):
         return "the model has its own loss function"
-    for path in fused.reading.factors:
-        if not _is_number(model, path):
-            return f"{'.'.join(path)} is not a plain factor"
-    obstacle = head_obstacle(getattr(model, fused.reading.head), will_be_gathered)
-    return obstacle and f"the head {obstacle}"
+    reason = _head_skip_reason(model.get_output_embeddings(), will_be_gathered)
+    return reason and f"the head {reason}"
+
+
+def _kernel_takes(head: Any, x: object) -> bool:
+    if type(x) is not Tensor or x.is_nested or x.dim() < 2 or x.dtype not in FLOATS:
+        return False
+    casts = autocast_dtype(x) is not None or is_hooked(head)
+    fits = x.device.type in ("cpu", "cuda") and x.shape[-1] == head.weight.shape[-1]
+    return fits and (casts or x.dtype == head.weight.dtype)
+
+
+class _LazyHead(StandIn):
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        head, step = self._te_module, self._te_owner
+        if step is not _running.step or step.autograd_state != autograd_state():
+            step.skip_reason = "the model calls its head under a checkpoint or no_grad"
+        elif kwargs or len(args) != 1 or not _kernel_takes(head, args[0]):
+            step.skip_reason = "the kernel does not take the head's input"
+        else:
+            call = HeadCall(head, args[0])
+            step.head_calls.append(call)
+            return call.logits(call.first)
+        return head(*args, **kwargs)
+
+
+class _Step:
+    """One training call of a model, with labels."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.head, self.stock_loss = model, model.get_output_embeddings(), model.loss_function
+        self.recipe = self.head.recipe if isinstance(self.head, Linear) else getattr(model, _RECIPE)
+        self.head_calls: list[HeadCall] = []
+        self.autograd_state, self.is_fused, self.skip_reason = autograd_state(), False, ""
+
+    def score(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """In place of transformers' `ForCausalLMLoss`."""
+        if isinstance(logits, LazyLogits) and logits.head_call.is_pending():
+            call, divisor, target = logits.head_call, num_items_in_batch, shift_labels
+            if target is None:
+                target = functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+            if vocab_size == call.shape[-1] and target.numel() * call.x.shape[-1] == call.x.numel():
+                form = checked_form(ignore_index, "mean" if divisor is None else "sum", 0.0, None)
+                loss = call.cross_entropy(
+                    logits.formula, target.reshape(-1).to(call.x.device), form, self.recipe
+                )
+                self.is_fused = True
+                divisor = divisor.to(loss.device) if isinstance(divisor, Tensor) else divisor
+                return loss if divisor is None else loss / divisor
+            self.skip_reason = "the labels or vocab_size do not match the head's output"
+        logits = computed(logits, "loss_function")
+        return self.stock_loss(
+            logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs
+        )
+
+    def without_logits(self, output: Any, wants_tuple: bool) -> Any:
+        """The model's output, less the logits that only the loss has used."""
+
+        def is_spare(value: object) -> bool:
+            return self.is_fused and isinstance(value, LazyLogits) and not value.head_call.used_by
+
+        if isinstance(output, sys.modules["transformers.utils"].ModelOutput):
+            items = {key: value for key, value in output.items() if key != "logits" or not is_spare(value)}
+            has_lazy = any(isinstance(value, LazyLogits) for value in output.values())
+            return type(output)(**computed(items, "return")) if has_lazy else output
+        if wants_tuple and type(output) is tuple:
+            output = tuple([value for value in output if not is_spare(value)])
+        return computed(output, "return")
+
+    def note(self) -> str:
+        uses = [call.used_by for call in self.head_calls if call.used_by]
+        use = f"the model's forward needs its logits ({uses[0]})" if uses else ""
+        if self.is_fused:
+            fused = f"fused: the loss, with gradients under {type(self.recipe).__name__}"
+            return f"{fused}, but {use}" if use else fused
+        return f"unfused: {self.skip_reason or use or 'the model computes its loss in its own way'}"
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.step: _Step | None = None  # Dynamo guards wrongly on a default in the class.
+
+
+_running = _Running()
+
+
+def _run_step(model: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if reason := _skip_reason(model, False):
+        setattr(model, LAST_CALL, f"unfused: {reason}")
+        return original.forward(model, *args, **kwargs)
+    outer, step = _running.step, _Step(model)
+    _running.step = step
+    try:
+        output = original.forward(model, *args, **kwargs)
+    finally:
+        _running.step = outer
+    output = step.without_logits(output, kwargs.get("return_dict") is False or not model.config.return_dict)
+    for call in step.head_calls:
+        call.compute_if_kept()
+    setattr(model, LAST_CALL, step.note())
+    return output
 
 
 def _is_scored_by_trl(model: Any) -> bool:
@@ -135,44 +216,50 @@ class LossRule(FusionRule):
         return list(filter(_is_causal_model, model.modules()))
 
     def subclass(self, original: Any) -> Subclass:
-        fused = _fused(original)
-        if isinstance(fused, str):
-            return (original,), {"_te_fused": fused}
+        names = list(inspect.signature(original.forward).parameters)[1:]
+        labels_at = names.index("labels") if "labels" in names else sys.maxsize
 
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            labels = args[fused.labels_at] if len(args) > fused.labels_at else kwargs.get("labels")
-            is_asked = labels is not None and self.training and hasattr(self, _RECIPE)
-            fuses = is_asked and not _call_obstacle(self, fused, False)
-            return (fused.forward if fuses else original.forward)(self, *args, **kwargs)
+            labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
+            if labels is None or not self.training or not hasattr(self, _RECIPE):
+                return original.forward(self, *args, **kwargs)
+            return _run_step(self, original, args, kwargs)
 
-        return (original,), {"forward": as_forward_of(original, forward), "_te_fused": fused}
+        def child(self: Any, name: str) -> Any:
+            value, step = original.__getattr__(self, name), _running.step
+            is_head = step is not None and step.model is self and value is step.head
+            return _LazyHead(value, step) if is_head else value
+
+        def loss_function(self: Any) -> Any:
+            function, step = stock.fget(self), _running.step
+            return step.score if step is not None and function is step.stock_loss else function
+
+        stock = original.loss_function
+        door = {"loss_function": stock.getter(loss_function)} if isinstance(stock, property) else {}
+        return wrapping_subclass(original, forward, __getattr__=child, **door)
 
     def is_applied(self, module: Any) -> bool:
         return _RECIPE in vars(module)
 
     def fuse(self, model: Any, recipe: Recipe) -> None:
-        """A model that cannot be fused is only marked, so that `report` says why."""
+        """A model that cannot be subclassed is only marked, so that `report` says why."""
         vars(model)[_RECIPE] = recipe
-        if not self.obstacle(model) and not isinstance(_fused(original_class(model)), str):
+        if not self.obstacle(model):
             self.apply(model, True)
 
     def undo(self, model: Any) -> bool:
         del vars(model)[_RECIPE]
-        return super().undo(model) if hasattr(model, "_te_fused") else True
+        vars(model).pop(LAST_CALL, None)
+        return super().undo(model) if kind_of(own_class(model)) == self.kind else True
 
     def note(self, model: Any, will_be_gathered: bool) -> str:
-        """How a model that the rule `is_applied` to computes its loss now."""
-        cls = own_class(model)
-        fused = vars(cls).get("_te_fused") or _fused(original_class(model))
-        if isinstance(fused, str):
-            why = fused
-        elif _is_scored_by_trl(model):
-            why = "TRL computes the loss itself"
-        elif "_te_fused" not in vars(cls):
-            why = f"the model {self.obstacle(model) or 'changed after converting'}"
+        """How a model that the rule `is_applied` to computes its loss."""
+        if _is_scored_by_trl(model):
+            reason = "TRL computes the loss itself"
+        elif kind_of(own_class(model)) != self.kind:
+            reason = f"the model {self.obstacle(model) or 'was not fused when it was converted'}"
         elif not forward_runs(model):
-            why = "the model's forward is patched"
+            reason = "the model's forward is patched"
         else:
-            why = _call_obstacle(model, fused, will_be_gathered)
-        recipe = getattr(model.get_output_embeddings(), "recipe", vars(model)[_RECIPE])
-        return f"unfused: {why}" if why else f"fused: the loss, with gradients under {type(recipe).__name__}"
+            reason = _skip_reason(model, will_be_gathered)
+        return f"unfused: {reason}" if reason else getattr(model, LAST_CALL) or _NOT_KNOWN

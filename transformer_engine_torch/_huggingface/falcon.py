@@ -1,53 +1,63 @@
-"""Subclasses of `nn.Linear` that write its product out as `x @ weight.T + bias`, as Falcon's does."""
+"""Subclasses of `nn.Linear` that write its GEMM out as `x @ weight.T + bias`, as Falcon's does."""
 
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+import functools
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import fx, nn
+from torch.nn import functional
 
 from .._base.patches import Replaced, as_it_is
 from .._convert.class_swap import Subclass, kind_of, original_class, own_class, plain_forward
 from .._convert.dense import LinearRule
 from .._modules.linear import Linear
 
+_LINEAR = functional.linear  # As it is before anyone patches it.
+_FUNCTIONAL = SimpleNamespace(linear=_LINEAR)
+_NN = SimpleNamespace(functional=_FUNCTIONAL)
+_VISIBLE = {id(functional): _FUNCTIONAL, id(nn): _NN, id(torch): SimpleNamespace(nn=_NN)}
+_SPELLINGS = (
+    lambda self, x: x @ self.weight.T if self.bias is None else x @ self.weight.T + self.bias,
+    lambda self, x: x @ self.weight.t() if self.bias is None else x @ self.weight.t() + self.bias,
+    lambda self, x: _LINEAR(x, self.weight, self.bias),
+)
 
-@dataclass
-class _Term:
-    """A tensor's formula. Any other use of one raises."""
 
-    formula: str
+class _Layer(NamedTuple):
+    weight: fx.Proxy
+    bias: fx.Proxy | None
 
-    @property
-    def T(self) -> "_Term":
-        return _Term(f"{self.formula}.T")
 
-    def __matmul__(self, other: "_Term") -> "_Term":
-        return _Term(f"({self.formula} @ {other.formula})")
+def _graph(forward: Any, has_bias: bool) -> str:
+    """A proxy raises at a branch on its data or its shape."""
+    graph = fx.Graph()
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    x, weight, bias = (fx.Proxy(graph.placeholder(name), tracer) for name in ("x", "weight", "bias"))
+    graph.output(forward(_Layer(weight, bias if has_bias else None), x).node)
+    return str(graph)
 
-    def __add__(self, other: "_Term") -> "_Term":
-        return _Term(f"({self.formula} + {other.formula})")
 
-    def __bool__(self) -> bool:
-        raise TypeError
-
-    def __eq__(self, other: object) -> bool:
-        raise TypeError
+@functools.lru_cache(maxsize=64)
+def _computes_linear(forward: FunctionType, code: CodeType) -> bool:
+    """It is traced with only `F.linear` in reach, so that reading a mode or having an effect raises."""
+    scope = {
+        name: _VISIBLE[id(value)] for name, value in forward.__globals__.items() if id(value) in _VISIBLE
+    }
+    scope["__builtins__"] = {}  # type: ignore[assignment]
+    names = set(scope)
+    try:
+        graphs = [_graph(FunctionType(code, scope), has_bias) for has_bias in (False, True)]
+    except Exception:
+        return False
+    known = [[_graph(spelling, has_bias) for has_bias in (False, True)] for spelling in _SPELLINGS]
+    return graphs in known and set(scope) == names
 
 
 def _is_written_out(cls: type) -> bool:
-    """Code that names nothing else can only branch on the bias, so two calls show all of it."""
+    """Of a `forward` other than that of `nn.Linear` itself, or a patch of it."""
     forward = plain_forward(cls)
-    if forward is None or forward.__closure__ or forward.__code__.co_argcount != 2:
-        return False
-    if set(forward.__code__.co_names) != {"weight", "bias", "T"}:
-        return False
-    layers = [SimpleNamespace(weight=_Term("w"), bias=bias) for bias in (None, _Term("b"))]
-    try:
-        formulas = [forward(layer, _Term("x")).formula for layer in layers]
-    except (AttributeError, NameError, TypeError):
-        return False
-    return formulas == ["(x @ w.T)", "((x @ w.T) + b)"]
+    return forward not in (None, nn.Linear.forward) and _computes_linear(forward, forward.__code__)
 
 
 class WrittenOutLinearRule(LinearRule):

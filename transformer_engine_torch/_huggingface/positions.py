@@ -1,137 +1,113 @@
-"""A model that does not look for packed sequences in positions that it has just counted out itself.
+"""A model that does not wait for the GPU to learn that positions which it counted out itself are not packed.
 
-transformers' mask builders look by reading the GPU. That wait, once a step, keeps the host from queueing the
-next forward while the GPU is still busy with the last backward.
+transformers' mask builders look for packed sequences by reading the GPU. That wait, once a step, keeps the
+host from queueing the next forward while the GPU is still busy with the last backward.
 """
 
-import ast
 import sys
+import threading
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from .._base.torch_internals import version_of
-from .._convert.blocks.inert import OPERATIONS
-from .._convert.blocks.program import (
-    Rewritten,
-    as_forward_of,
-    decorators_of,
-    recompilable,
-    recompiled,
-    redecorated,
-)
-from .._convert.blocks.steps import names_in
-from .._convert.class_swap import Subclass, forward_runs, kind_of, original_class, own_class, plain_forward
-from .._convert.conventions import is_defined_as, passes_values_on
+from .._base.torch_internals import innermost_function_mode, version_of
+from .._convert.class_swap import Subclass, forward_runs, kind_of, original_class, own_class
 from .._convert.rule import FusionRule
+from .wrapping import LAST_CALL, wrapping_subclass
 
-_HOME = "transformers.masking_utils"
+_HOME, _CHECK = "transformers.masking_utils", "find_packed_sequence_indices"
 _BUILDERS = {"create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask"}
-_HELPERS = "_preprocess_mask_arguments", "find_packed_sequence_indices"  # Through which they read positions.
+_GIVEN = "attention_mask", "position_ids", "past_key_values", "cache"
+# With whole numbers as arguments, each of these keeps the rows of a range if it keeps their length.
+_KEEP_ROWS = {Tensor.add, Tensor.unsqueeze, Tensor.expand, Tensor.repeat, Tensor.view, Tensor.__getitem__}
+_WATCHED = {torch.arange, torch.diff, *_KEEP_ROWS}
 
-# The builders that were found to be transformers' own, each with the helpers that it had then.
-_stock: list[tuple[Any, ...]] = []
+
+class _Watch(TorchFunctionMode):
+    """Follows the ranges that one call makes, up to its masks, and answers the check of one on the host."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.is_on, self.has_answered = model, False, False
+        self.ranges: list[tuple[Tensor, int]] = []  # Consecutive along the last axis; each with its version.
+
+    def stop(self) -> None:
+        if self.is_on and innermost_function_mode() is self:
+            self.is_on = False
+            self.__exit__(None, None, None)
+
+    def _is_range(self, tensor: object) -> bool:
+        return any(known is tensor and version_of(known) == version for known, version in self.ranges)
+
+    def _gives_range(self, function: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> bool:
+        if type(result) is not Tensor or result.dtype != torch.int64 or result.is_inference():
+            return False
+        if function is torch.arange:
+            return len(args) <= 2 and kwargs.keys() <= {"device", "dtype"}
+        is_plain = not kwargs and all(type(number) is int for number in args[1:])
+        return is_plain and self._is_range(args[0]) and result.shape[-1:] == args[0].shape[-1:]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or function not in _WATCHED:
+            return function(*args, **kwargs)
+        if function is torch.diff:
+            caller = sys._getframe(1)
+            is_check = caller.f_code.co_name == _CHECK and caller.f_globals.get("__name__") == _HOME
+            # While a CUDA graph is captured, the check reads nothing and the mask needs its result.
+            if is_check and self._is_range(args[0]) and not sys.modules[_HOME].is_tracing():
+                self.has_answered = True
+                return torch.ones(1, 1, dtype=torch.int64, device="cpu")
+            return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if self._gives_range(function, args, kwargs, result):
+            self.ranges.append((result, version_of(result)))
+        return result
 
 
-def _is_stock(builder: Any) -> bool:
-    """Whether it builds the same mask from consecutive positions as from none."""
-    helpers = tuple(map(getattr(sys.modules.get(_HOME), "__dict__", {}).get, _HELPERS))
-    if (builder, helpers) in _stock:
-        return True
-    chain = decorators_of(builder)
-    if chain is None or not all(map(passes_values_on, chain[:-1])):
+class _Running(threading.local):
+    watch: _Watch | None = None
+
+
+_running = _Running()
+
+
+def _run_watched(model: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    outer, watch = _running.watch, _Watch(model)
+    _running.watch, watch.is_on = watch.__enter__(), True
+    try:
+        output = original.forward(model, *args, **kwargs)
+    finally:
+        watch.stop()
+        _running.watch = outer
+    use_cache = kwargs.get("use_cache")
+    if watch.has_answered:
+        vars(model).pop(LAST_CALL, None)
+    elif len(args) <= 1 and not (
+        getattr(model.config, "use_cache", False) if use_cache is None else use_cache
+    ):
+        vars(model)[LAST_CALL] = "not skipped"
+    return output
+
+
+def _holds_layers(child: object) -> bool:
+    return isinstance(child, nn.Module) and any(isinstance(part, nn.ModuleList) for part in child.modules())
+
+
+def _builds_masks(module: nn.Module) -> bool:
+    """Whether it is a transformers model with layers of its own, from a file that imports a mask builder."""
+    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if not isinstance(module, pretrained):
         return False
-    is_builder = any(is_defined_as(chain[-1], _HOME, name) for name in _BUILDERS)
-    has_helpers = all(is_defined_as(each, _HOME, name) for each, name in zip(helpers, _HELPERS, strict=True))
-    if is_builder and has_helpers:
-        _stock.append((builder, helpers))
-    return is_builder and has_helpers
-
-
-class _Masks:
-    """Of one call. It knows the positions by identity and version, so later code may do anything to them."""
-
-    positions: Tensor | None = None
-    version = 0
-
-    def counted(self, positions: Any, start: object) -> None:
-        if type(positions) is Tensor and type(start) is int and start == 0 and not positions.is_inference():
-            self.positions, self.version = positions, version_of(positions)
-
-    def build(self, builder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = kwargs.get("position_ids")
-        is_counted = given is not None and given is self.positions and version_of(given) == self.version
-        if is_counted and _is_stock(builder):
-            kwargs["position_ids"] = None
-        return builder(*args, **kwargs)
-
-
-def _is_range(node: ast.expr) -> bool:
-    match node:
-        case ast.Call(ast.Attribute(ast.Name("torch"), "arange"), [length], [ast.keyword("device")]):
-            return not isinstance(length, ast.Starred)
-    return False
-
-
-def _counting_start(node: ast.If) -> str | None:
-    """The name of the first position, if the branch ends by making one row of consecutive ones."""
-    match node.body[-2:]:
-        case [
-            ast.Assign([ast.Name("position_ids")], ast.BinOp(count, ast.Add(), ast.Name(start))),
-            ast.Assign() as last,
-        ] if _is_range(count) and ast.unparse(last) == "position_ids = position_ids.unsqueeze(0)":
-            return start
-    return None
-
-
-class _Rewriter(ast.NodeTransformer):
-    """Notes the positions where they are counted, and calls each builder through `_Masks.build`."""
-
-    def __init__(self, definition: ast.FunctionDef) -> None:
-        self.counts, self.builders = False, set(_BUILDERS)
-        for node in ast.walk(definition):  # Some models first choose a builder.
-            if isinstance(node, ast.Assign) and names_in(node.value, ast.Load) & _BUILDERS:
-                self.builders |= names_in(node, ast.Store)
-
-    def visit_If(self, node: ast.If) -> ast.AST:
-        self.generic_visit(node)
-        if start := _counting_start(node):
-            self.counts = True
-            node.body.append(_parsed(f"_te_masks.counted(position_ids, {start})", node))
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        if isinstance(node.func, ast.Name) and node.func.id in self.builders:
-            node.func, node.args = _parsed("_te_masks.build", node).value, [node.func, *node.args]
-        return node
-
-
-def _parsed(text: str, place: ast.AST) -> Any:
-    statement = ast.parse(text).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, place)
-    return statement
-
-
-def _rewritten(original: type) -> Rewritten | None:
-    chain = decorators_of(plain_forward(original))
-    if chain is None or _BUILDERS.isdisjoint(chain[-1].__code__.co_names):
-        return None
-    function = chain[-1]
-    definition = recompilable(function)
-    if isinstance(definition, str) or function.__globals__.get("torch") is not torch:
-        return None
-    rewriter = _Rewriter(definition)
-    body = [rewriter.visit(each) for each in definition.body]
-    if not rewriter.counts:
-        return None
-    definition.body = [_parsed(f"_te_masks = {OPERATIONS}.Masks()", body[0]), *body]
-    forward = recompiled(function, definition, SimpleNamespace(Masks=_Masks))
-    return Rewritten(original, chain[0], function, function.__code__, redecorated(chain, forward))
+    homes = [
+        sys.modules.get(cls.__module__) for cls in original_class(module).__mro__ if "forward" in vars(cls)
+    ]
+    has_builder = any(hasattr(home, name) for home in homes for name in _BUILDERS)
+    return has_builder and any(
+        _holds_layers(child) for child in module.children() if not isinstance(child, pretrained)
+    )
 
 
 class PositionsRule(FusionRule):
@@ -139,25 +115,30 @@ class PositionsRule(FusionRule):
 
     def models_around(self, model: nn.Module, layers: set[int]) -> Iterator[nn.Module]:
         """Those that hold one of these layers, and that no other rule has given a subclass."""
-        for module in model.modules():
-            is_free = kind_of(own_class(module)) in (None, self.kind)
-            if is_free and _rewritten(original_class(module)) and layers & set(map(id, module.modules())):
+        for module in filter(_builds_masks, model.modules()):
+            if kind_of(own_class(module)) in (None, self.kind) and layers & set(map(id, module.modules())):
                 yield module
 
     def subclass(self, original: Any) -> Subclass:
-        rewritten = _rewritten(original)
-        if rewritten is None:  # A stored model names a class whose code has changed.
-            return (original,), {}
-
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            runs = not torch.compiler.is_compiling() and rewritten.is_current()
-            return (rewritten.forward if runs else original.forward)(self, *args, **kwargs)
+            if torch.compiler.is_compiling() or any(kwargs.get(name) is not None for name in _GIVEN):
+                return original.forward(self, *args, **kwargs)
+            return _run_watched(self, original, args, kwargs)
 
-        return (original,), {"forward": as_forward_of(original, forward), "_te_positions": rewritten}
+        def child(self: Any, name: str) -> Any:
+            """The watch ends before the layers run: Dynamo guards on function modes, and they cost time."""
+            value = original.__getattr__(self, name)
+            watch = None if torch.compiler.is_compiling() else _running.watch
+            if watch and watch.model is self and (watch.has_answered or _holds_layers(value)):
+                watch.stop()
+            return value
+
+        return wrapping_subclass(original, forward, __getattr__=child)
+
+    def apply(self, module: nn.Module, fuse: bool) -> None:
+        vars(module).pop(LAST_CALL, None)
+        super().apply(module, fuse)
 
     def skips_check(self, module: nn.Module) -> bool:
-        rewritten = vars(own_class(module)).get("_te_positions")
-        if rewritten is None or not rewritten.is_current() or not forward_runs(module):
-            return False
-        names = _BUILDERS.intersection(rewritten.function.__code__.co_names)
-        return all(_is_stock(rewritten.function.__globals__.get(name)) for name in names)
+        """Unless its last call that could have skipped the check did not."""
+        return self.is_applied(module) and forward_runs(module) and not getattr(module, LAST_CALL)

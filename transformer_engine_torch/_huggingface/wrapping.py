@@ -1,0 +1,39 @@
+"""Subclasses that run a module's own `forward` under a wrapper, and note what its last call did."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .._convert.class_swap import Subclass
+
+LAST_CALL = "_te_last_call"  # The attribute that holds the note, for `report`. Pickles and copies lack it.
+
+
+def wrapping_subclass(original: Any, forward: Callable[..., Any], **attributes: object) -> Subclass:
+    def state_without_note(self: Any) -> dict[str, Any]:
+        return {name: value for name, value in original.__getstate__(self).items() if name != LAST_CALL}
+
+    # torch.compile counts recompilations for each code object, so each class gets its own.
+    forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
+    functools.update_wrapper(forward, original.forward, updated=())
+    return (original,), {"forward": forward, "__getstate__": state_without_note, LAST_CALL: "", **attributes}
+
+
+class StandIn:
+    """Passes for a module, also to `isinstance` and `super`."""
+
+    def __init__(self, module: Any, owner: Any) -> None:
+        object.__setattr__(self, "_te_module", module)
+        object.__setattr__(self, "_te_owner", owner)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._te_module if hasattr(self, "_te_module") else self)  # Dynamo makes empty ones.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_te_"):
+            raise AttributeError(name)
+        return getattr(self._te_module, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._te_module, name, value)
