@@ -218,7 +218,7 @@ def bent(model, x, score):
 
 def looked_at(model, x, score):
     logits = model.lm_head(x.to(model.lm_head.weight.dtype))
-    assert isinstance(logits, torch.Tensor)
+    assert isinstance(logits, torch.Tensor) or torch.compiler.is_compiling()
     assert (logits.shape, logits.size(-1), logits.dtype, logits.device) == (
         (2, 11, 128),
         128,

@@ -25,11 +25,9 @@ from .._modules.detours import is_foreign
 from .._modules.weight_terms import add_terms, split_weight
 from .._weights.scaled import ScaledWeight
 from .experts import WEIGHT_NAMES, looks_like_experts
-from .wrapping import LAST_CALL, StandIn, wrapping_subclass
+from .wrapping import LAST_CALL, OPERATORS, StandIn, wrapping_subclass
 
 _MATRICES = tuple(name for name in WEIGHT_NAMES if not name.endswith("bias"))
-_OPERATORS: tuple[str, ...] = ("getitem", "iter", "len", "neg", "pow", "truediv")
-_OPERATORS += tuple(side + name for name in ("add", "sub", "mul", "matmul") for side in ("", "r"))
 
 
 def _gemm(module: Any, rows: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -87,8 +85,8 @@ def _forwarded(name: str) -> Callable[..., Any]:
     return lambda weight, *args: getattr(_read(weight), name)(*_read(args))
 
 
-for _operator in _OPERATORS:
-    setattr(_Weight, f"__{_operator}__", _forwarded(f"__{_operator}__"))
+for _operator in OPERATORS:
+    setattr(_Weight, _operator, _forwarded(_operator))
 
 
 class _Experts(StandIn):

@@ -1,6 +1,7 @@
 """Logits that are not computed until something other than the loss needs their values."""
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -20,10 +21,12 @@ from .._base.torch_internals import (
 from .._functional.loss import LossForm, run_loss
 from .._modules.linear import Linear
 from ..recipe import Recipe
+from .wrapping import OPERATORS
 
 _MULTIPLY = ("mul", "mul_", "__mul__", "__rmul__", "__imul__")
 _DIVIDE = ("div", "div_", "__truediv__", "__itruediv__", "__idiv__")
 _IN_PLACE = ("mul_", "__imul__", "div_", "__itruediv__", "__idiv__", "tanh_")
+_STEPS = (*_MULTIPLY, *_DIVIDE, "tanh", "tanh_", "float", "to", "contiguous")
 _METADATA = ("shape", "dtype", "device", "ndim", "is_cuda", "size", "dim", "numel")
 
 
@@ -94,12 +97,13 @@ class HeadCall:
         """Whether the logits are still lazy, and autograd is in the state of the head's call."""
         return not self.used_by and (self.has_grad, self.saves_privately) == autograd_state()
 
-    def logits(self, formula: _Formula) -> "LazyLogits":
+    def logits(self, formula: _Formula) -> Any:
+        logits: Any
         if torch.compiler.is_compiling():
-            logits = self.x.new_empty((), dtype=formula.dtype).expand(self.shape).as_subclass(LazyLogits)
+            logits = _TracedLogits()
         else:
             blank = _Blank.apply(self, formula, self.x, self.head.weight, self.head.bias)
-            logits = blank.as_subclass(LazyLogits)
+            logits = blank.as_subclass(_EagerLogits)
             self.handed_out.append(weakref.ref(logits))
         logits.head_call, logits.formula = self, formula
         return logits
@@ -160,7 +164,7 @@ class _Blank(torch.autograd.Function):
         return None, None, x.grad, None, None
 
 
-class LazyLogits(Tensor):
+class LazyLogits:
     """Notes scaling, soft-capping and widening casts. At any other use it becomes the true logits."""
 
     head_call: HeadCall
@@ -170,21 +174,55 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__
         name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
-        logits = args[0] if args and not kwargs else None
-        is_metadata = isinstance(logits, LazyLogits) and name in _METADATA and not logits.head_call.used_by
-        if is_metadata or is_compiler_looking():
+        is_blank = len(args) > 0 and type(args[0]) is _EagerLogits and not args[0].head_call.used_by
+        if (is_blank and name in _METADATA) or is_compiler_looking():
             with NoSubclassFunctions():
                 return function(*args, **(kwargs or {}))
-        if isinstance(logits, LazyLogits) and logits.head_call.is_pending():
-            call, formula = logits.head_call, logits.formula
-            result = formula.after(name, args[1:])
-            if result is not None and name in _IN_PLACE:
-                formula.scale, formula.cap, formula.writes = result.scale, result.cap, formula.writes + 1
-                result = formula
-            if result is not None:
-                call.steps.append((function, formula, args[1:], result))
-                return logits if result is formula else call.logits(result)
-        return function(*computed(args, name), **computed(kwargs or {}, name))
+        return _apply(name, function, args, kwargs or {})
+
+
+def _apply(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    logits = args[0] if args and not kwargs else None
+    if isinstance(logits, LazyLogits) and logits.head_call.is_pending():
+        call, formula = logits.head_call, logits.formula
+        result = formula.after(name, args[1:])
+        if result is not None and name in _IN_PLACE:
+            formula.scale, formula.cap, formula.writes = result.scale, result.cap, formula.writes + 1
+            result = formula
+        if result is not None:
+            call.steps.append((function, formula, args[1:], result))
+            return logits if result is formula else call.logits(result)
+    return function(*computed(args, name), **computed(kwargs, name))
+
+
+class _EagerLogits(LazyLogits, Tensor):
+    pass
+
+
+class _TracedLogits(LazyLogits):
+    """Under torch.compile. Dynamo takes some operators past a Tensor subclass, and would read its blank."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        if name in _METADATA and not self.head_call.used_by:
+            return getattr(
+                self.head_call.x.new_empty((), dtype=self.formula.dtype).expand(self.head_call.shape), name
+            )
+        if name in _STEPS:
+            return functools.partial(_method(name), self)
+        return getattr(computed(self, name), name)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def run(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(tensor, name)(*args, **kwargs)
+
+    return lambda *args, **kwargs: _apply(name, run, args, kwargs)
+
+
+for _operator in OPERATORS:
+    setattr(_TracedLogits, _operator, _method(_operator))
 
 
 def computed(value: Any, used_by: str) -> Any:

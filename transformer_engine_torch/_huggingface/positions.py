@@ -4,6 +4,7 @@ transformers' mask builders look for packed sequences by reading the GPU. That w
 host from queueing the next forward while the GPU is still busy with the last backward.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ class _Watch(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or function not in _WATCHED:
             return function(*args, **kwargs)
         if function is torch.diff:
-            caller = sys._getframe(1)
+            caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
             is_check = caller.f_code.co_name == _CHECK and caller.f_globals.get("__name__") == _HOME
             # While a CUDA graph is captured, the check reads nothing and the mask needs its result.
             if is_check and self._is_range(args[0]) and not sys.modules[_HOME].is_tracing():

@@ -8,6 +8,26 @@ from .._convert.class_swap import Subclass
 
 LAST_CALL = "_te_last_call"  # The attribute that holds the note, for `report`. Pickles and copies lack it.
 
+# Those that an object must define to stand in for a tensor, since Python does not ask `__getattr__` for them.
+_BINARY = [side + name for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r", "i")]
+_OTHERS = [
+    "matmul",
+    "rmatmul",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "neg",
+    "abs",
+    "getitem",
+    "setitem",
+    "iter",
+    "len",
+]
+OPERATORS = [f"__{name}__" for name in _BINARY + _OTHERS]
+
 
 def wrapping_subclass(original: Any, forward: Callable[..., Any], **attributes: object) -> Subclass:
     def state_without_note(self: Any) -> dict[str, Any]:
@@ -21,6 +41,9 @@ def wrapping_subclass(original: Any, forward: Callable[..., Any], **attributes: 
 
 class StandIn:
     """Passes for a module, also to `isinstance` and `super`."""
+
+    _te_module: Any
+    _te_owner: Any
 
     def __init__(self, module: Any, owner: Any) -> None:
         object.__setattr__(self, "_te_module", module)
