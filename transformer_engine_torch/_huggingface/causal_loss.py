@@ -95,7 +95,7 @@ def _kernel_takes(head: Any, x: object) -> bool:
 class _LazyHead(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         head, step = self._te_module, self._te_owner
-        if step is not _running.step or step.autograd_state != autograd_state():
+        if step.autograd_state != autograd_state() or _running.step is not self._te_owner:
             step.skip_reason = "the model calls its head under a checkpoint or no_grad"
         elif kwargs or len(args) != 1 or not _kernel_takes(head, args[0]):
             step.skip_reason = "the kernel does not take the head's input"
