@@ -98,6 +98,11 @@ $(PROGRAMS): %: %.o $(CORE_OBJECTS)
 # A released example is compiled against the header of its release, and linked with today's core.
 build/sanitized/tests/release/%/quantize_and_multiply.o: HEADERS = -I$(<D)/include
 
+# The first release's layouts, less the linear layer's two calls, which plans have replaced.
+build/sanitized/tests/release/v1/layout.o: tests/release/v1/layout.c Makefile
+	@mkdir -p $(@D)
+	@sed -e '/^te_status te_linear_/{N;d;}' -e '/te_linear_/d' $< | $(CC) $(SANITIZED) -MMD -MP -MT $@ -xc -c - -o $@
+
 build/sanitized/%.o: %.c Makefile
 	@mkdir -p $(@D)
 	@echo $@
@@ -123,7 +128,7 @@ lint-format:
 	@$(CLANG_FORMAT) --dry-run --Werror $(NATIVE_FILES)
 
 lint-tidy: $(VENV)/.has-demo
-	$(call tidy,$(CORE_SOURCES) $(PROGRAM_SOURCES),$(C_FLAGS))
+	$(call tidy,$(CORE_SOURCES) $(filter-out %/layout.c,$(PROGRAM_SOURCES)),$(C_FLAGS))
 	$(if $(CUDA_INCLUDE),$(call tidy,$(filter csrc/cuda/%.c,$(NATIVE_FILES)),$(C_FLAGS) -isystem $(CUDA_INCLUDE)),\
 		@echo 'no CUDA toolkit, so csrc/cuda is not linted')
 	$(call tidy,$(filter %.cpp,$(NATIVE_FILES)),$(BINDING_FLAGS) -DTE_WITH_STABLE_ABI=1)

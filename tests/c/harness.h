@@ -25,7 +25,7 @@ static inline bool failed_with(te_status status, te_code code, const char *words
 
 enum { POISON = 0x7f };
 
-static void *blocks[128];
+static void *blocks[256];
 static int block_count;
 
 /* Also a context's scratch. Poisoned, so that output left unwritten shows. */

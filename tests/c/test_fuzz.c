@@ -175,56 +175,117 @@ static te_status fuzz_gemm(void) {
   return te_gemm(&context, &args, &config);
 }
 
-static void make_cast(te_cast *cast, bool delayed) {
-  *cast = (te_cast){any_fp8(), delayed ? (te_format){0} : any_format(false)};
-  NUMBER(cast->element);
-  offer_format(&cast->format);
+/* ---- Plans of one node of any kind, forward and then backward ---- */
+
+static struct {
+  te_slot_spec specs[TE_MAX_SLOTS];
+  te_tensor tensors[TE_MAX_SLOTS], gradients[TE_MAX_SLOTS], results[TE_MAX_SLOTS];
+  te_slot count;
+} slots;
+
+static bool modest_result(void *user, int index, te_slot like, te_tensor *view) {
+  const double elements = (double)view->shape[0] * (double)view->shape[1] * (double)view->shape[2];
+  (void)like;
+  view->data = elements > MOST_BYTES ? NULL : allocate(user, (size_t)elements * item_bytes(view->dtype));
+  slots.results[index] = *view;
+  return view->data != NULL;
 }
 
-static void make_saved(te_linear_saved *saved, te_cast input, te_cast weight, int64_t tokens, int64_t width) {
-  saved->x_t = dense(input.element, 1, width, (tokens + 15) / 16 * 16);
-  saved->x_t_scale = scales(input.format, 1, width, tokens);
-  if (is_whole(input.format)) saved->x_amax = strided(TE_F32, 1, 1, 2);
-  if (is_whole(weight.format)) saved->weight_amax = maybe(strided(TE_F32, 1, 1, 2));
-  TENSORS(&saved->x_t, &saved->x_t_scale, &saved->x_amax, &saved->weight_amax);
+static void add_input(te_slot *slot, te_tensor tensor, bool may_train) {
+  *slot = ++slots.count;
+  slots.specs[*slot] = (te_slot_spec){any_float(), may_train && !one_in(4), false, one_in(4)};
+  slots.tensors[*slot] = tensor;
+  TENSORS(&slots.tensors[*slot]);
+  NUMBER(*slot);
 }
 
-static te_status fuzz_linear_forward(void) {
-  const bool delayed = one_in(4);
-  const int64_t tokens = any_length(), width = any_depth(), features = any_length();
-  te_linear_forward_args args = {sizeof args};
-  make_cast(&args.input_cast, delayed);
-  make_cast(&args.weight_cast, delayed);
-  args.x = strided(any_float(), 1, tokens, width);
-  args.weight = strided(any_float(), 1, features, width);
-  args.bias = maybe(strided(any_float(), 1, 1, features));
-  args.y = strided(any_float(), 1, tokens, features);
-  if (delayed || one_in(2)) make_saved(&args.saved, args.input_cast, args.weight_cast, tokens, width);
-  if (delayed) args.history = dense(TE_F32, 1, 3, 3 + any_length());
-  TENSORS(&args.x, &args.weight, &args.bias, &args.y, &args.history);
-  spoil(&args.size);
-  return te_linear_forward(&context, &args, NULL);
+static void add_floats(te_slot *slot, int64_t matrices, int64_t rows, int64_t columns) {
+  add_input(slot, strided(any_float(), matrices, rows, columns), true);
 }
 
-static te_status fuzz_linear_backward(void) {
-  const bool delayed = one_in(4);
-  const int64_t tokens = any_length(), width = any_length(), features = any_length();
-  te_linear_backward_args args = {sizeof args, .input_format = delayed ? (te_format){0} : any_format(false)};
-  make_cast(&args.weight_cast, delayed);
-  make_cast(&args.gradient_cast, delayed);
-  make_saved(&args.saved, (te_cast){any_fp8(), args.input_format}, args.weight_cast, tokens, width);
-  args.dy = strided(any_float(), 1, tokens, features);
-  args.weight = strided(any_float(), 1, features, width);
-  args.dx = maybe(strided(any_float(), 1, tokens, width));
-  args.dw = maybe(strided(any_float(), 1, features, width));
-  args.db = maybe(strided(any_float(), 1, 1, features));
-  if (delayed) args.history = dense(TE_F32, 1, 3, 3 + any_length());
-  TENSORS(&args.dy, &args.weight, &args.dx, &args.dw, &args.db, &args.history);
-  offer_format(&args.input_format);
-  NUMBER(args.margin);
-  NUMBER(args.most_recent);
-  spoil(&args.size);
-  return te_linear_backward(&context, &args, NULL);
+static void add_layer(te_node *node, int index, int64_t matrices, int64_t features, int64_t width) {
+  te_dense_spec *layer = &node->layers[index];
+  add_input(&layer->weight, strided(node->dtype, matrices, features, width), true);
+  if (node->kind != TE_EXPERTS && one_in(2)) add_floats(&layer->bias, 1, matrices, features);
+  if (node->kind < TE_EXPERTS || !one_in(3)) return;
+  add_floats(&layer->lora_a, matrices, 3, width);
+  add_floats(&layer->lora_b, matrices, features, 3);
+  node->ranks[index == TE_DOWN] += TE_RANK_STEP;
+}
+
+/* Returns the features of its output. */
+static int64_t add_gemms(te_node *node, int64_t matrices, int64_t width) {
+  const bool is_mlp = node->kind == TE_EXPERTS || node->kind >= TE_MLP;
+  const bool delayed = (node->kind == TE_LINEAR || node->kind >= TE_PROJECTIONS) && one_in(4);
+  const int64_t features = any_length();
+  te_casts *gemms[] = {&node->recipe.forward, &node->recipe.input_gradient, &node->recipe.weight_gradient};
+  for (int i = 0; i < 6; i++) {
+    te_cast *cast = i % 2 ? &gemms[i / 2]->b : &gemms[i / 2]->a;
+    *cast = (te_cast){any_fp8(), delayed ? (te_format){0} : any_format(node->index)};
+    NUMBER(cast->element);
+    offer_format(&cast->format);
+  }
+  add_layer(node, 0, matrices, is_mlp && node->kind != TE_MLP ? 2 * features : features, width);
+  if (is_mlp) add_layer(node, TE_DOWN, matrices, width, features);
+  for (int i = 0; delayed && i <= is_mlp; i++)
+    add_input(&node->histories[i], dense(TE_F32, 1, 3, 3 + any_length()), false);
+  return is_mlp ? width : features;
+}
+
+static void make_node(te_node *node) {
+  const te_node_kind kind = (te_node_kind)random_below(TE_NODE_KINDS);
+  const int64_t matrices = kind > TE_LINEAR && kind <= TE_EXPERTS ? 1 + random_below(3) : 1;
+  const int64_t batch = kind == TE_BATCHED_LINEAR ? matrices : 1, tokens = any_length();
+  const int64_t width = kind == TE_ROTARY ? 8 : kind == TE_LINEAR ? any_depth() : any_length();
+  *node = (te_node){sizeof *node, kind, .dtype = any_float(), .head_dim = kind == TE_ROTARY ? 4 : 0};
+  add_floats(&node->x, batch, tokens, width);
+  if (kind == TE_GROUPED_LINEAR) add_input(&node->index, strided(any_index(), 1, 1, matrices), false);
+  if (kind == TE_EXPERTS) add_input(&node->index, strided(any_index(), 1, tokens, 2), false);
+  if (kind == TE_EXPERTS) add_floats(&node->probs, 1, tokens, 2);
+  if (kind == TE_ROTARY) add_input(&node->cos, strided(any_float(), 1, tokens, 4), false);
+  if (kind == TE_ROTARY) add_input(&node->sin, strided(any_float(), 1, tokens, 4), false);
+  if (kind == TE_NORMALIZE || (kind >= TE_PROJECTIONS && one_in(2))) node->norms->kind = TE_RMS_NORM;
+  if (node->norms->kind) add_floats(&node->norms->weight, 1, 1, kind == TE_ROTARY ? 4 : width);
+  const int64_t features = kind < TE_NORMALIZE ? add_gemms(node, matrices, width) : width;
+  if (kind >= TE_PROJECTIONS && kind != TE_ROTARY && one_in(2))
+    add_floats(&node->residual, 1, tokens, features);
+  const te_slot y = node->outputs[0] = ++slots.count;
+  slots.specs[y] = (te_slot_spec){node->dtype, true, true};
+  slots.gradients[y] =
+      kind == TE_ROTARY ? strided(any_float(), tokens, 2, 4) : strided(any_float(), batch, tokens, features);
+  TENSORS(&slots.gradients[y]);
+  NUMBER(node->kind);
+  NUMBER(node->outputs[0]);
+  NUMBER(node->ranks[0]);
+  NUMBER(node->margin);
+  NUMBER(node->head_dim);
+}
+
+static te_status run_plan(const te_plan *plan) {
+  const te_plan_layout *layout = te_plan_layout_of(plan);
+  const te_forward_args forward = {sizeof forward, slots.tensors, {modest_result}};
+  const te_status status = te_plan_forward(&context, plan, &forward, NULL);
+  te_buffer buffers[TE_SAVED_PARTS];
+  if (status.code != TE_OK) return status;
+  for (int i = 0; i < layout->buffer_count; i++) {
+    const te_tensor buffer = slots.results[layout->value_count + i];
+    buffers[i] = (te_buffer){buffer.data, buffer.shape[2]};
+  }
+  const te_backward_args backward = {sizeof backward, slots.tensors, slots.gradients,
+                                     buffers,         false,         {modest_result}};
+  return te_plan_backward(&context, plan, &backward, NULL);
+}
+
+static te_status fuzz_plan(void) {
+  te_node node;
+  te_plan *plan = NULL;
+  memset(&slots, 0, sizeof slots);
+  make_node(&node);
+  spoil(NULL);
+  te_status status = te_plan_create(slots.specs, &node, 1, &plan);
+  if (status.code == TE_OK) status = run_plan(plan);
+  te_plan_destroy(plan);
+  return status;
 }
 
 /* ---- Routing. Maps hold random numbers, which te.h allows. ---- */
@@ -334,8 +395,7 @@ int main(int count, char **arguments) {
   FUZZ(fuzz_dequantize);
   FUZZ(fuzz_record_amax);
   FUZZ(fuzz_gemm);
-  FUZZ(fuzz_linear_forward);
-  FUZZ(fuzz_linear_backward);
+  FUZZ(fuzz_plan);
   FUZZ(fuzz_route);
   FUZZ(fuzz_moves);
   FUZZ(fuzz_unpermute_gradient);

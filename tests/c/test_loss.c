@@ -1,7 +1,8 @@
-/* The loss of layers.h, in several chunks and slabs, against sums in double. */
+/* The loss of loss.h, in several chunks and slabs, against sums in double. */
 #include <math.h>
 
-#include "lending.h"
+#include "allocator.h"
+#include "core/plan/loss.h"
 
 enum { TOKENS = 7, WIDTH = 5, WORDS = 33003, CHUNK = 3, IGNORED = -100 };
 
@@ -32,9 +33,10 @@ static te_loss new_loss(void) {
 
 static te_status run(te_loss loss, te_cast gradient, te_cast other) {
   const te_casts exact = {{TE_F32}, {TE_F32}};
-  const te_layer layer = {{exact, {gradient, other}, {gradient, other}}, .dtype = TE_F32};
-  const te_lender host = lender(true);
-  return te_forward_loss(&host, &layer, loss);
+  const te_context context = lending_context();
+  loss.recipe = (te_recipe){exact, {gradient, other}, {gradient, other}};
+  loss.dtype = TE_F32;
+  return te_forward_loss(&context, allocator(true), loss);
 }
 
 static double logit(const te_loss *loss, int token, int word) {

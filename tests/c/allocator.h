@@ -1,11 +1,8 @@
-/* A lender that frees what it is given back, and so shows any later use. */
-#ifndef TE_TESTS_LENDING_H
-#define TE_TESTS_LENDING_H
+/* An allocator that really frees, and so shows any later use. */
+#ifndef TE_TESTS_ALLOCATOR_H
+#define TE_TESTS_ALLOCATOR_H
 
-#include "core/layers/layers.h"
 #include "harness.h"
-
-enum { RESULTS = TE_MAX_OPERANDS };
 
 typedef struct {
   void *memory;
@@ -14,7 +11,7 @@ typedef struct {
 
 static loan loans[256];
 static size_t lent_bytes, peak_bytes;
-static te_tensor results[RESULTS];
+static te_tensor results[TE_MAX_SLOTS];
 static int failing_loan = -1; /* Counts down to the request that is refused. */
 
 static inline void *lend(void *user, size_t bytes) {
@@ -38,19 +35,23 @@ static inline void reclaim(void *user, const void *memory) {
   found->memory = NULL;
 }
 
-static inline bool allocate_result(void *user, int index, int axes, te_tensor *view) {
-  (void)axes;
+static inline bool allocate_result(void *user, int index, te_slot like, te_tensor *view) {
+  (void)like;
   const int64_t elements = view->shape[0] * view->shape[1] * view->shape[2];
-  view->data = lend(user, (size_t)elements * (view->dtype == TE_U8 ? 1 : sizeof(float)));
+  view->data = lend(user, (size_t)elements * item_bytes(view->dtype));
   results[index] = *view;
   return view->data != NULL;
 }
 
-static inline te_lender lender(bool reclaims) {
+static inline te_allocator allocator(bool frees) {
   memset(results, 0, sizeof results);
-  te_lender made = {cpu_context(), allocate_result, reclaims ? reclaim : NULL};
-  made.context.scratch = lend;
-  return made;
+  return (te_allocator){allocate_result, frees ? reclaim : NULL};
+}
+
+static inline te_context lending_context(void) {
+  te_context context = cpu_context();
+  context.scratch = lend;
+  return context;
 }
 
 static inline void end_test(void) {
