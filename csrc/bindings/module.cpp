@@ -23,11 +23,12 @@ pybind11::dict path_counts() {
   return counts;
 }
 
-// None, except for the first call after there is a cause.
-const char *untold_emulation() {
+// None, except for the first call after there is a cause. Every operator's caller asks, so this skips the
+// microsecond that pybind11 takes to dispatch.
+PyObject *untold_emulation(PyObject * /*module*/, PyObject * /*arguments*/) {
   static std::atomic<bool> told;
   const char *cause = te_first_emulation();
-  return cause && !told.exchange(true) ? cause : nullptr;
+  return Py_BuildValue("z", cause && !told.exchange(true) ? cause : nullptr);
 }
 
 std::pair<bool, int> scale_layout(int64_t block_rows, int64_t block_columns) {
@@ -107,7 +108,9 @@ PYBIND11_MODULE(_C, module) {
   module.attr("stable_abi") = static_cast<bool>(TE_WITH_STABLE_ABI);
   module.attr("with_cuda") = static_cast<bool>(TE_WITH_CUDA);
   module.def("path_counts", path_counts);
-  module.def("untold_emulation", untold_emulation);
+  static std::array<PyMethodDef, 2> methods{
+      {{"untold_emulation", untold_emulation, METH_NOARGS, nullptr}, {}}};
+  if (PyModule_AddFunctions(module.ptr(), methods.data()) != 0) throw pybind11::error_already_set();
   module.def("scale_layout", scale_layout);
   module.def("token_step", token_step);
   module.def("plan_create", plan_create);

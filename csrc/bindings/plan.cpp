@@ -129,7 +129,7 @@ TE_OPERATORS(registry) {
   const std::string common = "int plan, bool fast_accumulation, int engine";
   registry.add<plan_forward, true>("plan_forward", "Tensor[] inputs, " + common);
   registry.add<plan_backward, true>("plan_backward",
-                                    "Tensor[] tensors, Tensor(a!)[] written, SymInt[] sizes, int given, int "
+                                    "Tensor[] tensors, Tensor(a!)[] written, int[] sizes, int given, int "
                                     "accumulated, bool frees_saved, " +
                                         common);
 }

@@ -1,5 +1,5 @@
 /* What a back end does for the cross-entropy of a matrix of logits, with a token in each row. Only
- * the loss of layers.h calls these, and it has checked their arguments. */
+ * the loss of plan/loss.h calls these, and it has checked their arguments. */
 #ifndef TE_CORE_SOFTMAX_H
 #define TE_CORE_SOFTMAX_H
 

@@ -233,6 +233,7 @@ def test_no_other_module_uses_a_private_api():
     own_names |= {"_te", "_te_native"}  # The operators' namespaces.
     own_names |= {
         "_replace",
+        "_make",
         "_fields",
         "_apply_gate",
         "_apply_post_expert_norm",

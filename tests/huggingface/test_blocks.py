@@ -72,8 +72,12 @@ def test_no_view_lies_between_a_product_and_its_rotation(family):
     nodes, rotations = [pair(family)[0](tokens(), use_cache=False).logits.grad_fn], []
     for node in nodes:
         nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
-        rotations += [node] * (node.name() == "_RotaryBackward")
-    assert {node.next_functions[0][0].name() for node in rotations} == {"_SublayerBackward"}
+        rotations += [node] * (
+            node.name() == "FusedLayersBackward"
+            and not node.call[0].stages[0][0].program.has_gemm
+            and len(node.call[0].outputs) == 2
+        )
+    assert {node.next_functions[0][0].name() for node in rotations} == {"FusedLayersBackward"}
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)

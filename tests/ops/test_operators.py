@@ -40,8 +40,8 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("traced", [True, False], ids=["functional", "native"])
 def test_every_operator_passes_opcheck(device, traced, monkeypatch):
     """On the arguments that the layers really pass. Routing has its own such test."""
-    for module in registry, plan:
-        monkeypatch.setattr(module, "is_traced", lambda: traced)
+    monkeypatch.setattr(registry, "is_traced", lambda: traced)
+    monkeypatch.setattr(plan, "count_dispatch_modes", lambda: traced)
     with Recorder() as recorder:
         for kind, recipe in zip(
             KINDS, ["current", "block", "row", "mxfp8", "block", "current", "row"], strict=True

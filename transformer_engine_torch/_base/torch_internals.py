@@ -29,7 +29,7 @@ def _find(module: str, path: str) -> Any:
 
 FakeTensor = _find("torch._subclasses", "FakeTensor")
 is_fake = _find("torch._subclasses.fake_tensor", "is_fake")
-_count_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
+count_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
 is_func_transforming = _find("torch._C", "_are_functorch_transforms_active")
 # None unless torch.jit.trace is recording. Newer versions of torch are dropping that.
 jit_trace: Callable[[], object] = getattr(torch._C, "_get_tracing_state", lambda: None)
@@ -64,7 +64,7 @@ def is_traced() -> bool:
     Each must see functional ones. Selective checkpointing, for one, skips an operator whose result it kept,
     and a skipped native one would leave its output unwritten.
     """
-    return torch.compiler.is_dynamo_compiling() or _count_dispatch_modes() > 0 or jit_trace() is not None
+    return torch.compiler.is_dynamo_compiling() or count_dispatch_modes() > 0 or jit_trace() is not None
 
 
 def is_compiler_looking() -> bool:

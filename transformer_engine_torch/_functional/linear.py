@@ -21,9 +21,9 @@ from .sublayer import run_sublayer
 UNWRAPPERS: list[tuple[Callable[[object], bool], Callable[..., Tensor]]] = []
 
 
-def _describe(setting: tuple[str, Precision], x: Any, weight: Any, bias: Any, history: Any) -> Graph:
+def _describe(setting: tuple[str, Any], x: Any, weight: Any, bias: Any, history: Any) -> Graph:
     """The last slot holds the group sizes instead, for a grouped layer."""
-    kind, precision = setting
+    kind, precision = setting[0], Precision(*setting[1])
     layer = Dense(1, None if bias is None else 2)
     node = Linear(
         0, layer, 4, precision, kind, 3 if kind == "grouped" else None, None if history is None else 3

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._plan.cache import have_like_tokens, plan_for
-from .._plan.nodes import Experts, Graph
+from .._plan.nodes import Experts, Graph, Precision
 from ..recipe import Recipe
 from .adapters import Adapter, flatten_layers, layers_from
 from .recipes import GROUPED_DEFAULT, precision_of, resolve_stateless
@@ -16,7 +16,7 @@ from .recipes import GROUPED_DEFAULT, precision_of, resolve_stateless
 def _describe(setting: tuple[Any, ...], *tensors: Any) -> Graph:
     precision, activation, layers = setting
     (gate_up, down), output = layers_from(3, layers), len(tensors)
-    return Graph((Experts(0, 1, 2, gate_up, activation, down, output, precision),), (output,))
+    return Graph((Experts(0, 1, 2, gate_up, activation, down, output, Precision(*precision)),), (output,))
 
 
 def run_moe(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._ops.description import DOWN, GATED_MLP, PROJECTIONS
 from .._plan.cache import have_like_tokens, plan_for
-from .._plan.nodes import Graph, Mlp, Projections
+from .._plan.nodes import Graph, Mlp, Precision, Projections
 from .adapters import Adapter, flatten_layers, layers_from
 from .norm import Norm, norm_in_slots
 from .recipes import precision_of
@@ -29,7 +29,8 @@ _X, _RESIDUAL, _NORM, _HISTORY, _LAYERS = 0, 1, 2, 4, 6  # The norm and the hist
 
 
 def _describe(setting: tuple[Any, ...], *tensors: Any) -> Graph:
-    precision, kind, activation, numbers, settings, first_index, widths, adds_x, passes_x, saves_x = setting
+    precision = Precision(*setting[0])
+    kind, activation, numbers, settings, first_index, widths, adds_x, passes_x, saves_x = setting[1:]
     layers, norm = layers_from(_LAYERS, settings), norm_in_slots(numbers, _NORM, tensors)
     residual = _X if adds_x else None if tensors[_RESIDUAL] is None else _RESIDUAL
     history, output, passed = None if tensors[_HISTORY] is None else _HISTORY, len(tensors), (_X,) * passes_x

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._base import settings
 from .._base.extension import extension
 from .._base.formats import block_count
-from .._base.torch_internals import constant_when_compiled, is_traced
+from .._base.torch_internals import constant_when_compiled, count_dispatch_modes, is_fake
 from .description import COLUMN_MAJOR, DTYPES, MAX_SLOTS, Shape, decode, infer_shapes, node_sizes
 from .registry import native_op, traceable
 
@@ -172,7 +172,9 @@ def _backward(tensors: list[Tensor], sizes: list[int], given: int, *description:
 def _backward_writing(*arguments: Any, is_padded: bool = True) -> tuple[Any, ...]:
     """torch functionalizes no operator that both writes and returns a list, so this pads a tuple."""
     plan = native_plan(*arguments[-2:])
-    results = _native_backward(*arguments[:-2], False, plan.handle, settings.fast_elsewhere, settings.engine)
+    # The native operator takes plain sizes, which parse faster, and would pin symbolic ones.
+    backward = _fake_backward if is_fake(arguments[0][-1]) else _native_backward
+    results = backward(*arguments[:-2], False, plan.handle, settings.fast_elsewhere, settings.engine)
     return *results, *[None] * (MAX_SLOTS - len(results) if is_padded else 0)
 
 
@@ -219,20 +221,20 @@ class Program(NamedTuple):
         return self.native.routes(given, accumulated)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        if self.native is None or is_traced():
+        if self.native is None or count_dispatch_modes():
             return (_traced_forward if self.has_gemm else _traced_pointwise)(inputs, self.codes, self.numbers)
         return _native_forward(inputs, self.native.handle, settings.fast_forward, settings.engine)
 
     def backward(
         self,
         tensors: list[Tensor],
-        written: list[Tensor],
+        written: Sequence[Tensor],
         sizes: list[int],
         given: int,
         accumulated: int,
         frees_saved: bool,
     ) -> list[Tensor]:
-        if self.native is not None and not is_traced():
+        if self.native is not None and not count_dispatch_modes():
             config = self.native.handle, settings.fast_elsewhere, settings.engine
             return _native_backward(tensors, written, sizes, given, accumulated, frees_saved, *config)
         if not written:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base.torch_internals import retains_graph, take_saved, version_of
 from .._base.transforms import refuse_double_backward
 from .nodes import Slot
-from .stages import Backward, Stage
+from .stages import Stage
 
 
 class Accumulator(Protocol):
@@ -30,6 +30,9 @@ class Schedule(NamedTuple):
     outputs: tuple[Slot, ...]
     constant_outputs: tuple[int, ...]  # The positions of those that depend on nothing that wants a gradient.
     paths: tuple[Path, ...]  # Of each output, if there are several.
+    records: bool  # Whether any output wants a gradient.
+    frees_early: bool  # Whether backward can free some of what was saved before it returns.
+    takes_absent_gradients: bool  # Dynamo cannot trace that.
     has_histories: bool
     weight: Slot  # The one whose gradient an accumulator takes.
 
@@ -103,17 +106,14 @@ class FusedLayers(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, schedule: Schedule, accumulator: Accumulator | None, *tensors: Any) -> Any:
-        values, saved, states = [*tensors, *schedule.blanks], [], []
-        records = len(schedule.constant_outputs) < len(schedule.outputs)
+        values, states = [*tensors, *schedule.blanks], []
+        saved: list[Any] = []
         for stage, dead in schedule.stages:
-            recorded = stage.forward(values, records)
-            if records:
-                states.append((len(saved), recorded[1]))
-                saved.extend(recorded[0])
+            states.append((len(saved), stage.forward(values, saved if schedule.records else None)))
             for slot in dead:
                 values[slot] = None
         outputs = tuple([values[slot] for slot in schedule.outputs])
-        if not records:
+        if not schedule.records:
             return outputs
         ctx.save_for_backward(*saved)
         ctx.call = schedule, states, accumulator, len(tensors)
@@ -121,7 +121,7 @@ class FusedLayers(torch.autograd.Function):
             ctx.histories = [[values[slot] for slot in stage.histories] for stage, _ in schedule.stages]
         if schedule.constant_outputs:
             ctx.mark_non_differentiable(*[outputs[index] for index in schedule.constant_outputs])
-        if not torch.compiler.is_dynamo_compiling():
+        if schedule.takes_absent_gradients:
             ctx.set_materialize_grads(False)
         return outputs
 
@@ -129,18 +129,22 @@ class FusedLayers(torch.autograd.Function):
     def backward(ctx: Any, *dys: Tensor | None) -> Any:
         refuse_double_backward()
         schedule, states, accumulator, count = ctx.call
-        gradients: list[Any] = [None] * (count + len(schedule.blanks))
+        gradients: list[Any] = [None] * count + schedule.blanks
         for index, slot in enumerate(schedule.outputs):
             gradients[slot] = dys[index]
-        saved, is_last = _saved_for(ctx, schedule.paths, dys) if schedule.paths else take_saved(ctx)
+        if schedule.paths:
+            saved, is_last = _saved_for(ctx, schedule.paths, dys)
+        else:
+            saved, is_last = take_saved(ctx) if schedule.frees_early else (list(ctx.saved_tensors), False)
         main_grad, placeholder = (
             (None, None) if accumulator is None or dys[0] is None else accumulator.begin()
         )
-        run = Backward(is_last, _histories_for_pass(ctx) if schedule.has_histories else (), main_grad)
+        histories = _histories_for_pass(ctx) if schedule.has_histories else None
         for index in range(len(states) - 1, -1, -1):
             start, state = states[index]
             saved, own = saved[:start], saved[start:]  # Each stage's tensors are freed as the next begins.
-            schedule.stages[index][0].backward(gradients, own, state, index, run)
+            run = is_last, [] if histories is None else histories[index], main_grad
+            schedule.stages[index][0].backward(gradients, own, state, run)
         if main_grad is not None:
             gradients[schedule.weight] = placeholder
         return None, None, *gradients[:count]

@@ -54,14 +54,17 @@ class Plan:
             if slot not in outputs and (slot in written or wants_gradient(values, [slot])):
                 outputs.append(slot)
         constant = [index for index, slot in enumerate(outputs) if not wants_gradient(values, [slot])]
-        self.records = len(constant) < len(outputs)
-        has_paths = self.records and len(outputs) > 1 and not torch.compiler.is_compiling()
+        records, stages = len(constant) < len(outputs), encode_stages(steps, values, outputs)
+        has_paths = records and len(outputs) > 1 and not torch.compiler.is_compiling()
         self.schedule = Schedule(
-            stages=tuple(encode_stages(steps, values, outputs)),
+            stages=tuple(stages),
             blanks=[None] * (len(values) - len(tensors)),
             outputs=tuple(outputs),
             constant_outputs=tuple(constant),
             paths=_paths(steps, values, outputs) if has_paths else (),
+            records=records,
+            frees_early=len(stages) > 1 or any(step.down is not None for step in steps),
+            takes_absent_gradients=not torch.compiler.is_dynamo_compiling(),
             has_histories=any([step.histories[0] is not None for step in steps]),  # noqa: C419
             weight=steps[0].layers[0].weight if steps and steps[0].layers else 0,
         )
@@ -73,7 +76,7 @@ class Plan:
         """An `accumulator` is for a graph of one linear layer."""
         if self.unfused is not None and hasattr(*SUMMING_SCHEDULES):
             return self.unfused(*tensors)
-        outputs = apply_function(FusedLayers, self.records, self.schedule, accumulator, *tensors)
+        outputs = apply_function(FusedLayers, self.schedule.records, self.schedule, accumulator, *tensors)
         if self.returned is None:
             return outputs
         own = self.schedule.outputs

@@ -1,7 +1,7 @@
 """The stages of a plan: native calls, and attention between them.
 
-Forward reads and writes `values`, and backward `gradients`, both lists by the graph's slots. Forward returns
-the tensors to save and a state, which backward gets back.
+Forward reads and writes `values`, and backward `gradients`, both lists by the graph's slots. Forward adds
+to `saved`, unless that is None, and returns a state. Backward gets both back.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,22 +10,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._ops.plan import Program
-from .attention import attend, attend_backward
+from .attention import State, attend, attend_backward
 from .nodes import Attention, Slot
 
 Positions = tuple[int, ...]
 
 
-class Backward(NamedTuple):
-    """What one backward pass tells its stages."""
-
-    frees_saved: bool
-    histories: Sequence[Sequence[Tensor]]  # Of each stage.
-    main_grad: Tensor | None  # What a lone linear layer adds its weight's gradient to.
-
-
-def add_gradient(gradients: list[Any], slot: Slot, gradient: Tensor) -> None:
-    gradients[slot] = gradient if gradients[slot] is None else gradients[slot] + gradient
+# What a backward pass tells a stage: whether it is the last, the stage's amax histories, and the `main_grad`
+# to which a lone linear layer adds its weight's gradient.
+Pass = tuple[bool, Sequence[Tensor], Tensor | None]
 
 
 class NativeStage(NamedTuple):
@@ -47,7 +40,7 @@ class NativeStage(NamedTuple):
     transposed: tuple[int, ...]  # The native slots of weights that came as [in, out].
     weight_bit: int  # Of the first weight.
 
-    def forward(self, values: list[Any], records: bool) -> Any:
+    def forward(self, values: list[Any], saved: list[Any] | None) -> list[int]:
         tensors = [values[slot] for slot in self.inputs]
         for position, prepare, arguments in self.preparations:
             tensors[position] = prepare(tensors[position], *arguments)
@@ -56,42 +49,38 @@ class NativeStage(NamedTuple):
             tensors.extend(tensors[position].unsafe_split_with_sizes(widths, -1))
         for slot, position in self.outputs:
             values[slot] = tensors[position]
-        if not records:
-            return None
         sizes: list[int] = []
-        for position in self.shaped:
-            shape = tensors[position].shape
-            sizes.extend((len(shape), *shape))
-        return [tensors[position] for position in self.saved], sizes
+        if saved is not None:
+            saved.extend([tensors[position] for position in self.saved])
+            for position in self.shaped:
+                sizes.extend((tensors[position].ndim, *tensors[position].shape))
+        return sizes
 
-    def backward(
-        self, gradients: list[Any], saved: list[Any], sizes: list[int], index: int, run: Backward
-    ) -> None:
-        given, found = 0, []
+    def backward(self, gradients: list[Any], saved: list[Any], sizes: list[int], run: Pass) -> None:
+        (frees_saved, written, main_grad), given, accumulated, found = run, 0, 0, []
         for bit, slot in self.receivers:
             if gradients[slot] is not None:
                 given += bit
                 found.append(gradients[slot])
                 gradients[slot] = None
-        accumulated = 0 if run.main_grad is None else self.weight_bit
+        if main_grad is not None:
+            written, accumulated = [*written, main_grad], self.weight_bit
         runs, cuts, places = self.program.routes(given, accumulated)
+        # The core frees a buffer by emptying it. An alias spares whatever a saving hook still holds.
+        for position in self.freed if frees_saved and runs else ():
+            saved[position] = saved[position].data
         if runs:
-            # The core frees a buffer by emptying it. An alias spares whatever a saving hook still holds.
-            for position in self.freed if run.frees_saved else ():
-                saved[position] = saved[position].data
-            written = [*run.histories[index]] if run.histories else []
-            if run.main_grad is not None:
-                written.append(run.main_grad)
             found = (
-                self.program.backward(saved + found, written, sizes, given, accumulated, run.frees_saved)
-                + found
+                self.program.backward(saved + found, written, sizes, given, accumulated, frees_saved) + found
             )
         for position, weights in cuts:
             found.extend(found[position].unsafe_split_with_sizes([self.rows[weight] for weight in weights]))
         for own, position in places:
-            add_gradient(
-                gradients, self.slots[own], found[position].mT if own in self.transposed else found[position]
+            slot, gradient = (
+                self.slots[own],
+                found[position].mT if own in self.transposed else found[position],
             )
+            gradients[slot] = gradient if gradients[slot] is None else gradients[slot] + gradient
 
 
 def _split_heads(tensor: Tensor, head_dim: int) -> Tensor:
@@ -112,14 +101,16 @@ class AttentionStage(NamedTuple):
     saved_slots: tuple[Slot, ...]
     histories: tuple[Slot, ...] = ()
 
-    def forward(self, values: list[Any], records: bool) -> Any:
-        node, records = self.node, records and True in self.wanted
+    def forward(self, values: list[Any], saved: list[Any] | None) -> State:
+        node, records = self.node, saved is not None and True in self.wanted
         q, k, v = [_split_heads(values[slot], node.head_dim) for slot in node[:3]]
-        out, saved, state = attend(q, k, v, node.is_causal, node.scale, records)
+        out, others, state = attend(q, k, v, node.is_causal, node.scale, records)
         values[node.output] = _merge_heads(out)
-        return ([q, k, v, out, *saved], state) if records else ([], None)
+        if saved is not None and records:
+            saved.extend((q, k, v, out, *others))
+        return state
 
-    def backward(self, gradients: list[Any], saved: list[Any], state: Any, index: int, run: Backward) -> None:
+    def backward(self, gradients: list[Any], saved: list[Any], state: State, run: Pass) -> None:
         node = self.node
         d_out, gradients[node.output] = gradients[node.output], None
         if d_out is None or True not in self.wanted:
@@ -131,7 +122,8 @@ class AttentionStage(NamedTuple):
             node[:3], results, self.wanted, self.are_merged, strict=True
         ):
             if is_wanted:
-                add_gradient(gradients, slot, _merge_heads(gradient) if is_merged else gradient)
+                own = _merge_heads(gradient) if is_merged else gradient
+                gradients[slot] = own if gradients[slot] is None else gradients[slot] + own
 
 
 Stage = NativeStage | AttentionStage
