@@ -69,11 +69,12 @@ pybind11::tuple plan_gradients(int64_t handle, te_slots given) {
   te_gradient_map map;
   pybind11::list results;
   pybind11::list places;
-  raise_unless_ok(te_plan_gradients(find_plan(handle).get(), given, &map));
+  const auto plan = find_plan(handle);
+  raise_unless_ok(te_plan_gradients(plan.get(), given, &map));
   for (int i = 0; i < map.result_count; i++)
     results.append(pybind11::make_tuple(map.results[i].like, static_cast<int>(map.results[i].dtype),
                                         map.results[i].parts));
-  for (te_slot slot = 0; slot < TE_MAX_SLOTS; slot++) {
+  for (te_slot slot = 0; slot < te_plan_layout_of(plan.get())->slot_count; slot++) {
     const auto &place = map.of[slot];
     if (place.result >= 0 || place.given != 0)
       places.append(pybind11::make_tuple(slot, place.result, place.part, place.given));

@@ -12,7 +12,7 @@ using backend::Sizes;
 using backend::Tensors;
 using backend::Tokens;
 
-using Views = std::array<te_tensor, TE_MAX_SLOTS>;
+using Views = std::vector<te_tensor>;  // By slot.
 
 te_tensor view_of(const Tokens &tensor, te_slot_form form) {
   switch (form) {
@@ -81,7 +81,7 @@ te_status plan_forward(const Host *host, Tensors inputs, int64_t handle, bool fa
   const te_plan_layout &layout = *te_plan_layout_of(plan.get());
   const te_gemm_config config = config_of(fast, engine);
   Shapes shapes(layout);
-  Views views{};
+  Views views(layout.slot_count);
   size_t read = 0;
   for_each_slot(layout.inputs, [&](te_slot slot) { views[slot] = shapes.adopt(slot, inputs.at(read++)); });
   host->lay_out_results([&](te_slot like, const te_tensor &view) { return shapes.lay_out(like, view); });
@@ -98,18 +98,18 @@ te_status plan_backward(const Host *host, Tensors tensors, Tensors written, Inte
   const te_plan_layout &layout = *te_plan_layout_of(plan.get());
   const te_gemm_config config = config_of(fast, engine);
   Shapes shapes(layout);
-  Views views{};
-  Views gradients{};
+  Views views(layout.slot_count);
+  Views gradients(layout.slot_count);
   std::vector<te_buffer> buffers;
   size_t read = 0;
   for_each_slot(layout.saved, [&](te_slot slot) { views[slot] = shapes.adopt(slot, tensors.at(read++)); });
   for (int i = 0; i < layout.buffer_count; i++)
     buffers.push_back(tensors.at(read++).buffer(frees_saved && contains(layout.freed_buffers, i)));
   for_each_slot(given,
-                [&](te_slot slot) { gradients[slot] = view_of(tensors.at(read++), layout.forms[slot]); });
+                [&](te_slot slot) { gradients.at(slot) = view_of(tensors.at(read++), layout.forms[slot]); });
   read = 0;
   for_each_slot(layout.histories, [&](te_slot slot) { views[slot] = written.at(read++).matrices(); });
-  for_each_slot(accumulated, [&](te_slot slot) { gradients[slot] = written.at(read++).matrices(); });
+  for_each_slot(accumulated, [&](te_slot slot) { gradients.at(slot) = written.at(read++).matrices(); });
   read = 0;
   for_each_slot(layout.inputs & ~layout.saved & ~layout.histories, [&](te_slot slot) {
     const auto axes = static_cast<size_t>(sizes.at(read++));

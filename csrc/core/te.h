@@ -342,6 +342,7 @@ typedef enum {
 
 /* Forward's results are `value_count` values, and then `buffer_count` buffers of bytes for backward. */
 typedef struct {
+  int slot_count; /* One more than the highest that a node names. */
   te_slots inputs, histories;
   te_slots saved; /* What backward reads, besides the histories. */
   int value_count, buffer_count;
@@ -381,7 +382,7 @@ typedef struct {
 
 typedef struct {
   size_t size;
-  const te_tensor *tensors; /* TE_MAX_SLOTS of them, of which only the inputs are read. */
+  const te_tensor *tensors; /* One for each slot, of which only the inputs are read. */
   te_allocator allocator;
 } te_forward_args;
 
@@ -395,7 +396,7 @@ typedef struct {
   int64_t bytes;
 } te_buffer;
 
-/* Each array but `buffers` has TE_MAX_SLOTS entries. */
+/* Each array but `buffers` has an entry for each of the layout's `slot_count`. */
 typedef struct {
   size_t size;
   const te_tensor *tensors; /* The saved slots and the histories. Other inputs need only their shapes. */
@@ -420,10 +421,10 @@ typedef struct {
     te_slots parts; /* If not 0, its first axis is cut into one part for the rows of each of these weights. */
   } results[TE_MAX_SLOTS];
   struct {
-    int result;    /* Or -1. */
-    te_slot part;  /* The weight whose part of that result it is, if the result has parts. */
-    te_slot given; /* If not 0, it is the very gradient that was given for this slot. */
-  } of[TE_MAX_SLOTS];
+    int result;       /* Or -1. */
+    te_slot part;     /* The weight whose part of that result it is, if the result has parts. */
+    te_slot given;    /* If not 0, it is the very gradient that was given for this slot. */
+  } of[TE_MAX_SLOTS]; /* Valid up to the layout's `slot_count`. */
 } te_gradient_map;
 
 te_status te_plan_gradients(const te_plan *plan, te_slots given, te_gradient_map *map);

@@ -64,7 +64,7 @@ static te_status backward(bool frees, bool frees_saved) {
                                  graph.buffers, frees_saved, allocator(frees)};
   const te_status status = te_plan_backward(&context, graph.plan, &args, NULL);
   CHECK_OK(te_plan_gradients(graph.plan, given, &map));
-  for (te_slot slot = 0; slot < TE_MAX_SLOTS; slot++)
+  for (te_slot slot = 0; slot <= graph.slot_count; slot++)
     graph.gradients[slot] =
         map.of[slot].result < 0 ? graph.given[map.of[slot].given] : results[map.of[slot].result];
   return status;

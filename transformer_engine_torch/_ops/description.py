@@ -72,7 +72,7 @@ def cast_codes(casts: Sequence[Cast], high_precision: torch.dtype) -> list[int]:
 
 
 def encode(slots: Sequence[int], nodes: Sequence[NodeCode]) -> list[int]:
-    codes = [len(slots), *slots]
+    codes: list[Any] = [len(slots), *slots]
     for node in nodes:
         codes.extend(node[:_SCALARS])
         for group in (*node.outputs, *node.gemms, *node.layers, *node.norms, node.casts):

@@ -51,10 +51,14 @@ class NativePlan:
         self.handle: int = extension.plan_create(codes, numbers)
         weakref.finalize(self, extension.plan_destroy, self.handle).atexit = False
         _by_handle[self.handle] = self
-        self.slots, self.nodes = decode(codes)
+        self.description, (self.slots, self.nodes) = (codes, numbers), decode(codes)
         *masks, values, buffer_count = extension.plan_layout(self.handle)
         self.layout = Layout._make((*map(slots_in, masks), tuple(map(slots_in, values)), buffer_count))
         self._routes: dict[tuple[int, int], Routes] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must not outlive the handle, or take it to another process."""
+        return native_plan, self.description
 
     def routes(self, given: int, accumulated: int) -> Routes:
         if (routes := self._routes.get((given, accumulated))) is None:
@@ -160,7 +164,7 @@ _native_forward = native_op("plan_forward", _fake_forward, takes_list=True)
 _native_backward = native_op("plan_backward", _fake_backward, takes_list=True)
 
 
-def _forward(inputs: list[Tensor], codes: list[int], numbers: list[float]) -> list[Tensor]:
+def _forward(inputs: list[Tensor], codes: Sequence[int], numbers: Sequence[float]) -> list[Tensor]:
     plan = native_plan(codes, numbers)  # Keeps the handle alive.
     return _native_forward(inputs, plan.handle, settings.fast_forward, settings.engine)
 

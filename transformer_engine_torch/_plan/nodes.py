@@ -106,7 +106,7 @@ class Experts(NamedTuple):
     """The sum of each token's experts, each a gated MLP, weighted by `probs`. `x` is [tokens, width]."""
 
     x: Slot
-    index: Slot
+    index: Slot  # type: ignore[assignment]
     probs: Slot
     gate_up: Dense
     activation: str

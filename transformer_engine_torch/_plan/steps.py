@@ -63,8 +63,15 @@ def step_of(node: Node) -> Step:
     if isinstance(node, Attention):
         return Step(node, ATTENTION, (node.q, node.k, node.v), (node.output,), head_dim=node.head_dim)
     tokens, outputs, norms = zip(*node.heads, strict=True)
-    tables = (None, node.cos, node.sin)
-    return Step(node, ops.ROTARY, tokens, outputs, norms=norms, tables=tables, head_dim=node.head_dim or 0)
+    return Step(
+        node,
+        ops.ROTARY,
+        tokens,
+        outputs,
+        norms=norms,
+        tables=(None, node.cos, node.sin),
+        head_dim=node.head_dim or 0,
+    )
 
 
 def present(slots: Sequence[Slot | None]) -> list[Slot]:

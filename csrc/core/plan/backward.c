@@ -107,7 +107,7 @@ static te_status run_step(te_execution *execution, int index, const te_backward_
 static te_status adopt_gradients(te_execution *execution, const te_tensor *gradients, te_slots *given) {
   const te_plan *plan = execution->plan;
   te_call *call = &execution->call;
-  for (te_slot slot = 1; slot < TE_MAX_SLOTS; slot++) {
+  for (te_slot slot = 1; slot < plan->layout.slot_count; slot++) {
     const int64_t *shape = call->shapes[slot].shape;
     te_tensor *gradient = &call->gradients[slot];
     if (te_contains(plan->layout.saved & ~plan->layout.inputs, slot))
@@ -125,13 +125,14 @@ static te_status adopt_gradients(te_execution *execution, const te_tensor *gradi
 te_status te_plan_backward(const te_context *context, const te_plan *plan, const te_backward_args *caller,
                            const te_gemm_config *config) {
   te_backward_args args;
-  te_execution execution = {.call.is_backward = true};
+  te_execution execution;
   te_backward_schedule schedule;
   te_slots given = 0;
   TE_TRY(te_adopt("args", &args, sizeof args, caller));
   TE_REQUIRE(plan && args.tensors && args.gradients && args.allocator.alloc_result &&
                  (args.buffers || !plan->layout.buffer_count),
              "the plan, its tensors, gradients or buffers, or alloc_result is NULL");
+  execution.call.is_backward = true;
   TE_TRY(te_begin_run(&execution.call.run, context, args.allocator));
   TE_TRY(te_begin_execution(&execution, plan, args.tensors, plan->layout.saved | plan->layout.histories,
                             config));

@@ -1,5 +1,6 @@
 /* What a plan's forward and backward share: its sizes, and the lifetimes of its temporaries. */
 #include <inttypes.h>
+#include <string.h>
 
 #include "core/plan/plan.h"
 
@@ -92,6 +93,11 @@ static te_status adopt_tensors(te_execution *execution, const te_tensor *tensors
 te_status te_begin_execution(te_execution *execution, const te_plan *plan, const te_tensor *tensors,
                              te_slots present, const te_gemm_config *config) {
   int64_t records = 0;
+  const size_t slots = (size_t)plan->layout.slot_count;
+  memset(execution->call.shapes, 0, slots * sizeof(te_tensor));
+  memset(execution->call.values, 0, slots * sizeof(te_tensor));
+  memset(execution->call.gradients, 0, slots * sizeof(te_tensor));
+  memset((void *)execution->temporaries, 0, slots * sizeof(void *));
   execution->plan = plan;
   TE_TRY(te_adopt_config(&execution->config, config));
   TE_TRY(adopt_tensors(execution, tensors, present));
@@ -120,7 +126,7 @@ void te_enter_step(te_execution *execution, int index) {
 void te_set_temporary(te_execution *execution, te_slot slot, void *memory) {
   const void *old = execution->temporaries[slot];
   execution->temporaries[slot] = memory;
-  for (te_slot other = 1; old && other < TE_MAX_SLOTS; other++) {
+  for (te_slot other = 1; old && other < execution->plan->layout.slot_count; other++) {
     if (execution->temporaries[other] == old) return;
   }
   te_free(&execution->call.run, old);

@@ -65,11 +65,12 @@ static te_status run_step(te_execution *execution, int index, void **records) {
 te_status te_plan_forward(const te_context *context, const te_plan *plan, const te_forward_args *given,
                           const te_gemm_config *config) {
   te_forward_args args;
-  te_execution execution = {0};
+  te_execution execution;
   void *records = NULL;
   TE_TRY(te_adopt("args", &args, sizeof args, given));
   TE_REQUIRE(plan && args.tensors && args.allocator.alloc_result,
              "the plan, its tensors or alloc_result is NULL");
+  execution.call.is_backward = false;
   TE_TRY(te_begin_run(&execution.call.run, context, args.allocator));
   TE_TRY(te_begin_execution(&execution, plan, args.tensors, plan->layout.inputs, config));
   for (int i = 0; i < plan->count; i++) TE_TRY(run_step(&execution, i, &records));

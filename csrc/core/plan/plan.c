@@ -117,6 +117,7 @@ static te_status fill(te_plan *plan, const te_slot_spec *slots, const te_node *n
     seen |= step->reads | step->writes;
   }
   plan->wanted &= seen;
+  plan->layout.slot_count = 64 - __builtin_clzll(seen);
   plan_memory(plan);
   return te_ok();
 }

@@ -51,7 +51,8 @@ typedef struct {
   void *temporaries[TE_MAX_SLOTS];          /* What holds each slot's value, or in backward its gradient. */
 } te_execution;
 
-/* Works out every shape from those of the inputs, and takes the values of the `present` slots. */
+/* Works out every shape from those of the inputs, and takes the values of the `present` slots. It clears only
+ * the slots in use, since the whole struct would fill a processor's first cache. */
 te_status te_begin_execution(te_execution *execution, const te_plan *plan, const te_tensor *tensors,
                              te_slots present, const te_gemm_config *config);
 

@@ -76,6 +76,7 @@ static void add_result(const te_plan *plan, te_slot slot, holder found, te_backw
   if (*index == TE_TEMPORARY) {
     *index = (signed char)map->result_count++;
     map->results[*index].like = slot;
+    map->results[*index].parts = 0;
     map->results[*index].dtype = step->layer.gradients[found.operand];
   }
   map->of[slot].result = (int)*index;
@@ -86,10 +87,12 @@ static void add_result(const te_plan *plan, te_slot slot, holder found, te_backw
 }
 
 te_status te_schedule_backward(const te_plan *plan, te_slots given, te_backward_schedule *schedule) {
-  holder holders[TE_MAX_SLOTS] = {0};
+  holder holders[TE_MAX_SLOTS];
   TE_REQUIRE(!(given & ~(plan->wanted & (plan->tokens | plan->accumulators))),
              "a gradient is given for a slot that wants none, or for a parameter");
-  schedule->map = (te_gradient_map){0};
+  memset(holders, 0, (size_t)plan->layout.slot_count * sizeof *holders);
+  schedule->map.runs = false;
+  schedule->map.result_count = 0;
   memset(schedule->indices, TE_TEMPORARY, sizeof schedule->indices);
   for (te_slots rest = given & plan->tokens; rest;) {
     const te_slot slot = te_pop_slot(&rest);
@@ -99,8 +102,9 @@ te_status te_schedule_backward(const te_plan *plan, te_slots given, te_backward_
     schedule->operands[i] = follow(plan, i, holders);
     schedule->map.runs |= schedule->operands[i] != 0;
   }
-  for (te_slot slot = 0; slot < TE_MAX_SLOTS; slot++) {
+  for (te_slot slot = 0; slot < plan->layout.slot_count; slot++) {
     schedule->map.of[slot].result = -1;
+    schedule->map.of[slot].part = schedule->map.of[slot].given = 0;
     if (!holders[slot].exists || !te_contains(plan->layout.inputs & ~(given & plan->accumulators), slot))
       continue;
     schedule->map.of[slot].given = holders[slot].given;
@@ -110,7 +114,7 @@ te_status te_schedule_backward(const te_plan *plan, te_slots given, te_backward_
 }
 
 te_status te_plan_gradients(const te_plan *plan, te_slots given, te_gradient_map *map) {
-  te_backward_schedule schedule;
+  te_backward_schedule schedule = {0};
   TE_REQUIRE(plan && map, "the plan or the map is NULL");
   TE_TRY(te_schedule_backward(plan, given, &schedule));
   *map = schedule.map;
