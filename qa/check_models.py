@@ -6,9 +6,11 @@ Each is built small. With FP8 switched off, it must match the original to roundi
 import argparse
 import contextlib
 import copy
+import multiprocessing
 import sys
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,11 +102,19 @@ def _gradients(model: nn.Module) -> Tensor:
     return torch.cat([each.flatten() for each in gradients])
 
 
+def _has_images(model: Any) -> bool:
+    """Only GIT takes them without tokens that stand for them."""
+    return model.config.model_type == "git"
+
+
 def results(model: Any, ids: Tensor) -> list[Tensor]:
     """The logits, and every gradient in one vector."""
     model.zero_grad()
     torch.manual_seed(0)
-    logits = model(input_ids=ids, use_cache=False).logits
+    images = (
+        {"pixel_values": torch.randn(len(ids), 3, 224, 224, device=ids.device)} if _has_images(model) else {}
+    )
+    logits = model(input_ids=ids, use_cache=False, **images).logits
     torch.manual_seed(0)  # Some models seed themselves from the clock.
     (logits * torch.randn(logits.shape, device=logits.device)).sum().backward()
     return [logits.detach(), _gradients(model)]
@@ -117,6 +127,14 @@ def _trained(model: Any, ids: Tensor) -> list[Tensor]:
     loss = model.train()(input_ids=ids, labels=ids, use_cache=False).loss
     loss.backward()
     return [loss.detach(), _gradients(model)]
+
+
+def _training_pairs(converted: Any, model: Any, ids: Tensor) -> list[tuple[Tensor, Tensor]]:
+    try:
+        expected = _trained(model, ids)
+    except Exception:  # Not every original takes labels.
+        return []
+    return list(zip(_trained(converted, ids), expected, strict=True))
 
 
 def _has_head(model: Any) -> bool:
@@ -155,21 +173,20 @@ def _generated(model: Any, ids: Tensor) -> Tensor:
 
 
 def _untrue_rows(converted: nn.Module, ids: Tensor) -> list[str]:
-    """Layers listed in FP8 though only their weight is used, or as bypassed though they are called."""
+    """After a step: layers listed as having run though nothing calls them, or the other way round."""
     report, model, called = te.report(converted), copy.deepcopy(converted), set()
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, arguments: called.add(module))
     results(model, ids)
     called |= {each.out_proj for each in called if isinstance(each, nn.MultiheadAttention)}
-    shared = {each for module in called for each in module.parameters(recurse=False)}
     untrue = []
     for row in report:
-        layer = model.get_submodule(row.name)
-        is_used = any(each.grad is not None and each not in shared for each in layer.parameters())
-        is_claimed = row.converted and "without calling" not in row.reason
-        is_denied = not row.converted and ("without calling" in row.reason or "not in FP8" in row.reason)
-        if is_denied if layer in called else is_claimed and is_used:
+        is_denied = "not called" in row.reason or "uses its weight without calling" in row.reason
+        is_told = row.reason.startswith(("fused: ", "unfused: "))
+        is_called = model.get_submodule(row.name) in called
+        if is_denied == is_called if row.converted else is_denied and is_called:
             untrue.append(row.name)
+        untrue += [row.name] if (row.converted and not is_told) or "a fault in" in row.reason else []
     return untrue
 
 
@@ -182,24 +199,19 @@ def check(model_type: str, device: str = "cpu") -> Row | None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "te.convert converted nothing")
         converted = te.convert(copy.deepcopy(model), EXACT, min_features=1, fuse_loss=_has_head(model))
-    if _has_head(model):
-        with contextlib.suppress(Exception):  # Not every original takes labels.
-            _trained(converted, ids)  # The report tells what a call did.
-        converted.train(model.training)
-    report = te.report(converted)
+    pairs = list(zip(results(converted, ids), results(model, ids), strict=True))
     if untrue := _untrue_rows(converted, ids):
         raise AssertionError(f"the report is not true of {untrue}")
-    pairs = list(zip(results(converted, ids), results(model, ids), strict=True))
-    if "; fused: the loss" in str(report):
-        pairs += zip(*(_trained(each, ids) for each in (converted, model)), strict=True)
+    report = te.report(converted)
+    if _has_head(model):
+        pairs += _training_pairs(converted, model, ids)
+    said = " ".join(each.reason.partition(";")[0] for each in report if each.reason.startswith("fused: "))
+    said += " the loss" * ("fused: the loss" in str(te.report(converted)))
     expected = None
     with contextlib.suppress(Exception):  # Not every original generates.
         expected = _generated(model, ids)
     pairs += [] if expected is None else [(_generated(converted, ids), expected)]
     error = max(float((a - b).norm() / b.norm()) for a, b in pairs)
-    said = " ".join(
-        each.reason.partition("runs as")[2] if "unfused" in each.reason else each.reason for each in report
-    )
     layers = f"{sum(each.converted for each in report)} of {len(report)}"
     return Row(model_type, layers, [each for each in _FEATURES if each in said], error)
 
@@ -228,26 +240,33 @@ def _document(rows: list[Row], unbuilt: list[str]) -> str:
     return "\n".join([*lines, "", unchecked, ""])
 
 
+def _quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="check only these, and leave the table alone")
-    chosen = parser.parse_args().types
-    transformers.logging.set_verbosity_error()
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--processes", type=int, default=1)
+    options = parser.parse_args()
+    types = options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    pool = ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn"), _quieten)
     rows, unbuilt, failed = [], [], []
-    for model_type in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        try:
-            row = check(model_type)
-        except Exception as error:
+    for model_type, outcome in [(each, pool.submit(check, each, options.device)) for each in types]:
+        if error := outcome.exception():
             print(model_type, repr(error), flush=True)
             failed.append(model_type)
             continue
+        row = outcome.result()
         print(row or f"{model_type} does not build", flush=True)
         rows += [row] if row else []
         unbuilt += [] if row else [model_type]
         failed += [model_type] if row and not row.error < TOLERANCE else []
     if failed:
         sys.exit(f"These differ once converted: {', '.join(failed)}")
-    if not chosen:
+    if not options.types:
         TABLE.write_text(_document(rows, unbuilt))
 
 

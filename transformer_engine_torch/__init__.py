@@ -34,6 +34,7 @@ from ._functional.routing import (
     moe_tokens_per_expert,
     moe_unpermute,
 )
+from ._huggingface import rules as _rules  # noqa: F401  Teaches `convert` Hugging Face's modules.
 from ._modules.grouped import GroupedLinear
 from ._modules.linear import Linear
 from ._ops.products import PRODUCT_OPS

@@ -26,6 +26,7 @@ class Recipe:
     """The base of the recipes, for annotations and `isinstance`."""
 
     _casts: ClassVar[tuple[Cast, ...]]  # Of x and w; of dy and w^T; of dy^T and x^T.
+    _key: Any = None  # With its class, tells it from any recipe that computes otherwise.
     _observe: Any = None  # In the stand-ins of `diagnose`, what runs a linear layer's product.
 
 
@@ -54,6 +55,10 @@ class DelayedScaling(Recipe):
     amax_compute_algo: str = "max"
 
     _casts = Float8CurrentScaling._casts
+
+    @property
+    def _key(self) -> tuple[int, str]:  # type: ignore[override]
+        return self.margin, self.amax_compute_algo
 
     def __post_init__(self) -> None:
         for name, lowest, highest in (("margin", 0, 126), ("amax_history_len", 1, 2**24)):
@@ -115,6 +120,7 @@ class FormatRecipe(Recipe):
                 object.__setattr__(self, name, _checked_pair(name, pair))
             casts += [HIGH_PRECISION] * 2 if pair is None else [cast_of(each) for each in pair]
         object.__setattr__(self, "_casts", tuple(casts))
+        object.__setattr__(self, "_key", repr(casts))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Stores no cast, whose class is private."""

@@ -87,7 +87,9 @@ def test_both_projections_run_in_fp8(device, training):
     expected = te.linear(heads.transpose(1, 2).flatten(2), *original.out_proj.parameters(), recipe=recipe)
     with torch.set_grad_enabled(training):
         torch.testing.assert_close(attention.train(training)(x, x, x, need_weights=False)[0], expected)
-    assert te.report(attention) == [te.LayerReport("out_proj", True, recipe, "")]
+    assert te.report(attention) == [
+        te.LayerReport("out_proj", True, recipe, "unfused: no pattern takes this kind of layer")
+    ]
     assert list(attention.state_dict()) == list(original.state_dict())
     assert torch.equal(pickle.loads(pickle.dumps(attention))(x, x, x)[0], attention(x, x, x)[0])
     assert torch.equal(te.revert(attention).train()(x, x, x)[0], original(x, x, x)[0])
@@ -100,7 +102,7 @@ def test_out_proj_stands_for_both():
         model, te.DelayedScaling(), filter_fn=lambda *each: asked.append(each) or each[1] != "0.out_proj"
     )
     assert asked == [(each.out_proj, f"{index}.out_proj") for index, each in enumerate(model)]
-    assert te.report(model)[1].reason.startswith("current scaling in place of DelayedScaling")
+    assert "current scaling in place of DelayedScaling" in te.report(model)[1].reason
     te.convert(model, skip="1.out_proj")
     assert [each.converted for each in te.report(model)] == [False, False, True]
     assert type(model[0]) is type(model[1]) is nn.MultiheadAttention

@@ -5,13 +5,13 @@ import warnings
 
 import pytest
 import torch
-from stacks import WIDTH, Mlp, convert, converted_names, reasons, stack
+from stacks import NOT_CALLED_YET, WIDTH, Mlp, convert, converted_names, reasons, stack
 from torch import nn
 
 import transformer_engine_torch as te
 from transformer_engine_torch._convert import table
 
-LINEAR = next(rule for rule in table.RULES if rule.kind == "linear")
+LINEAR = next(rule for rule in table.LAYER_RULES if rule.kind == "linear")
 
 
 class Norm(nn.Module):
@@ -61,7 +61,11 @@ def test_a_skipped_block_is_the_original(device, converts_first):
 def test_skip_adds_to_the_default_rules_and_takes_any_name_of_a_layer():
     shared = nn.Linear(4, 4)
     model = nn.ModuleDict({"a": shared, "b": shared, "lm_head": nn.Linear(4, 4), "c": nn.Linear(4, 4)})
-    assert reasons(convert(model, skip="b")) == {"a": "matches skip='b'", "lm_head": "output head", "c": ""}
+    assert reasons(convert(model, skip="b")) == {
+        "a": "matches skip='b'",
+        "lm_head": "output head",
+        "c": NOT_CALLED_YET,
+    }
 
 
 def test_a_pattern_need_not_name_torchs_wrappers():
@@ -82,7 +86,7 @@ def test_skip_must_hold_strings(skip):
         convert(stack(), skip=skip)
 
 
-@pytest.mark.parametrize("rule", [LINEAR, table.PARENTS, table.NORMS], ids=type)
+@pytest.mark.parametrize("rule", [LINEAR, table.FUSION_RULES["parent"], table.FUSION_RULES["norm"]], ids=type)
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 @pytest.mark.parametrize("converts_first", [False, True])
 def test_a_failure_midway_changes_nothing(monkeypatch, rule, error, converts_first):
@@ -117,5 +121,5 @@ def test_a_layer_that_is_tied_to_an_embedding_is_skipped(tie):
             {"table": nn.Embedding(8, 8), "body": nn.Linear(8, 8), "output": nn.Linear(8, 8)}
         )
     model.output.weight = nn.Parameter(model.table.weight.data) if tie == "memory" else model.table.weight
-    assert reasons(convert(model)) == {"body": "", "output": "tied to an embedding"}
+    assert reasons(convert(model)) == {"body": NOT_CALLED_YET, "output": "tied to an embedding"}
     assert converted_names(convert(model, filter_fn=lambda module, name: True)) == ["body", "output"]

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from common import RECIPES, through_pickle, through_torch_save
-from stacks import WIDTH, Mlp, Tagged, convert, converted_names, reasons, stack
+from stacks import NOT_CALLED_YET, WIDTH, Mlp, Tagged, convert, converted_names, reasons, stack
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
@@ -23,11 +23,6 @@ import transformer_engine_torch as te
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
-
-
-class OwnAttention(nn.MultiheadAttention):
-    def forward(self, x):
-        return super().forward(x, x, x)
 
 
 class Bypassing(nn.Module):
@@ -51,7 +46,9 @@ def test_a_converted_root_is_te_linear(device, recipe):
     assert convert(layer, recipe) is layer
     assert type(layer) is te.Linear
     assert torch.equal(layer(x), built(x))
-    assert te.report(layer) == [te.LayerReport("", True, recipe, "")]
+    assert te.report(layer) == [
+        te.LayerReport("", True, recipe, "unfused: no pattern matches the code around it")
+    ]
 
 
 def test_default_rules_and_the_table():
@@ -65,7 +62,7 @@ def test_default_rules_and_the_table():
     model = nn.Sequential(Model({**layers, "small": nn.Linear(4096, 1023, device="meta")}))
     assert set(reasons(model).values()) == {"not converted"}
     assert reasons(te.convert(model)) == {
-        "0.big": "",
+        "0.big": NOT_CALLED_YET,
         "0.out": "output head",
         "0.lm_head": "output head",
         "0.router": "router",
@@ -73,7 +70,7 @@ def test_default_rules_and_the_table():
         "0.small": "smaller side 1023 is under min_features=1024",
     }
     lines = str(te.report(model)).splitlines()
-    assert lines[1].split() == ["0.big", "Float8CurrentScaling"]
+    assert lines[1].split()[:2] == ["0.big", "Float8CurrentScaling"]
     assert lines[-1] == "1 of 6 layers run in FP8"
     assert pickle.loads(pickle.dumps(te.report(model))) == te.report(model)
 
@@ -82,7 +79,7 @@ def test_a_filter_replaces_the_default_rules_but_not_safety():
     model = nn.ModuleDict({"lm_head": nn.Linear(4, 4), "own": Doubling(4, 4), "other": nn.Linear(4, 4)})
     te.convert(model, filter_fn=lambda module, name: name != "other")
     assert reasons(model) == {
-        "lm_head": "",
+        "lm_head": NOT_CALLED_YET,
         "own": "Doubling has its own forward",
         "other": "refused by filter_fn",
     }
@@ -120,7 +117,6 @@ def registered_subclass():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: OwnAttention(8, 2), "OwnAttention uses its weight without calling it"),
         (lambda: nn.LazyLinear(4), "lazy"),
         (lambda: nn.Linear(4, 4, dtype=torch.float64), "weight is torch.float64"),
         (replaced_forward, "forward was replaced"),
@@ -141,7 +137,9 @@ def test_unsafe_layers_are_skipped_and_converting_nothing_warns(make, reason):
 
 
 def test_a_parent_that_bypasses_a_layer():
-    assert converted_names(convert(Bypassing())) == ["called"]
+    model = convert(Bypassing())
+    model(torch.randn(3, WIDTH))
+    assert converted_names(model) == ["called"]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +180,7 @@ def test_revert_restores_classes_attributes_and_outputs(device):
 def test_revert_gives_a_built_te_linear_its_recipe_back():
     layer = convert(te.Linear(4, 4, recipe=te.Float8RowScaling()), te.Float8BlockScaling())
     assert layer.recipe == te.Float8BlockScaling()
-    assert te.report(te.revert(layer)) == [te.LayerReport("", True, te.Float8RowScaling(), "")]
+    assert te.report(te.revert(layer)) == [te.LayerReport("", True, te.Float8RowScaling(), NOT_CALLED_YET)]
 
 
 def test_revert_warns_of_a_wrapper_that_holds_the_fp8_forward():
@@ -191,6 +189,7 @@ def test_revert_warns_of_a_wrapper_that_holds_the_fp8_forward():
     model[0].forward = lambda x: inner(x)
     with pytest.warns(UserWarning, match="left"):
         te.revert(model)
+    model(torch.randn(3, WIDTH))
     assert converted_names(model) == ["0"]
     del model[0].forward
     assert converted_names(te.revert(model)) == []
@@ -221,7 +220,7 @@ def test_a_subclass_keeps_its_behaviour():
 def test_a_shared_layer_is_one_candidate_under_all_its_names():
     shared, head = nn.Linear(4, 4), nn.Linear(4, 4)
     model = convert(nn.ModuleDict({"a": shared, "b": shared, "c": head, "lm_head": head}))
-    assert reasons(model) == {"a": "", "c": "output head"}
+    assert reasons(model) == {"a": NOT_CALLED_YET, "c": "output head"}
 
 
 def test_ties_hooks_and_an_earlier_optimizer_survive(device):
@@ -413,9 +412,9 @@ def test_converting_keeps_no_class_alive():
         norm = Norm()
         norm.eps, norm.weight = 1e-6, nn.Parameter(torch.ones(WIDTH))
         model = convert(nn.Sequential(norm, Layer(WIDTH, WIDTH), Gated()), Recipe())
-        model(torch.ones(3, WIDTH).as_subclass(Tracked)).sum().backward()
-        report = te.report(model)
-        assert (report.fused_norms, report[-1].reason) == (("0",), "fused: gated_mlp")
+        model[1](torch.ones(3, WIDTH).as_subclass(Tracked)).sum().backward()
+        assert type(model[0]) is not Norm
+        assert type(model[2]) is not Gated
         return [weakref.ref(each) for each in (Layer, Recipe, Norm, Gated, Tracked, Gated.forward)]
 
     references = use_local_classes()

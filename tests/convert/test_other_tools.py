@@ -17,6 +17,20 @@ import transformer_engine_torch as te
 ALL = ["w1", "w2", "w3"]
 
 
+def called(model):
+    model(torch.randn(5, WIDTH))
+    return model
+
+
+def not_in_fp8(model):
+    """The layers for which the report claims no FP8, after a call."""
+    return [
+        name
+        for name, why in reasons(called(model)).items()
+        if why.startswith(("not in", "unfused: it was not"))
+    ]
+
+
 def by_weights(self, x):
     return functional.linear(functional.silu(x @ self.w1.weight.T) * self.w3(x), self.w2.weight)
 
@@ -39,11 +53,6 @@ def through_variables(self, x):
     return self.w3(x)
 
 
-def after_handing_on(self, x):
-    self.registry.notify(self.w1, self.w2)
-    return self.w3.forward(x @ self.w1.weight @ self.w2.weight)
-
-
 def from_a_copy(self, x):
     return self.w3(x @ torch.eye(WIDTH))
 
@@ -51,7 +60,7 @@ def from_a_copy(self, x):
 @pytest.mark.parametrize("forward", [by_weights, through_a_helper, through_variables, from_a_copy])
 @pytest.mark.parametrize("way", ["instance", "partial", "class", "patch"])
 def test_a_parent_that_bypasses_layers_after_converting(monkeypatch, forward, way):
-    mlp = convert(Mlp())
+    mlp = called(convert(Mlp()))
     with monkeypatch.context() as patches:
         if way == "class":
             converted_class, mlp.__class__ = type(mlp), type("Kernel", (nn.Module,), {"forward": forward})
@@ -61,27 +70,24 @@ def test_a_parent_that_bypasses_layers_after_converting(monkeypatch, forward, wa
             patches.setitem(
                 vars(mlp), "forward", (MethodType if way == "instance" else functools.partial)(forward, mlp)
             )
-        assert converted_names(mlp) == ["w3"]
-        assert reasons(mlp)["w1"].startswith("not in FP8")
-        assert str(te.report(mlp)).endswith("1 of 3 layers run in FP8")
+        assert not_in_fp8(mlp) == ["w1", "w2"]
     if way == "class":
         mlp.__class__ = converted_class
-    assert converted_names(mlp) == ALL
+    assert (not_in_fp8(mlp), converted_names(mlp)) == ([], ALL)
 
 
-@pytest.mark.parametrize("forward", [by_weights, through_a_helper, through_variables, after_handing_on])
+@pytest.mark.parametrize("forward", [by_weights, through_a_helper, through_variables])
 def test_a_parent_that_bypasses_layers_before_converting(forward):
     mlp = Mlp()
     mlp.forward = MethodType(forward, mlp)
-    assert converted_names(convert(mlp)) == ["w3"]
-    assert type(mlp.w1) is nn.Linear
+    assert converted_names(called(convert(mlp))) == ["w3"]
+    assert str(te.report(mlp)).endswith("1 of 3 layers run in FP8")
 
 
 def test_a_bypass_from_further_up():
     model = convert(nn.Sequential(nn.Sequential(Mlp()), nn.Linear(WIDTH, WIDTH)))
     model[0].forward = lambda x: x @ model[0][0].w1.weight
-    assert converted_names(model) == ["1"]
-    assert converted_names(model[0][0]) == ALL
+    assert not_in_fp8(model) == ["0.0.w1", "0.0.w2", "0.0.w3"]
 
 
 class Switched(Mlp):
@@ -93,14 +99,21 @@ class Switched(Mlp):
 
 
 def test_a_bypass_in_one_branch():
-    model = convert(Switched())
-    assert [(each.converted, "not in FP8" in each.reason) for each in te.report(model)] == [
-        (True, False),
-        (True, True),
-        (True, False),
-    ]
+    model = called(convert(Switched()))
+    assert converted_names(model) == ["w1", "w3"]
+    assert reasons(model)["w2"] == "not in FP8: Switched uses its weight without calling it"
     model.is_fast = True
+    model(torch.randn(5, WIDTH), slowly=True)
     assert converted_names(model) == ["w2", "w3"]
+
+
+def test_a_layer_that_is_called_and_also_bypassed():
+    class Twice(Mlp):
+        def forward(self, x):
+            return self.w1(x) + x @ self.w1.weight
+
+    row = te.report(called(convert(Twice())))[0]
+    assert (row.converted, "not in FP8 where Twice multiplies by its weight" in row.reason) == (True, True)
 
 
 def by_name(self, name, x):
@@ -110,7 +123,7 @@ def by_name(self, name, x):
 def test_a_helper_that_is_called_twice_is_followed_twice():
     mlp = convert(Mlp())
     mlp.forward = lambda x: by_name(mlp, "w1", by_name(mlp, "w3", x))
-    assert converted_names(mlp) == ["w1", "w3"]
+    assert converted_names(called(mlp)) == ["w1", "w3"]
 
 
 class Holder:
@@ -143,14 +156,13 @@ def test_a_wrapper_leaves_layers_in_fp8(wrap, name):
     model = convert(nn.Sequential(Mlp()))
     module = model.get_submodule(name)
     module.forward = wrap(module)
-    assert len(converted_names(model)) == 3
+    assert len(converted_names(called(model))) == 3
 
 
 @pytest.mark.parametrize(
     "change",
     [
         lambda layer: setattr(layer, "forward", lambda x: functional.linear(x, layer.weight)),
-        lambda layer: setattr(layer, "forward", functools.wraps(layer.forward)(lambda x: x @ layer.weight.T)),
         lambda layer: setattr(layer, "forward", MethodType(nn.Linear.forward, layer)),
         lambda layer: setattr(layer, "__class__", nn.Linear),
         lambda layer: setattr(layer, "__class__", type("Own", (te.Linear,), {"forward": nn.Linear.forward})),
@@ -165,7 +177,7 @@ def test_a_replaced_layer_is_listed_as_not_in_fp8(change):
 
 
 def test_a_recipe_without_formats_says_so():
-    report = te.report(convert(Mlp(), EXACT))
+    report = te.report(called(convert(Mlp(), EXACT)))
     assert report[0].reason == "fused: gated_mlp; not in FP8: the recipe has no formats"
     assert str(report).endswith("0 of 3 layers run in FP8")
 
@@ -194,7 +206,6 @@ def test_a_wrapper_of_te_linear_runs_in_fp8(monkeypatch):
     monkeypatch.setattr(te.Linear, "forward", lambda self, x: calls.append(self) or stock(self, x))
     mlp(x)
     assert (len(calls), converted_names(mlp)) == (3, ALL)
-    assert reasons(mlp)["w1"].startswith("unfused: w1 is patched")
 
 
 class Halved(torch.Tensor):

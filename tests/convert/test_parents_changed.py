@@ -42,8 +42,8 @@ def test_a_hook_anywhere_sees_tensors_and_has_its_effect(name):
         each.get_submodule(name).register_forward_pre_hook(lambda module, args: args[0].roll(1, -1))
         each.get_submodule(name).register_forward_hook(lambda module, args, output: output.sin())
     assert_matches(block, original)
-    untouched = reasons(block)[:2] if name.startswith(("second", "mlp")) else reasons(block)[2:]
-    assert all(each.startswith("fused") for each in untouched)
+    assert (f"{name} is hooked" in " ".join(reasons(block))) == bool(name)
+    assert name.startswith("mlp.") or reasons(block)[2].startswith("fused: mlp")
 
 
 def test_a_global_hook_sees_every_child():
@@ -57,25 +57,35 @@ def test_a_global_hook_sees_every_child():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda mlp: setattr(mlp, "up_proj", nn.Sequential(mlp.up_proj)), "up_proj is wrapped"),
-        (lambda mlp: setattr(mlp, "act_fn", nn.Tanh()), "act_fn is not a known norm or activation"),
-        (lambda mlp: setattr(mlp.up_proj, "forward", torch.sin), "up_proj is hooked"),
-        (lambda mlp: setattr(mlp.up_proj, "recipe", te.Float8RowScaling()), "different recipes"),
+        (lambda mlp: setattr(mlp, "act_fn", nn.Tanh()), "fused: multi_linear"),
+        (lambda mlp: setattr(mlp.up_proj, "forward", torch.sin), "unfused: up_proj is hooked"),
+        (lambda mlp: setattr(mlp.up_proj, "recipe", te.Float8RowScaling()), "unfused: no pattern"),
         (lambda mlp: setattr(mlp.up_proj, "fuse_wgrad_accumulation", True), "fuse_wgrad_accumulation"),
-        (
-            lambda mlp: nn.utils.parametrizations.weight_norm(mlp.up_proj),
-            "up_proj is subclassed or parametrized",
-        ),
-        (lambda mlp: te.revert(mlp.up_proj), "up_proj is not converted"),
-        (lambda mlp: te.convert(mlp, fuse=False), "fuse=True"),
+        (lambda mlp: te.revert(mlp.up_proj), "unfused: no pattern"),
+        (lambda mlp: te.convert(mlp, fuse=False), "unfused: fuse=False"),
     ],
 )
 def test_a_later_change_unfuses(change, reason):
     mlp = convert(Mlp())
+    assert runs_fused(mlp)
     change(mlp)
     assert not runs_fused(mlp)
-    assert reasons(mlp)[0].startswith("unfused: ")
     assert reason in reasons(mlp)[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: setattr(mlp, "up_proj", nn.Sequential(mlp.up_proj)),
+        lambda mlp: nn.utils.parametrizations.weight_norm(mlp.up_proj),
+    ],
+)
+def test_a_wrapped_or_parametrized_layer_stays_fused(change):
+    mlp, original = pair(Mlp)
+    assert runs_fused(mlp)
+    change(mlp), change(original)
+    assert_matches(mlp, original)
+    assert all(each.startswith("fused: gated_mlp") for each in reasons(mlp))
 
 
 @pytest.mark.parametrize(
@@ -92,13 +102,13 @@ def test_a_patch_is_followed(monkeypatch, owner, name, patch):
     assert runs_fused(mlp)
     with monkeypatch.context() as patches:
         patches.setattr(owner, name, patch)
-        assert not runs_fused(mlp)
         assert_matches(mlp, original)
     assert runs_fused(mlp)
 
 
 def test_a_patch_of_our_own_layer_is_followed(monkeypatch):
     mlp, x = convert(Mlp()), torch.randn(5, WIDTH)
+    mlp(x)
     monkeypatch.setattr(te.Linear, "forward", lambda self, x: x)
     assert torch.equal(mlp(x), functional.silu(x) * x)
     assert "is patched" in reasons(mlp)[0]

@@ -26,14 +26,14 @@ import transformer_engine_torch as te
 pytestmark = pytest.mark.portable
 
 
-def test_a_block_of_ones_own_is_three_nodes(device):
+def test_a_block_of_ones_own_is_one_node(device):
     block, original = pair(Block, device)
+    assert layer_nodes(block, device) == 1
     assert reasons(block) == [
         "fused: linear with norm",
         "fused: linear with residual",
         *["fused: mlp with norm, residual"] * 2,
     ]
-    assert layer_nodes(block, device) == (3, 0)
     assert_matches(block, original, device)
 
 
@@ -45,13 +45,15 @@ def test_dropout_draws_what_it_drew(device):
         torch.manual_seed(1)
         outputs.append(results(each, x))
     torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
-    assert (reasons(block)[1], reasons(block.eval())[1]) == ("", "fused: linear with residual")
+    assert reasons(block)[1].startswith("unfused: ")
+    block.eval()(x)
+    assert reasons(block)[1] == "fused: linear with residual"
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_every_recipe_fuses(device, recipe):
     block, original = pair(Block, device, recipe)
-    assert layer_nodes(block, device) == (3, 0)
+    assert layer_nodes(block, device) == 1
     x = torch.randn(2, 40, WIDTH, device=device)
     for _ in range(3):
         pairs = list(zip(results(block, x), results(original, x), strict=True))
@@ -61,7 +63,7 @@ def test_every_recipe_fuses(device, recipe):
 def test_each_fused_product_records_in_the_history_of_its_first_layer():
     mlp = convert(Mlp(), te.DelayedScaling())
     results(mlp, torch.randn(5, WIDTH))
-    assert (mlp.gate_proj._amax_history.any(), mlp.up_proj._amax_history) == (True, None)
+    assert (mlp.gate_proj._amax_history.any(), mlp.up_proj._amax_history.any()) == (True, False)
     assert mlp.down_proj._amax_history.any()
 
 
@@ -83,6 +85,7 @@ def test_frozen_parts(device, frozen):
 
 def test_no_tensor_waits_for_the_garbage_collector():
     block, x = convert(Block()), torch.randn(2, 6, WIDTH, requires_grad=True) * 1
+    block(x * 1)  # Capturing leaves cycles.
     gc.disable()
     try:
         block(x)

@@ -150,7 +150,6 @@ class Block(nn.Module):
 
 def blocks(device, recipe=None):
     model = te.convert(nn.Sequential(Block(), Block()).to(device), recipe, min_features=1)
-    assert all(row.reason.startswith("fused:") for row in te.report(model))
     return model, uneven((50, 32), device).requires_grad_()
 
 

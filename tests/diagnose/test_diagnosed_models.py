@@ -54,6 +54,7 @@ def test_experts_have_the_figures_of_their_worse_projection(device, recipe):
         downs.append((hidden, down, d_out))
     (row,) = te.diagnose(experts, lambda: (experts(x, index, probs) * dy).sum())
     assert figures(row) == near(tuple(map(max, expected(ups, pairs), expected(downs, pairs))), device)
+    experts(x, index, probs)
     assert te.report(experts)[0].reason == "fused: moe_mlp"
 
 

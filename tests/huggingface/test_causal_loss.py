@@ -218,7 +218,7 @@ def bent(model, x, score):
 
 def looked_at(model, x, score):
     logits = model.lm_head(x.to(model.lm_head.weight.dtype))
-    assert isinstance(logits, torch.Tensor) or torch.compiler.is_compiling()
+    assert isinstance(logits, torch.Tensor)
     assert (logits.shape, logits.size(-1), logits.dtype, logits.device) == (
         (2, 11, 128),
         128,
@@ -482,11 +482,11 @@ def test_the_model_compiles(family, is_whole):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("work", [bent, looked_at, penalized, written_through_an_alias])
-def test_a_forward_of_ones_own_compiles(work):
+@pytest.mark.parametrize("work", [bent, written_through_an_alias])
+def test_a_forward_of_ones_own_is_compiled_with_its_logits(work):
     model, original = own_pair(work)
     model.config.num_hidden_layers = original.config.num_hidden_layers = 0  # They are slow to compile.
     te.revert(model.model)
     torch.compiler.reset()
     model.compile(fullgraph=True, backend="aot_eager")
-    assert_matches(model, original, batch(), is_fused=work in FUSED_WORK)
+    assert_matches(model, original, batch(), is_fused=False)

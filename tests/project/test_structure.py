@@ -13,7 +13,22 @@ PACKAGE = Path(te.__file__).parent
 CSRC = ROOT / "csrc"
 
 # Lowest first. Each may import only those before it.
-LAYERS = ["_base", "recipe", "_ops", "_weights", "_functional", "_modules", "_distributed", "_convert"]
+LAYERS = [
+    "_base",
+    "recipe",
+    "_ops",
+    "_weights",
+    "_plan",
+    "_functional",
+    "_fuse",
+    "_modules",
+    "_distributed",
+    "_convert",
+    "_huggingface",
+    "_checkpoints",
+    "_diagnose",
+    "_stored",
+]
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +51,16 @@ def test_imports_run_down_the_layers(imports):
     assert_acyclic(imports)
 
 
-def test_only_one_folder_names_hugging_face_packages():
+def test_few_places_name_hugging_face_packages():
     words = re.compile(r"""["'](transformers|peft|accelerate)\b|import (transformers|peft)|base_layer|_hf_""")
-    folders = {path.parent for path in PACKAGE.rglob("*.py") if words.search(path.read_text())}
-    home = PACKAGE / "_convert" / "huggingface"
-    assert folders == {home, home / "checkpoints"}
+    files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if words.search(path.read_text())]
+    others = [str(path) for path in files if path.parts[0] not in ("_huggingface", "_checkpoints")]
+    assert others == ["_convert/conventions.py"]
+
+
+def test_nothing_reads_source_text():
+    words = re.compile(r"^import (ast|linecache)|inspect\.getsource", re.MULTILINE)
+    assert [path for path in PACKAGE.rglob("*.py") if words.search(path.read_text())] == []
 
 
 def native_files():

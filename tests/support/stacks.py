@@ -7,6 +7,8 @@ import transformer_engine_torch as te
 
 WIDTH = 32
 
+NOT_CALLED_YET = "fusions are not known until the first call"
+
 
 class Tagged(nn.Linear):
     def __init__(self, width):
@@ -14,6 +16,9 @@ class Tagged(nn.Linear):
 
     def extra_repr(self):
         return "tagged"
+
+
+NOT_CALLED_YET = "fusions are not known until the first call"
 
 
 class Mlp(nn.Module):

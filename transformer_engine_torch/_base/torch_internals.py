@@ -50,6 +50,7 @@ _will_execute = _find("torch._C", "_will_engine_execute_node")
 # Whether the running backward pass is a plain one: not `autograd.grad`, and without `inputs`.
 accumulates_everywhere = _find("torch.autograd", "_is_checkpoint_valid")
 version_of = operator.attrgetter("_version")  # Counts changes in place. An inference tensor has none.
+_OpOverload = _find("torch._ops", "OpOverload")
 TO_COPY = _find("torch", "ops.aten._to_copy.default")
 PIN_MEMORY = _find("torch", "ops.aten._pin_memory.default")
 NO_TORCH_FUNCTION = _find("torch._C", "_disabled_torch_function_impl")
@@ -190,6 +191,15 @@ def is_class_forward(module: nn.Module, method: object) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
 def is_hooked(module: nn.Module, by_forward_hooks: bool = True, by_pre_hooks: bool = True) -> bool:
     """Whether calling the module would run more than its class's `forward`."""
     return bool(
@@ -197,10 +207,7 @@ def is_hooked(module: nn.Module, by_forward_hooks: bool = True, by_pre_hooks: bo
         or (by_pre_hooks and module._forward_pre_hooks)
         or module._backward_hooks
         or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
+        or has_global_hooks()
         or ("forward" in module.__dict__ and not is_class_forward(module, module.__dict__["forward"]))
         or module._compiled_call_impl is not None
         or type(module).__call__ is not nn.Module.__call__
@@ -222,6 +229,11 @@ def parametrizations_of(module: nn.Module, name: str) -> Any:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
+
+
+def replace_forward_hook(module: nn.Module, old: object, new: Callable[..., Any]) -> None:
+    """In its place in the order, and under its handle."""
+    module._forward_hooks.update({key: new for key, hook in module._forward_hooks.items() if hook is old})
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -261,6 +273,10 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     given = dict(zip([each.name for each in parameters], args, strict=False)) | kwargs
     written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
     return [item for each in written for item in (each if isinstance(each, (list, tuple)) else [each])]
+
+
+def is_pure_operator(op: object) -> bool:
+    return isinstance(op, _OpOverload) and not op._schema.is_mutable
 
 
 def will_accumulate(node: Any) -> bool:

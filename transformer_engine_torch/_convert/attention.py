@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._base.patches import Replaced, as_it_is
 from .._functional.recipes import DENSE_DEFAULT
+from .._fuse import tracing
+from .._fuse.records import begin_call
 from .._modules.attention import attention_forward
 from .class_swap import Subclass, original_class, own_class, plain_forward
 from .conventions import is_defined_as
@@ -55,6 +58,10 @@ class AttentionRule(DerivingRule):
             average_attn_weights: bool = True,
             is_causal: bool = False,
         ) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                tracing.leave_graph("nn.MultiheadAttention runs by itself")
+            else:
+                begin_call(self)
             run = attention_forward if replaced.is_current() else original.forward
             return run(
                 self,

@@ -13,13 +13,13 @@ from torch.nn.utils import parametrize
 from .._base.checks import FLOATS, PLAIN
 from .._base.torch_internals import FakeTensor, local_shard
 from .._distributed.tensor_parallel import is_distributed
+from .._fuse.records import find, forward_id
 from .._modules.detours import is_foreign
-from .class_swap import PINNED_BY, subclass_obstacle
-from .conventions import ADAPTER_SUFFIX, HEAD_NAME, output_heads, task_heads
-from .lora import is_adapter
-from .rule import HEIGHT, LayerRule
+from .._modules.linear import CONVERTED
+from .class_swap import PINNED_BY, reaches, subclass_obstacle
+from .conventions import ADAPTER_SUFFIX, HEAD_NAME, adapted_layer, is_adapter, output_heads, task_heads
+from .rule import LayerRule
 from .table import LAYER_RULES
-from .usage.bypassed import Callers
 
 NOTE = "_te_note"  # The attribute in which `convert` leaves `report` what the layer itself does not show.
 
@@ -33,7 +33,6 @@ class Candidate:
 
     layer: nn.Module
     rule: LayerRule
-    callers: Callers
     names: list[str] = field(default_factory=list)
     ancestors: list[list[nn.Module]] = field(default_factory=list)
 
@@ -55,15 +54,15 @@ def check_model(model: object) -> None:
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
 
 
-def candidates(model: nn.Module, callers: Callers | None = None) -> list[Candidate]:
-    modules, callers = dict(model.named_modules(remove_duplicate=False)), callers or Callers()
+def candidates(model: nn.Module) -> list[Candidate]:
+    modules = dict(model.named_modules(remove_duplicate=False))
     found: dict[int, Candidate] = {}
     stand_ins: set[int] = set()
     for name, module in modules.items():
         if id(module) not in stand_ins and (
             rule := next((e for e in LAYER_RULES if e.matches(module)), None)
         ):
-            candidate = found.setdefault(id(module), Candidate(module, rule, callers))
+            candidate = found.setdefault(id(module), Candidate(module, rule))
             path = name.split(".") if name else []
             candidate.names.append(".".join(filter(None, (name, rule.listed_as))))
             candidate.ancestors.append([modules[".".join(path[:end])] for end in range(len(path))])
@@ -93,26 +92,15 @@ def _tensor_obstacle(name: str, tensor: Any) -> str:
     return "" if tensor.layout == torch.strided else f"{name} is sparse"
 
 
-def _bypass(candidate: Candidate) -> str:
-    layer, height = candidate.layer, vars(candidate.layer).get(HEIGHT, 0)
-    callers, places = candidate.callers, candidate.ancestors
-    bypasses = [callers.bypass(layer, each, height if len(places) == 1 else 0) for each in places]
-    is_called = any(
-        callers.height(layer, each) and not why for each, why in zip(places, bypasses, strict=True)
-    )
-    return "" if is_called else next(filter(None, bypasses), "")
-
-
 def _obstacles(candidate: Candidate) -> Iterator[str]:
     layer, rule = candidate.layer, candidate.rule
     yield "an adapter, whose products stay in high precision" if any(map(is_adapter, candidate.names)) else ""
     yield rule.obstacle(layer)
-    yield _bypass(candidate)
     if PINNED_BY in vars(layer):
         yield f"it {subclass_obstacle(layer)}"
     for name, tensor in _stored_tensors(layer, rule.weight_names):
         yield _tensor_obstacle(name, tensor)
-    if hasattr(layer, "recipe") and HEIGHT not in vars(layer):
+    if hasattr(layer, "recipe") and CONVERTED not in vars(layer):
         yield "it has its own attribute `recipe`"
 
 
@@ -121,20 +109,20 @@ def obstacle(candidate: Candidate) -> str:
     return "" if candidate.converted else next(filter(None, _obstacles(candidate)), "")
 
 
-def _lapses(candidate: Candidate) -> Iterator[str]:
+def _lapses(candidate: Candidate, has_run: bool) -> Iterator[str]:
     layer, rule = candidate.layer, candidate.rule
-    if not any(rule.is_fp8_forward(layer, each) for each in candidate.callers.uses(layer).functions):
+    has_run = has_run or getattr(find(layer), "forward", None) == forward_id(layer)
+    if not has_run and not reaches(layer, lambda function: rule.is_fp8_forward(layer, function)):
         yield "its forward was replaced" if "forward" in vars(layer) else "its class is patched or replaced"
     yield rule.lapse(layer)
     for name, tensor in _stored_tensors(layer, rule.weight_names):
         if is_foreign(tensor):
             yield f"{name} is a {type(tensor).__name__}, not a plain tensor"
-    yield _bypass(candidate)
 
 
-def lapse(candidate: Candidate) -> str:
-    """Why a converted layer does not run in FP8 now, or ""."""
-    return next(filter(None, _lapses(candidate)), "")
+def lapse(candidate: Candidate, has_run: bool = False) -> str:
+    """Why a converted layer does not run in FP8 now, or "". A wrapper that hides our `forward` must have run."""
+    return next(filter(None, _lapses(candidate, has_run)), "")
 
 
 def memory_of(weight: Any) -> object:
@@ -172,14 +160,29 @@ def roles(model: nn.Module, layers: list[Candidate]) -> dict[int, str]:
     return {id(each.layer): role_of(each) for each in layers}
 
 
-def widths_of(layers: Iterable[Candidate]) -> dict[int, int]:
-    """By id, how many outputs each has that is called on one tensor, as a dense layer is."""
-    dense = [each for each in layers if not each.rule.listed_as]
-    return {id(each.layer): sides[1] for each in dense if (sides := each.rule.sides(each.layer))}
+def parent_of(candidate: Candidate) -> nn.Module | None:
+    """The module whose code calls the layer, outside any adapters."""
+    return next((each for each in reversed(candidate.ancestors[0]) if adapted_layer(each) is None), None)
 
 
-def size_reason(candidate: Candidate, merged_widths: dict[int, int], min_features: int) -> str:
-    """Why a layer is too small, or "". One that is merged with others is as wide as they all are."""
-    sides = candidate.rule.sides(candidate.layer)
-    side = min_features if sides is None else min(sides[0], merged_widths.get(id(candidate.layer), sides[1]))
-    return f"smaller side {side} is under min_features={min_features}" if side < min_features else ""
+def sibling_groups(layers: Iterable[Candidate]) -> list[list[Candidate]]:
+    """Dense layers of one parent that have as many inputs, and so may be called on one tensor."""
+    groups: dict[object, list[Candidate]] = {}
+    for each in layers:
+        parent, sides = parent_of(each), each.rule.sides(each.layer)
+        is_alone = parent is None or isinstance(parent, nn.Sequential) or each.rule.listed_as
+        if sides is not None:
+            groups.setdefault(id(each) if is_alone else (id(parent), sides[0]), []).append(each)
+    return list(groups.values())
+
+
+def size_reasons(layers: list[Candidate], min_features: int, fuse: bool) -> dict[int, str]:
+    """By layer id, why it is too small. Siblings are as wide as they all are together."""
+    reasons = {}
+    for group in sibling_groups(layers):
+        sides: list[Any] = [each.rule.sides(each.layer) for each in group]
+        for each, (inputs, outputs) in zip(group, sides, strict=True):
+            side = min(inputs, sum(own[1] for own in sides) if fuse else outputs)
+            if side < min_features:
+                reasons[id(each.layer)] = f"smaller side {side} is under min_features={min_features}"
+    return reasons

@@ -5,7 +5,6 @@ replaced is the one inside theirs.
 """
 
 import abc
-import contextlib
 import copyreg
 import inspect
 from collections.abc import Callable
@@ -65,24 +64,6 @@ def plain_forward(cls: type) -> FunctionType | None:
     return forward if isinstance(forward, FunctionType) else None
 
 
-def written_forward(cls: Any) -> Any:
-    """The `forward` whose work the class does: that of the original, if it is derived and still unpatched."""
-    for base in cls.__mro__:
-        if "forward" in vars(base):
-            forward = vars(base)["forward"]
-            return written_forward(base._te_original) if forward is vars(base).get("_te_forward") else forward
-    return None
-
-
-def captured(function: Any) -> dict[str, Any]:
-    """What a function's closure holds, by name."""
-    values = {}
-    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
-        with contextlib.suppress(ValueError):  # An empty cell.
-            values[function.__code__.co_freevars[index]] = cell.cell_contents
-    return values
-
-
 def _subclasses(cls: type) -> list[type]:
     """A class holds these weakly, so looking among them is a cache that keeps nothing alive."""
     return type.__subclasses__(cls)
@@ -98,7 +79,9 @@ def _rebased(cls: type, inner: type) -> type:
 
 
 def _inside_parallel(method: Any) -> Any:
-    return _inside_parallel(captured(method)[PARALLEL_FORWARD]) if is_parallel_wrapper(method) else method
+    while is_parallel_wrapper(method):
+        method = inspect.getclosurevars(method).nonlocals[PARALLEL_FORWARD]
+    return method
 
 
 def _with_inside(wrapper: Any, method: MethodType) -> Any:
@@ -123,14 +106,18 @@ def follows_class(module: nn.Module) -> bool:
     return slot not in vars(module) or _is_bound(module, slot)
 
 
+def reaches(module: nn.Module, is_ours: Callable[[Any], bool]) -> bool:
+    """Whether a call of the module is seen to reach such a function, if only through wrappers."""
+
+    def stops(function: object) -> bool:
+        return is_ours(getattr(function, "__func__", function))
+
+    return stops(inspect.unwrap(_inside_parallel(getattr(module, forward_slot(module))), stop=stops))
+
+
 def forward_runs(module: nn.Module) -> bool:
-    """Whether a call reaches the `forward` of the module's derived class, if only through wrappers."""
-    ours = own_class(module)._te_forward
-
-    def is_ours(function: object) -> bool:
-        return getattr(function, "__func__", function) is ours
-
-    return is_ours(inspect.unwrap(_inside_parallel(getattr(module, forward_slot(module))), stop=is_ours))
+    """Whether a call reaches the `forward` of the module's derived class."""
+    return reaches(module, lambda function: function is own_class(module)._te_forward)
 
 
 def set_class(module: nn.Module, cls: type) -> None:

@@ -24,16 +24,8 @@ def is_defined_as(function: object, module: str, name: str) -> bool:
     return code is not None and code.co_name == name and function.__globals__.get("__name__") == module  # type: ignore[attr-defined]
 
 
-def only_captures(hook: object) -> bool:
-    """Whether this is a hook that `output_attentions` and the like leave behind, which only reads items."""
-    return is_defined_as(hook, "transformers.utils.output_capturing", "output_capturing_hook")
-
-
-def passes_values_on(wrapper: object) -> bool:
-    """Whether a decorator's wrapper passes on arguments and results without looking at them."""
-    home = getattr(wrapper, "__globals__", {}).get("__name__", "")
-    selects_kernels = home.startswith("kernels.") and is_defined_as(wrapper, home, "new_forward")
-    return selects_kernels or is_defined_as(wrapper, "transformers.utils.deprecation", "wrapped_func")
+def is_whole_model(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
 def is_parallel_wrapper(function: Any) -> bool:
@@ -61,6 +53,18 @@ def adapted_layer(module: nn.Module) -> nn.Module | None:
     return dict(module.named_children()).get("base_layer")
 
 
+def is_adapter(name: str) -> bool:
+    """Whether a module's full name is that of an adapter's A or B."""
+    return re.search(r"(^|\.)lora_[AB]\.[^.]+$", name) is not None
+
+
+def may_read_weight(module: nn.Module) -> bool:
+    """Whether it is an adapter that may compute with its base layer's weight, as DoRA does."""
+    if adapted_layer(module) is None:
+        return False
+    return type(module).__module__ != "peft.tuners.lora.layer" or bool(getattr(module, "lora_variant", True))
+
+
 def is_trained_copy(key: str) -> bool:
     """Whether a tensor's full name lies in the copy of a module that PEFT trains in full."""
     return ".modules_to_save." in key
@@ -78,10 +82,9 @@ def output_heads(model: nn.Module) -> set[int]:
 
 def task_heads(model: nn.Module) -> set[int]:
     """Ids of the modules in each head that a Hugging Face model has for its task, beside its base model."""
-    pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     heads: set[int] = set()
     for module in model.modules():
-        for name, child in module.named_children() if isinstance(module, pretrained) else ():
+        for name, child in module.named_children() if is_whole_model(module) else ():
             # A base model's own `head` pools, and can be as large as a block.
             if _TASK_HEAD.fullmatch(name) and (name != "head" or module.base_model is not module):
                 heads.update(map(id, child.modules()))

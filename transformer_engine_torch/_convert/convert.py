@@ -8,8 +8,11 @@ from torch import nn
 
 from .._base.checks import check_count
 from .._functional.recipes import DENSE_DEFAULT, resolve, with_exact_forward
+from .._fuse.capture import Capture
+from .._fuse.records import forget
+from .._modules.linear import CONVERTED
 from ..recipe import DelayedScaling, Float8BlockScaling, Recipe
-from .blocks.fusions import possible_fusions
+from .blocks import modules_around
 from .candidates import (
     NOTE,
     Candidate,
@@ -17,19 +20,17 @@ from .candidates import (
     check_model,
     obstacle,
     roles,
-    size_reason,
-    widths_of,
+    size_reasons,
 )
 from .class_swap import PINNED_BY
+from .exact_classes import pinned_modules
 from .frozen import thawing
 from .frozen_state import is_frozen, was_frozen
 from .gather import ending_gathering
-from .norms import norms_beside
 from .rollback import all_or_nothing
-from .rule import HEIGHT, FusionRule
+from .rule import FusionRule
 from .skipping import skipped_modules
-from .table import LOSSES, NORMS, PARENTS, POSITIONS, RULES
-from .usage.bypassed import Callers
+from .table import FUSION_RULES, all_rules
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
@@ -51,9 +52,9 @@ def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: in
     parts = roles(model, layers)
     reasons = ["" if each.converted else obstacle(each) or parts[id(each.layer)] for each in layers]
     eligible = [each for each, reason in zip(layers, reasons, strict=True) if not reason]
-    merged = possible_fusions(model, widths_of(eligible)).merged_widths() if fuse else {}
+    sizes = size_reasons(eligible, min_features, fuse)
     return [
-        reason or ("" if each.converted else size_reason(each, merged, min_features))
+        reason or ("" if each.converted else sizes.get(id(each.layer), ""))
         for each, reason in zip(layers, reasons, strict=True)
     ]
 
@@ -77,7 +78,7 @@ def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> N
     if recipe is not None and (unsuited := rule.recipe_obstacle(recipe)):
         recipe = DENSE_DEFAULT
         vars(layer)[NOTE] = f"current scaling in place of {unsuited}"
-    vars(layer).setdefault(HEIGHT, candidate.callers.height(layer, candidate.ancestors[0]))
+    vars(layer)[CONVERTED] = 0
     rule.apply(layer, resolve(recipe, rule.default_recipe), fuse)
 
 
@@ -87,12 +88,12 @@ def _neighbours(model: nn.Module, layers: list[Candidate], chosen: set[int]) -> 
     A module has one derived class at most: a layer that holds other layers keeps its own, and otherwise the
     last in this list wins.
     """
-    running = [each for each in layers if each.converted or id(each.layer) in chosen]
-    parents = possible_fusions(model, widths_of(running)).modules_around(chosen)
+    running = {id(each.layer) for each in layers if each.converted} | chosen
+    positions = FUSION_RULES["positions"]
     found: list[tuple[FusionRule, Any]] = [
-        (POSITIONS, each) for each in POSITIONS.models_around(model, chosen)
+        (positions, each) for each in positions.models_around(model, chosen)
     ]
-    found += [(PARENTS, each) for each in parents] + [(NORMS, each) for each in norms_beside(model, chosen)]
+    found += [(FUSION_RULES[kind], each) for kind, each in modules_around(model, running, chosen)]
     taken = {id(each.layer) for each in layers}
     return [(rule, module) for rule, module in found if id(module) not in taken and not rule.obstacle(module)]
 
@@ -100,8 +101,10 @@ def _neighbours(model: nn.Module, layers: list[Candidate], chosen: set[int]) -> 
 def _scored_models(model: nn.Module, fuse_loss: bool | None) -> list[nn.Module]:
     """Those whose loss is to be fused after this call."""
     if not fuse_loss:
-        return [each for each in model.modules() if fuse_loss is None and LOSSES.is_applied(each)]
-    if found := LOSSES.models_in(model):
+        return [
+            each for each in model.modules() if fuse_loss is None and FUSION_RULES["loss"].is_applied(each)
+        ]
+    if found := FUSION_RULES["loss"].models_in(model):
         return found
     raise ValueError(
         f"fuse_loss is True, but the {type(model).__name__} holds no Hugging Face causal language model; "
@@ -115,9 +118,11 @@ def _undo(modules: Iterable[tuple[str, nn.Module]], caller: str) -> None:
         state = vars(module)
         state.pop(NOTE, None)
         state.pop(PINNED_BY, None)
-        if not all(rule.undo(module) for rule in RULES if rule.is_applied(module)):
+        if not all(rule.undo(module) for rule in all_rules() if rule.is_applied(module)):
             stuck.append(name)
-        elif state.pop(HEIGHT, None) is not None and not any(rule.is_applied(module) for rule in RULES):
+        elif state.pop(CONVERTED, None) is not None and not any(
+            rule.is_applied(module) for rule in all_rules()
+        ):
             for leftover in ("recipe", "_te_own_recipe", "_amax_history"):  # If its class was replaced.
                 state.pop(leftover, None)
     if stuck:
@@ -128,8 +133,8 @@ def _undo(modules: Iterable[tuple[str, nn.Module]], caller: str) -> None:
         )
 
 
-def _pin_classes(model: nn.Module, callers: Callers) -> None:
-    users = callers.classified(model)
+def _pin_classes(model: nn.Module) -> None:
+    users = pinned_modules(model)
     for module in model.modules():
         vars(module).pop(PINNED_BY, None)
         if id(module) in users:
@@ -163,11 +168,17 @@ def _apply(
             _convert_layer(candidate, recipe, fuse)
         elif not candidate.converted:
             vars(candidate.layer)[NOTE] = reasons[id(candidate.layer)]
-    for module in filter(LOSSES.is_applied, model.modules()):
-        LOSSES.undo(module)
+    for module in filter(FUSION_RULES["loss"].is_applied, model.modules()):
+        FUSION_RULES["loss"].undo(module)
     for rule, module in neighbours:
         if id(module) not in reasons:
             rule.apply(module, fuse)
+
+
+def _forget_calls(model: nn.Module) -> None:
+    Capture.epoch += 1
+    for module in model.modules():
+        forget(module)
 
 
 def convert(
@@ -208,13 +219,12 @@ def convert(
     # The warnings are inside, since they may be errors.
     with ending_gathering(model, warns=True), thawing(model, reverted), all_or_nothing(model):
         _undo(reverted, "te.convert's skip")
-        callers = Callers()
-        _pin_classes(model, callers)
-        layers = candidates(model, callers)
+        _pin_classes(model)
+        layers = candidates(model)
         reasons = _reasons(model, layers, skipped, min_features if filter_fn is None else filter_fn, fuse)
         _apply(model, layers, reasons, recipe, fuse)
         for module in scored:
-            LOSSES.fuse(
+            FUSION_RULES["loss"].fuse(
                 module, DENSE_DEFAULT if isinstance(recipe, DelayedScaling) else recipe or DENSE_DEFAULT
             )
         if unmatched:
@@ -227,6 +237,7 @@ def convert(
                 "says why, and min_features, filter_fn or skip changes the choice",
                 stacklevel=2,
             )
+    _forget_calls(model)
     return model
 
 
@@ -239,4 +250,5 @@ def revert(model: Model) -> Model:
     modules = list(model.named_modules())
     with ending_gathering(model, warns=False), thawing(model, modules), all_or_nothing(model):
         _undo(modules, "te.revert")
+    _forget_calls(model)
     return model

@@ -4,10 +4,11 @@ from abc import abstractmethod
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._functional.recipes import DENSE_DEFAULT
-from .._modules.linear import STOCK_FORWARD, Linear, follows_patch
+from .._modules.linear import STOCK_FORWARD, Linear, follows_patch, skip_reason
 from ..recipe import Recipe
 from .class_swap import (
     Subclass,
@@ -23,6 +24,7 @@ from .rule import LayerRule
 
 # Present on each layer that `convert` changed: the recipe that it was built with, or None if it had none.
 _OWN_RECIPE = "_te_own_recipe"
+_UNFUSED = "_te_is_unfused"
 
 
 class DenseRule(LayerRule):
@@ -52,6 +54,10 @@ class DenseRule(LayerRule):
     def lapse(self, layer: Any) -> str:
         return f"{layer._te_replaces.cls.__name__}.forward is patched" if follows_patch(layer) else ""
 
+    def skip_reason(self, layer: Any) -> str:
+        """FSDP2 gathers a sharded weight for the call."""
+        return skip_reason(layer, torch.empty(0), None)
+
     def obstacle(self, layer: Any) -> str:
         cls = own_class(layer)
         if why := self.forward_obstacle(cls):
@@ -68,10 +74,12 @@ class DenseRule(LayerRule):
             set_class(layer, Linear if cls is nn.Linear else derived_class(self.kind, cls))
             state[_OWN_RECIPE] = None
         state["recipe"] = recipe
+        state.pop(_UNFUSED, None)
+        state.update({} if fuse else {_UNFUSED: True})
         state.pop("_amax_history", None)
 
     def set_recipe(self, layer: Any, recipe: Recipe) -> None:
-        self.apply(layer, recipe, True)
+        self.apply(layer, recipe, not layer._te_is_unfused)
 
     def undo(self, layer: Any) -> bool:
         """A wrapper that holds on to the layer's FP8 `forward` keeps it converted."""
@@ -87,6 +95,7 @@ class DenseRule(LayerRule):
         else:
             return False
         del state[_OWN_RECIPE]
+        state.pop(_UNFUSED, None)
         state.pop("_amax_history", None)
         return True
 

@@ -1,6 +1,7 @@
 """Choosing the weights that FSDP2 gathers in FP8; docs/gathering.md describes it."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -10,15 +11,38 @@ from torch import nn
 from .._base.torch_internals import ShardedParameter, fsdp_groups
 from .._distributed.fsdp import is_fully_sharded
 from .._distributed.gathering import Gathering, Member, recipe_misfit, shard_misfit
-from .blocks.fusions import present_fusions
-from .candidates import Candidate, candidates, check_model, count_holders, lapse, memory_of, widths_of
+from .candidates import Candidate, candidates, check_model, count_holders, lapse, memory_of, sibling_groups
+from .conventions import ADAPTER_SUFFIX, may_read_weight
 from .frozen_state import is_frozen
-from .lora import may_read_weight
+from .last_call import last_runs
 
 Model = TypeVar("Model", bound=nn.Module)
 Teams = dict[int, tuple[int, ...]]
 
 _STATE = "_te_gathered"  # On a layer: its `Member`s, or why it has none.
+_OUTPUT_NAME = re.compile(
+    rf"(^|\.)(w?o|w2|fc2|dense|(c_)?proj|(o|down|(to_)?out)(put)?(_\w+)?)({ADAPTER_SUFFIX})?$"
+)
+
+
+def _expected_teams(layers: list[Candidate]) -> Teams:
+    """Before a call: siblings, less those whose name says that they take another's output."""
+    teams: Teams = {}
+    for group in sibling_groups(each for each in layers if not each.rule.skip_reason(each.layer)):
+        team = tuple(id(each.layer) for each in group if not _OUTPUT_NAME.search(each.names[0]))
+        teams.update(dict.fromkeys(team, team))
+    return teams
+
+
+def _teams(model: nn.Module, layers: list[Candidate]) -> Teams:
+    """By layer id, the layers that are one GEMM with it."""
+    teams = _expected_teams(layers)
+    for key, (note, _, scope) in last_runs(layers).items():
+        if note is not None and note.is_called:
+            teams[key] = tuple(
+                id(model.get_submodule(scope or "").get_submodule(path)) for path in note.merged
+            ) or (key,)
+    return teams
 
 
 def _weights_by_layer(
@@ -34,8 +58,7 @@ def _weights_by_layer(
 def _misfits(candidate: Candidate, parameters: list[ShardedParameter], holders: Any) -> Iterator[str]:
     layer: Any = candidate.layer
     if not candidate.rule.takes_codes or any(
-        (each and may_read_weight(each[-1])) or candidate.callers.partial_bypass(layer, each)
-        for each in candidate.ancestors
+        each and may_read_weight(each[-1]) for each in candidate.ancestors
     ):
         yield "its weight is read outside its products"
     yield "it has fuse_wgrad_accumulation" if getattr(layer, "fuse_wgrad_accumulation", False) else ""
@@ -129,7 +152,7 @@ def gather_in_fp8(model: Model) -> Model:
         owner.reshard()
     converted = [each for each in candidates(model) if each.converted and not lapse(each)]
     layers = {id(each.layer): each for each in converted if not is_frozen(each.layer)}
-    teams, holders = present_fusions(model, widths_of(converted)).merged, count_holders(model)
+    teams, holders = _teams(model, converted), count_holders(model)
     planned: dict[int, list[Member] | str] = dict.fromkeys(
         layers, "its weight is tied, parametrized or not sharded"
     )

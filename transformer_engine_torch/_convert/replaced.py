@@ -5,8 +5,9 @@ from typing import Any
 from torch import nn
 
 from .._functional.recipes import DENSE_DEFAULT
+from .._modules.linear import CONVERTED
 from ..recipe import Recipe
-from .rule import HEIGHT, LayerRule
+from .rule import LayerRule
 
 
 class ReplacedRule(LayerRule):
@@ -14,7 +15,7 @@ class ReplacedRule(LayerRule):
     weight_names = ()
 
     def matches(self, module: nn.Module) -> bool:
-        return HEIGHT in vars(module)
+        return CONVERTED in vars(module)
 
     def obstacle(self, module: Any) -> str:
         return f"its class was replaced by {type(module).__name__}"

@@ -1,5 +1,6 @@
-"""Saying how each candidate layer of a model would run now."""
+"""Saying how each candidate layer of a model ran in its last call."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,16 +9,20 @@ from torch import nn
 from .._distributed.fsdp import gathered_modules
 from .._functional.recipes import resolve
 from ..recipe import Recipe
-from .blocks.fusions import fusion_notes
-from .candidates import NOTE, Candidate, candidates, check_model, lapse, obstacle, roles, widths_of
+from .candidates import NOTE, Candidate, candidates, check_model, lapse, obstacle, parent_of
+from .class_swap import follows_class
 from .conventions import output_heads
 from .frozen_state import is_frozen
 from .gather import gathering_note
-from .lora import parameter_adapter_note
-from .table import LOSSES, NORMS, POSITIONS
+from .last_call import Run, fused_norms, last_runs, uncaptured_reason
+from .table import FUSION_RULES
 
 _FAST_PATH = "not in FP8 on TransformerEncoderLayer's inference fast path"
 _NO_FORMATS = "not in FP8: the recipe has no formats"
+_NO_PATTERN = "no pattern matches the code around it"
+_UNKNOWN = "fusions are not known until the first call"
+
+Row = tuple[str, str, str]  # A name, a recipe and a reason.
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,28 @@ class LayerReport:
     reason: str
 
 
+def _ranges(numbers: list[int]) -> str:
+    runs = [
+        [number for _, number in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    ]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"[{text}]" if len(numbers) > 1 else text
+
+
+def _folded(rows: list[Row]) -> list[Row]:
+    """Rows that differ only in a number in their names become one, as in `layers.[0-31].mlp.up_proj`."""
+    for place in reversed(range(max((row[0].count(".") + 1 for row in rows), default=0))):
+        groups: dict[tuple[str, ...], list[int]] = {}
+        for name, *rest in rows:
+            parts = name.split(".")
+            numbers = [int(parts[place])] if place < len(parts) and parts[place].isdecimal() else []
+            parts[place : place + len(numbers)] = ["\0"] * len(numbers)
+            groups.setdefault((".".join(parts), *rest), []).extend(numbers)
+        rows = [(key[0].replace("\0", _ranges(numbers)), key[1], key[2]) for key, numbers in groups.items()]
+    return rows
+
+
 class _ReportTable(list[LayerReport]):
     """A list that prints as a table."""
 
@@ -37,10 +64,15 @@ class _ReportTable(list[LayerReport]):
     skips_packing_check: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        rows = [("layer", "recipe", "reason")]
-        for layer in self:
-            recipe = type(layer.recipe).__name__ if layer.converted else "skipped"
-            rows.append((layer.name or "(root)", recipe, layer.reason))
+        rows = [
+            (
+                layer.name or "(root)",
+                type(layer.recipe).__name__ if layer.converted else "skipped",
+                layer.reason,
+            )
+            for layer in self
+        ]
+        rows = [("layer", "recipe", "reason"), *_folded(rows)]
         names, recipes = (max(len(row[column]) for row in rows) for column in (0, 1))
         lines = [f"{name:<{names}}  {recipe:<{recipes}}  {reason}".rstrip() for name, recipe, reason in rows]
         converted = sum(layer.converted and _NO_FORMATS not in layer.reason for layer in self)
@@ -52,61 +84,79 @@ def _joined(*notes: str | None) -> str:
     return "; ".join(filter(None, notes))
 
 
-def _block_notes(model: nn.Module, layers: list[Candidate]) -> dict[int, str]:
-    """By layer id, how its parents run it."""
-    parts = roles(model, layers)
-    eligible = [each for each in layers if each.converted or not parts[id(each.layer)]]
-    notes = fusion_notes(model, widths_of(eligible))
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            notes.update({id(each): _joined(notes.get(id(each)), _FAST_PATH) for each in module.children()})
-    return notes
-
-
 def _loss_notes(model: nn.Module) -> dict[int, str]:
     """By the id of each module in a head, how its loss is computed."""
     notes, gathered = {}, gathered_modules(model)
-    for module in filter(LOSSES.is_applied, model.modules()):
-        notes.update(dict.fromkeys(output_heads(module), LOSSES.note(module, id(module) in gathered)))
+    for module in filter(FUSION_RULES["loss"].is_applied, model.modules()):
+        notes.update(
+            dict.fromkeys(output_heads(module), FUSION_RULES["loss"].note(module, id(module) in gathered))
+        )
     return notes
 
 
-def _caveats(candidate: Candidate, recipe: Recipe) -> Iterator[str]:
-    users = (candidate.callers.partial_bypass(candidate.layer, each) for each in candidate.ancestors)
-    if user := next(filter(None, users), ""):
+def _fusion(candidate: Candidate, run: Run) -> str:
+    note, causes, parent = run.note, run.causes, parent_of(candidate)
+    if note is None:
+        return _UNKNOWN
+    if note.fusion:
+        return f"fused: {note.fusion}" + (
+            f"; not with the rest of its block, since {causes[0]}" if causes else ""
+        )
+    if not note.is_called:
+        return "unfused: it was not called"
+    of_parent = "" if parent is None or run.is_captured else uncaptured_reason(parent)
+    whys = candidate.rule.skip_reason(candidate.layer), *reversed(causes), of_parent, _NO_PATTERN
+    return f"unfused: {next(filter(None, whys))}"
+
+
+def _bypass(candidate: Candidate, run: Run) -> str:
+    """How the last call went round a layer, or ""."""
+    parent = parent_of(candidate)
+    if run.note is None or run.note.is_called or parent is None:
+        return ""
+    if run.note.is_weight_read:
+        return f"{type(parent).__name__} uses its weight without calling it"
+    is_patched = "forward" in vars(parent) and not follows_class(parent)
+    return f"the replaced forward of {type(parent).__name__} does not call it" if is_patched else ""
+
+
+def _caveats(candidate: Candidate, run: Run, recipe: Recipe) -> Iterator[str]:
+    if run.note is not None and run.note.is_weight_read:
+        user = type(parent_of(candidate)).__name__
         yield f"not in FP8 where {user} multiplies by its weight without calling it"
+    if isinstance(parent_of(candidate), nn.TransformerEncoderLayer):
+        yield _FAST_PATH
     if not any(cast.dtype for cast in recipe._casts):
         yield _NO_FORMATS
 
 
-def _describe(candidate: Candidate, notes: dict[int, str], loss_note: str | None) -> LayerReport:
+def _describe(candidate: Candidate, run: Run, loss_note: str | None) -> LayerReport:
     name, layer = candidate.names[0], candidate.layer
     stored = vars(layer).get(NOTE, "")
     if not candidate.converted:
         return LayerReport(
             name, False, None, _joined(obstacle(candidate) or stored or "not converted", loss_note)
         )
-    if why := lapse(candidate):
+    if why := lapse(candidate, run.is_captured) or _bypass(candidate, run):
         return LayerReport(name, False, None, _joined(f"not in FP8: {why}", loss_note))
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
-    adapters = parameter_adapter_note(candidate.ancestors[0])
-    said = candidate.rule.note(layer), loss_note or notes.get(id(layer)), adapters, stored
+    said = loss_note or _fusion(candidate, run), candidate.rule.note(layer, candidate.ancestors[0]), stored
     form = "stored in FP8" if is_frozen(layer) else gathering_note(layer)
-    return LayerReport(name, True, recipe, _joined(*said, *_caveats(candidate, recipe), form))
+    return LayerReport(name, True, recipe, _joined(*said, *_caveats(candidate, run, recipe), form))
 
 
 def report(model: nn.Module) -> list[LayerReport]:
-    """Every layer that `convert` considers: its recipe and whether it is fused now, or why it is skipped.
+    """Every layer that `convert` considers: its recipe and how it ran in the last call, or why it is skipped.
 
-    The list prints as a table. Its attribute `fused_norms` names the written-out norms that `convert` fused,
+    The list prints as a table. Its attribute `fused_norms` names the written-out norms that ran in a kernel,
     and `skips_packing_check` the Hugging Face models that do not read back positions that they made.
     """
     check_model(model)
     layers = candidates(model)
-    notes, losses = _block_notes(model, layers), _loss_notes(model)
-    table = _ReportTable(_describe(each, notes, losses.get(id(each.layer))) for each in layers)
-    table.fused_norms = tuple(name for name, module in model.named_modules() if NORMS.runs_fused(module))
+    runs, losses, positions = last_runs(layers), _loss_notes(model), FUSION_RULES["positions"]
+    table = _ReportTable(_describe(each, runs[id(each.layer)], losses.get(id(each.layer))) for each in layers)
+    table.fused_norms = fused_norms(model)
     table.skips_packing_check = tuple(
-        name for name, each in model.named_modules() if POSITIONS.skips_check(each)
+        name for name, each in model.named_modules() if positions.skips_check(each)
     )
     return table

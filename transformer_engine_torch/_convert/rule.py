@@ -18,9 +18,6 @@ from .class_swap import (
     subclass_obstacle,
 )
 
-# On each layer that `convert` changed: how far up the module was that called it. See `Callers.height`.
-HEIGHT = "_te_height"
-
 
 class Rule(ABC):
     # Of the subclass that the rule gives a module, if any. Stored models name it, so it never changes.
@@ -75,13 +72,20 @@ class LayerRule(Rule):
         """Why that function does not run a converted layer in FP8 now, or ""."""
         return ""
 
-    def note(self, layer: Any) -> str:
-        """How a converted layer runs, where that depends on the layer alone."""
+    def skip_reason(self, layer: Any) -> str:
+        """Why nothing can be fused with a converted layer, where that depends on the layer alone. Or ""."""
+        return ""
+
+    def note(self, layer: Any, ancestors: list[nn.Module]) -> str:
+        """Anything more that the report should say of a converted layer."""
         return ""
 
 
 class DerivingRule(LayerRule):
     """For a layer that needs no more than a subclass and a recipe."""
+
+    def skip_reason(self, layer: Any) -> str:
+        return "no pattern takes this kind of layer"
 
     def obstacle(self, module: Any) -> str:
         why = subclass_obstacle(module)

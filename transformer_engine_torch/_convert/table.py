@@ -1,31 +1,27 @@
-"""The table of rules. A new kind of layer or fusion is one entry here."""
+"""The table of rules. A new kind of layer is one entry here; `_huggingface` adds its own."""
 
-from .._huggingface.batched_experts import BatchedExpertsRule
-from .._huggingface.causal_loss import LossRule
-from .._huggingface.experts import ExpertsRule
-from .._huggingface.falcon import WrittenOutLinearRule
-from .._huggingface.positions import PositionsRule
+from typing import Any
+
 from . import class_swap
 from .attention import AttentionRule
-from .conv1d import Conv1DRule
+from .blocks import BlockRule, NormRule
 from .dense import LinearRule
-from .norms import NormRule
-from .parents import ParentRule
 from .replaced import ReplacedRule
 from .rule import LayerRule, Rule
 
-PARENTS, NORMS, POSITIONS, LOSSES = ParentRule(), NormRule(), PositionsRule(), LossRule()
+LAYER_RULES: list[LayerRule] = []  # A module belongs to the first that matches it.
+FUSION_RULES: dict[str, Any] = {}  # By kind.
 
-# A module belongs to the first that matches it.
-LAYER_RULES: tuple[LayerRule, ...] = (
-    WrittenOutLinearRule(),
-    LinearRule(),
-    Conv1DRule(),
-    AttentionRule(),
-    BatchedExpertsRule(),
-    ExpertsRule(),
-    ReplacedRule(),
-)
-RULES: tuple[Rule, ...] = (*LAYER_RULES, PARENTS, NORMS, POSITIONS, LOSSES)
 
-class_swap.BUILDERS.update({rule.kind: rule.subclass for rule in RULES if rule.kind})
+def add_rules(*rules: Rule) -> None:
+    """They come ahead of those that were added before."""
+    LAYER_RULES[:0] = [rule for rule in rules if isinstance(rule, LayerRule)]
+    FUSION_RULES.update({rule.kind: rule for rule in rules if not isinstance(rule, LayerRule)})
+    class_swap.BUILDERS.update({rule.kind: rule.subclass for rule in rules if rule.kind})
+
+
+def all_rules() -> list[Rule]:
+    return [*LAYER_RULES, *FUSION_RULES.values()]
+
+
+add_rules(LinearRule(), AttentionRule(), ReplacedRule(), BlockRule(), NormRule())

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._convert.blocks.fusions import possible_fusions
-from .._convert.candidates import Candidate, candidates, check_model, widths_of
+from .._convert.candidates import Candidate, candidates, check_model
 from .._convert.gather import paused_gathering
+from .._convert.last_call import last_runs
 from .._convert.rollback import restore_attributes
 from .._convert.rule import LayerRule
 from .._functional.recipes import GROUPED_DEFAULT, resolve
+from .._fuse.records import unrecorded
 from .._modules.grouped import GroupedLinear
-from ..recipe import DelayedScaling
 from .backward import differentiate
 from .measures import largest
 from .observer import FORWARD, Observer, Run, observer_of
@@ -34,18 +34,12 @@ class _Layer(NamedTuple):
 
 
 def _shared_histories(model: nn.Module, layers: list[Candidate]) -> dict[int, Tensor | None]:
-    """By layer id. Layers that run as one product use the first one's history, and have none of their own."""
-    delayed = [each for each in layers if isinstance(getattr(each.layer, "recipe", None), DelayedScaling)]
-    if not delayed:
-        return {}
-    survey, modules = possible_fusions(model, widths_of(delayed)), {id(each.layer) for each in delayed}
+    """By layer id. Layers that ran as one GEMM have used the first one's history."""
     found = {}
-    for each in delayed:
-        layer: Any = each.layer
-        if id(layer) in survey.merged and layer._amax_history is None:
-            first = next((part for part in survey.outcomes[id(layer)].parts if id(part) in modules), layer)
-            found[id(layer)] = first._amax_history if first.recipe == layer.recipe else None
-    return found
+    for key, (note, _, scope) in last_runs(layers).items():
+        if note is not None and note.merged:
+            found[key] = model.get_submodule(scope or "").get_submodule(note.merged[0])._amax_history
+    return found  # type: ignore[return-value]
 
 
 def _fp8_layers(model: nn.Module) -> list[_Layer]:
@@ -71,7 +65,7 @@ def _observe(stack: contextlib.ExitStack, layer: _Layer, run: Run) -> Observer:
     vars(module).update(attributes | vars(module), recipe=observer)  # With the history that `apply` drops.
     if layer.history is not None:
         module._amax_history = layer.history
-    hook = module.register_forward_pre_hook(observer.pre_hook)  # No parent fuses a hooked layer.
+    hook = module.register_forward_pre_hook(observer.pre_hook)  # No block around a hooked layer is captured.
     stack.enter_context(hook)
     return observer
 
@@ -129,6 +123,7 @@ def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> _DiagnosisTable:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(paused_gathering(model))  # The reference needs the weights themselves.
         stack.enter_context(preserved(model))
+        stack.enter_context(unrecorded(model))
         run = Run()
         observers = [_observe(stack, layer, run) for layer in layers]
         differentiate(model, step(), run)

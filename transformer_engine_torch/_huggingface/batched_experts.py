@@ -21,6 +21,8 @@ from .._distributed.zero import whole_shape, with_transpose
 from .._functional.einsum import einsum
 from .._functional.linear import batched_linear
 from .._functional.recipes import GROUPED_DEFAULT
+from .._fuse import tracing
+from .._fuse.records import begin_call
 from .._modules.detours import is_foreign
 from .._modules.weight_terms import add_terms, split_weight
 from .._weights.scaled import ScaledWeight
@@ -136,6 +138,10 @@ class BatchedExpertsRule(DerivingRule):
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             if not replaced.is_current():  # A kernel library's patch needs real weights.
                 return original.forward(self, *args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                tracing.leave_graph("its experts run by themselves")
+            else:
+                begin_call(self)
             gemms: list[str] = []
             output = original.forward(_Experts(self, gemms), *args, **kwargs)
             note = "" if gemms else "its last call made no torch.bmm by its weights"

@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -176,7 +177,10 @@ _running = _Running()
 
 
 def _run_step(model: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if reason := _skip_reason(model, False):
+    reason = _skip_reason(model, False)
+    if torch.compiler.is_compiling() and not original.forward.__module__.startswith("transformers."):
+        reason = "under torch.compile, lazy logits serve only a forward of transformers' own"
+    if reason:
         setattr(model, LAST_CALL, f"unfused: {reason}")
         return original.forward(model, *args, **kwargs)
     outer, step = _running.step, _Step(model)

@@ -4,7 +4,9 @@ Such a module looks up its implementation in `self.config`, which the whole mode
 converted one gets a view of that config which names ours.
 """
 
+import functools
 import importlib
+import itertools
 import sys
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -17,18 +19,19 @@ from .._base.checks import FLOATS, INDICES, PARTITIONED, check_same_device, chec
 from .._base.formats import grouping_obstacle
 from .._base.layer_checks import output_dtype
 from .._base.torch_internals import is_hooked
-from .._convert.class_swap import captured, follows_class
-from .._convert.conventions import is_defined_as
-from .._convert.proofs.meanings import activation_of
+from .._convert.class_swap import reaches
+from .._convert.conventions import adapted_layer, is_defined_as
 from .._convert.rule import LayerRule
-from .._convert.usage.uses import Uses
 from .._distributed.tensor_parallel import is_distributed
 from .._distributed.zero import whole_shape, with_transpose
+from .._functional.grouped_mlp import project_down, project_up
 from .._functional.linear import run_grouped
-from .._functional.moe_mlp import run_moe
 from .._functional.recipes import GROUPED_DEFAULT
 from .._functional.routing import moe_unpermute
 from .._functional.routing_autograd import permute_rows
+from .._fuse import marks, tracing
+from .._fuse.capture import Capture
+from .._fuse.records import begin_call
 from .._modules.detours import is_foreign
 from .._modules.weight_terms import Term, add_terms, as_adapter, split_weight
 from .._ops.routing import route_top_k
@@ -83,11 +86,8 @@ def looks_like_experts(module: nn.Module) -> bool:
 
 
 def _dispatches(function: Any) -> bool:
-    interface = getattr(sys.modules.get(_MOE), "ALL_EXPERTS_FUNCTIONS", None)
-    if interface is not None and any(value is interface for value in captured(function).values()):
-        return True
-    # Early versions read the interface as a global.
-    return is_defined_as(function, _MOE, "forward") and "ALL_EXPERTS_FUNCTIONS" in function.__code__.co_names
+    """Whether this is the `forward` that transformers gives the experts which go through its interface."""
+    return is_defined_as(function, _MOE, "forward")
 
 
 class ExpertsRule(LayerRule):
@@ -103,8 +103,7 @@ class ExpertsRule(LayerRule):
         """Why the module would not call an implementation that we register."""
         if not _dispatches(type(module).forward) or not all(name in vars(module) for name in _LAYOUT):
             return "its forward does not go through transformers' ExpertsInterface"
-        is_reached = follows_class(module) or any(map(_dispatches, Uses(module).functions))
-        return "" if is_reached else "its forward was replaced"
+        return "" if reaches(module, _dispatches) else "its forward was replaced"
 
     def is_applied(self, module: Any) -> bool:
         return isinstance(vars(module).get("config"), _ExpertsConfig)
@@ -119,7 +118,6 @@ class ExpertsRule(LayerRule):
 
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
         config = layer.config._te_config if self.is_applied(layer) else layer.config
-        vars(layer).setdefault("has_gate", True)  # Early versions have only gated experts, and do not say so.
         vars(layer).update(config=_ExpertsConfig(config, fuse), recipe=recipe)
 
     def undo(self, module: Any) -> bool:
@@ -128,16 +126,34 @@ class ExpertsRule(LayerRule):
         del state["recipe"]
         return True
 
-    def note(self, layer: Any) -> str:
-        why = _fusion_obstacle(layer)
-        return f"unfused: {why}" if why else "fused: moe_mlp"
+    def skip_reason(self, layer: Any) -> str:
+        return _fusion_obstacle(layer) or "the activation is not a known one"
+
+    def note(self, layer: Any, ancestors: list[Any]) -> str:
+        """How it runs the adapters of its own parameters, if it has any."""
+        wrappers = itertools.takewhile(lambda each: adapted_layer(each) is not None, reversed(ancestors))
+        causes = []
+        for wrapper in (each for each in wrappers if hasattr(each, "parameter_name")):
+            names = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+            if names and not wrapper.disable_adapters and not wrapper.merged:
+                causes.append(_dense_cause(wrapper, len(names)))
+        cause = next(filter(None, causes), "")
+        return f"LoRA runs as a dense 16-bit matrix: {cause}" if cause else "with LoRA" if causes else ""
+
+
+def _dense_cause(wrapper: Any, adapters: int) -> str:
+    if not hasattr(wrapper, "get_delta_factors"):
+        return "PEFT before 0.21 multiplies its factors out"
+    if adapters > 1:
+        return "PEFT adds up several active adapters"
+    return "" if wrapper.num_experts > 1 else "PEFT multiplies out the factors of a single matrix"
 
 
 def _fusion_obstacle(module: Any) -> str:
     """Why converted experts cannot run as `moe_mlp` now, or ""."""
     if not module.config._te_fuse:
         return "fuse=False"
-    if not module.has_gate:
+    if not getattr(module, "has_gate", True):
         return "the experts have no gate"
     if module.has_bias:
         return "the experts have biases"
@@ -148,9 +164,8 @@ def _fusion_obstacle(module: Any) -> str:
     default_gate = getattr(sys.modules[_MOE], _DEFAULT_GATE, None)
     if type(module)._apply_gate is not default_gate or "_apply_gate" in module.__dict__:
         return "the experts have their own _apply_gate"
-    if isinstance(module.act_fn, nn.Module) and is_hooked(module.act_fn):
-        return "the activation is hooked"
-    return "" if activation_of(module.act_fn) else "the activation is not a known one"
+    is_observed = isinstance(module.act_fn, nn.Module) and is_hooked(module.act_fn)
+    return "the activation is hooked" if is_observed else ""
 
 
 class _Projection(NamedTuple):
@@ -215,30 +230,61 @@ def _check_routing(x: Tensor, index: Tensor) -> None:
 def _run_unfused(
     module: Any, x: Tensor, index: Tensor, probs: Tensor, up: _Projection, down: _Projection
 ) -> Tensor:
-    _check_routing(x, index)
     row_id_map, counts, _ = route_top_k(index, up.weight.shape[0])
     rows = _project(module, up, permute_rows(x, row_id_map, index.numel()), counts)
     rows = _project(
-        module, down, module._apply_gate(rows) if module.has_gate else module.act_fn(rows), counts
+        module,
+        down,
+        module._apply_gate(rows) if getattr(module, "has_gate", True) else module.act_fn(rows),
+        counts,
     )
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(rows, _row_experts(counts, rows.shape[0]))
     return moe_unpermute(rows, row_id_map, probs, map_type="index")
 
 
+def _run_gated(
+    layer: Any, recipe: Recipe, activation: Any, x: Tensor, index: Tensor, probs: Tensor, up: Any, down: Any
+) -> Tensor:
+    """`up` and `down` are each a weight and its adapter. In a graph, a known activation makes this one step."""
+    if not torch.compiler.is_dynamo_compiling() or not tracing.takes_marks():
+        gate, other = project_up(recipe, x, index, *up).chunk(2, -1)
+        return project_down(recipe, activation(gate) * other, index, probs, *down)
+    label = tracing.new_label()
+    gate, other = marks.experts_up(x, index, *up, label, recipe._key).chunk(2, -1)
+    return marks.experts_down(activation(gate) * other, index, probs, *down, label)
+
+
+@functools.cache
+def _gated_capture() -> Capture:
+    """It is not given the module, to which PEFT gives a new class in every call."""
+    return Capture(_run_gated, lambda *arguments: "")  # type: ignore[arg-type]
+
+
+def _with_adapter(projection: _Projection) -> tuple[Tensor, Any]:
+    adapter = as_adapter(projection.terms)
+    return projection.weight, adapter and (adapter.a, adapter.b, adapter.scaling)
+
+
 def _experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    is_traced, why = torch.compiler.is_dynamo_compiling(), _fusion_obstacle(module)
+    if not is_traced:
+        begin_call(module)
+    elif why:
+        tracing.leave_graph(why)
     up, down = (
-        _projection(module, "gate_up_proj" if module.has_gate else "up_proj"),
+        _projection(module, "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"),
         _projection(module, "down_proj"),
     )
-    if _fusion_obstacle(module):
-        y = _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down)
-    else:
-        activation = activation_of(module.act_fn)
-        assert activation is not None
-        x, weights = _matched(hidden_states, up.weight), (up.weight, down.weight)
-        adapters = (as_adapter(up.terms), as_adapter(down.terms)) if up.terms or down.terms else ()
-        y = run_moe(module.recipe, activation.name, x, top_k_index, top_k_weights, weights, adapters)
+    _check_routing(hidden_states, top_k_index)
+    if why:
+        return _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down).to(
+            hidden_states.dtype
+        )
+    probs = top_k_weights.float() if top_k_weights.dtype == torch.float64 else top_k_weights
+    operands = _matched(hidden_states, up.weight), top_k_index, probs, _with_adapter(up), _with_adapter(down)
+    arguments = module.recipe, module.act_fn, *operands
+    y = _run_gated(module, *arguments) if is_traced else _gated_capture().run(module, (None, *arguments), {})
     return y.to(hidden_states.dtype)

@@ -13,11 +13,15 @@ from .._base.torch_internals import NotifiedOfLoads, is_fake
 from .._functional.linear import run_linear
 from .._functional.main_grad import is_decided_late
 from .._functional.recipes import DENSE_DEFAULT, resolve
+from .._fuse import marks, tracing
+from .._fuse.records import begin_call
+from .._weights.scaled import ScaledWeight
 from ..recipe import DelayedScaling, Recipe
 from .detours import is_foreign, run_nested
 from .weight_terms import add_terms, is_parametrized_fp8, split_weight
 
 TORCH_LINEAR = as_it_is(nn.Linear)  # Before anyone patches it.
+CONVERTED = "_te_height"  # An attribute of each layer that `convert` changed. Stored models name it.
 
 
 class DenseLayer(NotifiedOfLoads):
@@ -29,6 +33,7 @@ class DenseLayer(NotifiedOfLoads):
     recipe: Recipe = DENSE_DEFAULT
     fuse_wgrad_accumulation: bool = False
     _amax_history: Tensor | None = None  # Not a buffer: it must not be saved, cast or broadcast.
+    _te_is_unfused: bool = False  # Whether it was converted with `fuse=False`.
     _te_is_transposed: bool = False  # Whether `weight` is [in, out].
     _te_replaces: Replaced = TORCH_LINEAR
     _te_own_recipe: Any = DENSE_DEFAULT  # None on a layer that was not built as an FP8 one.
@@ -39,16 +44,31 @@ class DenseLayer(NotifiedOfLoads):
             self._amax_history.zero_()
 
 
+def _has_history(layer: DenseLayer, recipe: DelayedScaling, device: torch.device) -> bool:
+    history = layer._amax_history
+    return (
+        history is not None and history.shape[1] == 2 + recipe.amax_history_len and history.device == device
+    )
+
+
 def history_of(layer: DenseLayer, recipe: DelayedScaling, device: torch.device) -> Tensor:
     """The layer's, if it still suits the recipe and the device, or else a new one."""
-    shape = (3, 2 + recipe.amax_history_len)  # As te.h has it; stored models hold this too.
-    history = layer._amax_history
-    if history is None or (history.shape, history.device) != (shape, device) or history.is_inference():
+    history: Any = layer._amax_history
+    if not _has_history(layer, recipe, device) or history.is_inference():
+        shape = (3, 2 + recipe.amax_history_len)  # As te.h has it; stored models hold this too.
         with torch.inference_mode(False):  # A first call under inference_mode must not spoil later training.
             history = torch.zeros(shape, dtype=torch.float32, device=device)
         if not is_fake(history):
             layer._amax_history = history
     return history
+
+
+def makes_history(layer: Any) -> bool:
+    """Ahead of a capture: whether the layer needed a new history."""
+    weight, before = next(layer.parameters(), None), layer._amax_history
+    if isinstance(layer.recipe, DelayedScaling) and weight is not None:
+        history_of(layer, layer.recipe, weight.device)
+    return layer._amax_history is not before
 
 
 def _run_delayed(
@@ -78,10 +98,45 @@ def _run_with_terms(layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
     return add_terms(y, x, terms, functional.linear, dtype)
 
 
+def skip_reason(layer: Any, weight: Any, bias: Any) -> str:
+    """Why a layer runs by itself and is in no plan, or ""."""
+    if layer._te_is_unfused:
+        return "fuse=False"
+    if layer.fuse_wgrad_accumulation:
+        return "it has fuse_wgrad_accumulation"
+    if type(weight) is not nn.Parameter and is_parametrized_fp8(layer, "weight"):
+        return "its weight is stored in FP8 and parametrized"
+    for tensor in (weight,) if bias is None else (weight, bias):
+        if type(tensor) not in PLAIN and not isinstance(tensor, ScaledWeight):
+            return f"it has a parameter that is a {type(tensor).__name__}"
+    return ""
+
+
+def _marked(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """While Dynamo traces: the layer as a mark in the graph. None if it must be traced as it is."""
+    recipe, history, is_ours = layer.recipe, None, tracing.is_our_capture()
+    reason = skip_reason(layer, weight, bias)
+    if type(x) not in PLAIN or x.is_nested or not (x.is_cuda or x.is_cpu):
+        reason = "its input is not a plain tensor"
+    elif not isinstance(recipe, Recipe) or type(recipe) is Recipe or recipe._observe is not None:
+        reason = "it has no recipe of its own"
+    elif isinstance(recipe, DelayedScaling):
+        history = layer._amax_history
+        reason = reason if is_ours and _has_history(layer, recipe, x.device) else "it has no history"
+    if reason:
+        tracing.leave_graph(reason)
+    elif is_ours or (hasattr(layer, CONVERTED) and tracing.takes_marks()):
+        return marks.linear(x, weight, bias, history, tracing.new_label(), recipe._key)
+    return None
+
+
 def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    replaced, forward, code = layer._te_replaces  # Compared in line, which saves each step two calls.
-    if (replaced.forward is not forward or forward.__code__ is not code) and follows_patch(layer):
-        return replaced.forward(layer, x)
+    if follows_patch(layer):
+        return layer._te_replaces.cls.forward(layer, x)
+    if not torch.compiler.is_dynamo_compiling():
+        begin_call(layer)
+    elif (y := _marked(layer, x, weight, bias)) is not None:
+        return y
     if type(weight) not in PLAIN and is_foreign(weight):
         return functional.linear(x, weight, bias)
     if isinstance(x, Tensor) and x.is_nested:

@@ -1,0 +1,203 @@
+"""When a block is captured, and that capturing leaves the rest of the process alone."""
+
+import copy
+import gc
+import logging
+import pickle
+import threading
+import weakref
+
+import pytest
+import torch
+from own_modules import WIDTH, Block, Mlp, assert_matches, convert, layer_nodes, pair, reasons, runs_fused
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.utils.flop_counter import FlopCounterMode
+
+import transformer_engine_torch as te
+from transformer_engine_torch._fuse import dynamo
+
+pytestmark = pytest.mark.portable
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    made, trace_frame = [], dynamo.trace_frame
+    monkeypatch.setattr(dynamo, "trace_frame", lambda *arguments: made.append(1) or trace_frame(*arguments))
+    return made
+
+
+def fresh(cls):
+    """A class that has no captures yet."""
+    return type(cls.__name__, (cls,), {})
+
+
+def test_like_blocks_and_new_sizes_share_one_capture(device, captures):
+    cls = fresh(Block)
+    model = convert(nn.Sequential(*[cls() for _ in range(12)]).to(device))
+    for batch, tokens in (2, 6), (3, 17), (4, 4), (WIDTH, WIDTH), (2, 300):
+        model(torch.randn(batch, tokens, WIDTH, device=device, requires_grad=True) * 1).sum().backward()
+    assert len(captures) == 1
+    assert all(reason.startswith("fused: ") for reason in reasons(model))
+
+
+def test_the_report_waits_for_a_call_and_folds_like_blocks():
+    model = convert(nn.Sequential(*[Mlp() for _ in range(5)]), None)
+    assert set(reasons(model)) == {"fusions are not known until the first call"}
+    model[3].up_proj.register_forward_hook(lambda *arguments: None)
+    model(torch.randn(2, WIDTH))
+    lines = [" ".join(line.split()) for line in str(te.report(model)).splitlines()]
+    assert len(te.report(model)) == 15
+    assert lines[1] == "[0-2,4].gate_proj Float8CurrentScaling fused: gated_mlp"
+    assert lines[4] == "3.gate_proj Float8CurrentScaling unfused: up_proj is hooked"
+
+
+def test_any_number_of_models_fuse_and_leave_the_users_compiler_its_limit():
+    before = torch._dynamo.config.get_config_copy()
+    for index in range(30):
+        model = convert(Mlp()).train(index % 2 == 0)
+        model.act_fn = nn.GELU() if index % 3 else nn.ReLU()
+        model.up_proj.weight.requires_grad_(index % 5 == 0)
+        assert runs_fused(model)
+    assert torch._dynamo.config.get_config_copy() == before
+    counter = CompileCounter()
+    torch.compile(Mlp(), backend=counter)(torch.randn(2, WIDTH))
+    assert counter.frame_count == 1
+
+
+def test_captures_survive_a_reset_and_the_users_settings():
+    model = convert(fresh(Mlp)())
+    assert runs_fused(model)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(error_on_recompile=True, recompile_limit=0):
+        assert runs_fused(model)
+        assert_matches(model, te.revert(copy.deepcopy(model)))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_holds_no_record_and_fuses_again(duplicate):
+    model = convert(Mlp())
+    assert runs_fused(model)
+    assert b"_fuse." not in pickle.dumps(model)
+    assert "not known" in reasons(twin := duplicate(model))[0]
+    assert runs_fused(twin)
+
+
+def test_a_capture_keeps_no_model_or_input_alive():
+    model, x = convert(fresh(Block)()), torch.randn(2, 6, WIDTH)
+    model(x)
+    references = [weakref.ref(each) for each in (model, model.mlp, model.mlp[0].weight, x)]
+    del model, x
+    gc.collect()
+    assert [each() for each in references] == [None] * 4
+
+
+def test_a_dispatch_mode_sees_the_fused_block(device, captures):
+    model, original = pair(fresh(Mlp), device)
+    counts = []
+    for each in original, model, model:
+        with FlopCounterMode(display=False) as counter:
+            each(torch.randn(2, 6, WIDTH, device=device)).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] <= counts[1] == counts[2] <= 1.3 * counts[0]
+
+
+class Seeing(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.gemms = getattr(self, "gemms", 0) + (op in te.PRODUCT_OPS)
+        return op(*args, **(kwargs or {}))
+
+
+def test_a_dispatch_mode_needs_no_capture_of_its_own(device, captures):
+    model, x = convert(fresh(Mlp)().to(device)), torch.randn(2, 6, WIDTH, device=device)
+    with Seeing() as mode:
+        model(x), model(x)
+    model(x)
+    assert (mode.gemms, len(captures)) == (2, 1)
+
+
+class Counting(Mlp):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+@pytest.mark.heavy
+def test_a_block_that_differs_at_every_call_stops_being_captured(captures):
+    model, original = pair(Counting)
+    for _ in range(30):
+        assert_matches(model, original)
+    assert len(captures) <= 25
+    assert "calls differ" in reasons(model)[0]
+
+
+class Scanning(Mlp):
+    def scan(self, x):
+        state, states = x[:, 0], []
+        for token in x.unbind(1):
+            states.append(state := (0.5 * state + token).tanh())
+        return torch.stack(states, 1)
+
+    def forward(self, x):
+        return super().forward(self.scan(x))
+
+
+def test_a_loop_over_tokens_is_not_unrolled(captures):
+    model, original = pair(Scanning)
+    for tokens in 300, 400, 500:
+        x = torch.randn(2, tokens, WIDTH)
+        torch.testing.assert_close(model(x), original(x), rtol=1e-3, atol=1e-3)
+    assert len(captures) == 2
+    assert reasons(model)[0].startswith("fused: gated_mlp")
+
+
+class Printing(Block):
+    def forward(self, x):
+        x = x + self.attention(self.first(x))
+        print(f"{x.mean().item():.0f}", end="")
+        return x + self.mlp(self.second(x))
+
+
+def test_a_graph_break_is_silent_and_keeps_both_halves_fused(device, caplog, capsys, recwarn):
+    model, original = pair(Printing, device)
+    with caplog.at_level(logging.WARNING):
+        assert layer_nodes(model, device) == 2
+    assert capsys.readouterr().out.lstrip("-") == "0"
+    assert (caplog.records, recwarn.list) == ([], [])
+    assert all(reason.startswith("fused: ") and " with " in reason for reason in reasons(model))
+    assert_matches(model, original, device)
+
+
+def test_a_bad_input_raises_and_spoils_nothing():
+    model = convert(fresh(Mlp)())
+    with pytest.raises(ValueError, match="last axes"):
+        model(torch.randn(2, 6, 5))
+    assert runs_fused(model)
+
+
+def test_threads_capture_and_run_at_once(device):
+    (model, original), x = pair(fresh(Block), device), torch.randn(2, 6, WIDTH, device=device)
+    results = []
+    threads = [threading.Thread(target=lambda: results.extend(model(x) for _ in range(20))) for _ in range(3)]
+    for action in threading.Thread.start, threading.Thread.join:
+        list(map(action, threads))
+    torch.testing.assert_close(results, [original(x)] * 60, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_the_users_compiler_gets_the_fusions(device, backend):
+    torch.compiler.reset()
+    model = convert(nn.Sequential(Block(), Block()).to(device))
+    original = te.revert(copy.deepcopy(model))
+    for block in model:
+        block.compile(backend=backend, fullgraph=True)
+    assert_matches(model, original, device)
+    halves = [
+        "fused: linear with norm",
+        "fused: linear with residual",
+        *["fused: mlp with norm, residual"] * 2,
+    ]
+    assert reasons(model) == halves * 2

@@ -1,0 +1,161 @@
+"""The modules around converted layers, whose `forward` runs captured: blocks, their parts, and norms.
+
+The outermost one that is called takes in all those inside it. Where that cannot be captured it runs as
+written, and each of those is captured by itself.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._base.torch_internals import forward_hooks, is_hooked
+from .._fuse.capture import Capture, Inspector, Retry
+from .._fuse.records import Record
+from .._modules.linear import DenseLayer, makes_history
+from .class_swap import Subclass, original_class, plain_forward
+from .conventions import adapted_layer, is_whole_model
+from .rule import FusionRule
+
+# What other libraries' blocks need before they are captured.
+INSPECTORS: list[Inspector] = []
+
+_MOST_LAYERS = 40  # Of a block that holds other blocks.
+_MOST_MODULES, _MODULES_OF_A_LAYER = 16, 8  # With more, capturing takes long and most of it gains nothing.
+
+
+def _has_own_hook(module: nn.Module) -> bool:
+    are_traceable = all(hasattr(hook, "_te_is_traceable") for hook in forward_hooks(module))
+    has_own_lookup = type(module).__getattribute__ is not object.__getattribute__
+    return has_own_lookup or is_hooked(module, by_forward_hooks=not are_traceable)
+
+
+def _inspect(block: nn.Module, record: Record, arguments: list[Any]) -> str:
+    """Hooks run as plain Python: traced, they would lose their effects on autograd, or be captured each step."""
+    if reason := next(filter(None, (inspector(block, record, arguments) for inspector in INSPECTORS)), ""):
+        return reason
+    inner = list(block.named_modules())[1:]
+    if hooked := [name for name, module in inner if _has_own_hook(module)]:
+        return f"{hooked[0]} is hooked"
+    if [module for _, module in inner if isinstance(module, DenseLayer) and makes_history(module)]:
+        raise Retry
+    return ""
+
+
+def _beneath_decorators(forward: Any, entry_to: Callable[[FunctionType], Callable[..., Any]]) -> Any:
+    """A copy of `forward`, whose decorators run as they do and then call an entry to the function itself.
+
+    So checkpointing stays outside the capture, and a graph break costs no more than it would undecorated.
+    """
+    if not isinstance(forward, FunctionType) or hasattr(forward, "_torchdynamo_disable"):
+        return forward
+    inner, cells = vars(forward).get("__wrapped__"), forward.__closure__ or ()
+    is_inner = [cell != CellType() and cell.cell_contents is inner for cell in cells]
+    if inner is None or not any(is_inner):
+        return entry_to(forward)
+    cell = CellType(_beneath_decorators(inner, entry_to))
+    closure = tuple(cell if replaces else own for own, replaces in zip(cells, is_inner, strict=True))
+    copy = FunctionType(forward.__code__, forward.__globals__, None, forward.__defaults__, closure)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+def _entry_to(function: FunctionType) -> Callable[..., Any]:
+    capture = Capture(function, _inspect)
+
+    @functools.wraps(function)
+    def enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return capture.run(self, (self, *args), kwargs)
+
+    return enter
+
+
+class BlockRule(FusionRule):
+    kind = "parent"
+
+    def subclass(self, original: Any) -> Subclass:
+        written, entry = None, None
+
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal written, entry
+            if torch.compiler.is_dynamo_compiling():
+                return original.forward(self, *args, **kwargs)
+            if original.forward is not written:  # The first call, or the class has been patched.
+                written, entry = original.forward, _beneath_decorators(original.forward, _entry_to)
+            return entry(self, *args, **kwargs)  # type: ignore[misc]
+
+        # torch.compile counts recompilations for each code object, so each class gets its own.
+        forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
+        return (original,), {"forward": functools.update_wrapper(forward, original.forward, updated=())}
+
+    def obstacle(self, module: Any) -> str:
+        is_plain = plain_forward(original_class(module)) is not None
+        return super().obstacle(module) or ("" if is_plain else "has a forward that is not a plain function")
+
+
+class NormRule(BlockRule):
+    kind = "norm"
+
+
+def _parts(module: nn.Module, layers: set[int]) -> Iterator[nn.Module]:
+    """The modules inside. A layer with its adapters counts as one."""
+    for child in module.children():
+        while (inner := adapted_layer(child)) is not None:
+            child = inner
+        yield child
+        yield from () if id(child) in layers else _parts(child, layers)
+
+
+def _holds(module: nn.Module, layers: set[int]) -> bool:
+    return adapted_layer(module) is None and any(id(part) in layers for part in _parts(module, layers))
+
+
+def _is_stack(module: nn.Module, layers: set[int]) -> bool:
+    """Whether it lists blocks of one class, which share one capture only if each is captured by itself."""
+    is_list = isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict))
+    kinds = [original_class(child) for child in module.children() if is_list and _holds(child, layers)]
+    return len(set(kinds)) < len(kinds)
+
+
+def _is_block(module: nn.Module, layers: set[int], is_in_stack: bool) -> bool:
+    cls, parts = original_class(module), list(_parts(module, layers))
+    is_torchs = cls.__module__.startswith("torch.") and not cls.__module__.startswith("torch.nn.modules.")
+    if is_torchs or cls.forward is nn.Module.forward or any(map(is_whole_model, (module, *parts))):
+        return False
+    count = sum(id(part) in layers for part in parts)
+    if len(parts) > _MOST_MODULES + _MODULES_OF_A_LAYER * count:
+        return False
+    if count > _MOST_LAYERS and any(_holds(part, layers) for part in parts):
+        return False
+    return is_in_stack or not any(_is_stack(each, layers) for each in (module, *parts))
+
+
+def _looks_like_norm(module: nn.Module) -> bool:
+    """Torch's own are one kernel already."""
+    cls, shapes = (
+        original_class(module),
+        [each.shape for each in module.parameters() if not nn.parameter.is_lazy(each)],
+    )
+    if cls.forward.__module__.startswith("torch.") or next(module.children(), None) is not None:
+        return False
+    return "norm" in cls.__name__.lower() or (
+        0 < len(shapes) <= 2 and all(len(each) == 1 < each[0] for each in shapes)
+    )
+
+
+def modules_around(
+    module: nn.Module, layers: set[int], chosen: set[int], is_in_stack: bool = False
+) -> Iterator[tuple[str, nn.Module]]:
+    """The blocks that hold a chosen one among these layers, and the norms beside it, each with its kind."""
+    if id(module) in layers or not _holds(module, chosen):
+        return
+    if _is_block(module, layers, is_in_stack):
+        yield BlockRule.kind, module
+    is_in_stack = is_in_stack or _is_stack(module, layers)
+    for child in module.children():
+        if plain_forward(original_class(child)) and _looks_like_norm(child):
+            yield NormRule.kind, child
+        yield from modules_around(child, layers, chosen, is_in_stack)

@@ -1,0 +1,220 @@
+"""Running a function through the graphs that Dynamo captured from it, each with its layers in plans.
+
+Dynamo's guards choose among those graphs, so a call that hits checks little else. The rest happens on a miss:
+looking for hooks, preparing the module, and capturing. Code that cannot be captured runs as written.
+"""
+
+import functools
+import importlib
+import threading
+import weakref
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from .._base.torch_internals import (
+    count_dispatch_modes,
+    dual_level,
+    has_global_hooks,
+    is_fake,
+    is_func_transforming,
+    jit_trace,
+)
+from . import marks, tracing
+from .records import Record, begin_call
+
+dynamo: Any = None  # The module of that name, once a function is captured.
+
+_PRIVATE = " of a converted module"  # Ends the name of a private code object, and of those that resume it.
+_ALLOWANCE = 24  # Captures of one function, from one module's first call to the next module's.
+_SEES_ITS_FRAME = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# Given a module and its call's arguments: why it must run as written, or "". It may raise `Retry`.
+Inspector = Callable[[nn.Module, Record, list[Any]], str]
+
+
+class Retry(Exception):
+    """Something has been prepared for capturing, and the call must begin again. None of it has run."""
+
+
+class _Copy:
+    """A function with a code object of its own, on which Dynamo keeps its graphs.
+
+    A graph that ends in a break has no guard on the break's cause, and would also serve calls that need no
+    break. So only whole graphs go on the first copy, and each cause has another.
+    """
+
+    def __init__(self, function: FunctionType, cause: str) -> None:
+        code = function.__code__.replace(co_name=function.__code__.co_name + _PRIVATE)
+        self.function = FunctionType(
+            code, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        self.function.__kwdefaults__ = function.__kwdefaults__
+        self.cause, self.allowance, self.epoch = cause, _ALLOWANCE, Capture.epoch
+        self.failures: dict[object, str] = {}
+
+
+class _Running(threading.local):
+    call: tuple["Capture", _Copy, nn.Module, Record, Arguments] | Any = None
+
+
+_running = _Running()
+
+
+class Capture:
+    """One function, for every module that runs it. Modules that are alike share its graphs."""
+
+    epoch = 0  # A failure is remembered until this changes, which it does when a model is converted.
+
+    def __init__(self, function: FunctionType, inspector: Inspector) -> None:
+        global dynamo
+        dynamo = importlib.import_module(".dynamo", __package__)
+        self.function, self.inspector = function, inspector
+        self._begin_anew()
+
+    def _begin_anew(self) -> None:
+        self.code = self.function.__code__
+        self.copies: dict[str, _Copy] = {}
+        self.methods: dict[tuple[int, str], tuple[Any, str, Any, CodeType]] = {}
+
+    def watch(self, module: nn.Module, traced: set[CodeType]) -> None:
+        """Dynamo has no guard on a module's methods, which tools patch and notebooks reload."""
+        names = ({code.co_name for code in traced} - vars(nn.Module).keys()) | {"forward"}
+        for cls in {base for inner in module.modules() for base in type(inner).__mro__} - {nn.Module}:
+            for name in names:
+                if isinstance(method := getattr(cls, name, None), FunctionType):
+                    self.methods[id(cls), name] = weakref.ref(cls), name, weakref.ref(method), method.__code__
+
+    def _is_current(self) -> bool:
+        for cls, name, method, code in self.methods.values():
+            if (cls := cls()) is not None and (
+                (now := getattr(cls, name, None)) is not method() or now is None or now.__code__ is not code
+            ):
+                return False
+        return self.function.__code__ is self.code
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`function(*args, **kwargs)`, on behalf of the module."""
+        record = begin_call(module)
+        if has_global_hooks():
+            record.skip_reason = "a global module hook is registered"
+            return self.function(*args, **kwargs)
+        if not self._is_current():
+            self._begin_anew()
+        while True:
+            call = functools.partial(
+                self._enter_under_modes if count_dispatch_modes() else self._enter, module, record
+            )
+            for detour in record.detours.values():
+                call = functools.partial(detour, call)
+            try:
+                return call(args, kwargs)
+            except Retry:
+                continue
+
+    def _enter_under_modes(self, *arguments: Any) -> Any:
+        with dynamo.guards_ignoring_modes():
+            return self._enter(*arguments)
+
+    def _enter(self, module: nn.Module, record: Record, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cause = record.skip_reason = record.breaks[torch.is_grad_enabled()]
+        copy = self.copies.get(cause) or self.copies.setdefault(cause, _Copy(self.function, cause))
+        outer, _running.call = _running.call, (self, copy, module, record, (args, kwargs))
+        callback = dynamo.set_eval_frame(_on_miss)
+        try:
+            result = copy.function(*args, **kwargs)
+        finally:
+            dynamo.set_eval_frame(callback)
+            _running.call = outer
+        record.is_new = False
+        return result
+
+
+def _context_reason(code: CodeType, arguments: list[Any]) -> str:
+    tensors = [value for value in arguments if isinstance(value, Tensor)]
+    if _SEES_ITS_FRAME.intersection(code.co_names):
+        return "its forward reads its own frame"
+    if dynamo.is_other_tracer_active() or jit_trace() is not None or any(map(is_fake, tensors)):
+        return "another tracer is running"
+    if is_func_transforming() or dual_level() >= 0:
+        return "a transform of torch.func or forward-mode AD is running"
+    if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
+        return "no call like it came before the CUDA graph's capture"
+    return "its input is a nested tensor" if any(tensor.is_nested for tensor in tensors) else ""
+
+
+def _signature(code: CodeType, module: nn.Module, arguments: list[Any]) -> object:
+    """Calls with equal ones would fail to be captured alike."""
+    kinds = [(id(type(inner)), inner.training) for inner in module.modules()]
+    given = [
+        (id(type(value)), *((value.dtype, value.dim()) if isinstance(value, Tensor) else ()))
+        for value in arguments
+    ]
+    return code.co_name, torch.is_grad_enabled(), *kinds, *given
+
+
+def _spend_allowance(copy: _Copy, record: Record) -> bool:
+    if record.is_new or dynamo.has_no_graph(copy.function.__code__):
+        copy.allowance = _ALLOWANCE
+    copy.allowance -= 1
+    return copy.allowance >= 0
+
+
+def _on_miss(frame: Any, entry: Any, state: Any) -> Any:
+    """Dynamo calls this for each frame that has no graph whose guards hold."""
+    if _PRIVATE not in frame.f_code.co_name:
+        return dynamo.verdict_for_others(frame.f_code)
+    capture, copy, module, record, (args, kwargs) = _running.call
+    arguments, is_start = [*args, *kwargs.values()], frame.f_code is copy.function.__code__
+    reason = _context_reason(frame.f_code, arguments) or (
+        is_start and capture.inspector(module, record, arguments)
+    )
+    if reason:
+        record.skip_reason = reason
+        return dynamo.RUN_PLAIN
+    if copy.epoch != Capture.epoch:
+        copy.epoch, copy.failures = Capture.epoch, {}
+    signature = _signature(frame.f_code, module, arguments)
+    try:
+        if signature in copy.failures:
+            raise dynamo.Failure(copy.failures[signature])
+        if not _spend_allowance(copy, record):
+            raise dynamo.Failure(f"its calls differ in more than {_ALLOWANCE} ways", is_lasting=False)
+        return _trace(frame, entry, state, module, may_break=bool(copy.cause))
+    except dynamo.Failure as failure:
+        if failure.is_lasting:
+            copy.failures[signature] = str(failure)
+        if failure.is_lasting and not copy.cause:
+            record.breaks[torch.is_grad_enabled()] = str(failure)
+            raise Retry from None
+        record.skip_reason = copy.cause or str(failure)
+        return dynamo.RUN_PLAIN
+
+
+def _trace(frame: Any, entry: Any, state: Any, owner: nn.Module, may_break: bool) -> Any:
+    trace = tracing.current.ours = marks.Trace(is_ours=True)
+    backend = functools.partial(_backend, owner, trace)
+    try:
+        return dynamo.trace_frame(frame, entry, state, backend, trace.most_nodes, may_break)
+    except dynamo.Failure as failure:
+        raise dynamo.Failure(trace.left_because or str(failure), failure.is_lasting) from None
+    finally:
+        tracing.current.ours = None
+
+
+def _backend(owner: nn.Module, trace: marks.Trace, module: GraphModule, inputs: list[Any]) -> Any:
+    from .rewrite import fuse_block
+
+    forward, notes = fuse_block(module, inputs, trace, owner)
+    _running.call[0].watch(owner, dynamo.traced_code())
+
+    def run_graph(*tensors: Any) -> Any:
+        _running.call[3].graphs.append(notes)
+        return forward(*tensors)
+
+    return run_graph

@@ -1,0 +1,139 @@
+"""Turning a graph's steps into plans. Steps that follow from one another become one plan."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .._base.torch_internals import is_traced
+from .._plan.nodes import Experts, Graph, Projections, Rotary
+from .._plan.plan import build
+from .editor import Editor, maker_of, nodes_in, outputs_of, step_of
+from .graphs import memory_of, value_of
+
+_MOST_STEPS = 8  # A plan returns all its gradients at once, which delays their reduction among ranks.
+
+Region = list[Node]
+
+
+def _extends(editor: Editor, region: Region, node: Node) -> bool:
+    """Moves a step to the end of a region, if it continues that and no gradient can reach only one of them."""
+    first, last = region[0], region[-1]
+    if len(region) >= _MOST_STEPS or set(region).isdisjoint(map(maker_of, node.all_input_nodes)):
+        return False
+    if node.meta["segment"] != first.meta["segment"] or editor.reach(node) != (
+        editor.reach(last) or editor.reach(node)
+    ):
+        return False
+    outside = [each for each in node.all_input_nodes if maker_of(each) not in region]
+    if not editor.hoist(outside, first, set(region)):
+        return False
+    for each in reversed([node, *outputs_of(node)]):
+        outputs_of(last)[-1].append(each)
+    return True
+
+
+def _regions(editor: Editor) -> list[Region]:
+    """The user's compiler schedules, saves and recomputes each step by itself."""
+    regions: list[Region] = []
+    for node in [each for each in editor.graph.nodes if step_of(each)]:
+        if editor.trace.is_ours and regions and _extends(editor, regions[-1], node):
+            regions[-1].append(node)
+        else:
+            regions.append([node])
+    return regions
+
+
+def _with_outputs(step: Any, slots: list[int]) -> Any:
+    if isinstance(step, Rotary):
+        return step._replace(
+            heads=tuple(each._replace(output=slot) for each, slot in zip(step.heads, slots, strict=True))
+        )
+    return (
+        step._replace(outputs=tuple(slots))
+        if isinstance(step, Projections)
+        else step._replace(output=slots[0])
+    )
+
+
+def _later_residuals(editor: Editor, region: Region) -> list[Node]:
+    """Steps that add a norm's input to what follows from that norm. Their gradient can join the norm's."""
+    step = step_of(region[0], Projections)
+    if not editor.trace.is_ours or step is None or step.norm is None or not value_of(step.x).requires_grad:
+        return []
+    later = [
+        user
+        for user in step.x.users
+        if user > region[-1] and getattr(step_of(user), "residual", None) is step.x
+    ]
+    reach = editor.reach(region[-1])
+    return [
+        user
+        for user in later
+        if user.meta["segment"] == region[0].meta["segment"] and editor.reach(user) <= reach
+    ]
+
+
+def _guard_saved_input(editor: Editor, node: Node) -> None:
+    """LoRA and experts save their input, where the original may have saved a copy."""
+    step = step_of(node)
+    has_lora = any(layer.lora is not None for layer in getattr(step, "layers", ()))
+    if (has_lora or isinstance(step, Experts)) and getattr(step, "norm", None) is None:
+        written = [
+            memory_of(each) for barrier in editor.barriers_after(node) for each in barrier.all_input_nodes
+        ]
+        if memory_of(step.x) in written:
+            node.args = (step._replace(x=editor.add(node, "clone", step.x)),)
+
+
+def _runner(graph: Graph) -> Callable[..., tuple[Tensor, ...]]:
+    """Dynamo's guards see to it that all calls are alike, so the first call's plan serves them all."""
+    kept: Any = None
+
+    def run_plan(*tensors: Tensor) -> tuple[Tensor, ...]:
+        nonlocal kept
+        if kept is not None:
+            return kept(*tensors)
+        plan = build(graph, tensors)
+        kept = None if is_traced() else plan
+        return plan(*tensors)
+
+    return run_plan
+
+
+def _emit(editor: Editor, region: Region) -> None:
+    made = [output for node in region for output in outputs_of(node)]
+    inputs = [each for each in dict.fromkeys(nodes_in([node.args for node in region])) if each not in made]
+    slots = {each: slot for slot, each in enumerate([*inputs, *made])}
+    steps = [
+        _with_outputs(map_arg(step_of(node), slots.__getitem__), [slots[each] for each in outputs_of(node)])  # type: ignore[arg-type]
+        for node in region
+    ]
+    used = [each for each in made if set(each.users) - set(region)] or outputs_of(region[-1])
+    residuals = _later_residuals(editor, region)
+    returned = [*used, step_of(region[0]).x] if residuals else used
+    with editor.graph.inserting_before(region[0]):
+        call = editor.graph.call_function(
+            _runner(Graph(tuple(steps), tuple(slots[each] for each in returned))), tuple(inputs)
+        )
+        results = [editor.graph.call_function(operator.getitem, (call, i)) for i in range(len(returned))]
+    call.meta.update(region[0].meta, example_value=tuple(map(value_of, returned)))
+    for result, old in zip(results, returned, strict=True):
+        result.meta.update(example_value=value_of(old), segment=call.meta["segment"])
+    for user in residuals:
+        user.args = (step_of(user)._replace(residual=results[-1]),)
+    for old, result in zip(used, results, strict=False):
+        old.replace_all_uses_with(result, lambda user: user not in region)
+    for node in reversed(region):
+        for each in (*outputs_of(node), node):
+            editor.graph.erase_node(each)
+
+
+def emit(editor: Editor) -> None:
+    for node in [each for each in editor.graph.nodes if step_of(each)]:
+        _guard_saved_input(editor, node)
+    for region in _regions(editor):
+        _emit(editor, region)

@@ -1,0 +1,72 @@
+"""What a converted layer leaves in a graph while Dynamo traces it, for our capture or the user's compiler.
+
+A mark only gives the shape of its result. Before the graph runs, each becomes part of a plan.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._base.layer_checks import check_layer, output_dtype
+from .._base.torch_internals import FakeTensor
+from ..recipe import Recipe
+
+# A graph may have this many nodes, and so many more for each layer.
+_MOST_NODES, _NODES_OF_A_LAYER = 250, 40
+
+
+class Marked(NamedTuple):
+    layer: nn.Module | None  # None for the module that is being captured.
+    recipe: Recipe
+
+
+@dataclass
+class Trace:
+    """One graph in the making. A mark's label is its place in `marked`."""
+
+    is_ours: bool
+    marked: list[Marked] = field(default_factory=list)
+    left_because: str = ""  # Why a layer or the like has asked for a graph break.
+
+    def most_nodes(self) -> int:
+        return _MOST_NODES + _NODES_OF_A_LAYER * len(self.marked)
+
+
+class _Shaped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shape: tuple[int, ...], dtype: torch.dtype, x: Tensor, *others: Any) -> Tensor:
+        return x.new_empty(shape, dtype=dtype)
+
+
+def _shaped(shape: tuple[int, ...], dtype: torch.dtype, x: Tensor, *others: Any) -> Tensor:
+    if type(x) is not FakeTensor:
+        raise RuntimeError("a graph with FP8 layers is running before their plans were made")
+    return _Shaped.apply(shape, dtype, x, *others)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, label: int, key: object
+) -> Tensor:
+    return _shaped((*x.shape[:-1], weight.shape[0]), check_layer(x, weight, bias, 2), x, weight, bias)
+
+
+def experts_up(x: Tensor, index: Tensor, weight: Tensor, lora: Any, label: int, key: object) -> Tensor:
+    """A row for each of a token's experts, in the experts' order. `lora` is None, or A, B and a scaling."""
+    shape = index.shape[0] * index.shape[1], weight.shape[1]
+    return _shaped(shape, output_dtype(x, weight=weight), x, weight, *(lora or ()))
+
+
+def experts_down(rows: Tensor, index: Tensor, probs: Tensor, weight: Tensor, lora: Any, label: int) -> Tensor:
+    """Each token's sum of its rows' results."""
+    shape = index.shape[0], weight.shape[1]
+    return _shaped(shape, output_dtype(rows, weight=weight), rows, probs, weight, *(lora or ()))
+
+
+def in_any_layout(x: Tensor) -> Tensor:
+    """Says that a tensor leaves the graph only to be copied, so that its strides do not matter."""
+    return x.view_as(x)
+
+
+MARKS = (linear, experts_up, experts_down, in_any_layout)

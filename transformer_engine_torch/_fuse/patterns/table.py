@@ -1,0 +1,33 @@
+"""The table of patterns. Each is tried on every node before the next is, so later ones extend earlier steps."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from ..editor import Editor
+from . import attention, dense, layouts, lora, mlps, norms, rotary
+
+
+class Pattern(NamedTuple):
+    match: Callable[[Editor, Node], object]
+    runs_backwards: bool = False  # From the last node, so that the largest match is found first.
+
+
+PATTERNS = (
+    Pattern(dense.layer),
+    Pattern(dense.bias),
+    Pattern(lora.adapter),
+    Pattern(mlps.mlp),
+    Pattern(mlps.experts),
+    Pattern(dense.pieces),
+    Pattern(dense.siblings),
+    Pattern(rotary.rotation, runs_backwards=True),
+    Pattern(rotary.pair),
+    Pattern(norms.before_layers),
+    Pattern(dense.residual),
+    Pattern(norms.alone, runs_backwards=True),
+    Pattern(attention.attention, runs_backwards=True),
+    Pattern(attention.output_projection),
+    Pattern(layouts.needless_copy, runs_backwards=True),
+)

@@ -1,0 +1,76 @@
+"""From a graph of Dynamo's to one that runs plans: simplify, match each pattern, take notes, and emit."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+from . import dynamo, marks, notes
+from .editor import Editor
+from .emit import emit
+from .patterns.table import PATTERNS
+from .records import Note, Notes, record_of
+from .simplify import simplify
+
+# Dynamo still reads these. The rest of what it knows of a node would keep the user's classes alive.
+_KEPT = {"grapharg", "example_value"}
+
+
+def _matched(module: GraphModule, trace: marks.Trace) -> Editor:
+    simplify(module.graph)
+    editor = Editor(module.graph, trace, dynamo.ends_in_break(module))
+    for pattern in PATTERNS:
+        for node in list(reversed(module.graph.nodes) if pattern.runs_backwards else module.graph.nodes):
+            if node not in editor.erased:
+                pattern.match(editor, node)
+        editor.prune()
+    return editor
+
+
+def _finish(module: GraphModule, editor: Editor) -> None:
+    emit(editor)
+    for node in list(module.graph.nodes):
+        if node.target is marks.in_any_layout:
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
+    module.graph.lint()
+    module.recompile()
+
+
+def _notes(editor: Editor, inputs: list[Any], owner: nn.Module) -> Notes:
+    paths = {id(module): path for path, module in owner.named_modules()} | {id(None): ""}
+    labelled = [paths.get(id(marked.layer), "?") for marked in editor.trace.marked]
+    holders = {
+        id(tensor): path for path, module in owner.named_modules() for tensor in module.parameters(False)
+    }
+    homes = {node: holders.get(id(tensor)) for node, tensor in zip(editor.graph.nodes, inputs, strict=False)}
+    read = {homes[node] for node in notes.multiplied_inputs(editor)} - {None}
+    layers: dict[Any, Note] = dict.fromkeys(read, Note("", is_called=False, is_weight_read=True))
+    for label, (fusion, joined) in notes.fusions(editor).items():
+        merged = tuple(labelled[each] for each in joined) if len(joined) > 1 else ()
+        layers[labelled[label]] = Note(fusion, merged, is_weight_read=labelled[label] in read)
+    return Notes(layers, tuple(homes.get(weight) or "" for weight in notes.norm_weights(editor)))
+
+
+def fuse_block(
+    module: GraphModule, inputs: list[Any], trace: marks.Trace, owner: nn.Module
+) -> tuple[Callable[..., Any], Notes]:
+    """For our own capture. All that no pattern takes runs as torch's own operators, as it was written."""
+    editor = _matched(module, trace)
+    found = _notes(editor, inputs, owner)
+    _finish(module, editor)
+    dynamo.drop_unused_sizes(module)
+    for node in module.graph.nodes:
+        node.meta = {key: node.meta[key] for key in node.meta.keys() & _KEPT}
+    return GraphModule(module, module.graph).forward, found
+
+
+def fuse_for_compiler(module: GraphModule, trace: marks.Trace) -> None:
+    """Ahead of the back end of the user's `torch.compile`. A checkpointed region is a graph of its own."""
+    for graph_module in [each for each in module.modules() if isinstance(each, GraphModule)]:
+        editor = _matched(graph_module, trace)
+        for label, (fusion, _) in notes.fusions(editor).items():
+            if (layer := trace.marked[label].layer) is not None:
+                record_of(layer).compiled = Note(fusion)
+        _finish(graph_module, editor)

@@ -1,0 +1,16 @@
+"""Importing this file teaches `convert` Hugging Face's modules."""
+
+from .._convert.blocks import INSPECTORS
+from .._convert.table import add_rules
+from . import caches, output_hooks
+from .batched_experts import BatchedExpertsRule
+from .causal_loss import LossRule
+from .conv1d import Conv1DRule
+from .experts import ExpertsRule
+from .falcon import WrittenOutLinearRule
+from .positions import PositionsRule
+
+add_rules(
+    WrittenOutLinearRule(), Conv1DRule(), BatchedExpertsRule(), ExpertsRule(), PositionsRule(), LossRule()
+)
+INSPECTORS.extend([caches.inspect, output_hooks.inspect])
