@@ -306,22 +306,22 @@ typedef struct {
   te_node_kind kind;
   te_slot x, k, probs, residual, index, cos, sin;
   te_slot outputs[3];
+  te_dtype dtype; /* Of the GEMMs' results. */
   int64_t widths[3];
   te_dense_spec layers[TE_NODE_LAYERS]; /* Those of the first GEMM, and at TE_DOWN the down projection. */
   te_norm_spec norms[2];                /* Of x and of `k`. */
   /* Delayed scaling, for each GEMM: three rows, each as in te_history_args. The first is for x and the last
    * for dy, and backward adds to them. The weight is always measured, so the middle one is left alone. */
   te_slot histories[2];
-  int margin;
-  bool most_recent;
-  te_recipe recipe;
-  te_dtype dtype; /* Of the GEMMs' results. */
+  int margin; /* This and `most_recent` are those of te_history_args. */
   te_activation activation;
+  te_recipe recipe;
   int ranks[2];        /* For each GEMM: the sum of its LoRA ranks, each in whole TE_RANK_STEPs. */
   bool precast[2];     /* For each GEMM: FP8 weights are the recipe's own cast of all of them joined. */
   bool measures_again; /* Backward measures the weights afresh, so their amaxes are not saved. */
   bool saves_x;        /* For projections and MLPs: backward gets x, if it is alive anyway, for Q(x^T). */
   bool interleaved;    /* Rotary pairs are (2i, 2i + 1), and not (i, i + R / 2). */
+  bool most_recent;
   int64_t head_dim;
 } te_node;
 

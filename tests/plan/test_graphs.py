@@ -1,5 +1,6 @@
 """Plans of several nodes, against plain torch."""
 
+import copy
 import gc
 import random
 import weakref
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine_torch as te
+from transformer_engine_torch._ops import plan as ops
 from transformer_engine_torch._plan import nodes
 from transformer_engine_torch._plan import plan as plans
 from transformer_engine_torch._plan.plan import build
@@ -254,6 +256,55 @@ def test_a_lone_layer_is_cut_into_widths(device):
     assert_matches(nodes.Graph((node,), (9, 10, 11)), made.tensors, (0, 2))
     with pytest.raises(ValueError, match="cannot give 3 outputs"):
         build(nodes.Graph((node._replace(widths=(8, 8, 8)),), (9,)), made.tensors)
+
+
+def test_each_gemm_of_a_block_keeps_its_own_amax_history(device):
+    graph, tensors = block(device, te.DelayedScaling())
+    qkv, rotary, attention, out, mlp = graph.nodes
+    first, precision = len(tensors), qkv.precision._replace(delayed=(0, False))
+    qkv, out = (node._replace(precision=precision, history=first + i) for i, node in enumerate((qkv, out)))
+    mlp = mlp._replace(precision=precision, histories=(first + 2, first + 3))
+    graph, outcomes = graph._replace(nodes=(qkv, rotary, attention, out, mlp)), []
+    for is_fused in True, False:
+        inputs = [*tensors, *[torch.zeros(3, 6, device=device) for _ in range(4)]]
+        plan = build(graph, inputs) if is_fused else plans.NodeByNode(graph)
+        steps = [results(plan, inputs)[0] for _ in range(2)]
+        outcomes.append([*steps, *inputs[first:]])
+    assert_same_bits(*outcomes)
+    assert all(history[0, 2:].count_nonzero() == 2 for history in outcomes[0][2:])
+
+
+def test_experts_may_have_transposed_weights(device):
+    made = Builder(device)
+    x, probs = made.random(9, WIDTH), made.random(9, 2)
+    index = made.add(torch.rand(9, 3, device=device).argsort(1)[:, :2])
+    gate_up, down = (
+        nodes.Dense(made.random(3, *shape), is_transposed=True) for shape in [(WIDTH, 48), (24, WIDTH)]
+    )
+    graph = nodes.Graph((nodes.Experts(x, index, probs, gate_up, "silu", down, 9, PRECISION),), (9,))
+
+    def plain(x, probs, index, gate_up, down):
+        gate, up = torch.einsum("th,tkhi->tki", x, gate_up[index]).chunk(2, -1)
+        return (torch.einsum("tki,tkih,tk->th", torch.nn.functional.silu(gate) * up, down[index], probs),)
+
+    ours = results(build(graph, made.tensors), made.tensors)
+    for own, expected in zip(ours, results(plain, made.tensors), strict=True):
+        assert own.is_contiguous()
+        assert relative_error(own, expected.double()) < 1e-4
+
+
+def test_a_native_plan_is_freed_with_its_last_user():
+    graph, tensors = block("cpu")
+    plan = build(graph, tensors)
+    twin = copy.deepcopy(plan)
+    ops._native_plan.cache_clear()
+    del plan
+    assert_matches(graph, tensors, plan=twin)
+    graph = graph._replace(outputs=(100,))  # No other test holds this one.
+    handle = build(graph, tensors).schedule.stages[0][0].program.native.handle
+    ops._native_plan.cache_clear()
+    with pytest.raises(ValueError, match="no plan with this handle"):
+        ops.extension.plan_layout(handle)
 
 
 # ---- Outputs on separate paths ----

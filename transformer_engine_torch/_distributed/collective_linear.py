@@ -100,7 +100,7 @@ class _AllGatherLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        (_, wanted, plan), fast = ctx.call, settings.fast_elsewhere
+        (wanted, plan), fast = ctx.call, settings.fast_elsewhere
         w_t, x_t = _saved_operands(ctx)
         chunks, chunks_t = _cast_both_ways(_as_chunks(dy, plan), *_gradient_casts(ctx.call), plan)
         dx = dw = None
