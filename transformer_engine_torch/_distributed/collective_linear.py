@@ -122,7 +122,7 @@ class _LinearReduceScatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        _, wanted, plan = ctx.call
+        wanted, plan = ctx.call
         dx = dw = None
         if wanted[0] or wanted[1]:
             w_t, chunks_t = _saved_operands(ctx)
