@@ -13,7 +13,7 @@ from .._plan.nodes import Dense, Graph, Linear, Precision
 from ..recipe import Recipe
 from . import main_grad
 from .norm import NormSpec, check_spec
-from .recipes import DENSE_DEFAULT, GROUPED_DEFAULT, precision_of, resolve_stateless
+from .recipes import DENSE_DEFAULT, GROUPED_DEFAULT, precision_fields, resolve_stateless
 from .sublayer import run_sublayer
 
 # How the layers above teach this one a tensor subclass: a test for it, and what then runs the layer. That
@@ -48,7 +48,7 @@ def run_linear(
                 return run_wrapped(x, weight, bias, lambda a, w, b: run_linear(a, w, b, recipe, history))
     if recipe._observe is not None:
         return recipe._observe(x, weight, bias, history=history)
-    plan = plan_for(_describe, ("plain", precision_of(recipe, history)), (x,), (weight, bias, history))
+    plan = plan_for(_describe, ("plain", precision_fields(recipe, history)), (x,), (weight, bias, history))
     if fuses_accumulation and weight.requires_grad and torch.is_grad_enabled():
         return plan(x, weight, bias, history, accumulator=main_grad.accumulator_of(weight))[0]
     return plan(x, weight, bias, history)[0]
@@ -77,7 +77,7 @@ def batched_linear(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype
     """[B, M, K] by [B, N, K], which the caller has checked."""
     if recipe._observe is not None:
         return recipe._observe(x, weight, None, batched_dtype=dtype)
-    plan = plan_for(_describe, ("batched", precision_of(recipe, None, dtype)), (x,), (weight, None, None))
+    plan = plan_for(_describe, ("batched", precision_fields(recipe, None, dtype)), (x,), (weight, None, None))
     return plan(x, weight, None, None)[0]
 
 
@@ -92,7 +92,7 @@ def run_grouped(
     """`dtype` is the output's, in place of the usual one."""
     if recipe._observe is not None:
         return recipe._observe(x, weight, bias, sizes=group_sizes)
-    plan = plan_for(_describe, ("grouped", precision_of(recipe, None, dtype)), (x,), (weight, bias, None))
+    plan = plan_for(_describe, ("grouped", precision_fields(recipe, None, dtype)), (x,), (weight, bias, None))
     return plan(x, weight, bias, sizes_beside("x", x, group_sizes, weight.shape[0]))[0]
 
 

@@ -10,7 +10,7 @@ from .._plan.cache import have_like_tokens, plan_for
 from .._plan.nodes import Experts, Graph, Precision
 from ..recipe import Recipe
 from .adapters import Adapter, flatten_layers, layers_from
-from .recipes import GROUPED_DEFAULT, precision_of, resolve_stateless
+from .recipes import GROUPED_DEFAULT, precision_fields, resolve_stateless
 
 
 def _describe(setting: tuple[Any, ...], *tensors: Any) -> Graph:
@@ -32,7 +32,7 @@ def run_moe(
     if isinstance(top_k_weights, Tensor) and top_k_weights.dtype == torch.float64:
         top_k_weights = top_k_weights.float()
     parameters, layers = flatten_layers(weights, (None, None), adapters)
-    tokens, setting = (x, top_k_index, top_k_weights), (precision_of(recipe), activation, layers)
+    tokens, setting = (x, top_k_index, top_k_weights), (precision_fields(recipe), activation, layers)
     return plan_for(_describe, setting, tokens, parameters, have_like_tokens(*tokens))(*tokens, *parameters)[
         0
     ]

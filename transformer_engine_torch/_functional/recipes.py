@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._base.extension import extension
 from .._base.formats import Cast, format_of
+from .._plan.nodes import Precision
 from ..recipe import (
     DelayedScaling,
     Float8BlockScaling,
@@ -51,12 +51,16 @@ def with_exact_forward(recipe: Recipe) -> FormatRecipe:
     return FormatRecipe(None, (dy, weight_t), (dy_t, x_t))
 
 
-def precision_of(
-    recipe: Any, history: Tensor | None = None, dtype: torch.dtype | None = None
+def precision_fields(
+    recipe: Any, history: object = None, dtype: torch.dtype | None = None
 ) -> tuple[Any, ...]:
     """The fields of a `Precision`, which a plan's key holds. `DelayedScaling` comes with a `history`."""
     delayed = None if history is None else (recipe.margin, recipe.amax_compute_algo == "most_recent")
     return recipe._casts, dtype, delayed
+
+
+def precision_of(recipe: Any, history: object = None, dtype: torch.dtype | None = None) -> Precision:
+    return Precision(*precision_fields(recipe, history, dtype))
 
 
 def _lacks_hardware(a: Cast, b: Cast) -> bool:

@@ -10,7 +10,7 @@ from .._plan.cache import have_like_tokens, plan_for
 from .._plan.nodes import Graph, Mlp, Precision, Projections
 from .adapters import Adapter, flatten_layers, layers_from
 from .norm import Norm, norm_in_slots
-from .recipes import precision_of
+from .recipes import precision_fields
 
 
 class Down(NamedTuple):
@@ -84,7 +84,7 @@ def run_sublayer(
     parameters, layers = flatten_layers(weights, biases, adapters)
     adds_x = residual is x
     options = first_index, widths, adds_x, passes_x, keeps_x
-    setting = precision_of(recipe, history), kind, activation, norm[2:], layers, *options
+    setting = precision_fields(recipe, history), kind, activation, norm[2:], layers, *options
     tokens, others = (x, None if adds_x else residual), (norm[0], norm[1], history, down_history, *parameters)
     fits = tokens[1] is None or have_like_tokens(x, residual)
     return plan_for(_describe, setting, tokens, others, fits)(*tokens, *others)
