@@ -101,6 +101,7 @@ te_status plan_backward(const Host *host, Tensors tensors, Tensors written, Inte
   Views views(layout.slot_count);
   Views gradients(layout.slot_count);
   std::vector<te_buffer> buffers;
+  buffers.reserve(layout.buffer_count);
   size_t read = 0;
   for_each_slot(layout.saved, [&](te_slot slot) { views[slot] = shapes.adopt(slot, tensors.at(read++)); });
   for (int i = 0; i < layout.buffer_count; i++)
