@@ -76,10 +76,8 @@ def load_batches(file: Path | None, setup: Setup, steps: int) -> Tensor:
 
 def convert(model: Transformer, recipe: te.recipe.Recipe, min_features: int) -> None:
     te.convert(model, recipe, min_features=min_features)
-    report = te.report(model)
-    print(f"\n{report}")
-    if not any(layer.converted for layer in report):
-        raise SystemExit("nothing was converted")
+    if not any(layer.converted for layer in te.report(model)):
+        raise SystemExit(f"{te.report(model)}\nnothing was converted")
     # Only dense layers hold a history.
     model.loss_recipe = RECIPES["current"] if isinstance(recipe, te.DelayedScaling) else recipe
     for mixture in model.mixtures():
@@ -97,7 +95,10 @@ def run(recipe: str | None, setup: Setup, moe: bool, batches: Tensor) -> Run:
         convert(model, RECIPES[recipe], setup.shape.width)
         print(f"FP8 {recipe} is {te.support(RECIPES[recipe], batches.device)} here.", flush=True)
     name = f"FP8 {recipe}" if recipe else "bfloat16"
-    return train(name, model, batches, setup.learning_rate, setup.rows * setup.length)
+    result = train(name, model, batches, setup.learning_rate, setup.rows * setup.length)
+    if recipe:
+        print(f"{te.report(model)}\n")
+    return result
 
 
 def loss_gap(result: Run, baseline: Run) -> float:

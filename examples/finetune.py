@@ -160,7 +160,8 @@ def load_model(options: argparse.Namespace, fp8: bool) -> Any:
         if not any(layer.converted for layer in te.report(model)):
             print(te.report(model))
             sys.exit(f"Nothing was converted; try a --min-features below {options.min_features}.")
-        print(te.report(te.quantize_frozen(model) if options.lora else model))
+        if options.lora:
+            te.quantize_frozen(model)
     return model.to(options.device)
 
 
@@ -197,6 +198,8 @@ def train(
         optimizer.zero_grad()
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
+        if step == 1 and any(layer.converted for layer in te.report(model)):
+            print(te.report(model))  # It says what ran.
         if step % max(len(batches) // 10, 1) == 0:
             print(f"{label} step {step}/{len(batches)}: loss {losses[-1]:.4f}", flush=True)
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else None

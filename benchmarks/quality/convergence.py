@@ -61,9 +61,8 @@ def build_model(options: argparse.Namespace, device: torch.device) -> Any:
         return LlamaForCausalLM(config)
 
 
-def convert_whole(model: Any, recipe: str) -> None:
+def check_fused(model: Any) -> None:
     """A run in which anything stayed unfused would not show what it is published to show."""
-    convert(model, recipe, min_features=1)
     layers = te.report(model)
     if not all("fused:" in layer.reason and "unfused:" not in layer.reason for layer in layers):
         raise SystemExit(f"Not everything was fused:\n{layers}")
@@ -84,7 +83,7 @@ def train(corpus: Corpus, options: argparse.Namespace, recipe: str, seed: int) -
     torch.manual_seed(seed)
     model, steps = build_model(options, options.device), options.steps
     if recipe != BASELINE:
-        convert_whole(model, recipe)
+        convert(model, recipe, min_features=1)
     optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate, betas=(0.9, 0.95), fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
     batches = corpus.training[batch_order(len(corpus.training), steps, options.batch_size, seed)]
@@ -98,6 +97,8 @@ def train(corpus: Corpus, options: argparse.Namespace, recipe: str, seed: int) -
     losses, held_out = [], []
     for step, batch in enumerate(batches.to(options.device), 1):
         losses.append(training_step(model, optimizer, batch))
+        if step == 1 and recipe != BASELINE:
+            check_fused(model)
         schedule.step()
         if (steps - step) % max(steps // EVALUATIONS, 1) == 0:
             held_out.append((step, held_out_loss()))

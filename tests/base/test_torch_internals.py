@@ -231,6 +231,7 @@ def test_no_other_module_uses_a_private_api():
     }
     own_names = {name for tree in trees.values() for name in defined_names(tree)}
     own_names |= {"_te", "_te_native"}  # The operators' namespaces.
+    own_names |= {"_dynamo"}  # For `graph_break`, which torch documents under that name.
     own_names |= {
         "_replace",
         "_make",
@@ -242,6 +243,7 @@ def test_no_other_module_uses_a_private_api():
     }  # Of NamedTuple and transformers.
     uses = {path: set(private_uses(tree, own_names)) for path, tree in trees.items()}
     assert uses.pop("_base/torch_internals.py")
+    assert uses.pop("_fuse/dynamo.py")
     assert {path: names for path, names in uses.items() if names} == {}
 
 

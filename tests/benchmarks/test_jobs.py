@@ -302,7 +302,9 @@ def test_the_fusions_contender_fuses_and_has_no_fp8():
         job, config=job.config | TINY | {"hidden_size": 1024, "intermediate_size": 1024}
     )
     model = definitions.build_model(job, "cpu", layers=1)
-    layers = te.report(contenders.prepare(model, job, contenders.CONTENDERS["fusions"]))
+    ids = torch.zeros(2, 8, dtype=torch.int64)
+    contenders.prepare(model, job, contenders.CONTENDERS["fusions"]).train()(ids, labels=ids)
+    layers = te.report(model)
     assert all("fused:" in layer.reason and "unfused:" not in layer.reason for layer in layers)
     assert all("not in FP8" in layer.reason for layer in layers if layer.converted)
 

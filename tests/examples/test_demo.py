@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import transformer_engine_torch as te
 
@@ -35,6 +36,8 @@ def test_trains_and_plots(device, options, runs, tmp_path):
 
 def test_every_layer_of_the_blocks_is_fused(demo):
     model = te.convert(demo.Transformer(demo.SETUPS["cpu"].shape, moe=False), min_features=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        model(torch.zeros(2, 24, dtype=torch.int64))
     assert {each.reason for each in te.report(model) if each.converted} == {
         "fused: multi_linear with norm",
         "fused: linear with residual",

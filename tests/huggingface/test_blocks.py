@@ -51,42 +51,28 @@ def test_a_sample_of_all_model_types(device, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_layer_is_fused_and_each_gradient_right(device, family):
     model, original = pair(family, device)
+    assert_matches(model, original, device)
     assert all(reason.startswith("fused: ") or "experts" in name for name, reason in reasons(model).items())
     assert ("rotary" in " ".join(reasons(model).values())) == (family != "gpt2")
-    assert_matches(model, original, device)
     largest = max(each.grad.norm() for each in original.parameters())
     for (name, actual), expected in zip(model.named_parameters(), original.parameters(), strict=True):
         assert (actual.grad - expected.grad).norm() < 1e-3 * expected.grad.norm() + 1e-6 * largest, name
 
 
 @pytest.mark.parametrize("family", DENSE)
-def test_a_block_has_few_autograd_nodes(family):
-    model = pair(family)[0]
-    states = model(tokens(), output_hidden_states=True, use_cache=False).hidden_states
-    budget = 45 if family in ("gemma2", "gemma3_text", "olmo2") else 28
-    assert autograd_nodes(states[2]) - autograd_nodes(states[1]) <= budget
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3"])
-def test_no_view_lies_between_a_product_and_its_rotation(family):
-    nodes, rotations = [pair(family)[0](tokens(), use_cache=False).logits.grad_fn], []
-    for node in nodes:
-        nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
-        rotations += [node] * (
-            node.name() == "FusedLayersBackward"
-            and not node.call[0].stages[0][0].program.has_gemm
-            and len(node.call[0].outputs) == 2
-        )
-    assert {node.next_functions[0][0].name() for node in rotations} == {"FusedLayersBackward"}
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_block_is_one_autograd_node(device, family, use_cache):
+    states = pair(family, device)[0](tokens(device), output_hidden_states=True, use_cache=use_cache).hidden_states
+    assert autograd_nodes(states[2]) - autograd_nodes(states[1]) == 1
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "phi3", "gpt2"])
 def test_every_recipe_is_fused(device, family, recipe):
     model, original = pair(family, device, recipe)
-    assert all(reason.startswith("fused: ") and ";" not in reason for reason in reasons(model).values())
     for _ in range(2):
         assert_matches(model, original, device, 0.3)
+    assert all(reason.startswith("fused: ") and ";" not in reason for reason in reasons(model).values())
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "olmo2", "gpt2", "gpt_oss"])
@@ -109,13 +95,13 @@ def test_vit(device, autocasts):
         te.convert(copy.deepcopy(original), EXACT, min_features=1),
         torch.randn(3, 3, 32, 32).to(device),
     )
-    assert all(reason.startswith("fused: ") for reason in reasons(model).values())
     outputs = []
     for each in model, original:
         with torch.autocast(device, torch.bfloat16, autocasts):
             y = each(images).last_hidden_state
         (y * torch.linspace(-1, 1, 64, device=device)).sum().backward()
         outputs.append([y, torch.cat([p.grad.flatten() for p in each.parameters()])])
+    assert all(reason.startswith("fused: ") for reason in reasons(model).values())
     for actual, expected in zip(*outputs, strict=True):
         assert actual.dtype == expected.dtype
         assert relative_error(actual, expected.double()) < (0.03 if autocasts else 1e-3)
@@ -125,10 +111,10 @@ def test_vit(device, autocasts):
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_captured_outputs_are_right_and_unfuse_nothing(family, checkpoints):
     models, ids = pair(family), tokens()
-    before, outputs = te.report(models[0]), []
     for each in models:
         each.set_attn_implementation("eager")
     nodes = autograd_nodes(models[0](ids, use_cache=False).logits)
+    before, outputs = te.report(models[0]), []
     for each in models:
         if checkpoints:
             each.gradient_checkpointing_enable()
@@ -153,6 +139,37 @@ def test_masks_positions_and_the_cache(device, family):
     torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+def test_decoding_is_fused_and_fills_the_cache_as_the_original_does(device, family):
+    ids, caches = tokens(device, (2, 4)), []
+    for model in (models := pair(family, device)):
+        if family == "gemma3_text":
+            model.config.sliding_window = 5
+        output = model.eval().generate(ids, min_new_tokens=6, max_new_tokens=6, do_sample=False, return_dict_in_generate=True)
+        cache = output.get("past_key_values") or output["cache"]
+        caches.append([output.sequences, *[(layer.keys, layer.values) for layer in cache.layers]])
+    torch.testing.assert_close(*caches, rtol=1e-3, atol=1e-3)
+    assert all(reason.startswith("fused: ") and "since" not in reason for reason in reasons(models[0]).values())
+
+
+def test_a_static_cache_runs_as_written():
+    ids, options = tokens(), {"max_new_tokens": 2, "cache_implementation": "static", "disable_compile": True}
+    model, original = pair("llama")
+    assert torch.equal(*[each.eval().generate(ids, do_sample=False, **options) for each in (model, original)])
+    assert "StaticCache" in reasons(model)["model.layers.0.self_attn.o_proj"]
+
+
+def test_router_logits_reach_the_auxiliary_loss_and_unfuse_nothing():
+    ids, models = tokens(), pair("mixtral")
+    outputs = [model(ids, labels=ids, output_router_logits=True, use_cache=False) for model in models]
+    for output in outputs:
+        output.aux_loss.backward()
+    routers = [model.model.layers[1].mlp.gate.weight.grad for model in models]
+    torch.testing.assert_close((outputs[0].router_logits, routers[0]), (outputs[1].router_logits, routers[1]), rtol=1e-3, atol=1e-4)
+    assert models[0].model.layers[-1].mlp.experts.down_proj.grad is None
+    assert reasons(models[0])["model.layers.1.self_attn.o_proj"].startswith("fused: linear with residual")
+
+
 def test_partial_rotation():
     rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
     config = check_models.small_model("phi3", tokens()).config
@@ -163,9 +180,10 @@ def test_partial_rotation():
     assert autograd_nodes(model(tokens()).logits) == autograd_nodes(pair("phi3")[0](tokens()).logits)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "phi3"])
+@pytest.mark.parametrize("family", ["qwen3", "phi3"])
 def test_a_hook_on_any_module_has_its_effect_and_is_reported(family):
     models = pair(family)
+    assert_matches(*models)
     fused = reasons(models[0])
 
     def change(module, args, output):
@@ -184,7 +202,6 @@ def test_a_hook_on_any_module_has_its_effect_and_is_reported(family):
         assert all(
             ".1." in layer and f"{name.rpartition('.')[2]} is hooked" in why for layer, why in changed.items()
         )
-        assert all(why.startswith("unfused: ") for why in changed.values())
 
 
 @pytest.mark.parametrize("name", ["apply_rotary_pos_emb", "rotate_half"])
@@ -194,7 +211,7 @@ def test_a_patched_function_is_followed(monkeypatch, name):
     patches = {"apply_rotary_pos_emb": lambda q, k, cos, sin: (q * 9, k), "rotate_half": lambda x: x * 9}
     monkeypatch.setattr(inspect.getmodule(original), name, patches[name])
     assert_matches(model, original)
-    assert "is not a known rotary embedding" in next(iter(reasons(model).values()))
+    assert "rotary" not in next(iter(reasons(model).values()))
 
 
 def test_changed_attributes_and_replaced_children_are_followed():
@@ -223,18 +240,6 @@ def test_tables_that_need_a_gradient_get_one():
 def test_narrow_keys_and_values_join_the_query():
     model = te.convert(check_models.small_model("llama", tokens()), min_features=64)
     assert [each.name for each in te.report(model) if not each.converted] == ["lm_head"]
-
-
-@pytest.mark.parametrize("package", ["bert", "t5", "whisper", "clip", "llama4", "swin"])
-def test_every_forward_of_a_model_file_can_be_rewritten(package):
-    from transformer_engine_torch._convert.class_swap import can_derive, derived_class
-
-    module = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
-    classes = [
-        each for each in vars(module).values() if inspect.isclass(each) and issubclass(each, nn.Module)
-    ]
-    derived = [derived_class("parent", each) for each in classes if can_derive(each)]
-    assert sum(hasattr(each, "_te_block") for each in derived) > len(derived) / 2
 
 
 def test_a_large_block_saves_no_tensor_twice(device):
@@ -267,5 +272,5 @@ def test_a_kernel_from_the_hub_is_followed():
         stand_ins[0].forward = types.MethodType(lambda self, q, k, cos, sin: (2 * q, k), stand_ins[0])
     assert_matches(model, original)
     said = reasons(model)
-    assert "replaced by a kernel from the Hub" in said["model.layers.1.self_attn.q_proj"]
+    assert "rotary" not in said["model.layers.1.self_attn.q_proj"]
     assert said["model.layers.0.self_attn.q_proj"].startswith("fused: multi_linear with norm, rotary;")

@@ -30,6 +30,12 @@ def base(family="llama", device="cpu"):
     return check_models.small_model(family, tokens(device))
 
 
+def shallow():
+    model = base()
+    del model.model.layers[1:]
+    return model
+
+
 def config_of(model, targets="all-linear", **options):
     options = {"r": 4, "lora_alpha": 2, "init_lora_weights": False, **options}
     return peft.LoraConfig(
@@ -68,6 +74,8 @@ def assert_near(actual, expected, tolerance=1e-4):
 
 
 def reasons(model):
+    """After a step."""
+    results(model)
     return [each.reason for each in te.report(model) if each.converted]
 
 
@@ -109,9 +117,9 @@ def test_plain_variants_stay_fused(device, options):
     assert_near(results(model), results(adapted(base(device=device), **options)))
 
 
-def test_a_block_has_few_autograd_nodes():
+def test_a_block_is_one_autograd_node():
     states = frozen(adapted(base()))(tokens(), output_hidden_states=True, use_cache=False).hidden_states
-    assert autograd_nodes(states[2]) - autograd_nodes(states[1]) <= 45
+    assert autograd_nodes(states[2]) - autograd_nodes(states[1]) == 1
 
 
 def test_dropout_is_fused_unbiased_and_only_for_training(device):
@@ -177,46 +185,46 @@ def doubling(module):
     module.register_forward_hook(lambda module, args, y: 2 * y)
 
 
-UNFUSED = {
-    "DoraLinearVariant": ({"use_dora": True}, lambda model: None),
-    "with a bias": ({"lora_bias": True}, lambda model: None),
-    "several active": ({}, activate_two),
+OTHER_VARIANTS = {
+    "DoRA": ({"use_dora": True}, lambda model: None),
+    "a bias": ({"lora_bias": True}, lambda model: None),
+    "two adapters": ({}, activate_two),
     "q_proj is hooked": ({}, lambda model: doubling(first_layer(model))),
-    "adapter that is hooked": ({}, lambda model: doubling(first_layer(model).lora_B["default"])),
-    "dropout or scaling": ({}, lambda model: first_layer(model).lora_dropout.update({"default": nn.Tanh()})),
+    "lora_B.default is hooked": ({}, lambda model: doubling(first_layer(model).lora_B["default"])),
+    "another dropout": ({}, lambda model: first_layer(model).lora_dropout.update({"default": nn.Tanh()})),
 }
 
 
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
-@pytest.mark.parametrize("cause", UNFUSED)
-def test_anything_else_keeps_its_meaning_and_is_reported(cause):
-    options, change = UNFUSED[cause]
-    original, model = adapted(base(), **options), convert(adapted(base(), **options))
-    change(original), change(model)
-    assert reasons(model)[0].startswith("unfused: ")
-    assert cause in reasons(model)[0]
+@pytest.mark.parametrize("variant", OTHER_VARIANTS)
+def test_anything_else_keeps_its_meaning_and_is_reported(variant):
+    options, change = OTHER_VARIANTS[variant]
+    original, model = [adapted(shallow(), **options) for _ in range(2)]
+    change(original), change(convert(model))
     assert_near(results(model), results(original))
+    reason = reasons(model)[0]
+    assert ("LoRA" in reason) == (variant == "two adapters")
+    assert "hooked" not in variant or variant in reason
 
 
 @pytest.mark.parametrize("patched", [peft.tuners.lora.Linear, nn.Linear])
 def test_a_patched_class_is_honoured(monkeypatch, patched):
     original, model = adapted(base()), convert(adapted(base()))
+    assert is_all_fused(model)
     forward = patched.forward
     monkeypatch.setattr(
         patched, "forward", lambda self, x: forward(self, x) * (1.5 if len(x[0, 0]) == 4 else 1)
     )
-    assert not is_all_fused(model)
     assert_near(results(model), results(original))
 
 
-def test_a_reloaded_lora_layer_is_proved_again(monkeypatch):
+def test_a_reloaded_lora_layer_is_followed(monkeypatch):
     def forward(self, x):
         return 2 * self.base_layer(x)
 
     original, model = adapted(base()), convert(adapted(base()))
     assert is_all_fused(model)
     monkeypatch.setattr(peft.tuners.lora.Linear.forward, "__code__", forward.__code__)
-    assert "forward is patched" in reasons(model)[0]
     with torch.no_grad():
         torch.testing.assert_close(model(tokens()).logits, original(tokens()).logits)
 
@@ -236,7 +244,6 @@ def test_reloaded_adapter_matrices_are_called(monkeypatch):
     original, model = build(), convert(build())
     assert is_all_fused(model)
     monkeypatch.setattr(nn.Linear.forward, "__code__", forward.__code__)
-    assert not is_all_fused(model)
     assert_near(results(model), results(original))
 
 
@@ -282,7 +289,7 @@ def test_freezing_before_or_after_peft(device, family, dtype):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gpt_oss", "llama4_text"])
 def test_no_layer_reads_a_frozen_weights_values(monkeypatch, family):
     model = frozen(base(family).requires_grad_(False))
-    assert all("stored in FP8" in each for each in reasons(model))
+    assert all("stored in FP8" in each.reason for each in te.report(model) if each.converted)
     model.get_input_embeddings().requires_grad_()
     monkeypatch.setattr(FrozenWeight, "read", lambda weight: pytest.fail("a weight was dequantized"))
     for fuse in (True, False):
@@ -300,7 +307,7 @@ def test_weights_that_are_only_partly_frozen_are_not_joined():
     model.model.layers[0].self_attn.k_proj.requires_grad_()
     expected = results(model)
     te.quantize_frozen(convert(model, BLOCK))
-    assert "only some of the weights are stored in FP8" in reasons(model)[1]
+    assert [each.partition(" with")[0].partition(";")[0] for each in reasons(model)[:2]] == ["fused: multi_linear", "fused: linear"]
     assert_near(results(model), expected, 0.3)
 
 

@@ -20,6 +20,7 @@ from tiny_models import (
     assert_tracks,
     build,
     build_steady,
+    called,
     convert,
     error,
     last_reason,
@@ -65,7 +66,7 @@ def test_loss_and_gradients_track_and_revert_is_exact(device, family):
     ],
 )
 def test_default_recipes_and_paths(family, recipe, reason):
-    layer = te.report(convert(build(family)))[-2]
+    layer = te.report(called(convert(build(family))))[-2]
     assert (layer.recipe, layer.reason) == (recipe, reason)
 
 
@@ -110,7 +111,7 @@ def test_falcons_layers_and_llama_4s_experts(device, family):
 
 
 def test_falcons_layer_is_te_linear_unless_it_is_patched(monkeypatch):
-    model, x = convert(build("falcon")), torch.randn(5, WIDTH)
+    model, x = called(convert(build("falcon"))), torch.randn(5, WIDTH)
     layer = model.transformer.h[0].mlp.dense_h_to_4h
     assert torch.equal(layer(x), te.linear(x, layer.weight, layer.bias))
     assert last_reason(model).startswith("fused: mlp")
@@ -245,7 +246,7 @@ def test_task_heads_are_skipped(family, task, heads):
 @pytest.mark.portable
 def test_generate(device, family):
     model, ids = convert(build_steady(family, device)).eval(), tokens(device, 5)
-    before, logits = te.report(model), model(ids).logits
+    logits, before = model(ids).logits, te.report(model)
     options = {
         "max_new_tokens": 3,
         "do_sample": False,
@@ -324,7 +325,7 @@ def test_lora(device, family, converts_first):
     assert all(layer.converted for layer in te.report(model) if layer.name.endswith("base_layer"))
     if family == "llama":
         assert last_reason(model) == "fused: gated_mlp with norm, residual, LoRA"
-        assert last_reason(model.merge_and_unload()) == "fused: gated_mlp with norm, residual"
+        assert last_reason(called(model.merge_and_unload().requires_grad_())) == "fused: gated_mlp with norm, residual"
 
 
 def test_lora_on_expert_weights_and_on_the_head():

@@ -16,6 +16,8 @@ from tiny_models import (
 )
 from torch import nn
 
+import transformer_engine_torch as te
+
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gpt_oss"])
@@ -33,8 +35,9 @@ def test_fullgraph_compile_with_changing_token_counts(device, family):
         assert_tracks(step(model, ids, compiled), step(model, ids))
     # Static, then dynamic; on the GPU, attention may also specialise on whether the length is aligned.
     assert counter.frame_count <= (3 if device == "cuda" else 2)
-    operator = "plan_forward" if family in ("llama", "gpt2", "qwen3_moe") else "route_top_k"
-    assert f"_te.{operator}" in counter.graphs[0].print_readable(print_output=False)
+    operator = "run_plan" if family in ("llama", "gpt2", "qwen3_moe") else "_te.route_top_k"
+    assert operator in counter.graphs[0].print_readable(print_output=False)
+    assert te.report(model)[0].reason.startswith("fused: ")
 
 
 class Blocks(nn.Module):

@@ -114,9 +114,11 @@ def test_all_linear_reaches_the_experts_and_the_report_says_how(freezes_first):
         if HAS_FACTORS
         else "LoRA runs as a dense 16-bit matrix: PEFT before 0.21 multiplies its factors out"
     )
+    model(tokens())
     assert reasons(model) == [f"fused: moe_mlp; {how}; stored in FP8"] * 2
     assert "as a dense 16-bit matrix" in reasons(adapted("qwen3_moe", "cpu", adapters=2))[0]
     with model.disable_adapter():
+        model(tokens())
         assert reasons(model) == ["fused: moe_mlp; stored in FP8"] * 2
 
 

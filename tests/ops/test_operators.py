@@ -20,7 +20,7 @@ PLAN_OPERATORS = {"plan_forward", "plan_backward"}
 
 
 class Recorder(TorchDispatchMode):
-    """Collects one call of each of this library's operators for each plan and set of optional arguments."""
+    """Collects one call of each of our operators for each plan and set of optional arguments."""
 
     def __init__(self):
         super().__init__()

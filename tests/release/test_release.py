@@ -20,7 +20,7 @@ OWN_KINDS = ["linear", "subclass", "built", "delayed", "skipped", "mlp", "siblin
 HUGGINGFACE_KINDS = ["conv1d", "conv1d_delayed", "experts", "experts_unfused"]
 # In these, one product's last bits can move an element of the next one's operand to another FP8 code.
 CHAINED = {"skipped", "mlp", "siblings", "norm", "grouped", "experts", "experts_unfused"}
-FUSED_FURTHER = {"siblings", "norm"}  # The release had no note on these.
+
 
 
 def load(name):
@@ -46,11 +46,13 @@ def test_a_stored_model_gives_its_results_and_its_report(device, stored):
     model = stored["model"].to(device)
     if stored["kind"] == "delayed":  # `to` leaves a history behind, and the next call would start a new one.
         model._amax_history = model._amax_history.to(device)
-    report, results = te.report(model), model_results(model, stored["x"].to(device))
+    results = model_results(model, stored["x"].to(device))
+    report = te.report(model)
     assert report.fused_norms == stored["report"].fused_norms
-    if stored["kind"] in FUSED_FURTHER:
-        report[:] = [dataclasses.replace(each, reason="") for each in report]
-    assert (report, str(report)) == (stored["report"], str(stored["report"]))
+    for row, released in zip(report, stored["report"], strict=True):
+        assert dataclasses.replace(row, reason="") == dataclasses.replace(released, reason="")
+        assert released.reason in row.reason
+    assert str(report).splitlines()[-1] == str(stored["report"]).splitlines()[-1]
     if stored["kind"] != "mlp":
         assert_near(results, stored["results"], device, stored["kind"] in CHAINED)
         return

@@ -82,5 +82,10 @@ def assert_tracks(actual, expected):
     assert error(actual[1], expected[1]) < 0.25
 
 
+def called(model):
+    step(model, tokens(model.device))
+    return model
+
+
 def last_reason(model):
     return [layer.reason for layer in te.report(model) if layer.converted][-1]

@@ -44,7 +44,7 @@ def test_accumulating_steps(converts_first, precision, recipe, tolerance):
         (original(ids, labels=ids).loss / 2).backward()
     assert_gradients(model, original, tolerance)
     fuses_loss = converts_first or precision == "no"  # Otherwise autocast's wrapper holds the old forward.
-    assert (nodes.count("_SublayerBackward"), "_EarlyLossBackward" in nodes) == (3, fuses_loss)
+    assert (nodes.count("FusedLayersBackward"), "_EarlyLossBackward" in nodes) == (2, fuses_loss)
     assert len(fused_names(te.report(model))) == 7 + fuses_loss
     unwrapped = te.revert(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
     assert torch.equal(unwrapped(ids).logits, original(ids).logits)
@@ -66,12 +66,11 @@ def test_offloaded_weights(converts_first, family, layers, adapts, whole_blocks)
     if not converts_first:
         convert(model)
     assert all(each.is_meta for each in model.parameters())
-    table = te.report(model)
-    assert count_converted(table) == layers
+    assert count_converted(te.report(model)) == layers
     ids, embedded = new_ids(2), torch.randn(2, 9, 96, requires_grad=True)
     losses = [each(inputs_embeds=embedded, labels=ids).loss for each in (model, original)]
-    fused = [name for name in fused_names(table) if not name.endswith("experts")]
-    assert bool(fused) == ("_SublayerBackward" in nodes_behind(losses[0])) == whole_blocks
+    fused = [name for name in fused_names(te.report(model)) if not name.endswith("experts")]
+    assert bool(fused) == whole_blocks
     torch.testing.assert_close(*losses)
     actual, expected = [torch.autograd.grad(each, embedded)[0] for each in losses]
     assert relative_error(actual, expected.double()) < 1e-4

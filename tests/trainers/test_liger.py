@@ -46,7 +46,7 @@ def check_orders(parts, original, ids):
         assert count_converted(table) == 7
         assert any(each.startswith("LigerFusedLinearCrossEntropy") for each in nodes)
         assert "unfused" in table[-1].reason
-        assert "_SublayerBackward" in nodes
+        assert "FusedLayersBackward" in nodes
         assert ("LigerRMSNormFunctionBackward" in nodes) == (parts is MOST)
         assert parts is MOST or len(fused_names(table)) == 7
 

@@ -82,7 +82,7 @@ def test_training_follows_the_plain_run(tmp_path, method, adapts):
         assert not has_reference or losses[0] == pytest.approx(math.log(2), abs=1e-4)
         model, batch = trainer.model.train(), next(iter(trainer.get_train_dataloader()))
         nodes = nodes_behind(trainer.compute_loss(model, batch))
-        assert (nodes.count("_SublayerBackward"), "_EarlyLossBackward" in nodes) == (3, False)
+        assert ("FusedLayersBackward" in nodes, "_EarlyLossBackward" in nodes) == (True, False)
     table = te.report(model)
     assert count_converted(table) == len(fused_names(table)) == 7
     assert "TRL computes the loss itself" in table[-1].reason

@@ -34,7 +34,7 @@ def _has_own_hook(module: nn.Module) -> bool:
 
 
 def _inspect(block: nn.Module, record: Record, arguments: list[Any]) -> str:
-    """Hooks run as plain Python: traced, they would lose their effects on autograd, or be captured each step."""
+    """Hooks run as plain Python. Traced, many would lose their effects, or need a capture for each step."""
     if reason := next(filter(None, (inspector(block, record, arguments) for inspector in INSPECTORS)), ""):
         return reason
     inner = list(block.named_modules())[1:]

@@ -121,7 +121,7 @@ def _lapses(candidate: Candidate, has_run: bool) -> Iterator[str]:
 
 
 def lapse(candidate: Candidate, has_run: bool = False) -> str:
-    """Why a converted layer does not run in FP8 now, or "". A wrapper that hides our `forward` must have run."""
+    """Why a converted layer does not run in FP8 now, or "". Behind an opaque wrapper, it must have run."""
     return next(filter(None, _lapses(candidate, has_run)), "")
 
 

@@ -1,4 +1,4 @@
-"""Modules whose exact class matters to a `forward`, as in `type(self.proj) is nn.Linear`. They keep theirs."""
+"""Modules whose exact class matters to a `forward`, as in `type(self.proj) is nn.Linear`, keep that class."""
 
 import dis
 import functools
@@ -37,7 +37,7 @@ def _names_in_methods(cls: type) -> set[str]:
 
 
 def pinned_modules(model: nn.Module) -> dict[int, str]:
-    """By id, the class whose code may compare a module's class with one that it names, or pass it to `super`."""
+    """By id, the class whose code may compare a module's class with a named one, or pass it to `super`."""
     pinned, names_in = {}, functools.cache(_names_in_methods)
     for holder in model.modules():
         names = names_in(original_class(holder))

@@ -158,7 +158,7 @@ def trace_frame(
 
 
 def verdict_for_others(code: CodeType) -> Verdict:
-    """For a frame that a captured function calls. Torch's own wrappers are marked, and not asked about again."""
+    """For a frame that a captured function calls. Dynamo is told to skip torch's wrappers for good."""
     return Verdict() if trace_rules.check(code) else RUN_PLAIN
 
 
@@ -178,7 +178,7 @@ def _has_infrastructure_mode() -> bool:
 
 @contextlib.contextmanager
 def guards_ignoring_modes() -> Iterator[None]:
-    """A captured graph runs ordinary operators, which a dispatch mode sees. So it needs no graph of its own."""
+    """A captured graph runs ordinary operators, so a dispatch mode needs no capture of its own."""
     set_is_in_mode_without_ignore_compile_internals(False)
     try:
         yield

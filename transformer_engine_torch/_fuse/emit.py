@@ -20,7 +20,7 @@ Region = list[Node]
 
 
 def _extends(editor: Editor, region: Region, node: Node) -> bool:
-    """Moves a step to the end of a region, if it continues that and no gradient can reach only one of them."""
+    """Moves a step to the end of a region, if it continues that and leads to the same results."""
     first, last = region[0], region[-1]
     if len(region) >= _MOST_STEPS or set(region).isdisjoint(map(maker_of, node.all_input_nodes)):
         return False

@@ -6,6 +6,7 @@ converted one gets a view of that config which names ours.
 
 import functools
 import importlib
+import inspect
 import itertools
 import sys
 from types import FunctionType
@@ -87,7 +88,10 @@ def looks_like_experts(module: nn.Module) -> bool:
 
 def _dispatches(function: Any) -> bool:
     """Whether this is the `forward` that transformers gives the experts which go through its interface."""
-    return is_defined_as(function, _MOE, "forward")
+    if not is_defined_as(function, _MOE, "forward"):
+        return False
+    stock = sys.modules[_MOE].ALL_EXPERTS_FUNCTIONS  # A class may have been given an interface of its own.
+    return inspect.getclosurevars(function).nonlocals.get("experts_interface", stock) is stock
 
 
 class ExpertsRule(LayerRule):
@@ -246,7 +250,7 @@ def _run_unfused(
 def _run_gated(
     layer: Any, recipe: Recipe, activation: Any, x: Tensor, index: Tensor, probs: Tensor, up: Any, down: Any
 ) -> Tensor:
-    """`up` and `down` are each a weight and its adapter. In a graph, a known activation makes this one step."""
+    """`up` and `down` are each a weight and its adapter. Captured, a known activation makes it one step."""
     if not torch.compiler.is_dynamo_compiling() or not tracing.takes_marks():
         gate, other = project_up(recipe, x, index, *up).chunk(2, -1)
         return project_down(recipe, activation(gate) * other, index, probs, *down)

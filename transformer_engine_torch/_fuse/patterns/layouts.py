@@ -1,4 +1,4 @@
-"""Heads as views of a layer's output; and giving a result its original's strides and dtype where they show."""
+"""Heads as views of a layer's output, and giving a result its original's strides and dtype."""
 
 from collections.abc import Callable
 from typing import Any

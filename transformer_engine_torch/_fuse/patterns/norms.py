@@ -115,9 +115,9 @@ def norm_of(node: Any) -> Normed | None:
 
 
 def kept_for_backward(editor: Editor, normed: Normed, result: Node) -> Any:
-    """The kernels save x. So they get a copy if code may write to x, and the original saved only a wider copy.
+    """The kernels save x, where the original may have saved a wider copy. So x is copied if it may change.
 
-    Code outside the graph may do so if it can see x, as in `x += branch(x)`. It will not where the graph
+    Code outside the graph may change it if it can see x, as in `x += branch(x)`. It will not where the graph
     itself adds x to a branch.
     """
     x = normed.x

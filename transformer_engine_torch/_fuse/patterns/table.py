@@ -1,4 +1,4 @@
-"""The table of patterns. Each is tried on every node before the next is, so later ones extend earlier steps."""
+"""The table of patterns. Each is tried on every node in turn, so later ones extend earlier steps."""
 
 from collections.abc import Callable
 from typing import NamedTuple
