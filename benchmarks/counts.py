@@ -1,35 +1,18 @@
 """Two counts that follow host time, and need no GPU."""
 
-import sys
-from pathlib import Path
-from types import FrameType
-
 import torch
 from torch import Tensor
-
-import transformer_engine_torch as te
+from torch.autograd.profiler import profile
 
 from .measure import Work
 
-_PACKAGE = str(Path(te.__file__).parent)
 
-
-def python_calls(step: Work) -> int:
-    """Inside the package, in a step that repeats an earlier one."""
-    calls = 0
-
-    def count(frame: FrameType, event: str, argument: object) -> None:
-        nonlocal calls
-        calls += event == "call" and frame.f_code.co_filename.startswith(_PACKAGE)
-
+def native_calls(step: Work) -> int:
+    """Of the extension's operators, in a step that repeats an earlier one."""
     step()
-    with torch.autograd.set_multithreading_enabled(False):  # Only this thread is watched.
-        sys.setprofile(count)
-        try:
-            step()
-        finally:
-            sys.setprofile(None)
-    return calls
+    with torch.autograd.set_multithreading_enabled(False), profile() as run:
+        step()
+    return sum(event.name.startswith("_te_native::") for event in run.function_events)
 
 
 def autograd_nodes(output: Tensor) -> int:

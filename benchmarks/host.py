@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import transformer_engine_torch as te
 
 from . import peers
-from .counts import autograd_nodes, python_calls
+from .counts import autograd_nodes, native_calls
 from .dense import square_chain
 from .measure import Result, Work, label, race, step_of
 from .models import moe_block
@@ -102,7 +102,7 @@ def counts(device: str) -> dict[str, int]:
     found = {}
     for name in _names():
         model = plain_and_converted(name, 1, device)[1]
-        found[f"Python calls, {name}"] = python_calls(training_step(model, device))
+        found[f"Native calls, {name}"] = native_calls(training_step(model, device))
         if name == "LlamaModel":
             x = _tokens(TOKENS, device).requires_grad_()
             deeper = plain_and_converted(name, 2, device)[1]

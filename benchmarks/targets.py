@@ -31,8 +31,8 @@ TARGETS = {
     "Host time, Linear": Target("bfloat16, eager", 0.85, 1.10),
     "Host time, LlamaMLP": Target("bfloat16, eager", 1.20, 1.80),
     "Host time, MoE block": Target("bfloat16, eager", 1.80, 2.50),
-    "Host time, LlamaModel": Target("bfloat16, eager", 1.50, 2.20),
-    "Host time, LlamaModel, one token": Target("bfloat16, eager", 1.00, 1.40),
+    "Host time, LlamaModel": Target("bfloat16, eager", 2.20, 3.20),
+    "Host time, LlamaModel, one token": Target("bfloat16, eager", 0.95, 1.40),
     "Linear step, square layers": Target("nn.Linear"),
     "moe_permute": Target("copy of the bytes it must move", 0.83, 0.95),
     "moe_unpermute": Target("copy of the bytes it must move", 0.92, 1.00),
@@ -65,8 +65,9 @@ TARGETS = {
 
 # The most that each of host.py's counts should be.
 BUDGETS = {
-    "Python calls, LlamaMLP": 50,
-    "Python calls, MoE block": 70,
-    "Python calls, LlamaModel": 250,
-    "Autograd nodes, Llama block": 28,
+    "Native calls, Linear": 2,
+    "Native calls, LlamaMLP": 2,
+    "Native calls, MoE block": 2,
+    "Native calls, LlamaModel": 6,
+    "Autograd nodes, Llama block": 1,
 }

@@ -1,4 +1,4 @@
-"""The budgets of Python calls, which follow host time without a clock."""
+"""The budgets of native calls and autograd nodes, which follow host time without a clock."""
 
 import pytest
 import torch
@@ -9,10 +9,10 @@ from benchmarks.targets import BUDGETS
 pytest.importorskip("transformers", minversion="5")
 
 
-@pytest.mark.parametrize("name", ["LlamaMLP", "MoE block", "LlamaModel"])
-def test_a_step_keeps_to_its_python_calls(device, name):
+@pytest.mark.parametrize("name", host.CHAINS)
+def test_a_step_keeps_to_its_native_calls(device, name):
     ours = host.training_step(host.plain_and_converted(name, 1, device)[1], device)
-    assert 0 < counts.python_calls(ours) <= BUDGETS[f"Python calls, {name}"]
+    assert 0 < counts.native_calls(ours) <= BUDGETS[f"Native calls, {name}"]
 
 
 def test_a_block_keeps_to_its_autograd_nodes(device):

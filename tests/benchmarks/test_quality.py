@@ -10,6 +10,7 @@ from saved_models import SENTENCE, save_llama
 
 pytest.importorskip("matplotlib")
 
+import transformer_engine_torch as te
 from benchmarks import chart
 from benchmarks.quality import common, convergence, corpus, perplexity
 
@@ -104,5 +105,6 @@ def test_the_table_compares_means_over_seeds():
 def test_a_model_that_is_not_wholly_fused_is_refused(tmp_path):
     model = save_llama(tmp_path, width=64)
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    te.convert(model, min_features=1)(input_ids=torch.zeros(1, 4, dtype=torch.long))
     with pytest.raises(SystemExit, match="Not everything was fused"):
-        convergence.convert_whole(model, "current")
+        convergence.check_fused(model)

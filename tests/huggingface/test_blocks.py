@@ -1,7 +1,6 @@
 """Transformers' blocks, fused. With FP8 switched off, each must match its original to rounding error."""
 
 import copy
-import importlib
 import inspect
 import types
 
@@ -62,7 +61,9 @@ def test_every_layer_is_fused_and_each_gradient_right(device, family):
 @pytest.mark.parametrize("family", DENSE)
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_a_block_is_one_autograd_node(device, family, use_cache):
-    states = pair(family, device)[0](tokens(device), output_hidden_states=True, use_cache=use_cache).hidden_states
+    states = pair(family, device)[0](
+        tokens(device), output_hidden_states=True, use_cache=use_cache
+    ).hidden_states
     assert autograd_nodes(states[2]) - autograd_nodes(states[1]) == 1
 
 
@@ -145,11 +146,15 @@ def test_decoding_is_fused_and_fills_the_cache_as_the_original_does(device, fami
     for model in (models := pair(family, device)):
         if family == "gemma3_text":
             model.config.sliding_window = 5
-        output = model.eval().generate(ids, min_new_tokens=6, max_new_tokens=6, do_sample=False, return_dict_in_generate=True)
+        output = model.eval().generate(
+            ids, min_new_tokens=6, max_new_tokens=6, do_sample=False, return_dict_in_generate=True
+        )
         cache = output.get("past_key_values") or output["cache"]
         caches.append([output.sequences, *[(layer.keys, layer.values) for layer in cache.layers]])
     torch.testing.assert_close(*caches, rtol=1e-3, atol=1e-3)
-    assert all(reason.startswith("fused: ") and "since" not in reason for reason in reasons(models[0]).values())
+    assert all(
+        reason.startswith("fused: ") and "since" not in reason for reason in reasons(models[0]).values()
+    )
 
 
 def test_a_static_cache_runs_as_written():
@@ -165,7 +170,9 @@ def test_router_logits_reach_the_auxiliary_loss_and_unfuse_nothing():
     for output in outputs:
         output.aux_loss.backward()
     routers = [model.model.layers[1].mlp.gate.weight.grad for model in models]
-    torch.testing.assert_close((outputs[0].router_logits, routers[0]), (outputs[1].router_logits, routers[1]), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        (outputs[0].router_logits, routers[0]), (outputs[1].router_logits, routers[1]), rtol=1e-3, atol=1e-4
+    )
     assert models[0].model.layers[-1].mlp.experts.down_proj.grad is None
     assert reasons(models[0])["model.layers.1.self_attn.o_proj"].startswith("fused: linear with residual")
 

@@ -307,7 +307,10 @@ def test_weights_that_are_only_partly_frozen_are_not_joined():
     model.model.layers[0].self_attn.k_proj.requires_grad_()
     expected = results(model)
     te.quantize_frozen(convert(model, BLOCK))
-    assert [each.partition(" with")[0].partition(";")[0] for each in reasons(model)[:2]] == ["fused: multi_linear", "fused: linear"]
+    assert [each.partition(" with")[0].partition(";")[0] for each in reasons(model)[:2]] == [
+        "fused: multi_linear",
+        "fused: linear",
+    ]
     assert_near(results(model), expected, 0.3)
 
 

@@ -325,7 +325,10 @@ def test_lora(device, family, converts_first):
     assert all(layer.converted for layer in te.report(model) if layer.name.endswith("base_layer"))
     if family == "llama":
         assert last_reason(model) == "fused: gated_mlp with norm, residual, LoRA"
-        assert last_reason(called(model.merge_and_unload().requires_grad_())) == "fused: gated_mlp with norm, residual"
+        assert (
+            last_reason(called(model.merge_and_unload().requires_grad_()))
+            == "fused: gated_mlp with norm, residual"
+        )
 
 
 def test_lora_on_expert_weights_and_on_the_head():

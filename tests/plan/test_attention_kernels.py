@@ -27,8 +27,6 @@ CASES = {
     "one_query": ({"queries": 1}, False, None),
     "odd_head": ({"head_dim": 20}, True, None),
     "wide_head": ({"head_dim": 256}, True, None),
-    "no_batch": ({"batch": 0}, True, None),
-    "no_keys": ({"keys": 0}, False, None),
 }
 
 
@@ -93,6 +91,15 @@ def test_both_ways_have_the_bits_of_torch(device, backend, case):
     with torch.no_grad(), only(backend):
         out = attention.attend(*qkv, *options, needs_gradient=False)[0]
         assert torch.equal(out, reference(*qkv, *options))
+
+
+@pytest.mark.parametrize("sizes", [{"batch": 0}, {"keys": 0}], ids=["no_batch", "no_keys"])
+def test_empty_tensors_give_what_torchs_math_gives(device, sizes):
+    qkv, d_out = operands(device, **sizes)
+    expected = run(reference, "math", qkv, d_out, False, None)
+    torch.testing.assert_close(
+        run(Attend.apply, "default", qkv, d_out, False, None), expected, rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -22,7 +22,6 @@ HUGGINGFACE_KINDS = ["conv1d", "conv1d_delayed", "experts", "experts_unfused"]
 CHAINED = {"skipped", "mlp", "siblings", "norm", "grouped", "experts", "experts_unfused"}
 
 
-
 def load(name):
     return torch.load(FOLDER / f"{name}.pt", weights_only=False)
 

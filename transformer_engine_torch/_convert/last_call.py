@@ -31,7 +31,8 @@ def _note_in(record: Record, path: str) -> Note | None:
 
 def _run_at(layer: nn.Module, name: str, ancestors: list[nn.Module]) -> Run:
     """A record counts only if it is no older than that of the module around it."""
-    names, since, causes, found = name.split(".")[: len(ancestors)], -1, [], None
+    names, since, found = name.split(".")[: len(ancestors)], -1, None
+    causes: list[str] = []
     for depth, module in enumerate([*ancestors, layer]):
         record = find(module)
         if record is None or record.time <= since or record.forward != forward_id(module):

@@ -141,7 +141,7 @@ def trace_frame(
         convert_frame.compile_lock,
         _python_dispatch._disable_current_modes(),
         config.patch(settings),
-        shape_config.patch(use_duck_shape=False),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         _breaking_graphs(most_nodes),
         _raising_at_breaks(not may_break),
         _silenced(),

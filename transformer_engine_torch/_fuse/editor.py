@@ -146,7 +146,7 @@ class Editor:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(run_step, (step,))
             outputs = [self.graph.call_function(operator.getitem, (node, i)) for i in range(len(values))]
-        shared = {
+        shared: dict[str, Any] = {
             key: before.meta[key]
             for key in ("segment", "stack_trace", "nn_module_stack")
             if key in before.meta

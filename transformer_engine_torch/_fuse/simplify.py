@@ -21,7 +21,7 @@ def _is_size(node: Node) -> bool:
 
 def _read_sizes_from_inputs(graph: fx.Graph) -> None:
     """A node that is only asked for its size would count as used, and so could not be fused away."""
-    symbols = {}
+    symbols: dict[object, Node] = {}
     for node in graph.nodes:
         if isinstance(size := value_of(node), torch.SymInt):
             first = symbols.setdefault(size.node.expr, node)

@@ -98,7 +98,7 @@ class _Detour:
         pasts = [_past(cache, index) for index in self.indices]
         if cache.offloading or not pasts or None in pasts or (len(pasts) > 1 and any(pasts)):
             return cache
-        stand_in = object.__new__(_stand_in_class(self.cache_class))
+        stand_in: Any = object.__new__(_stand_in_class(self.cache_class))
         vars(stand_in).update(_cache=cache, _past=pasts[0], _updates=[])
         return stand_in
 

@@ -255,8 +255,8 @@ def _run_gated(
         gate, other = project_up(recipe, x, index, *up).chunk(2, -1)
         return project_down(recipe, activation(gate) * other, index, probs, *down)
     label = tracing.new_label()
-    gate, other = marks.experts_up(x, index, *up, label, recipe._key).chunk(2, -1)
-    return marks.experts_down(activation(gate) * other, index, probs, *down, label)
+    gate, other = marks.experts_up(x, index, up[0], up[1], label, recipe._key).chunk(2, -1)
+    return marks.experts_down(activation(gate) * other, index, probs, down[0], down[1], label)
 
 
 @functools.cache

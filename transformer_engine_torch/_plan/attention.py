@@ -17,7 +17,8 @@ from .._base.torch_internals import ATTENTION_KERNELS, attention_backend, no_aut
 Saved = tuple[Tensor | None, ...]
 Gradients = tuple[Tensor, Tensor, Tensor]
 
-_FLASH = SDPBackend.FLASH_ATTENTION.value
+_FLASH, _MATH = SDPBackend.FLASH_ATTENTION.value, SDPBackend.MATH.value
+_EMPTY = "empty"
 _CUDA_KERNELS = {
     _FLASH: "flash",
     SDPBackend.CUDNN_ATTENTION.value: "cudnn",
@@ -28,8 +29,10 @@ _CUDA_KERNELS = {
 class State(NamedTuple):
     """What backward must know of a forward, besides tensors."""
 
-    backend: int | None  # An `SDPBackend`. None for empty tensors.
-    kernel: str | None  # A key of `ATTENTION_KERNELS`. None if backward recomputes under autograd.
+    backend: int  # An `SDPBackend`.
+    kernel: (
+        str | None
+    )  # A key of `ATTENTION_KERNELS`, or `_EMPTY`. None if backward recomputes under autograd.
     is_causal: bool
     scale: float | None
     max_lengths: tuple[int, ...] = ()
@@ -39,6 +42,8 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None, needs_gradient: bool = True
 ) -> tuple[Tensor, Saved, State]:
     """The output, the further tensors to save for backward, and the state. Gradient mode must be off."""
+    if q.numel() == 0 or k.numel() == 0:  # For an empty batch, cuDNN returns no tensor at all.
+        return q.new_zeros(*q.shape[:3], v.shape[3]), (), State(_MATH, _EMPTY, is_causal, scale)
     with no_autocast():
         backend = _choose(q, k, v, is_causal, scale, needs_gradient)
         kernel = _kernel_for(backend, q)
@@ -58,12 +63,14 @@ def attend(
 
 
 def attend_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, saved: Saved, state: State
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, saved: Saved, state: State
 ) -> Gradients:
     """The gradients of q, k and v, after an `attend` with `needs_gradient`. Gradient mode must be off."""
     _, kernel, is_causal, scale, max_lengths = state
     if kernel is None:
         return _recompute(d_out, q, k, v, state)
+    if kernel == _EMPTY:
+        return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
     rest: tuple[object, ...]
     if kernel == "cudnn":
         logsumexp, starts_q, starts_k, seed, offset = saved
@@ -81,9 +88,7 @@ def attend_backward(
 
 def _choose(
     q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None, needs_gradient: bool
-) -> int | None:
-    if q.numel() == 0 or k.numel() == 0:
-        return None
+) -> int:
     is_grouped = q.shape[1] != k.shape[1]
     was_recording = torch.is_grad_enabled()
     try:
@@ -95,11 +100,11 @@ def _choose(
         set_grad_mode(was_recording)
 
 
-def _kernel_for(backend: int | None, q: Tensor) -> str | None:
+def _kernel_for(backend: int, q: Tensor) -> str | None:
     """None where torch does more than call one kernel: it pads odd head sizes, for one."""
     if q.is_cpu:
         return "cpu_flash" if backend == _FLASH else None
-    return _CUDA_KERNELS.get(backend) if backend and q.is_cuda and q.shape[3] % 8 == 0 else None
+    return _CUDA_KERNELS.get(backend) if q.is_cuda and q.shape[3] % 8 == 0 else None
 
 
 def _through_torch(q: Tensor, k: Tensor, v: Tensor, state: State) -> Tensor:

@@ -107,7 +107,7 @@ class AttentionStage(NamedTuple):
         out, others, state = attend(q, k, v, node.is_causal, node.scale, records)
         values[node.output] = _merge_heads(out)
         if saved is not None and records:
-            saved.extend((q, k, v, out, *others))
+            saved.extend((q, k, v, out if state.kernel else None, *others))
         return state
 
     def backward(self, gradients: list[Any], saved: list[Any], state: State, run: Pass) -> None:
@@ -116,7 +116,7 @@ class AttentionStage(NamedTuple):
         if d_out is None or True not in self.wanted:
             return
         q, k, v, out = saved[:4]
-        d_out = _split_heads(d_out if d_out.dtype == out.dtype else d_out.to(out.dtype), node.head_dim)
+        d_out = _split_heads(d_out if d_out.dtype == q.dtype else d_out.to(q.dtype), node.head_dim)
         results = attend_backward(d_out, q, k, v, out, tuple(saved[4:]), state)
         for slot, gradient, is_wanted, is_merged in zip(
             node[:3], results, self.wanted, self.are_merged, strict=True

@@ -43,7 +43,7 @@ def _output_behind(node: Any, result: Node) -> Any:
 
 def attention(editor: Editor, node: Node) -> None:
     """The user's compiler has no use for this, and may have kernels of its own."""
-    result = _attention_behind(node) if editor.trace.is_ours else None
+    result: Any = _attention_behind(node) if editor.trace.is_ours else None
     found = call(result, "scaled_dot_product_attention", "query", "key", "value", **_OPTIONS)
     if found is None or not value_of(node).is_contiguous():
         return

@@ -37,7 +37,7 @@ def mlp(editor: Editor, node: Node) -> None:
     down = lone_layer(node)
     hidden = down and activated(down.x)
     first = _first_layers(hidden) if hidden else []
-    if not first or first[0].precision != down.precision:
+    if not hidden or not first or first[0].precision != down.precision:
         return
     layers = tuple(step.layers[0] for step in first)
     histories = None if down.history is None else (first[0].history, down.history)

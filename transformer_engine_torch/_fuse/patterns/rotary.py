@@ -101,7 +101,7 @@ def _rotation_of(node: Any, casts: Casts) -> tuple[_Rotation, int] | None:
     if found := _whole_tables(node, casts) or _halved_tables(node, casts):
         return found, width_of(found.x)
     parts = [casts(part) for part in _joined(node)]
-    found = len(parts) == 2 and (_whole_tables(parts[0], casts) or _halved_tables(parts[0], casts))
+    found = (_whole_tables(parts[0], casts) or _halved_tables(parts[0], casts)) if len(parts) == 2 else None
     rotated, rest = (piece_of(found.x), piece_of(parts[1])) if found else (None, None)
     if not found or not rotated or not rest or casts(rotated[0]) is not casts(rest[0]):
         return None
@@ -168,7 +168,8 @@ def rotation(editor: Editor, node: Node) -> None:
     flat, like = uncut(x), value_of(x).clone(memory_format=torch.contiguous_format)
     like = like.detach().requires_grad_(original.requires_grad)
     tables = [_table(editor, node, table, axis, turn) for table in (turn.cos, turn.sin)]
-    heads = Heads(x if flat is None else uncopied(flat), -1, norm)
+    source: Any = x if flat is None else uncopied(flat)
+    heads = Heads(source, -1, norm)
     step = Rotary((heads,), tables[0], tables[1], turn.interleaved, None if flat is None else width_of(x))
     if outputs := editor.replace([node], step, [like if flat is None else like.transpose(1, 2)]):
         y = outputs[0] if (flat is None) == (axis == 2) else editor.add(node, "transpose", outputs[0], 1, 2)
