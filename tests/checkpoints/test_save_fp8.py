@@ -113,7 +113,7 @@ def test_the_model_is_unchanged(tmp_path, is_frozen):
     def snapshot():
         return model.config.to_dict(), te.report(model), set(vars(model)), list(map(id, model.parameters()))
 
-    before, state, outputs = snapshot(), stored_bytes(model), logits(model)
+    outputs, before, state = logits(model), snapshot(), stored_bytes(model)
     te.save_fp8(model, str(tmp_path))
     assert snapshot() == before
     assert_same_state(stored_bytes(model), state)

@@ -30,7 +30,8 @@ _MOST_MODULES, _MODULES_OF_A_LAYER = 16, 8  # With more, capturing takes long an
 def _has_own_hook(module: nn.Module) -> bool:
     are_traceable = all(hasattr(hook, "_te_is_traceable") for hook in forward_hooks(module))
     has_own_lookup = type(module).__getattribute__ is not object.__getattribute__
-    return has_own_lookup or is_hooked(module, by_forward_hooks=not are_traceable)
+    is_callable = type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return has_own_lookup or (is_callable and is_hooked(module, by_forward_hooks=not are_traceable))
 
 
 def _inspect(block: nn.Module, record: Record, arguments: list[Any]) -> str:

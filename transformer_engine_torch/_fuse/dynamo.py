@@ -217,8 +217,12 @@ def current_output() -> Any:
 
 
 def traced_local(name: str) -> Any:
-    """The object in a variable of the function that is being traced. No guard is put on its identity."""
-    return current_output().current_tx.symbolic_locals[name].realize().value
+    """The object in a variable of the function that is being traced. No guard is put on its identity.
+
+    None for an argument of the captured function itself that it never reads, since Dynamo may drop those.
+    """
+    variable = current_output().current_tx.symbolic_locals.get(name)
+    return None if variable is None else variable.realize().value
 
 
 def is_exporting() -> bool:

@@ -64,9 +64,16 @@ def experts_down(rows: Tensor, index: Tensor, probs: Tensor, weight: Tensor, lor
     return _shaped(shape, output_dtype(rows, weight=weight), rows, probs, weight, *(lora or ()))
 
 
+def rotary(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_norm: Any, k_norm: Any, interleaved: bool
+) -> Any:
+    """A call of `te.rotary` in the block's own code. Each norm is a tuple that begins with its parameters."""
+    return _shaped(q.shape, q.dtype, q, *q_norm[:2]), _shaped(k.shape, k.dtype, k, *k_norm[:2])
+
+
 def in_any_layout(x: Tensor) -> Tensor:
     """Says that a tensor leaves the graph only to be copied, so that its strides do not matter."""
     return x.view_as(x)
 
 
-MARKS = (linear, experts_up, experts_down, in_any_layout)
+MARKS = (linear, experts_up, experts_down, rotary, in_any_layout)

@@ -24,6 +24,7 @@ PATTERNS = (
     Pattern(dense.siblings),
     Pattern(rotary.rotation, runs_backwards=True),
     Pattern(rotary.pair),
+    Pattern(rotary.own_call),
     Pattern(norms.before_layers),
     Pattern(dense.residual),
     Pattern(norms.alone, runs_backwards=True),
