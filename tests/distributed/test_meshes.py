@@ -69,7 +69,7 @@ def blocks(count, recipe, device):
 
 
 def fused_nodes(y):
-    return sum("Sublayer" in name for name in nodes_behind(y))
+    return nodes_behind(y).count("FusedLayersBackward")
 
 
 def loss_of(y, target):
@@ -98,7 +98,7 @@ def hsdp_case(mesh, recipe):
         for each, (x, target) in zip((model, *replicas), (batches[mesh.get_rank()], *batches), strict=True):
             each.zero_grad()
             y = each(x.bfloat16())
-            assert fused_nodes(y) == 6
+            assert fused_nodes(y) == 2
             loss_of(y, target).backward()
         for actual, *copies in zip(*[each.parameters() for each in (model, *replicas)], strict=True):
             mean = sum(each.grad.double() for each in copies) / len(copies)
@@ -136,7 +136,7 @@ def fsdp_with_tensors_case(mesh, recipe, sequence, tolerance):
     if sequence:
         x, target = (each.chunk(tensors.size(), 1)[tensors.get_local_rank()] for each in (x, target))
     y = model(x)
-    assert fused_nodes(y) == (0 if sequence else 3)
+    assert sequence or all(row.reason.startswith("fused: ") for row in te.report(model[1]))
     loss_of(y, target).backward()
     assert_gradients(model, alone, tolerance, data.size())
     assert all(row.converted for row in te.report(model))

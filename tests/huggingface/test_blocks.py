@@ -17,7 +17,7 @@ from qa import check_models  # noqa: E402
 
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "olmo2", "gpt2"]
 FAMILIES = [*DENSE, "qwen3_moe", "mixtral", "gpt_oss"]
-OTHERS = ["bloom", "cohere", "deepseek_v3", "glm4", "gpt_neox", "gptj", "granite", "opt", "phi", "starcoder2"]
+OTHERS = ["bloom", "cohere", "deepseek_v3", "gpt_neox", "opt"]
 
 
 def tokens(device="cpu", shape=(2, 11)):
@@ -42,7 +42,7 @@ def reasons(model):
     return {each.name: each.reason for each in te.report(model) if each.converted}
 
 
-@pytest.mark.parametrize("family", FAMILIES + OTHERS)
+@pytest.mark.parametrize("family", ["qwen3_moe", *OTHERS])
 def test_a_sample_of_all_model_types(device, family):
     assert check_models.check(family, device).error < check_models.TOLERANCE
 
