@@ -34,14 +34,18 @@ def _has_own_hook(module: nn.Module) -> bool:
     return has_own_lookup or (is_callable and is_hooked(module, by_forward_hooks=not are_traceable))
 
 
+def hooked_part(block: nn.Module) -> str:
+    """The name of a module inside that keeps the block from being captured, or ""."""
+    return next((name for name, module in block.named_modules() if name and _has_own_hook(module)), "")
+
+
 def _inspect(block: nn.Module, record: Record, arguments: list[Any]) -> str:
     """Hooks run as plain Python. Traced, many would lose their effects, or need a capture for each step."""
     if reason := next(filter(None, (inspector(block, record, arguments) for inspector in INSPECTORS)), ""):
         return reason
-    inner = list(block.named_modules())[1:]
-    if hooked := [name for name, module in inner if _has_own_hook(module)]:
-        return f"{hooked[0]} is hooked"
-    if [module for _, module in inner if isinstance(module, DenseLayer) and makes_history(module)]:
+    if hooked := hooked_part(block):
+        return f"{hooked} is hooked"
+    if [module for module in block.modules() if isinstance(module, DenseLayer) and makes_history(module)]:
         raise Retry
     return ""
 

@@ -11,7 +11,17 @@ from torch import nn
 from .._base.torch_internals import ShardedParameter, fsdp_groups
 from .._distributed.fsdp import is_fully_sharded
 from .._distributed.gathering import Gathering, Member, recipe_misfit, shard_misfit
-from .candidates import Candidate, candidates, check_model, count_holders, lapse, memory_of, sibling_groups
+from .blocks import hooked_part
+from .candidates import (
+    Candidate,
+    candidates,
+    check_model,
+    count_holders,
+    lapse,
+    memory_of,
+    parent_of,
+    sibling_groups,
+)
 from .conventions import ADAPTER_SUFFIX, may_read_weight
 from .frozen_state import is_frozen
 from .last_call import last_runs
@@ -25,10 +35,15 @@ _OUTPUT_NAME = re.compile(
 )
 
 
+def _may_merge(candidate: Candidate) -> bool:
+    parent = parent_of(candidate)
+    return not (candidate.rule.skip_reason(candidate.layer) or parent is None or hooked_part(parent))
+
+
 def _expected_teams(layers: list[Candidate]) -> Teams:
     """Before a call: siblings, less those whose name says that they take another's output."""
     teams: Teams = {}
-    for group in sibling_groups(each for each in layers if not each.rule.skip_reason(each.layer)):
+    for group in sibling_groups(filter(_may_merge, layers)):
         team = tuple(id(each.layer) for each in group if not _OUTPUT_NAME.search(each.names[0]))
         teams.update(dict.fromkeys(team, team))
     return teams
