@@ -62,7 +62,7 @@ def results(model, call=None, **options):
     model.zero_grad()
     output = (model if call is None else call)(input_ids=ids, labels=ids, use_cache=False, **options)
     gradients = [each for each in model.parameters() if each.requires_grad]
-    if gradients:
+    if output.loss.requires_grad:
         output.loss.backward()
     gradients = [each.grad.flatten() for each in gradients if each.grad is not None]
     return output.logits.detach(), *([torch.cat(gradients)] if gradients else [])

@@ -71,7 +71,7 @@ def tp_plan_case(mesh, folder, layers, plan):
             assert least <= relative_error(model(ids).logits, logits) < most
         for name, each in model.named_parameters():
             assert relative_error(local_gradient(each), expected[name]) < most, name
-    assert count_converted(te.report(model)) == layers
+    assert count_converted(te.report(model)) == layers, te.report(model)
     assert torch.equal(te.revert(model)(ids).logits, original(ids).logits)
 
 
@@ -233,7 +233,7 @@ def fused_case(mesh, stage, adapts):
         deepspeed.utils.set_z3_leaf_modules(model, ["LlamaDecoderLayer"])
     engine = new_engine(deepspeed, model, stage)
     nodes = check_steps(mesh, deepspeed, engine, original, 1e-4)
-    assert len(fused_names(te.report(model))) >= 7
+    assert len(fused_names(te.report(model))) >= 7, te.report(model)
     assert ("_EarlyLossBackward" in nodes) == (stage == 2)
 
 

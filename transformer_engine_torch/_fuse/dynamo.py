@@ -17,7 +17,7 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_fr
 from torch._C._dynamo.guards import set_is_in_mode_without_ignore_compile_internals
 from torch._dynamo import config, convert_frame, exc, trace_rules, utils
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -26,6 +26,8 @@ from torch.fx import GraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _python_dispatch
+
+from .graphs import is_zero_linear
 
 __all__ = ["set_eval_frame"]
 
@@ -94,6 +96,43 @@ def _breaking_graphs(most_nodes: Callable[[], int]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _leaving_no_weak_references() -> Iterator[None]:
+    """Dynamo's tables refer weakly to each tensor that it saw, and `swap_tensors` refuses such a tensor.
+
+    `Module.to` and parametrizations swap parameters. Dynamo clears those tables only from torch 2.11 on.
+    """
+    outputs, initialize = [], OutputGraph.__init__
+
+    def noting(output: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(output, *args, **kwargs)
+        outputs.append((output.tracing_context, output.tracing_context.fake_mode))
+
+    try:
+        with mock.patch.object(OutputGraph, "__init__", noting):
+            yield
+    finally:
+        for context, first_mode in outputs:
+            context.tensor_to_context.clear()
+            for mode in first_mode, context.fake_mode:
+                mode.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
+                mode.fake_tensor_converter.meta_converter.describer.lookup_storage.clear()
+
+
+@contextlib.contextmanager
+def _keeping_linear_whole() -> Iterator[None]:
+    """Traced into, ZeRO-3's `F.linear` would break the graph at each LoRA adapter."""
+    linear, allowed = torch.nn.functional.linear, trace_rules._allowed_callable_ids
+    is_added = is_zero_linear(linear) and id(linear) not in allowed
+    if is_added:
+        allowed.add(id(linear))
+    try:
+        yield
+    finally:
+        if is_added:
+            allowed.remove(id(linear))
+
+
+@contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """What Dynamo has to say is about a compiler that the user never called. `report` says it instead."""
     level = logging.root.manager.disable
@@ -144,6 +183,8 @@ def trace_frame(
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         _breaking_graphs(most_nodes),
         _raising_at_breaks(not may_break),
+        _keeping_linear_whole(),
+        _leaving_no_weak_references(),
         _silenced(),
     ):
         try:

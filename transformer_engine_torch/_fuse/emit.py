@@ -14,7 +14,7 @@ from .._plan.plan import build
 from .editor import Editor, maker_of, nodes_in, outputs_of, step_of
 from .graphs import memory_of, value_of
 
-_MOST_STEPS = 8  # A plan returns all its gradients at once, which delays their reduction among ranks.
+_MOST_STEPS = 10  # A plan returns all its gradients at once, which delays their reduction among ranks.
 
 Region = list[Node]
 

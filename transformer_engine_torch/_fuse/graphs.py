@@ -39,6 +39,11 @@ _RANDOM = re.compile("dropout|rand|bernoulli|multinomial|normal|gumbel|rrelu|poi
 _CASTS = ("to", "type", "type_as", "float", "bfloat16", "half")
 
 
+def is_zero_linear(function: object) -> bool:
+    """Whether this is what DeepSpeed's ZeRO-3 puts in the place of `F.linear`, for the whole process."""
+    return getattr(function, "__module__", None) == "deepspeed.runtime.zero.linear"
+
+
 def name_of(node: object) -> str:
     """Of the torch function, tensor method or operator that a node calls, or ""."""
     if not isinstance(node, Node):
@@ -48,6 +53,8 @@ def name_of(node: object) -> str:
         name = node.target
     elif node.op == "call_function" and getattr(node.target, "__module__", None) in _HOMES:
         name = getattr(node.target, "__name__", "")
+    elif is_zero_linear(node.target):
+        name = "linear"
     return _SYNONYMS.get(name, name)
 
 

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base.checks import PARTITIONED
@@ -10,12 +11,15 @@ from .._base.patches import Replaced, as_it_is
 from .._convert.class_swap import Subclass
 from .._convert.dense import DenseRule
 from .._distributed.zero import whole_shape, with_transpose
+from .._fuse import tracing
 from .._modules.linear import DenseLayer, run_dense
 
 
 def transposed_forward(self: Any, x: Tensor) -> Tensor:
     weight, bias = self.weight, self.bias
     if hasattr(weight, PARTITIONED):
+        if torch.compiler.is_dynamo_compiling():
+            tracing.leave_graph("its transposed weight is partitioned by ZeRO-3")
         return with_transpose(weight, self.recipe, lambda view: run_dense(self, x, view, bias))
     return run_dense(self, x, weight.t(), bias)
 

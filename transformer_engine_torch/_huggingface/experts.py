@@ -39,6 +39,7 @@ from .._ops.routing import route_top_k
 from ..recipe import FormatRecipe, Recipe
 
 _MOE = "transformers.integrations.moe"
+_EXPERT_PARALLEL = "transformers.distributed.expert_parallel"
 _IMPLEMENTATION = "_transformer_engine_torch"
 _DEFAULT_GATE = "_default_apply_gate"
 _HIGH_PRECISION = FormatRecipe(None, None, None)
@@ -94,6 +95,11 @@ def _dispatches(function: Any) -> bool:
     return inspect.getclosurevars(function).nonlocals.get("experts_interface", stock) is stock
 
 
+def _leads_to_interface(function: Any) -> bool:
+    """transformers' expert parallelism wraps the experts' `forward`, and calls it on each rank's tokens."""
+    return _dispatches(function) or is_defined_as(function, _EXPERT_PARALLEL, "ep_forward")
+
+
 class ExpertsRule(LayerRule):
     default_recipe = GROUPED_DEFAULT
     weight_names = WEIGHT_NAMES
@@ -107,13 +113,13 @@ class ExpertsRule(LayerRule):
         """Why the module would not call an implementation that we register."""
         if not _dispatches(type(module).forward) or not all(name in vars(module) for name in _LAYOUT):
             return "its forward does not go through transformers' ExpertsInterface"
-        return "" if reaches(module, _dispatches) else "its forward was replaced"
+        return "" if reaches(module, _leads_to_interface) else "its forward was replaced"
 
     def is_applied(self, module: Any) -> bool:
         return isinstance(vars(module).get("config"), _ExpertsConfig)
 
     def is_fp8_forward(self, layer: Any, function: FunctionType) -> bool:
-        return _dispatches(function)
+        return _leads_to_interface(function)
 
     def recipe_obstacle(self, recipe: Any) -> str:
         if grouping_obstacle(recipe._casts):

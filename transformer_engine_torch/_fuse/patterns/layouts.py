@@ -34,9 +34,18 @@ def uncut(node: Any) -> Any:
     )
 
 
+def _keeps_shape(node: Any) -> bool:
+    return (
+        name_of(node) == "reshape"
+        and bool(node.args)
+        and is_same(value_of(node.args[0]).shape, value_of(node).shape)
+    )
+
+
 def uncopied(node: Any) -> Any:
-    while found := call(node, "contiguous", "input"):
-        node = found[0]
+    """Looks past calls that change at most the strides."""
+    while call(node, "contiguous", "input") or _keeps_shape(node):
+        node = node.all_input_nodes[0]
     return node
 
 
