@@ -201,3 +201,35 @@ def test_the_users_compiler_gets_the_fusions(device, backend):
         *["fused: mlp with norm, residual"] * 2,
     ]
     assert reasons(model) == halves * 2
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_captured_parameter_can_be_swapped(breaks):
+    """`Module.to` and parametrizations do that to tensor subclasses, and refuse one with a weak reference."""
+
+    class Printing(Mlp):
+        def forward(self, x):
+            y = super().forward(x)
+            return y * y.sum().item() if breaks else y
+
+    model = convert(Printing())
+    model(torch.randn(2, 6, WIDTH)).sum().backward()
+    assert runs_fused(model)
+    assert not any(map(weakref.getweakrefs, model.parameters()))
+
+
+def test_a_parameter_that_changes_in_place_is_followed(device):
+    block, original = pair(Block, device)
+    for change in (
+        lambda model: model.requires_grad_(False),
+        lambda model: model.requires_grad_(True),
+        lambda model: next(model.parameters()).requires_grad_(False),
+    ):
+        change(block), change(original)
+        assert_matches(block, original, device)
+    x = torch.randn(2, 6, WIDTH, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        block(x).sum().backward()
+        block.bfloat16().zero_grad()
+        block(x).sum().backward()
+    assert {each.grad.dtype for each in block.parameters() if each.requires_grad} == {torch.bfloat16}

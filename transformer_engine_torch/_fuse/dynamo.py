@@ -51,6 +51,10 @@ _SETTINGS = {
     # A hook that is added later must miss the cache.
     "skip_nnmodule_hook_guards": False,
     "use_recursive_dict_tags_for_guards": False,
+    # So must a parameter that changes in place, as in `requires_grad_` or `Module.to`.
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_fsdp_guards": False,
     # These run as plain Python, between two graphs.
     "capture_scalar_outputs": False,
     "capture_dynamic_output_shape_ops": False,
