@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import sys
 from pathlib import Path
 
@@ -84,6 +85,14 @@ def _fresh_state(request):
         sizes = [POISON_BYTES] + [1 << 19] * 16
         poison = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
         del poison
+
+
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """Captures leave millions of objects alive, which every full collection would walk for seconds."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_addoption(parser):
