@@ -97,3 +97,8 @@ def _short_collections():
 
 def pytest_addoption(parser):
     parser.addoption("--initcheck", action="store_true", help="leave GPU memory unwritten")
+
+
+def pytest_unconfigure():
+    """Extensions report what is still frozen at exit as leaked."""
+    gc.unfreeze()

@@ -233,3 +233,24 @@ def test_a_parameter_that_changes_in_place_is_followed(device):
         block.bfloat16().zero_grad()
         block(x).sum().backward()
     assert {each.grad.dtype for each in block.parameters() if each.requires_grad} == {torch.bfloat16}
+
+
+SHARED = nn.Tanh()
+
+
+def test_a_global_that_was_also_a_child_is_followed(monkeypatch):
+    class Sharing(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.shared = SHARED
+
+        def forward(self, x):
+            return SHARED(super().forward(self.shared(x)))
+
+    original = Sharing()
+    model = convert(Sharing())
+    model.load_state_dict(original.state_dict())
+    assert_matches(model, original)
+    monkeypatch.setitem(globals(), "SHARED", nn.Sigmoid())
+    assert_matches(model, original)
+    assert runs_fused(model)

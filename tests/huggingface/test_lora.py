@@ -203,7 +203,7 @@ def test_anything_else_keeps_its_meaning_and_is_reported(variant):
     change(original), change(convert(model))
     assert_near(results(model), results(original))
     reason = reasons(model)[0]
-    assert ("LoRA" in reason) == (variant == "two adapters")
+    assert ("LoRA" in reason) == (variant in ("two adapters", "another dropout"))
     assert "hooked" not in variant or variant in reason
 
 

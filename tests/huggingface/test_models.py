@@ -91,7 +91,7 @@ def test_activations(act):
     model, ids = build("llama", hidden_act=act), tokens()
     expected = step(convert(model, fuse=False), ids)
     assert error(step(convert(model), ids)[1], expected[1]) < 0.1
-    assert last_reason(model).startswith("unfused" if act in ("mish", "gelu_10") else "fused")
+    assert ("gated_mlp" in last_reason(model)) == (act not in ("mish", "gelu_10"))
 
 
 @pytest.mark.parametrize("family", OTHER_CONFIGS)

@@ -5,6 +5,7 @@ does, so the user's own `torch.compile` shares no cache, limit or setting with o
 """
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,12 +16,14 @@ from unittest import mock
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
 from torch._C._dynamo.guards import set_is_in_mode_without_ignore_compile_internals
-from torch._dynamo import config, convert_frame, exc, trace_rules, utils
+from torch._dynamo import config, convert_frame, exc, guards, trace_rules, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.source import is_from_global_source
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables import builder
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
@@ -136,6 +139,14 @@ def _keeping_linear_whole() -> Iterator[None]:
             allowed.remove(id(linear))
 
 
+def _guard_of_alias(found: Any, first: Any) -> Any:
+    """For an object that is reached in two ways. Dynamo has no guard if just one is through a global."""
+    guard = guards.make_dupe_guard(found, first)
+    if guard is None and first and is_from_global_source(found) != is_from_global_source(first):
+        return functools.partial(guards.GuardBuilder.DUPLICATE_INPUT, source_b=first)
+    return guard
+
+
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """What Dynamo has to say is about a compiler that the user never called. `report` says it instead."""
@@ -161,9 +172,9 @@ def _raising_at_breaks(raises: bool) -> Iterator[None]:
         del utils.graph_break_reasons[count:]
 
 
-def _keeps_guards(guards: Any) -> list[bool]:
+def _keeps_guards(entries: Any) -> list[bool]:
     """Only AOTAutograd takes saved-tensor hooks into a graph."""
-    return [guard.guard_type != "AUTOGRAD_SAVED_TENSORS_HOOKS" for guard in guards]
+    return [guard.guard_type != "AUTOGRAD_SAVED_TENSORS_HOOKS" for guard in entries]
 
 
 def _failure(error: Exception) -> Failure:
@@ -187,6 +198,7 @@ def trace_frame(
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         _breaking_graphs(most_nodes),
         _raising_at_breaks(not may_break),
+        mock.patch.object(builder, "make_dupe_guard", _guard_of_alias),
         _keeping_linear_whole(),
         _leaving_no_weak_references(),
         _silenced(),
