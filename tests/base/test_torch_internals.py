@@ -176,14 +176,6 @@ def test_forward_hooks_are_listed_and_can_be_overlooked():
     assert not internals.is_hooked(module, by_forward_hooks=False)
 
 
-def test_parameters_are_found_wherever_they_are_held():
-    layer = nn.Linear(2, 2, bias=False)
-    assert internals.weight_and_bias(layer) == (layer.weight, None)
-    del layer.weight
-    layer.weight = torch.ones(2, 2)
-    assert internals.weight_and_bias(layer) == (layer.weight, None)
-
-
 def test_a_constant_function_is_marked_as_torch_marks_it():
     marks = [
         vars(mark(lambda: 0))

@@ -6,10 +6,10 @@ import pytest
 import reference
 import torch
 from common import FLOATS, assert_same_bits, layouts, leaf, paths_taken, relative_error, step, uneven
+from lone_nodes import normalize, rotate_projections
 
 import transformer_engine_torch as te
-from transformer_engine_torch._functional.norm import check_spec, normalize
-from transformer_engine_torch._functional.rotary import run_rotary
+from transformer_engine_torch._plan import plan
 
 
 def spec_of(kind, width, device, dtype):
@@ -102,13 +102,15 @@ def test_any_strides(device):
 @pytest.mark.parametrize("leading", [(2, 9), (1, 9), (3, 1)], ids=str)
 def test_projections_give_the_bits_of_their_views(device, monkeypatch, leading, kinds, sums_outputs):
     schedules = torch, "Tensor" if sums_outputs else ""
-    monkeypatch.setitem(run_rotary.__globals__, "SUMMING_SCHEDULES", schedules)
+    monkeypatch.setattr(plan, "SUMMING_SCHEDULES", schedules)
     merged, cos = leaf((*leading, 10 * 32), device, torch.bfloat16), uneven((leading[1], 32), device)
     specs = [spec_of(kind, 32, device, torch.bfloat16) for kind in kinds]
-    others, leaves = (cos, cos.sin(), *[check_spec("norm", each) for each in specs], False), affine_of(*specs)
+    tables, leaves = (cos, cos.sin()), affine_of(*specs)
     q, k, _ = merged.split([6 * 32, 2 * 32, 2 * 32], -1)
-    views = run_rotary(q.unflatten(-1, (6, 32)), k.unflatten(-1, (2, 32)), *others)
-    both = [each.transpose(1, 2) for each in views], run_rotary(q, k, *others, 32)
+    views = te.rotary(
+        q.unflatten(-1, (6, 32)), k.unflatten(-1, (2, 32)), *tables, q_norm=specs[0], k_norm=specs[1]
+    )
+    both = [each.transpose(1, 2) for each in views], rotate_projections(q, k, *tables, *specs, 32)
     assert [each.stride() for each in both[0]] == [each.stride() for each in both[1]]
     for memory_format in (torch.preserve_format, torch.contiguous_format):
         dys = [torch.randn_like(each, memory_format=memory_format) for each in both[0]]
@@ -173,7 +175,7 @@ def test_a_norm_apart_with_its_residual(device, kind, shape):
         residual = [leaf(shape, device, residual_type)] if residual_type else []
         leaves, dy = [x, *affine_of(spec), *residual], uneven(shape, device, residual_type or dtype)
         y, expected = (
-            normalize(x, check_spec("norm", spec), dtype, *residual),
+            normalize(x, spec, dtype, *residual),
             reference.norm(x.double(), spec) + sum(residual),
         )
         assert y.dtype == dy.dtype

@@ -11,6 +11,7 @@ from torch import nn
 
 import transformer_engine_torch as te
 from benchmarks.counts import autograd_nodes
+from transformer_engine_torch._fuse import dynamo
 
 transformers = pytest.importorskip("transformers", minversion="5")
 from qa import check_models  # noqa: E402
@@ -65,6 +66,23 @@ def test_a_block_is_one_autograd_node(device, family, use_cache):
         tokens(device), output_hidden_states=True, use_cache=use_cache
     ).hidden_states
     assert autograd_nodes(states[2]) - autograd_nodes(states[1]) == 1
+
+
+def test_padded_batches_of_new_lengths_are_not_captured_again(device, monkeypatch):
+    model = pair("qwen3", device, None)[0].train()
+    model.gradient_checkpointing_enable()
+
+    def step(shape):
+        ids = tokens(device, shape)
+        mask = torch.ones_like(ids).tril(shape[1] // 2)
+        with torch.autocast(device, torch.bfloat16):
+            model(ids, attention_mask=mask, labels=ids, use_cache=False).loss.backward()
+
+    step((3, 32))
+    monkeypatch.setattr(dynamo, "trace_frame", lambda *arguments: pytest.fail("it was captured again"))
+    for shape in (3, 48), (2, 21), (5, 64), (4, 9):
+        step(shape)
+    assert all(reason.startswith("fused: ") for reason in reasons(model).values())
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)

@@ -340,7 +340,8 @@ def test_lora_on_expert_weights_and_on_the_head():
     ids = tokens()
     expected = step(model, ids)
     assert_tracks(step(convert(model), ids), expected)
-    assert last_reason(model) == "fused: moe_mlp; with LoRA"
+    fusion, *_, adapters = last_reason(model).split("; ")
+    assert (fusion, adapters) == ("fused: moe_mlp", "with LoRA")
 
 
 @every_family

@@ -7,13 +7,13 @@ import pytest
 import torch
 from common import RECIPES, STATELESS, bits, leaf
 from layer_kinds import KINDS, function_of, operands_of
+from lone_nodes import normalize
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import transformer_engine_torch as te
-from transformer_engine_torch._functional.norm import check_spec, normalize
 from transformer_engine_torch._ops import plan, registry
 
 PLAN_OPERATORS = {"plan_forward", "plan_backward"}
@@ -51,7 +51,7 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
         heads, table = leaf((2, 5, 3, 8), device), torch.rand(5, 8, device=device)
         norm = te.NormSpec(leaf((8,), device))
         sum(te.rotary(heads, heads * 2, table, table, q_norm=norm)).sum().backward()
-        normalize(heads, check_spec("norm", norm), heads.dtype).sum().backward()
+        normalize(heads, norm, heads.dtype).sum().backward()
         target = torch.arange(5, device=device).expand(2, 3, 5).mT
         for reduction in ("mean", "none"):
             te.linear_cross_entropy(heads, leaf((9, 8), device), target, reduction=reduction).sum().backward()

@@ -215,12 +215,6 @@ def is_hooked(module: nn.Module, by_forward_hooks: bool = True, by_pre_hooks: bo
     )
 
 
-def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
-    """As its attributes give them, in a fraction of the time, unless its class has properties for them."""
-    own = layer._parameters
-    return (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (layer.weight, layer.bias)
-
-
 def parametrizations_of(module: nn.Module, name: str) -> Any:
     """Those of one of its tensors, or None. Faster than `is_parametrized`, which catches an exception."""
     found: Any = module._modules.get("parametrizations")

@@ -1,16 +1,14 @@
-"""What a norm is, and running one apart from any product."""
+"""What a norm is, for callers and for plans."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._base.checks import check_number
 from .._ops import description as ops
 from .._plan import nodes
-from .._plan.cache import have_like_tokens, plan_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +36,8 @@ class NormSpec:
 class Norm(NamedTuple):
     """A `NormSpec` as the operators take it."""
 
-    gain: Tensor | None
-    shift: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
     kind: int
     epsilon: float
     offset: float
@@ -64,15 +62,3 @@ def norm_in_slots(numbers: tuple[Any, ...], slot: int, tensors: Sequence[Any]) -
     weight, bias = [None if tensors[own] is None else own for own in (slot, slot + 1)]
     name = ops.NORM_KINDS[kind]
     return None if name is None else nodes.Norm(name, epsilon, weight, bias, offset)
-
-
-def _describe(setting: tuple[Any, ...], *tensors: Any) -> nodes.Graph:
-    norm = norm_in_slots(setting[1:], 2, tensors)
-    assert norm is not None
-    return nodes.Graph((nodes.Normalize(0, norm, setting[0], 4, None if tensors[1] is None else 1),), (4,))
-
-
-def normalize(x: Tensor, norm: Norm, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
-    """`residual + norm(x).to(dtype)`, rounded once."""
-    fits = residual is None or have_like_tokens(x, residual)
-    return plan_for(_describe, (dtype, *norm[2:]), (x, residual), norm[:2], fits)(x, residual, *norm[:2])[0]

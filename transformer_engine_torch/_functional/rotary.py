@@ -16,36 +16,24 @@ MARKERS: list[Callable[..., Any]] = []
 
 
 def _describe(setting: tuple[Any, ...], *tensors: Any) -> Graph:
-    _, interleaved, head_dim, q_norm, k_norm = setting
+    _, interleaved, q_norm, k_norm = setting
     heads = Heads(0, 8, norm_in_slots(q_norm, 4, tensors)), Heads(1, 9, norm_in_slots(k_norm, 6, tensors))
-    return Graph((Rotary(heads, 2, 3, interleaved, head_dim or None),), (8, 9))
+    return Graph((Rotary(heads, 2, 3, interleaved, None),), (8, 9))
 
 
 def run_rotary(
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    q_norm: Norm,
-    k_norm: Norm,
-    interleaved: bool,
-    channels: int = 0,
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_norm: Norm, k_norm: Norm, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    """With `channels`, it takes projections [B, S, H * channels] to heads [B, H, S, channels].
-
-    That saves the host four views each way. The tables must then be [S, R], [1, S, R] or [B, S, R].
-    """
-    kept = 1 if channels else 2
-    fits = have_like_tokens(q, k, kept=kept) and have_like_tokens(cos, sin)
-    if not (fits and repeats_over(q.shape[:-kept], cos.shape)):
-        check_heads_and_tables(q, k, cos, sin, channels)
-        tokens = q.shape[:-kept]
+    fits = have_like_tokens(q, k, kept=2) and have_like_tokens(cos, sin)
+    if not (fits and repeats_over(q.shape[:-2], cos.shape)):
+        check_heads_and_tables(q, k, cos, sin, 0)
+        tokens = q.shape[:-2]
         cos, sin = [table.expand(*tokens, -1) for table in (cos, sin)]
         if len(tokens) > 2:  # The kernel takes one axis of sequences.
             merged = [tensor.flatten(0, len(tokens) - 2) for tensor in (q, k, cos, sin)]
             rotated = run_rotary(merged[0], merged[1], merged[2], merged[3], q_norm, k_norm, interleaved)
             return rotated[0].view(q.shape), rotated[1].view(k.shape)
-    setting = type(interleaved), interleaved, channels, q_norm[2:], k_norm[2:]
+    setting = type(interleaved), interleaved, q_norm[2:], k_norm[2:]
     affine = *q_norm[:2], *k_norm[:2]
     q, k = plan_for(_describe, setting, (q, k, cos, sin), affine)(q, k, cos, sin, *affine)
     return q, k

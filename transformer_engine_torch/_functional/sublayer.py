@@ -30,16 +30,16 @@ _X, _RESIDUAL, _NORM, _HISTORY, _LAYERS = 0, 1, 2, 4, 6  # The norm and the hist
 
 def _describe(setting: tuple[Any, ...], *tensors: Any) -> Graph:
     precision = Precision(*setting[0])
-    kind, activation, numbers, settings, first_index, widths, adds_x, passes_x, saves_x = setting[1:]
+    kind, activation, numbers, settings, first_index, adds_x, saves_x = setting[1:]
     layers, norm = layers_from(_LAYERS, settings), norm_in_slots(numbers, _NORM, tensors)
     residual = _X if adds_x else None if tensors[_RESIDUAL] is None else _RESIDUAL
-    history, output, passed = None if tensors[_HISTORY] is None else _HISTORY, len(tensors), (_X,) * passes_x
+    history, output = None if tensors[_HISTORY] is None else _HISTORY, len(tensors)
     if kind == PROJECTIONS:
-        outputs = tuple(range(output, output + (len(widths or layers) if residual is None else 1)))
+        outputs = tuple(range(output, output + (len(layers) if residual is None else 1)))
         node = Projections(
-            _X, tuple(layers), outputs, precision, norm, residual, widths, history, saves_x, first_index
+            _X, tuple(layers), outputs, precision, norm, residual, None, history, saves_x, first_index
         )
-        return Graph((node,), outputs + passed)
+        return Graph((node,), outputs)
     histories = None if history is None else (history, history + 1)
     mlp = Mlp(
         _X,
@@ -53,7 +53,7 @@ def _describe(setting: tuple[Any, ...], *tensors: Any) -> Graph:
         residual,
         histories,
     )
-    return Graph((mlp,), (output, *passed))
+    return Graph((mlp,), (output,))
 
 
 def run_sublayer(
@@ -66,12 +66,10 @@ def run_sublayer(
     down: Down = NO_DOWN,
     history: Tensor | None = None,
     first_index: int | None = None,
-    widths: tuple[int, ...] | None = None,
-    passes_x: bool = False,
     keeps_x: bool = False,
     adapters: Sequence[Adapter | None] = (),
 ) -> tuple[Tensor, ...]:
-    """The outputs: an MLP's, or one for each weight, or for each of `widths`. Then, if it `passes_x`, x.
+    """The outputs: an MLP's, or one for each weight.
 
     A gated MLP's gate and up may be one weight. `DelayedScaling` needs a history for each GEMM.
     `keeps_x` saves x in place of its FP8 copy, for a caller that knows it to be saved already.
@@ -83,7 +81,7 @@ def run_sublayer(
         weights, biases = (*weights, down_weight), (*biases, down_bias)
     parameters, layers = flatten_layers(weights, biases, adapters)
     adds_x = residual is x
-    options = first_index, widths, adds_x, passes_x, keeps_x
+    options = first_index, adds_x, keeps_x
     setting = precision_fields(recipe, history), kind, activation, norm[2:], layers, *options
     tokens, others = (x, None if adds_x else residual), (norm[0], norm[1], history, down_history, *parameters)
     fits = tokens[1] is None or have_like_tokens(x, residual)

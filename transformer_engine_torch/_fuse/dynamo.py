@@ -70,6 +70,7 @@ _SETTINGS = {
     "use_lamba_guard_for_object_aliasing": False,
     "record_runtime_overhead": False,
     "log_compilation_metrics": False,
+    "invalidate_compile_context_weakrefs": False,  # By default, this imports every back end.
 }
 
 
@@ -106,7 +107,7 @@ def _breaking_graphs(most_nodes: Callable[[], int]) -> Iterator[None]:
 def _leaving_no_weak_references() -> Iterator[None]:
     """Dynamo's tables refer weakly to each tensor that it saw, and `swap_tensors` refuses such a tensor.
 
-    `Module.to` and parametrizations swap parameters. Dynamo clears those tables only from torch 2.11 on.
+    `Module.to` and parametrizations swap parameters. torch 2.10 never clears those tables itself.
     """
     outputs, initialize = [], OutputGraph.__init__
 
@@ -172,9 +173,8 @@ def _raising_at_breaks(raises: bool) -> Iterator[None]:
         del utils.graph_break_reasons[count:]
 
 
-def _keeps_guards(entries: Any) -> list[bool]:
-    """Only AOTAutograd takes saved-tensor hooks into a graph."""
-    return [guard.guard_type != "AUTOGRAD_SAVED_TENSORS_HOOKS" for guard in entries]
+def _do_nothing(*arguments: Any) -> None:
+    pass
 
 
 def _failure(error: Exception) -> Failure:
@@ -199,13 +199,15 @@ def trace_frame(
         _breaking_graphs(most_nodes),
         _raising_at_breaks(not may_break),
         mock.patch.object(builder, "make_dupe_guard", _guard_of_alias),
+        # Only AOTAutograd takes saved-tensor hooks into a graph.
+        mock.patch.object(guards.GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", _do_nothing),
         _keeping_linear_whole(),
         _leaving_no_weak_references(),
         _silenced(),
     ):
         try:
             verdict = convert_frame.convert_frame_assert(backend, one_graph=False)(
-                frame, entry, Hooks(guard_filter_fn=_keeps_guards), state
+                frame, entry, Hooks(), state
             )
         except Exception as error:
             raise _failure(error) from None
