@@ -126,6 +126,7 @@ class Editor:
         the outputs where those are not like the results, that is left to the caller.
         """
         inputs = set(nodes_in(step))
+        inputs |= {node.all_input_nodes[0] for node in inputs if _is_added_copy(node)}
         inside = set(walk(roots, lambda node: [each for each in _sources(node) if each not in inputs]))
         first = min(roots)
         if any(node.meta["segment"] != first.meta["segment"] for node in inside) or inputs & set(roots):
@@ -175,6 +176,11 @@ class Editor:
 def _has_gradient(node: Node) -> bool:
     values = value_of(node) if isinstance(value_of(node), (tuple, list)) else [value_of(node)]
     return bool(node.meta["segment"] % 2) or any(getattr(value, "requires_grad", False) for value in values)
+
+
+def _is_added_copy(node: Node) -> bool:
+    """A step reads such a copy where the nodes that it replaces read the original."""
+    return node.target == "clone" and "is_added" in node.meta
 
 
 def _sources(node: Node) -> list[Node]:
