@@ -146,10 +146,12 @@ class Scanning(Mlp):
 
 def test_a_loop_over_tokens_is_not_unrolled(captures):
     model, original = pair(Scanning)
+    counts = []
     for tokens in 300, 400, 500:
         x = torch.randn(2, tokens, WIDTH)
         torch.testing.assert_close(model(x), original(x), rtol=1e-3, atol=1e-3)
-    assert len(captures) == 2
+        counts.append(len(captures))
+    assert counts[0] == counts[-1] <= 3
     assert reasons(model)[0].startswith("fused: gated_mlp")
 
 

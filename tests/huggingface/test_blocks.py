@@ -48,6 +48,13 @@ def test_a_sample_of_all_model_types(device, family):
     assert check_models.check(family, device).error < check_models.TOLERANCE
 
 
+@pytest.mark.parametrize("family", ["minicpm3", "moshi"])
+def test_rotary_of_split_heads_or_after_a_change_of_grad_mode(device, family):
+    model, original = pair(family, device)
+    assert_matches(model, original, device)
+    assert "rotary" in " ".join(reasons(model).values())
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_layer_is_fused_and_each_gradient_right(device, family):
     model, original = pair(family, device)

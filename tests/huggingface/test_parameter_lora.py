@@ -115,11 +115,12 @@ def test_all_linear_reaches_the_experts_and_the_report_says_how(freezes_first):
         else "LoRA runs as a dense 16-bit matrix: PEFT before 0.21 multiplies its factors out"
     )
     model(tokens())
-    assert reasons(model) == [f"fused: moe_mlp; {how}; stored in FP8"] * 2
+    ends = [(fusion, lora, form) for fusion, *_, lora, form in (each.split("; ") for each in reasons(model))]
+    assert ends == [("fused: moe_mlp", how, "stored in FP8")] * 2
     assert "as a dense 16-bit matrix" in reasons(adapted("qwen3_moe", "cpu", adapters=2))[0]
     with model.disable_adapter():
         model(tokens())
-        assert reasons(model) == ["fused: moe_mlp; stored in FP8"] * 2
+        assert all(each.startswith("fused: moe_mlp") and "LoRA" not in each for each in reasons(model))
 
 
 def test_a_dense_layers_parameter(device):

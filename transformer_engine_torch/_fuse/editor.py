@@ -125,8 +125,7 @@ class Editor:
         It returns the step's outputs, which have taken over the results' users. With `values`, which are like
         the outputs where those are not like the results, that is left to the caller.
         """
-        inputs = set(nodes_in(step))
-        inputs |= {node.all_input_nodes[0] for node in inputs if _is_added_copy(node)}
+        inputs = set(walk(nodes_in(step), _adapted_from))
         inside = set(walk(roots, lambda node: [each for each in _sources(node) if each not in inputs]))
         first = min(roots)
         if any(node.meta["segment"] != first.meta["segment"] for node in inside) or inputs & set(roots):
@@ -178,9 +177,9 @@ def _has_gradient(node: Node) -> bool:
     return bool(node.meta["segment"] % 2) or any(getattr(value, "requires_grad", False) for value in values)
 
 
-def _is_added_copy(node: Node) -> bool:
-    """A step reads such a copy where the nodes that it replaces read the original."""
-    return node.target == "clone" and "is_added" in node.meta
+def _adapted_from(node: Node) -> list[Node]:
+    """A step may read an added copy or view, where the nodes that it replaces read the original."""
+    return node.all_input_nodes if "is_added" in node.meta else []
 
 
 def _sources(node: Node) -> list[Node]:

@@ -154,6 +154,23 @@ def _suits_kernel(node: Node, rotation: _Rotation, rotated: int) -> bool:
     return fits and is_fixed and rotated > 0 and rotated % 2 == 0 and is_same(x.shape, value_of(node).shape)
 
 
+def _rotate(editor: Editor, node: Node, turn: _Rotation, axis: int, x: Any, own_axis: int, norm: Any) -> bool:
+    original = value_of(node)
+    x = x if own_axis == 2 else editor.add(node, "transpose", x, 1, 2)
+    flat, like = uncut(x), value_of(x).clone(memory_format=torch.contiguous_format)
+    like = like.detach().requires_grad_(original.requires_grad)
+    tables = [_table(editor, node, table, axis, turn) for table in (turn.cos, turn.sin)]
+    source: Any = x if flat is None else uncopied(flat)
+    heads = Heads(source, -1, norm)
+    step = Rotary((heads,), tables[0], tables[1], turn.interleaved, None if flat is None else width_of(x))
+    outputs = editor.replace([node], step, [like if flat is None else like.transpose(1, 2)])
+    if outputs:
+        y = outputs[0] if (flat is None) == (axis == 2) else editor.add(node, "transpose", outputs[0], 1, 2)
+        is_strided = axis == 1 and original.is_contiguous()
+        editor.take_over([node], [like_original(editor, node, y, node, is_strided)])
+    return bool(outputs)
+
+
 def rotation(editor: Editor, node: Node) -> None:
     casts = Casts()
     found = _rotation_of(node, casts) if is_plain(node) else None
@@ -165,19 +182,9 @@ def rotation(editor: Editor, node: Node) -> None:
         original.is_contiguous() or (axis == 1 and original.transpose(1, 2).is_contiguous())
     ):
         return
-    x, own_axis, norm = _heads(editor, turn.x, axis)
-    x = x if own_axis == 2 else editor.add(node, "transpose", x, 1, 2)
-    flat, like = uncut(x), value_of(x).clone(memory_format=torch.contiguous_format)
-    like = like.detach().requires_grad_(original.requires_grad)
-    tables = [_table(editor, node, table, axis, turn) for table in (turn.cos, turn.sin)]
-    source: Any = x if flat is None else uncopied(flat)
-    heads = Heads(source, -1, norm)
-    step = Rotary((heads,), tables[0], tables[1], turn.interleaved, None if flat is None else width_of(x))
-    if outputs := editor.replace([node], step, [like if flat is None else like.transpose(1, 2)]):
-        y = outputs[0] if (flat is None) == (axis == 2) else editor.add(node, "transpose", outputs[0], 1, 2)
-        editor.take_over(
-            [node], [like_original(editor, node, y, node, axis == 1 and original.is_contiguous())]
-        )
+    # A barrier may lie between the rotation and the views or the norm that come before it.
+    if not _rotate(editor, node, turn, axis, *_heads(editor, turn.x, axis)):
+        _rotate(editor, node, turn, axis, turn.x, axis, None)
 
 
 def own_call(editor: Editor, node: Node) -> None:
