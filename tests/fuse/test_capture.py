@@ -205,8 +205,9 @@ def test_the_users_compiler_gets_the_fusions(device, backend):
     assert reasons(model) == halves * 2
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("breaks", [False, True])
-def test_a_captured_parameter_can_be_swapped(breaks):
+def test_a_captured_parameter_can_be_swapped(breaks, is_frozen):
     """`Module.to` and parametrizations do that to tensor subclasses, and refuse one with a weak reference."""
 
     class Printing(Mlp):
@@ -214,8 +215,9 @@ def test_a_captured_parameter_can_be_swapped(breaks):
             y = super().forward(x)
             return y * y.sum().item() if breaks else y
 
-    model = convert(Printing())
-    model(torch.randn(2, 6, WIDTH)).sum().backward()
+    model = convert(Printing(), None)
+    model = te.quantize_frozen(model.requires_grad_(False)) if is_frozen else model
+    model(torch.randn(2, 6, WIDTH, requires_grad=True)).sum().backward()
     assert runs_fused(model)
     assert not any(map(weakref.getweakrefs, model.parameters()))
 

@@ -113,13 +113,16 @@ def _leaving_no_weak_references() -> Iterator[None]:
 
     def noting(output: Any, *args: Any, **kwargs: Any) -> None:
         initialize(output, *args, **kwargs)
-        outputs.append((output.tracing_context, output.tracing_context.fake_mode))
+        outputs.append((output.tracing_context, output.tracing_context.fake_mode, output.graph))
 
     try:
         with mock.patch.object(OutputGraph, "__init__", noting):
             yield
     finally:
-        for context, first_mode in outputs:
+        for context, first_mode, graph in outputs:
+            context.guards_context.dynamo_guards.inner.clear()
+            for node in graph.nodes:
+                node.meta.pop("grapharg", None)
             context.tensor_to_context.clear()
             for mode in first_mode, context.fake_mode:
                 mode.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
