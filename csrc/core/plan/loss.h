@@ -19,13 +19,13 @@ typedef struct {
   te_tensor x, weight, bias, target;
   te_tensor upstream; /* Optional, for TE_EACH: float32 [T], the weight of each loss in that sum. */
   te_loss_form form;
-  te_reduction reduction;
   int64_t chunk_tokens; /* The most whose logits exist at once. */
   te_tensor out;        /* Dense float32, [T] or [1]. */
   te_tensor dx, dw, db;
-  te_recipe recipe;
-  te_dtype dtype; /* Of the logits. */
   te_gemm_config config;
+  te_recipe recipe;
+  te_reduction reduction;
+  te_dtype dtype; /* Of the logits. */
 } te_loss;
 
 /* It allocates no result. */
