@@ -18,11 +18,10 @@ te_status loss_forward(const Host *host, Tensor out, Tokens dx, Tensor dw, Tenso
                        Integers options, bool fast, int64_t engine) {
   const te_loss_form form{static_cast<float>(scale), static_cast<float>(softcap),
                           static_cast<float>(smoothing), ignore_index};
-  return te_forward_loss(
-      &host->context, host->allocator,
-      {x.rows(), weight, bias, target, upstream, form, static_cast<te_reduction>(reduction), chunk_tokens,
-       out, dx.rows(), dw, db, recipe_of(options, 1), static_cast<te_dtype>(options.at(0)),
-       config_of(fast, engine)});
+  return te_forward_loss(&host->context, host->allocator,
+                         {x.rows(), weight, bias, target, upstream, form, chunk_tokens, out, dx.rows(), dw,
+                          db, config_of(fast, engine), recipe_of(options, 1),
+                          static_cast<te_reduction>(reduction), static_cast<te_dtype>(options.at(0))});
 }
 
 te_status loss_backward(const te_context *context, Tokens out, Tokens gradient, Tensor upstream) {
