@@ -172,9 +172,12 @@ def _generated(model: Any, ids: Tensor) -> Tensor:
     )
 
 
-def _untrue_rows(converted: nn.Module, ids: Tensor) -> list[str]:
-    """After a step: layers listed as having run though nothing calls them, or the other way round."""
-    report, model, called = te.report(converted), copy.deepcopy(converted), set()
+def _untrue_rows(converted: nn.Module, model: nn.Module, ids: Tensor) -> list[str]:
+    """After a step: layers listed as having run though nothing calls them, or the other way round.
+
+    `model` is a copy from before that step, since a model that keeps a step's tensors cannot be copied.
+    """
+    report, called = te.report(converted), set()
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, arguments: called.add(module))
     results(model, ids)
@@ -199,8 +202,9 @@ def check(model_type: str, device: str = "cpu") -> Row | None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "te.convert converted nothing")
         converted = te.convert(copy.deepcopy(model), EXACT, min_features=1, fuse_loss=_has_head(model))
+    twin = copy.deepcopy(converted)
     pairs = list(zip(results(converted, ids), results(model, ids), strict=True))
-    if untrue := _untrue_rows(converted, ids):
+    if untrue := _untrue_rows(converted, twin, ids):
         raise AssertionError(f"the report is not true of {untrue}")
     report = te.report(converted)
     if _has_head(model):
