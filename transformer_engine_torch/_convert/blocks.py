@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.functions import copy_function
 from .._base.torch_internals import forward_hooks, is_hooked
 from .._fuse.capture import Capture, Inspector, Retry
 from .._fuse.records import Record
@@ -50,7 +51,7 @@ def _inspect(block: nn.Module, record: Record, arguments: list[Any]) -> str:
     return ""
 
 
-def _beneath_decorators(forward: Any, entry_to: Callable[[FunctionType], Callable[..., Any]]) -> Any:
+def _beneath_decorators(forward: Any) -> Any:
     """A copy of `forward`, whose decorators run as they do and then call an entry to the function itself.
 
     So checkpointing stays outside the capture, and a graph break costs no more than it would undecorated.
@@ -60,12 +61,10 @@ def _beneath_decorators(forward: Any, entry_to: Callable[[FunctionType], Callabl
     inner, cells = vars(forward).get("__wrapped__"), forward.__closure__ or ()
     is_inner = [cell != CellType() and cell.cell_contents is inner for cell in cells]
     if inner is None or not any(is_inner):
-        return entry_to(forward)
-    cell = CellType(_beneath_decorators(inner, entry_to))
+        return _entry_to(forward)
+    cell = CellType(_beneath_decorators(inner))
     closure = tuple(cell if replaces else own for own, replaces in zip(cells, is_inner, strict=True))
-    copy = FunctionType(forward.__code__, forward.__globals__, None, forward.__defaults__, closure)
-    copy.__kwdefaults__ = forward.__kwdefaults__
-    return copy
+    return copy_function(forward, closure=closure)
 
 
 def _entry_to(function: FunctionType) -> Callable[..., Any]:
@@ -89,7 +88,7 @@ class BlockRule(FusionRule):
             if torch.compiler.is_dynamo_compiling():
                 return original.forward(self, *args, **kwargs)
             if original.forward is not written:  # The first call, or the class has been patched.
-                written, entry = original.forward, _beneath_decorators(original.forward, _entry_to)
+                written, entry = original.forward, _beneath_decorators(original.forward)
             return entry(self, *args, **kwargs)  # type: ignore[misc]
 
         # torch.compile counts recompilations for each code object, so each class gets its own.

@@ -13,6 +13,7 @@ from typing import Any, Generic
 
 from torch import nn
 
+from .._base.functions import copy_function
 from .._base.torch_internals import is_class_forward
 from .._distributed.fsdp import is_fully_sharded
 from .._distributed.zero import is_zero_class_hook
@@ -90,9 +91,7 @@ def _with_inside(wrapper: Any, method: MethodType) -> Any:
         return method
     cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
     cells[PARALLEL_FORWARD] = CellType(_with_inside(cells[PARALLEL_FORWARD].cell_contents, method))
-    copy = FunctionType(wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, (*cells.values(),))
-    copy.__kwdefaults__ = wrapper.__kwdefaults__
-    return copy
+    return copy_function(wrapper, closure=(*cells.values(),))
 
 
 def _is_bound(module: nn.Module, slot: str) -> bool:

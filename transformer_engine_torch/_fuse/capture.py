@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from .._base.functions import copy_function
 from .._base.torch_internals import (
     count_dispatch_modes,
     dual_level,
@@ -51,10 +52,7 @@ class _Copy:
 
     def __init__(self, function: FunctionType, cause: str) -> None:
         code = function.__code__.replace(co_name=function.__code__.co_name + _PRIVATE)
-        self.function = FunctionType(
-            code, function.__globals__, None, function.__defaults__, function.__closure__
-        )
-        self.function.__kwdefaults__ = function.__kwdefaults__
+        self.function = copy_function(function, code)
         self.cause, self.allowance, self.epoch = cause, _ALLOWANCE, Capture.epoch
         self.failures: dict[object, str] = {}
 
