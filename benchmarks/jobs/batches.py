@@ -42,15 +42,28 @@ def _packed(job: Job, rng: random.Random) -> Batch:
     return {"input_ids": ids, "position_ids": positions, "labels": labels, "use_cache": False}
 
 
-def _video(job: Job, device: str) -> Batch:
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(job.rows, *shape, device=device, dtype=job.dtype)
+def _normal(job: Job, device: str, *shape: int) -> Tensor:
+    return torch.randn(job.rows, *shape, device=device, dtype=job.dtype)
 
+
+def _video(job: Job, device: str) -> Batch:
     return {
-        "hidden_states": normal(job.config["in_channels"], *job.latent),
+        "hidden_states": _normal(job, device, job.config["in_channels"], *job.latent),
         "timestep": torch.randint(1000, (job.rows,), device=device),
-        "encoder_hidden_states": normal(job.length, job.config["text_dim"]),
-        "target": normal(job.config["in_channels"], *job.latent),
+        "encoder_hidden_states": _normal(job, device, job.length, job.config["text_dim"]),
+    }
+
+
+def _image(job: Job, device: str) -> Batch:
+    """Each token's position has three axes: a zero, its row and its column. The prompt's are all zero."""
+    positions = torch.cartesian_prod(*[torch.arange(size, device=device) for size in (1, *job.latent)])
+    return {
+        "hidden_states": _normal(job, device, len(positions), job.config["in_channels"]),
+        "timestep": torch.rand(job.rows, device=device),
+        "encoder_hidden_states": _normal(job, device, job.length, job.config["joint_attention_dim"]),
+        "pooled_projections": _normal(job, device, job.config["pooled_projection_dim"]),
+        "img_ids": positions,
+        "txt_ids": positions.new_zeros(job.length, 3),
     }
 
 
@@ -59,8 +72,9 @@ def make_batch(job: Job, device: str, rng: random.Random) -> Batch:
     if job.is_ragged:
         batch = (_padded if job.layout == "padded" else _packed)(job, rng)
         return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
-    if job.family == "wan":
-        return _video(job, device)
+    if job.is_diffusion:
+        batch = (_video if job.family == "wan" else _image)(job, device)
+        return batch | {"target": torch.randn_like(batch["hidden_states"])}
     if job.family == "vit":
         side = job.config["image_size"]
         labels = torch.randint(job.config["num_labels"], (job.rows,), device=device)

@@ -18,7 +18,10 @@ _ANY_ROW_COUNT = "triton.mix_order_reduction_non_strict_mode"
 
 
 def blocks_of(model: nn.Module) -> nn.ModuleList:
-    return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+    """Those in the outermost lists. Flux has two."""
+    if isinstance(model, nn.ModuleList):
+        return model
+    return nn.ModuleList(block for child in model.children() for block in blocks_of(child))
 
 
 def _checkpointed(block: Any, hidden_states: Tensor, **inputs: Any) -> Tensor:

@@ -34,7 +34,8 @@ class Contender:
 
 
 def _torchao(model: Any) -> None:
-    peers.to_torchao(blocks_of(model), "tensorwise")
+    """A layer in a norm modulates it. That has a row for each sample, and torchao needs a multiple of 16."""
+    peers.to_torchao(blocks_of(model), "tensorwise", lambda _, name: ".norm" not in name)
 
 
 def _ours(model: Any, recipe: te.recipe.Recipe | None = None) -> None:

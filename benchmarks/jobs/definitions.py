@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 IMAGE_SIDE, LORA_RANK = 224, 16
+DIFFUSERS_CLASSES = {"wan": "WanTransformer3DModel", "flux": "FluxTransformer2DModel"}  # By family.
 
 
 @dataclass(frozen=True)
@@ -15,20 +16,26 @@ class Job:
     family: str
     config: dict[str, Any]
     rows: int
-    length: int = 2048  # Tokens in a row; for chats, the most in one chat; for video, the prompt's.
+    length: int = 2048  # Tokens in a row; for chats, the most in one chat; for diffusion, the prompt's.
     lora: bool = False
     lora_dropout: float = 0.0
     dtype: torch.dtype = torch.bfloat16
     real: bool = False  # Clips its gradients, and gets a new batch at every step.
     layout: Literal["full", "padded", "packed"] = "full"
     packed_length: int = 0
-    latent: tuple[int, ...] = ()  # Frames, height and width.
+    latent: tuple[
+        int, ...
+    ] = ()  # A video's frames, height and width, or an image's rows and columns of tokens.
     microbatches: int = 1
     checkpointing: bool = False
 
     @property
+    def is_diffusion(self) -> bool:
+        return self.family in DIFFUSERS_CLASSES
+
+    @property
     def is_text(self) -> bool:
-        return self.family not in ("vit", "wan")
+        return self.family != "vit" and not self.is_diffusion
 
     @property
     def is_ragged(self) -> bool:
@@ -42,8 +49,8 @@ class Job:
     @property
     def modules(self) -> list[str]:
         """What building it imports."""
-        if self.family == "wan":
-            return ["diffusers.models.transformers.transformer_wan"]
+        if self.is_diffusion:
+            return [f"diffusers.models.transformers.transformer_{self.family}"]
         return [f"transformers.models.{self.family}.modeling_{self.family}", *["peft"] * self.lora]
 
 
@@ -65,6 +72,9 @@ _QWEN_HALF_B = _sizes(896, 4864, 24, 14, num_key_value_heads=2, vocab_size=15193
 _GPT2 = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "vocab_size": 50257}
 _WAN = {"num_layers": 30, "num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
 _WAN_INPUTS = {"in_channels": 16, "text_dim": 4096}
+_FLUX = {"num_layers": 4, "num_single_layers": 8, "num_attention_heads": 24, "attention_head_dim": 128}
+_FLUX_INPUTS = {"in_channels": 64, "joint_attention_dim": 4096, "pooled_projection_dim": 768}
+_FLUX_ROTARY = {"axes_dims_rope": (16, 56, 56)}
 _real = partial(Job, real=True)
 _chat = partial(_real, rows=8, length=1024, layout="padded", checkpointing=True)
 
@@ -86,6 +96,7 @@ STATIC_JOBS = {
 }
 # In neither mean. The last three are narrower than `min_features`, and are fused without FP8.
 OTHER_JOBS = {
+    "flux-blocks": _real("flux", _FLUX | _FLUX_INPUTS | _FLUX_ROTARY, 2, length=512, latent=(64, 64)),
     "qwen-moe-lora": replace(STATIC_JOBS["qwen-moe"], lora=True),
     "qwen-0.5b": Job("qwen2", _QWEN_HALF_B, 4),
     "gpt2": Job("gpt2", _GPT2, 16, length=1024, dtype=torch.float32),
@@ -98,11 +109,11 @@ def _mean_square(prediction: Tensor, target: Tensor) -> Tensor:
     return torch.nn.functional.mse_loss(prediction.float(), target.float())
 
 
-def _build_wan(job: Job, layers: int | None) -> Any:
+def _build_diffusion(job: Job, layers: int | None) -> Any:
     import diffusers
 
-    depth = {} if layers is None else {"num_layers": layers}
-    model = diffusers.WanTransformer3DModel(**job.config | depth).type(job.dtype)
+    depth = {} if layers is None else {key: layers for key in job.config if key.endswith("_layers")}
+    model = getattr(diffusers, DIFFUSERS_CLASSES[job.family])(**job.config | depth).type(job.dtype)
     model.loss_function = _mean_square  # Where transformers' models have theirs.
     return model
 
@@ -121,7 +132,7 @@ def _build_transformer(job: Job, layers: int | None) -> Any:
 
 def build_model(job: Job, device: str, layers: int | None = None) -> Any:
     with torch.device(device):
-        return (_build_wan if job.family == "wan" else _build_transformer)(job, layers).train()
+        return (_build_diffusion if job.is_diffusion else _build_transformer)(job, layers).train()
 
 
 def with_adapters(job: Job, model: Any) -> Any:

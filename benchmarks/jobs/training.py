@@ -85,10 +85,14 @@ def release_memory() -> None:
 
 
 def _rehearse_blocks(job: Job, contender: Contender, device: str) -> Callable[..., Tensor]:
-    """Returns the model's own loss function. Under LoRA the first block differs: its input is frozen."""
+    """Returns the model's own loss function.
+
+    A first block may differ from the rest: under LoRA its input is frozen, and in Flux it is no slice.
+    """
     if job.is_text:
         job = dataclasses.replace(job, config=job.config | {"vocab_size": REHEARSAL_VOCABULARY})
-    model = build_model(job, device, layers=2 if job.lora and not job.checkpointing else 1)
+    first_differs = job.family == "flux" or (job.lora and not job.checkpointing)
+    model = build_model(job, device, layers=2 if first_differs else 1)
     loss_function = model.loss_function
     adapted = prepare(model, job, contender)
     if job.is_text and contender.compiles_loss:

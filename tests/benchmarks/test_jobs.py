@@ -40,6 +40,7 @@ TINY = {
 }
 FEW = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_experts": 8}
 TINY_WAN = {"attention_head_dim": 16, "ffn_dim": 64, "text_dim": 32}
+TINY_FLUX = {"joint_attention_dim": 32, "pooled_projection_dim": 32, "axes_dims_rope": (4, 6, 6)}
 RAGGED = [name for name, job in JOBS.items() if job.is_ragged]
 needs_varlen = pytest.mark.skipif(not flat.IS_SUPPORTED, reason="needs torch 2.11")
 
@@ -47,11 +48,10 @@ needs_varlen = pytest.mark.skipif(not flat.IS_SUPPORTED, reason="needs torch 2.1
 def tiny(name):
     job = JOBS[name]
     pytest.importorskip(job.modules[0])
-    config = {key: (TINY | FEW | TINY_WAN).get(key, value) for key, value in job.config.items()}
+    config = {key: (TINY | FEW | TINY_WAN | TINY_FLUX).get(key, value) for key, value in job.config.items()}
     rows, length = (min(job.rows, 4), 96) if job.is_ragged else (2, 8)
-    return dataclasses.replace(
-        job, config=config, rows=rows, length=length, packed_length=160, latent=(1, 4, 8)
-    )
+    latent = (1, 4, 8)[-len(job.latent) :]
+    return dataclasses.replace(job, config=config, rows=rows, length=length, packed_length=160, latent=latent)
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -70,6 +70,11 @@ def test_each_job_trains_converted(name):
     assert job.lora or {parameter.dtype for parameter in before} == {job.dtype}
     assert any(layer.converted for layer in te.report(model))
     assert any("LoRA; stored in FP8" in layer.reason for layer in te.report(model)) == job.lora
+
+
+def test_the_peers_change_both_kinds_of_flux_block():
+    model = definitions.build_model(tiny("flux-blocks"), "cpu", layers=2)
+    assert list(compiling.blocks_of(model)) == [*model.transformer_blocks, *model.single_transformer_blocks]
 
 
 def test_a_step_averages_its_microbatches_and_clips(monkeypatch):
