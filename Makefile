@@ -1,5 +1,5 @@
 # Each target sets up the virtual environment and builds what it needs. ARGS goes to the program it runs.
-# docs/install.md lists the targets and the build settings.
+# docs/development.md lists the targets, and docs/install.md the build settings.
 
 PYTHON ?= python3
 VENV ?= .venv

@@ -1,4 +1,4 @@
-"""Choosing the weights that FSDP2 gathers in FP8; docs/gathering.md describes it."""
+"""Choosing the weights that FSDP2 gathers in FP8; docs/distributed.md describes it."""
 
 import contextlib
 import re
@@ -156,8 +156,9 @@ def gathering_note(layer: nn.Module) -> str:
 def gather_in_fp8(model: Model) -> Model:
     """Makes FSDP2 gather the weights of converted layers as FP8 with their scales, in place.
 
-    Call it after `convert` and `fully_shard`, on every rank. Results, parameters, gradients
-    and checkpoints are as without it. `report` says which layers are gathered so, and why others are not.
+    Call it after `convert` and `fully_shard`, on every rank. Parameters, gradients and checkpoints are as
+    without it, and so are results, except that token scaling gives a gathered weight one scale. `report` says
+    which layers are gathered in FP8, and why others are not.
     """
     check_model(model)
     owners: list[Any] = [each for each in model.modules() if is_fully_sharded(type(each))]

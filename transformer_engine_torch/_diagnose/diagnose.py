@@ -1,4 +1,4 @@
-"""Observing every FP8 layer of a model for one step; docs/diagnose.md describes the result."""
+"""Observing every FP8 layer of a model for one step; docs/quality.md describes the result."""
 
 import contextlib
 import warnings
