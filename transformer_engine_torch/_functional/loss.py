@@ -52,15 +52,19 @@ class _EarlyLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor
-    ) -> Tensor:
-        loss, *gradients = ops.loss_forward(x, weight, bias, target, None, call.wanted, *call.plan[1])
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        loss, metrics, *gradients = ops.loss_forward(
+            x, weight, bias, target, None, call.wanted, *call.plan[1]
+        )
         if True in call.wanted:
             ctx.save_for_backward(*gradients)
             ctx.call, ctx.is_private = call, saves_privately()
-        return loss
+            if metrics is not None:
+                ctx.mark_non_differentiable(metrics)
+        return loss if metrics is None else (loss, metrics)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         gradients, is_last_use = take_saved(ctx)
         return None, *_finished(ctx.call, gradients, upstream, is_last_use and ctx.is_private), None
@@ -81,7 +85,7 @@ class _LateLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         call, (x, weight, bias, target) = ctx.call, ctx.saved_tensors
-        _, *gradients = ops.loss_forward(x, weight, bias, target, upstream, call.wanted, *call.plan[1])
+        _, _, *gradients = ops.loss_forward(x, weight, bias, target, upstream, call.wanted, *call.plan[1])
         return None, *_finished(call, gradients, None, not is_traced()), None
 
 
@@ -93,7 +97,12 @@ def run_loss(
     form: LossForm,
     recipe: Recipe,
     fp8_logits: bool,
-) -> Tensor:
+    with_metrics: bool = False,
+) -> Any:
+    """The loss. `with_metrics`, which a sum or a mean may have, it is paired with a float32 [tokens, 3].
+
+    That holds each token's loss, its entropy and whether its target is the argmax, without a gradient.
+    """
     refuse_transforms(())
     dtype = check_layer(x, weight, bias, 2)
     check_tensor("target", target, INDICES)
@@ -103,7 +112,8 @@ def run_loss(
     types, chunk = gradient_types(x, weight, bias), _chunk_tokens(x, weight.shape[0], dtype)
     options = DTYPES.index(dtype), *cast_codes(casts, dtype)
     in_chunks = True if target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
-    call = Call(tuple([each is not None for each in types]), (types, (in_chunks, *form, chunk, options)))
+    plan = types, (in_chunks, with_metrics, *form, chunk, options)
+    call = Call(tuple([each is not None for each in types]), plan)
     is_late = ops.REDUCTIONS[form.reduction] == "none" and True in call.wanted[1:]
     return run_layer(_LateLoss if is_late else _EarlyLoss, call, x, weight, bias, target)
 
