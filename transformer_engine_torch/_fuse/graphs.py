@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional
 
 from .._base.checks import FLOATS
 from .._base.torch_internals import FakeTensor, is_pure_operator
@@ -36,6 +37,8 @@ _WRITES = re.compile(
 )
 _WRITES_BUFFERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 _RANDOM = re.compile("dropout|rand|bernoulli|multinomial|normal|gumbel|rrelu|poisson|attention")
+_ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "addcmul", "exp", "erf"}
+_ELEMENTWISE |= {"tanh", "sigmoid", "silu", "gelu", "relu", "softplus"}
 _CASTS = ("to", "type", "type_as", "float", "bfloat16", "half")
 
 
@@ -192,6 +195,8 @@ def is_barrier(node: Node) -> bool:
     """Whether it may write to a tensor or switch a mode, so that nothing can be moved past it."""
     if node.op in ("placeholder", "get_attr", "output") or node.target in (*marks.MARKS, *marks.OWN_CALLS):
         return False
+    if node.target is functional.embedding:
+        return node.kwargs.get("max_norm", (*node.args, None, None)[3]) is not None
     if name_of(node):
         return is_in_place(node) or name_of(node) in _WRITES_BUFFERS
     is_number = isinstance(value_of(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
@@ -200,6 +205,18 @@ def is_barrier(node: Node) -> bool:
 
 def is_random(node: Node) -> bool:
     return _RANDOM.search(name_of(node)) is not None
+
+
+def draws(node: Node) -> bool:
+    """Whether it may advance a generator. Attention does so only with dropout."""
+    if name_of(node) == "scaled_dot_product_attention":
+        return bool(node.kwargs.get("dropout_p", (*node.args, 0, 0)[4]) != 0)
+    return is_random(node) or node.target in marks.OWN_CALLS
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether it makes a new tensor whose axes lie in memory in the order of its operands' axes."""
+    return name_of(node) in _ELEMENTWISE and not is_in_place(node)
 
 
 def walk(starts: Iterable[Node], neighbours: Any) -> Iterator[Node]:

@@ -13,6 +13,7 @@ from .editor import Editor
 from .emit import emit
 from .patterns.table import PATTERNS
 from .records import Note, Notes, record_of
+from .row_major import keep_row_major
 from .simplify import simplify
 
 # Dynamo still reads these. The rest of what it knows of a node would keep the user's classes alive.
@@ -21,6 +22,8 @@ _KEPT = {"grapharg", "example_value"}
 
 def _matched(module: GraphModule, trace: marks.Trace) -> Editor:
     simplify(module.graph)
+    if trace.is_ours:
+        keep_row_major(module.graph)
     editor = Editor(module.graph, trace, dynamo_trace.ends_in_break(module))
     for pattern in PATTERNS:
         for node in list(reversed(module.graph.nodes) if pattern.runs_backwards else module.graph.nodes):

@@ -1,22 +1,25 @@
 """Removing from a graph what would only hide its patterns."""
 
-import operator
-from collections import Counter
-
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx import Node
-from torch.nn import functional
 
-from .graphs import call, cast_source, is_barrier, is_in_place, memory_of, name_of, value_of
-
-_OUT_OF_PLACE = {"add_": operator.add, "mul_": operator.mul}
-_ACTIVATIONS = {"relu": functional.relu, "relu_": functional.relu, "silu": functional.silu}
+from .graphs import call, cast_source, name_of, value_of
+from .writes import remove_writes
 
 
 def _is_size(node: Node) -> bool:
     is_query = name_of(node) in ("size", "getitem") or node.target is getattr
     return is_query and isinstance(value_of(node), (torch.SymInt, torch.Size, int))
+
+
+def _spell_out(shape: Node, symbols: dict[object, Node]) -> None:
+    """As in `y.reshape(x.shape)`."""
+    exprs = [size if isinstance(size, int) else size.node.expr for size in value_of(shape)]
+    sizes = [int(expr) if isinstance(expr, int) or expr.is_number else symbols.get(expr) for expr in exprs]
+    for user in list(shape.users) if None not in sizes else ():
+        if name_of(user) in ("view", "reshape") and user.args[1:] == (shape,):
+            user.update_arg(1, tuple(sizes))
 
 
 def _read_sizes_from_inputs(graph: fx.Graph) -> None:
@@ -27,6 +30,8 @@ def _read_sizes_from_inputs(graph: fx.Graph) -> None:
             first = symbols.setdefault(size.node.expr, node)
             if _is_size(node) and first is not node:
                 node.replace_all_uses_with(first)
+        elif isinstance(size, torch.Size) and _is_size(node):
+            _spell_out(node, symbols)
     for node in reversed(graph.nodes):
         if not node.users and _is_size(node):
             graph.erase_node(node)
@@ -41,34 +46,6 @@ def _unchanged_source(node: Node) -> Node | None:
     return dropout[0] if dropout is not None and (dropout[1] == 0 or dropout[2] is False) else None
 
 
-def _out_of_place(node: Node) -> tuple[object, tuple[object, ...]] | None:
-    name = name_of(node)
-    if name in _ACTIVATIONS and node.args:
-        return _ACTIVATIONS[name], node.args[:1]
-    found = call(node, name, "input", "other") if name in _OUT_OF_PLACE else None
-    if found is None or not isinstance(target := value_of(found[0]), Tensor):
-        return None
-    other = value_of(found[1])
-    keeps_dtype = isinstance(other, (Tensor, int, float)) and torch.result_type(target, other) == target.dtype
-    return (_OUT_OF_PLACE[name], tuple(found)) if keeps_dtype else None
-
-
-def _write_to_copies(graph: fx.Graph) -> None:
-    """A write to a tensor that the graph has made, and that has no view, might as well make a new tensor."""
-    holders = Counter(memory_of(node) for node in graph.nodes if not is_in_place(node))
-    since_barrier: set[Node] = set()
-    for node in graph.nodes:
-        pure = _out_of_place(node) if is_in_place(node) else None
-        target = node.args[0] if pure else None
-        if pure and isinstance(target, Node) and target in since_barrier and holders[memory_of(target)] == 1:
-            target.replace_all_uses_with(node, lambda user, write=node: user > write)  # type: ignore[misc]
-            node.op, (node.target, node.args), node.kwargs = "call_function", pure, {}  # type: ignore[assignment]
-        if is_barrier(node):
-            since_barrier.clear()
-        elif node.op in ("call_function", "call_method"):
-            since_barrier.add(node)
-
-
 def simplify(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if (source := _unchanged_source(node)) is not None:
@@ -76,5 +53,7 @@ def simplify(graph: fx.Graph) -> None:
             graph.erase_node(node)
         elif name_of(node) == "type_as" and cast_source(node) is not None:
             node.target, node.args, node.kwargs = "to", (node.args[0], value_of(node).dtype), {}
+        elif getattr(node.target, "__name__", "") == "_log_api_usage_once":  # The forward has made a module.
+            graph.erase_node(node)
     _read_sizes_from_inputs(graph)
-    _write_to_copies(graph)
+    remove_writes(graph)

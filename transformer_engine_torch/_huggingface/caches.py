@@ -82,7 +82,11 @@ class _Cache(_StandIn):
     _indices: list[int]  # The block's layers. Empty once the real cache is in use.
     _past: tuple[Tensor, ...]
     _slides: bool  # Then it has seen more tokens than it holds.
+    _has_layers: bool
     _updates: list[tuple[Any, ...]]
+
+    def __bool__(self) -> bool:
+        return self._has_layers or len(self._updates) > 0 if self._indices else bool(_real(self))
 
     def _is_untouched(self, index: object) -> bool:
         return _is_among(index, self._indices) and not _is_among(
@@ -121,6 +125,9 @@ class _FullCache(_StandIn):
     """For a cache of cross-attention that holds this layer's keys and values, which are then only read."""
 
     layers: "_ByLayer"
+
+    def __bool__(self) -> bool:
+        return True
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         return _real(self).update(*args, **kwargs)
@@ -187,6 +194,7 @@ def _for_cache(cache: Any, indices: list[int]) -> _Cache | None:
         _indices=indices,
         _past=pasts[0],
         _slides=slides,
+        _has_layers=bool(cache),
         _updates=[],
     )
 

@@ -7,10 +7,11 @@ from torch.fx import Node
 from ..._plan import varlen
 from ..._plan.nodes import Attention, Projections
 from ..editor import Editor, maker_of, step_of
-from ..graphs import call, cast_source, is_plain, is_same, name_of, number_of, value_of, width_of
+from ..graphs import call, cast_source, is_plain, is_same, name_of, number_of, operands, value_of, width_of
 from ..sequences import is_stand_in, sequences_of
 from .layouts import uncopied, uncut, unswapped
 
+_LAYOUTS = ("view", "reshape", "unflatten", "transpose", "permute", "contiguous")
 _OPTIONS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
 
 
@@ -44,6 +45,31 @@ def repeated_keys(editor: Editor, node: Node) -> None:
         node.args = found[0], k, v
         node.kwargs = dict(zip(_OPTIONS, found[3:], strict=True)) | {"enable_gqa": True}
         editor.erase(found[1:3])
+
+
+def _factor_behind(heads: Any) -> tuple[Any, Any] | None:
+    """The product of a layer's output and a positive number, and both, if only these heads read either."""
+    while len(heads.users) == 1 and name_of(heads) in _LAYOUTS and heads.args:
+        heads = heads.args[0]
+    for x, factor in operands(heads, "mul") if len(heads.users) == 1 else ():
+        if (number_of(factor) or 0) > 0 and maker_of(uncopied(x)) and len(x.users) == 1:
+            return (heads, (x, factor)) if is_same(value_of(x).stride(), value_of(heads).stride()) else None
+    return None
+
+
+def scaled_queries(editor: Editor, node: Node) -> None:
+    """Attention has a scale of its own, which costs no pass."""
+    found = _arguments(node)
+    if found is None or any(found[0] is other for other in found[1:4]) or found[6] != number_of(found[6]):
+        return
+    if (scaled := _factor_behind(found[0])) and scaled[0].meta["segment"] == node.meta["segment"]:
+        product, (x, factor) = scaled
+        scale = factor * (width_of(found[0]) ** -0.5 if found[6] is None else found[6])
+        node.args, node.kwargs = (
+            tuple(found[:3]),
+            dict(zip(_OPTIONS, found[3:], strict=True)) | {"scale": scale},
+        )
+        editor.take_over([product], [x])
 
 
 def _attention_behind(node: Any) -> Any:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from .. import marks
 from ..editor import Editor, step_of
-from ..graphs import call, is_same, name_of, value_of
+from ..graphs import call, is_elementwise, is_same, name_of, value_of
 
 _VIEWS = ("transpose", "permute", "unsqueeze", "expand", "getitem", "reshape", "chunk", "split", "unflatten")
 _GEMMS = ("scaled_dot_product_attention", "matmul", "bmm", "baddbmm", "einsum")
@@ -65,12 +65,27 @@ def _all_ends(user: Node, accepts: Callable[[Node], bool], passes: Callable[[Nod
     return passes(user) and all(_all_ends(each, accepts, passes) for each in user.users)
 
 
-def _ignores_strides(user: Node) -> bool:
+def only_adds_axes(node: Any) -> bool:
+    """Whether it is a view that at most adds or drops axes of size one, which any strides allow."""
+    if name_of(node) not in ("view", "reshape", "unsqueeze", "squeeze") or not node.args:
+        return False
+    old, new = value_of(node.args[0]), value_of(node)
+    sizes = [[size for size in x.shape if not is_same(size, 1)] for x in (old, new)]
+    return old.dtype == new.dtype and is_same(*sizes)
+
+
+def _ignores_strides(user: Node, has_only_gaps: bool) -> bool:
+    """Gaps between rows do not show in an elementwise result, but another order of the axes would."""
+
     def accepts(node: Node) -> bool:
         is_copied = name_of(node) in ("cat", "contiguous", "size") or node.target is marks.in_any_layout
-        return is_copied or name_of(node) in _GEMMS or step_of(node) is not None
+        is_computed = name_of(node) in _GEMMS or step_of(node) is not None
+        return is_copied or is_computed or (has_only_gaps and is_elementwise(node))
 
-    return _all_ends(user, accepts, lambda node: name_of(node) in _VIEWS or uncut(node) is not None)
+    def passes(node: Node) -> bool:
+        return name_of(node) in _VIEWS or uncut(node) is not None or only_adds_axes(node)
+
+    return _all_ends(user, accepts, passes)
 
 
 def _casts_back(user: Node, dtype: torch.dtype) -> bool:
@@ -88,8 +103,15 @@ def needless_copy(editor: Editor, node: Node) -> None:
     source: Any = node.args[0]
     for user in list(node.users):
         if (
-            _ignores_strides(user)
+            _ignores_strides(user, value_of(source).is_contiguous())
             if name_of(node) == "contiguous"
             else _casts_back(user, value_of(source).dtype)
         ):
             user.replace_input_with(node, source)
+
+
+def copy_for_cache(editor: Editor, node: Node) -> None:
+    """A cache copies its keys and values anyway."""
+    copy: Any = node.args[0] if node.target is marks.in_any_layout else None
+    if call(copy, "contiguous", "input") and len(copy.users) == 1 and not editor.barriers_after(copy):
+        editor.take_over([copy], [copy.args[0]])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from ..editor import Editor
-from . import attention, dense, layouts, lora, mlps, norms, rotary
+from . import attention, dense, heads, layouts, lora, mlps, norms, rotary
 
 
 class Pattern(NamedTuple):
@@ -20,9 +20,11 @@ PATTERNS = (
     Pattern(lora.adapter),
     Pattern(mlps.mlp),
     Pattern(mlps.experts),
+    Pattern(heads.unbound),
     Pattern(dense.pieces),
     Pattern(dense.siblings),
     Pattern(attention.repeated_keys),
+    Pattern(attention.scaled_queries),
     Pattern(rotary.rotation, runs_backwards=True),
     Pattern(rotary.pair),
     Pattern(norms.before_layers),
@@ -30,6 +32,7 @@ PATTERNS = (
     Pattern(norms.alone, runs_backwards=True),
     Pattern(attention.attention, runs_backwards=True),
     Pattern(attention.output_projection),
+    Pattern(layouts.copy_for_cache),
     Pattern(layouts.needless_copy, runs_backwards=True),
     Pattern(attention.within_sequences),
 )

@@ -1,0 +1,151 @@
+"""Blocks as vision models and encoders write them, and near misses, against their originals with FP8 off."""
+
+import pytest
+import torch
+from common import nodes_behind
+from own_modules import WIDTH, pair, reasons
+from torch import nn
+from torch.nn import functional
+
+HEADS, HEAD_DIM = 2, WIDTH // 2
+
+
+def step(model, x):
+    """The output and every gradient. The last item shows how far the generator has gone."""
+    x = x.detach().requires_grad_()
+    model.zero_grad()
+    torch.manual_seed(0)
+    y = model(x * 1)
+    y.square().sum().backward()
+    return [y, x.grad, *(parameter.grad for parameter in model.parameters()), torch.rand(1, device=x.device)]
+
+
+def checked(make, device, x=None):
+    """The converted module, and the names of the autograd nodes behind its output."""
+    model, original = pair(make, device)
+    x = torch.randn(4, 6, WIDTH, device=device) if x is None else x
+    actual, expected = step(model, x), step(original, x)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+    assert actual[0].stride() == expected[0].stride()
+    return model, [name for name in nodes_behind(actual[0]) if name != "AccumulateGrad"]
+
+
+def unbound(qkv):
+    return qkv.reshape(*qkv.shape[:2], 3, HEADS, HEAD_DIM).permute(2, 0, 3, 1, 4).unbind(0)
+
+
+def indexed(qkv):
+    qkv = qkv.view(*qkv.shape[:2], 3, -1, HEAD_DIM).transpose(1, 3)
+    return qkv[:, :, 2], qkv[:, :, 0], qkv[:, :, 1]
+
+
+def by_head(qkv):
+    return qkv.view(*qkv.shape[:2], HEADS, 3, HEAD_DIM).permute(3, 0, 2, 1, 4).unbind(0)
+
+
+def by_channel(qkv):
+    return qkv.view(*qkv.shape[:2], 3, HEAD_DIM, HEADS).permute(2, 0, 4, 1, 3).unbind(0)
+
+
+def keys_twice(qkv):
+    q, k, _ = unbound(qkv)
+    return q, k, k
+
+
+def drop_path(x):
+    mask = x.new_empty((x.shape[0], 1, 1)).bernoulli_(0.6)
+    mask.div_(0.6)
+    return x * mask
+
+
+class Vit(nn.Module):
+    def __init__(self, cut=unbound, branch=lambda x: x, dropout=0.0):
+        super().__init__()
+        self.cut, self.branch, self.dropout = cut, branch, dropout
+        self.first, self.second = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.qkv, self.proj = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 48), nn.GELU(), nn.Linear(48, WIDTH))
+
+    def attend(self, x):
+        y = functional.scaled_dot_product_attention(*self.cut(self.qkv(x)), dropout_p=self.dropout)
+        return self.proj(y.transpose(1, 2).reshape(x.shape))
+
+    def forward(self, x):
+        x = x + self.branch(self.attend(self.first(x)))
+        return x + self.branch(self.mlp(self.second(x)))
+
+
+@pytest.mark.parametrize("cut", [unbound, indexed])
+def test_heads_that_are_cut_from_one_layer_attend_inside_the_plan(device, cut):
+    _, nodes = checked(lambda: Vit(cut), device)
+    assert sorted(nodes) == ["FusedLayersBackward", "MulBackward0"]
+
+
+@pytest.mark.parametrize("cut", [by_head, by_channel, keys_twice])
+def test_other_cuts_keep_their_meaning(device, cut):
+    checked(lambda: Vit(cut), device)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_drop_path_draws_what_it_drew(device, dropout):
+    model, _ = checked(lambda: Vit(branch=drop_path, dropout=dropout), device)
+    assert reasons(model)[-1].startswith("fused: mlp with norm")
+
+
+class SeesStrides(Vit):
+    def forward(self, x):
+        x = x + self.attend(self.first(x))
+        return x + self.mlp(self.second(x)) + x.mT.view(len(x), -1)[:, :WIDTH, None].mT
+
+
+@pytest.mark.parametrize("make", [Vit, SeesStrides])
+def test_patches_of_a_convolution_keep_their_strides_and_still_fuse(device, make):
+    model, _ = checked(make, device, torch.randn(4, WIDTH, 6, device=device).mT)
+    assert reasons(model)[1:] == ["fused: linear with residual"] + ["fused: mlp with norm, residual"] * 2
+
+
+class ScalesQueries(nn.Module):
+    def __init__(self, factor, adds_queries=False):
+        super().__init__()
+        self.factor, self.adds_queries = factor, adds_queries
+        self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, x):
+        q = self.q(x) * self.factor
+        heads = [
+            y.view(len(x), -1, HEADS, HEAD_DIM).transpose(1, 2).contiguous()
+            for y in (q, self.k(x), self.v(x))
+        ]
+        y = self.out(functional.scaled_dot_product_attention(*heads).transpose(1, 2).reshape(x.shape))
+        return y + q if self.adds_queries else y
+
+
+@pytest.mark.parametrize(
+    ("factor", "adds_queries", "folds"), [(3.0, False, True), (-3.0, False, False), (3.0, True, False)]
+)
+def test_a_factor_of_the_queries_joins_the_scale_of_attention(device, factor, adds_queries, folds):
+    _, nodes = checked(lambda: ScalesQueries(factor, adds_queries), device)
+    assert nodes.count("MulBackward0") == (1 if folds else 2)
+
+
+class FillsPieces(nn.Module):
+    def __init__(self, second):
+        super().__init__()
+        self.second = second
+        self.a, self.b, self.out = (
+            nn.Linear(WIDTH, 16),
+            nn.Linear(WIDTH, WIDTH - second),
+            nn.Linear(WIDTH, WIDTH),
+        )
+
+    def forward(self, x):
+        a, b, joined = self.a(x), self.b(x), x.new_empty(x.shape)
+        joined[..., self.second :].copy_(b)
+        joined[..., :16].copy_(a)
+        return self.out(joined)
+
+
+@pytest.mark.parametrize(("second", "is_joined"), [(16, True), (8, False)])
+def test_a_tensor_that_is_filled_in_pieces_is_joined_unless_they_overlap(device, second, is_joined):
+    _, nodes = checked(lambda: FillsPieces(second), device)
+    assert ("CatBackward0" in nodes) == is_joined
