@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .._base.checks import FLOATS, PLAIN
-from .._base.torch_internals import FakeTensor, local_shard
-from .._distributed.tensor_parallel import is_distributed
+from .._base.torch_internals import FakeTensor
+from .._distributed.tensor_parallel import local
 from .._functional.recipes import resolve
 from .._fuse.choices import is_narrow, on_device
 from .._fuse.records import find, forward_id
@@ -89,9 +89,8 @@ def _stored_tensors(layer: nn.Module, names: tuple[str, ...]) -> Iterator[tuple[
 def _tensor_obstacle(name: str, tensor: Any) -> str:
     if nn.parameter.is_lazy(tensor):
         return "lazy: run it once, then convert"
-    local = local_shard(tensor) if is_distributed(tensor) else tensor
-    if type(local) not in (*PLAIN, FakeTensor):
-        return f"{name} is a {type(local).__name__}, not a plain tensor"
+    if (cls := type(local(tensor))) not in (*PLAIN, FakeTensor):
+        return f"{name} is a {cls.__name__}, not a plain tensor"
     if tensor.dtype not in FLOATS:
         return f"{name} is {tensor.dtype}"
     return "" if tensor.layout == torch.strided else f"{name} is sparse"

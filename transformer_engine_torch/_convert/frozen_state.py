@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._base.checks import shape_text
-from .._base.torch_internals import local_shard
 from .._distributed.frozen_shards import FrozenShard, loaded_shard, stored_shard
-from .._distributed.tensor_parallel import is_distributed
+from .._distributed.tensor_parallel import is_distributed, local
 from .._weights.frozen import CODES, FrozenWeight, from_stored, keeps_codes, scale_shape
 from .._weights.rounding import rounded
 from .._weights.stored import StoredWeight
@@ -26,7 +25,7 @@ def frozen_weights(layer: nn.Module) -> dict[str, Any]:
     return {
         name: each
         for name, each in layer.named_parameters(recurse=False)
-        if type(local_shard(each) if is_distributed(each) else each) in (FrozenWeight, FrozenShard)
+        if type(local(each)) in (FrozenWeight, FrozenShard)
     }
 
 

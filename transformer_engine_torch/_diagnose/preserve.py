@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .._base.checks import PLAIN
-from .._base.torch_internals import local_shard
 from .._convert.candidates import check_model
 from .._convert.rollback import restore_attributes
 from .._distributed.fsdp import is_fully_sharded
-from .._distributed.tensor_parallel import is_distributed
+from .._distributed.tensor_parallel import local
 
 
 def check_step(model: nn.Module, step: object) -> None:
@@ -39,7 +38,7 @@ def keep_random_state(stack: contextlib.ExitStack, tensors: list[Tensor]) -> Non
 
 def keep_values(stack: contextlib.ExitStack, tensor: Tensor) -> None:
     """On the host. Only what has changed is written, since a tensor may be expanded or read-only."""
-    tensor = local_shard(tensor) if is_distributed(tensor) else tensor
+    tensor = local(tensor)
     if type(tensor) not in PLAIN or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
         return
     memory, values = tensor.data, tensor.data.to("cpu", copy=True)

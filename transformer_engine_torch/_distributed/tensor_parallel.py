@@ -11,6 +11,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from .._base.checks import FLOATS, PLAIN, check_shape, check_tensor
+from .._base.torch_internals import local_shard
 from .._functional.linear import UNWRAPPERS
 
 
@@ -19,6 +20,11 @@ def is_distributed(tensor: object) -> bool:
         return False
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if there is a DTensor.
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or else the tensor itself."""
+    return local_shard(tensor) if is_distributed(tensor) else tensor
 
 
 def _placements_along(axis: int, x: Any, weight: Any, bias: Any) -> tuple[Any, Any, Any, Any]:
@@ -48,10 +54,10 @@ def _placements_along(axis: int, x: Any, weight: Any, bias: Any) -> tuple[Any, A
 
 def _local_bias(bias: Any, gradient_placements: Any, output_placements: Any) -> Tensor:
     """Where partial outputs are summed, only the first rank adds the bias; every rank gets its gradient."""
-    local = bias.to_local(grad_placements=gradient_placements)
+    shard = bias.to_local(grad_placements=gradient_placements)
     coordinate = bias.device_mesh.get_coordinate()
     adds = all(coordinate[axis] == 0 for axis, each in enumerate(output_placements) if each.is_partial())
-    return local if adds else local - local.detach()
+    return shard if adds else shard - shard.detach()
 
 
 def _check_operands(x: Any, weight: Any, bias: Any) -> None:

@@ -121,6 +121,11 @@ def recipe_for(layer: Any, weight: Tensor, is_grouped: bool = False) -> Any:
     return recipe
 
 
+def choice_of(layer: nn.Module) -> str:
+    """Why `convert` chose the layer's recipe, or "" if it did not."""
+    return getattr(vars(layer).get("recipe"), "_choice", "")
+
+
 def is_narrow(layer: nn.Module) -> bool:
     """Whether the layer was converted only to be fused."""
-    return getattr(vars(layer).get("recipe"), "_choice", "") == "narrow"
+    return choice_of(layer) == "narrow"

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._base.torch_internals import UnscalingOptimizer, never_compiled
+from .._distributed.tensor_parallel import local
 from .._ops.adamw import Parameters
 from . import checks
-from .step import Step, local, moved
+from .step import Step, moved
 
 # The other keys of torch.optim.AdamW's groups, which a distributed checkpoint of it must have. With `fused`,
 # torch loads the step counts onto the parameters' device.

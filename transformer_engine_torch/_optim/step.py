@@ -11,12 +11,8 @@ from torch import Tensor
 from .._base.checks import PLAIN
 from .._base.torch_internals import local_shard
 from .._distributed.local_shards import Locator, Sharding, placed_like
-from .._distributed.tensor_parallel import is_distributed
+from .._distributed.tensor_parallel import is_distributed, local
 from .._ops import adamw as ops
-
-
-def local(tensor: Tensor) -> Tensor:
-    return local_shard(tensor) if is_distributed(tensor) else tensor
 
 
 def _localized(parameters: ops.Parameters) -> tuple[ops.Parameters, list[Sharding | None]]:
