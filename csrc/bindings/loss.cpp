@@ -24,8 +24,9 @@ te_status loss_forward(const Host *host, Tensor out, Tensor metrics, Tokens dx, 
                           static_cast<te_reduction>(reduction), static_cast<te_dtype>(options.at(0))});
 }
 
-te_status loss_backward(const te_context *context, Tokens out, Tokens gradient, Tensor upstream) {
-  return te_backward_loss(context, gradient.rows(), upstream, out.rows());
+te_status loss_backward(const te_context *context, Tokens out, Tokens gradient, Tensor upstream,
+                        bool accumulate) {
+  return te_backward_loss(context, gradient.rows(), upstream, out.rows(), accumulate);
 }
 
 }  // namespace
@@ -37,7 +38,8 @@ TE_OPERATORS(registry) {
       "Tensor? weight, Tensor? bias, Tensor? target, Tensor? upstream, float scale, float softcap, "
       "float smoothing, int ignore_index, int reduction, SymInt chunk_tokens, int[] options, "
       "bool fast_accumulation, int engine");
-  registry.add<loss_backward>("loss_backward", "Tensor(a!)? out, Tensor? gradient, Tensor? upstream");
+  registry.add<loss_backward>("loss_backward",
+                              "Tensor(a!)? out, Tensor? gradient, Tensor? upstream, bool accumulate=False");
 }
 
 }  // namespace te::bindings

@@ -78,6 +78,8 @@ static te_status run_step(te_execution *execution, int index, const te_backward_
     const int result = (int)schedule->indices[index][i];
     call->run.results[i].index = result;
     call->run.results[i].like = result == TE_TEMPORARY ? 0 : schedule->map.results[result].like;
+    const bool is_summed = te_contains(execution->plan->accumulators, step->operands[i]);
+    call->run.results[i].sum = is_summed ? call->gradients[step->operands[i]] : (te_tensor){0};
     if (!(operands >> i & 1)) execution->layer.gradients[i] = TE_NONE;
   }
   TE_TRY(pass_to_residual(execution, step, operands >> TE_RESIDUAL & 1));

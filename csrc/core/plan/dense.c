@@ -425,6 +425,8 @@ te_status te_weight_gradient(te_run *run, const te_dense *dense, const te_operan
 te_status te_weight_gradient_result(te_run *run, const te_dense *dense, const te_operand *dy_t,
                                     const te_operand *x_t, int operand) {
   const te_layer *layer = run->layer;
+  const te_epilogue sum = {.out = run->results[operand].sum, .accumulate = true};
+  if (te_present(&sum.out)) return te_weight_gradient(run, dense, dy_t, x_t, sum);
   const int64_t matrices = is_grouped(dense) ? dense->groups.count : dy_t->values.data.shape[0];
   te_tensor dw =
       weight_view(layer->gradients[operand], matrices, dy_t->values.data.shape[1], x_t->values.data.shape[1],

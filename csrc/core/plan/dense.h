@@ -78,7 +78,7 @@ te_status te_plan_input_again(te_run *run, const te_dense *dense, te_source *sou
 te_status te_weight_gradient(te_run *run, const te_dense *dense, const te_operand *dy_t,
                              const te_operand *x_t, te_epilogue dw);
 
-/* The same, into a new result of the dtype and the layout that the layer wants for `operand`. */
+/* The same, added to the operand's `sum`, or else in a new result of the dtype and layout it wants. */
 te_status te_weight_gradient_result(te_run *run, const te_dense *dense, const te_operand *dy_t,
                                     const te_operand *x_t, int operand);
 

@@ -40,7 +40,6 @@ static te_status backward(te_call *call) {
   te_run *run = &call->run;
   const te_node_sizes n = call->sizes;
   const bool for_weight = te_wants(run->layer, TE_WEIGHTS);
-  const te_epilogue main_grad = {.out = call->gradients[call->node->layers->weight], .accumulate = true};
   te_source dy = {.args.input = te_output_gradient(call, 0)};
   te_epilogue dx = {0};
   te_dense dense;
@@ -54,8 +53,6 @@ static te_status backward(te_call *call) {
     TE_TRY(zero_tail(call, &dx.out));
   }
   if (!for_weight) return te_ok();
-  if (te_present(&main_grad.out))
-    return te_weight_gradient(run, &dense, &gradient.dy.columns, &call->saved.x_t, main_grad);
   return te_weight_gradient_result(run, &dense, &gradient.dy.columns, &call->saved.x_t, TE_WEIGHTS);
 }
 

@@ -154,12 +154,13 @@ te_status te_forward_loss(const te_context *context, te_allocator allocator, te_
   return loss.reduction == TE_EACH ? te_ok() : tally(&head, losses.data, loss.out.data);
 }
 
-te_status te_backward_loss(const te_context *caller, te_tensor gradient, te_tensor upstream, te_tensor out) {
+te_status te_backward_loss(const te_context *caller, te_tensor gradient, te_tensor upstream, te_tensor out,
+                           bool accumulate) {
   te_context context;
   TE_TRY(te_enter(&context, caller));
   TE_TRY(te_check_tensor("the gradient", &gradient, TE_FLOATS, 1, TE_ANY, TE_ANY));
   TE_TRY(te_check_tensor("upstream", &upstream, TE_ONLY_F32 | TE_OPTIONAL, 1, 1,
                          upstream.shape[2] == 1 ? 1 : gradient.shape[1]));
   TE_TRY(te_check_output("out", &out, TE_FLOATS, 1, gradient.shape[1], gradient.shape[2]));
-  return te_scale_rows(&context, (te_scale_rows_args){.input = gradient, .factors = upstream, .out = out});
+  return te_scale_rows(&context, (te_scale_rows_args){gradient, upstream, out, accumulate});
 }

@@ -33,8 +33,9 @@ typedef struct {
 te_status te_forward_loss(const te_context *context, te_allocator allocator, te_loss loss);
 
 /* out = one of those gradients, times the optional `upstream`: one value, or one for each row. `out` may be
- * the gradient itself. */
-te_status te_backward_loss(const te_context *context, te_tensor gradient, te_tensor upstream, te_tensor out);
+ * the gradient itself, unless that is to `accumulate` in it. */
+te_status te_backward_loss(const te_context *context, te_tensor gradient, te_tensor upstream, te_tensor out,
+                           bool accumulate);
 
 #ifdef __cplusplus
 }

@@ -41,7 +41,7 @@ static te_status connect(te_plan *plan, const te_step *step, te_slots seen) {
   }
   layout->inputs |= step->reads & ~seen;
   plan->tokens |= tokens | step->writes;
-  if (node->kind <= TE_GROUPED_LINEAR) plan->accumulators |= te_bit(node->layers->weight);
+  for (int i = 0; i < TE_NODE_LAYERS; i++) plan->accumulators |= te_bit(node->layers[i].weight);
   return te_ok();
 }
 

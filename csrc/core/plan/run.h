@@ -18,6 +18,7 @@ typedef struct {
   int index;      /* Among the call's results, or TE_TEMPORARY if only later nodes read it. */
   te_slot like;   /* For the allocator. */
   te_tensor view; /* Set once it is allocated. */
+  te_tensor sum;  /* Optional, for a weight: its gradient is added to this, and is no result. */
 } te_result;
 
 /* It points at itself, so it is never copied. */

@@ -52,7 +52,7 @@ static void share_results(const te_plan *plan, int index, unsigned operands, hol
 }
 
 /* Returns the operands that the node computes. TE_RESIDUAL is among them if that gradient is a sum. */
-static unsigned follow(const te_plan *plan, int index, holder *holders) {
+static unsigned follow(const te_plan *plan, int index, te_slots summed, holder *holders) {
   const te_step *step = &plan->steps[index];
   const te_slot *outputs = step->node.outputs;
   if (!holders[outputs[0]].exists && !holders[outputs[1]].exists && !holders[outputs[2]].exists) return 0;
@@ -62,10 +62,12 @@ static unsigned follow(const te_plan *plan, int index, holder *holders) {
     operands |= (unsigned)residual->exists << TE_RESIDUAL;
     *residual = residual->exists ? (holder){true, 0, index, TE_RESIDUAL, 0} : holders[outputs[0]];
   }
+  unsigned results = operands;
   for (int i = 0; i < TE_RESIDUAL; i++) {
-    if (operands >> i & 1 && i != TE_BIASES) holders[step->operands[i]] = (holder){true, 0, index, i, 0};
+    if (te_contains(summed, step->operands[i])) results &= ~(1U << i);
+    if (results >> i & 1 && i != TE_BIASES) holders[step->operands[i]] = (holder){true, 0, index, i, 0};
   }
-  share_results(plan, index, operands, holders);
+  share_results(plan, index, results, holders);
   return operands;
 }
 
@@ -99,14 +101,13 @@ te_status te_schedule_backward(const te_plan *plan, te_slots given, te_backward_
     holders[slot] = (holder){true, .given = slot};
   }
   for (int i = plan->count; i-- > 0;) {
-    schedule->operands[i] = follow(plan, i, holders);
+    schedule->operands[i] = follow(plan, i, given & plan->accumulators, holders);
     schedule->map.runs |= schedule->operands[i] != 0;
   }
   for (te_slot slot = 0; slot < plan->layout.slot_count; slot++) {
     schedule->map.of[slot].result = -1;
     schedule->map.of[slot].part = schedule->map.of[slot].given = 0;
-    if (!holders[slot].exists || !te_contains(plan->layout.inputs & ~(given & plan->accumulators), slot))
-      continue;
+    if (!holders[slot].exists || !te_contains(plan->layout.inputs, slot)) continue;
     schedule->map.of[slot].given = holders[slot].given;
     if (!holders[slot].given) add_result(plan, slot, holders[slot], schedule);
   }

@@ -156,25 +156,41 @@ static te_status rows_gradient(te_sublayer *sublayer, const te_operand *dy_t, co
   const int64_t width = x_t->values.data.shape[1];
   const te_operand rows = te_operand_rows(*dy_t, first - surplus, surplus + count);
   if (surplus == 0) return te_weight_gradient_result(run, &sublayer->first, &rows, x_t, operand);
-  te_tensor dw = te_dense_view(run->layer->gradients[operand], 1, count, width);
+  const te_dtype dtype = run->layer->gradients[operand];
+  te_tensor dw = run->results[operand].sum;
+  const bool accumulates = te_present(&dw);
   te_tensor all;
-  TE_TRY(te_alloc_matrix(run, dw.dtype, surplus + count, width, &all));
+  TE_TRY(te_alloc_matrix(run, dtype, surplus + count, width, &all));
   TE_TRY(te_weight_gradient(run, &sublayer->first, &rows, x_t, (te_epilogue){.out = all}));
-  TE_TRY(te_new_result(run, operand, &dw));
+  if (!accumulates) TE_TRY(te_new_gradient(run, operand, 1, count, width, &dw));
   const te_operand wanted = te_operand_rows((te_operand){.values.data = all}, surplus, count);
-  return te_dequantize(&run->context, &wanted.values, &dw);
+  te_copy_job job = {wanted.values.data, dw, .factor = 1, .accumulate = accumulates};
+  return te_run_copies(&run->context, &job, 1);
+}
+
+/* Whether one GEMM can write both: neither is there, or `next` has the following rows, and joins `sum`. */
+static bool join_sums(te_tensor *sum, const te_tensor *next) {
+  if (!te_present(sum) || !te_present(next)) return te_present(sum) == te_present(next);
+  const bool follows = next->dtype == sum->dtype && sum->stride[1] > 0 && next->stride[1] == sum->stride[1] &&
+                       next->stride[2] == sum->stride[2] &&
+                       next->data == te_address(sum, 0, sum->shape[1], 0);
+  if (follows) sum->shape[1] += next->shape[1];
+  return follows;
 }
 
 /* Neighbours that want one type get their gradients from one GEMM, in the first's place. */
 static te_status weight_gradients(te_sublayer *sublayer, const te_operand *dy_t) {
   const te_dtype *types = sublayer->run->layer->gradients + TE_WEIGHTS;
   const te_parts *weights = &sublayer->first.weight.parts;
+  te_result *results = sublayer->run->results + TE_WEIGHTS;
   te_operand x_t = sublayer->call->saved.x_t;
   if (!te_has(&x_t)) TE_TRY(te_quantize_input_again(sublayer->run, &sublayer->first, sublayer->x, &x_t));
   int64_t first = 0;
   for (int begin = 0, end = 0; begin < weights->count; begin = end) {
-    int64_t count = 0;
-    while (end < weights->count && types[end] == types[begin]) count += weights->each[end++].shape[1];
+    int64_t count = weights->each[end++].shape[1];
+    while (end < weights->count && types[end] == types[begin] &&
+           join_sums(&results[begin].sum, &results[end].sum))
+      count += weights->each[end++].shape[1];
     if (types[begin]) TE_TRY(rows_gradient(sublayer, dy_t, &x_t, first, count, TE_WEIGHTS + begin));
     first += count;
   }
