@@ -43,6 +43,10 @@ inline te_dtype dtype_of(const View &tensor) {
 
 }  // namespace dlpack
 
+struct MixedDevices : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
 // Reads the tensors of one call, and checks that they share a device. It needs the GIL.
 class VectorReader {
  public:
@@ -84,8 +88,8 @@ class VectorReader {
       throw std::invalid_argument("tensors must be on the CPU or a CUDA device");
     const int device = tensor.device_type == dlpack::kCuda ? tensor.device_index : -1;
     if (device_.value_or(device) != device) {
-      throw std::invalid_argument("tensors are on " + name_of(*device_) + " and " + name_of(device) +
-                                  "; they must be on one device");
+      throw MixedDevices("tensors are on " + name_of(*device_) + " and " + name_of(device) +
+                         "; they must be on one device");
     }
     device_ = device;
   }

@@ -141,6 +141,21 @@ def test_a_dtensor_holds_its_shard():
     from torch.distributed.tensor import DTensor
 
     assert internals.local_shard(DTensor) is DTensor._local_tensor  # The slot.
+    assert internals.local_shards([DTensor, Doubling]) == [DTensor._local_tensor, Doubling]
+    assert internals.specs_of([DTensor, Doubling]) == [DTensor._spec, None]
+
+
+def test_hooks_on_gradients_are_seen():
+    x = torch.ones(1, requires_grad=True)
+    y = Doubling.apply(x)
+    for node in y.grad_fn, y.grad_fn.next_functions[0][0]:
+        for register in node.register_prehook, node.register_hook:
+            assert not internals.has_node_hooks(node)
+            with register(print):
+                assert internals.has_node_hooks(node)
+    with x.register_hook(print):
+        assert internals.has_tensor_hooks(x)
+    assert not internals.has_tensor_hooks(x)
 
 
 @pytest.mark.parametrize("kind", HOOKS)

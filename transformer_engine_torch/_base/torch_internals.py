@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import operator
 import sys
 import traceback
@@ -188,6 +189,21 @@ def local_shard(dtensor: Any) -> Tensor:
     return dtensor._local_tensor
 
 
+def local_shards(tensors: list[Tensor]) -> list[Tensor]:
+    """Of those that are DTensors. The others stay."""
+    return list(map(getattr, tensors, itertools.repeat("_local_tensor"), tensors))
+
+
+def specs_of(tensors: list[Tensor]) -> list[Any]:
+    """Of each DTensor, what holds its mesh, placements and shape, and never changes. Others get None."""
+    return list(map(getattr, tensors, itertools.repeat("_spec"), itertools.repeat(None)))
+
+
+def placements_of(tensors: list[Tensor]) -> list[Any]:
+    """Of each DTensor. Others get None."""
+    return list(map(getattr, specs_of(tensors), itertools.repeat("placements"), itertools.repeat(None)))
+
+
 def group_named(name: str) -> Any:
     """The process group with this `group_name`. Found late: a build of torch may lack torch.distributed."""
     return _find("torch._C", "_distributed_c10d._resolve_process_group")(name)
@@ -348,6 +364,19 @@ def will_accumulate(node: Any) -> bool:
         return _will_execute(node)
     except RuntimeError:  # `autograd.grad` returns that leaf's gradient instead.
         return False
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_node_hooks(node: Any) -> bool:
+    """Those in Python, before or after an autograd node. Only a new hook's handle leads to the others."""
+    for register in node.register_prehook, node.register_hook:
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
 
 
 def is_empty_sparse(tensor: Tensor) -> bool:

@@ -2,9 +2,13 @@
 
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 from torch import Tensor, distributed
+
+from .._base.torch_internals import placements_of, specs_of
+from .tensor_parallel import is_distributed
 
 
 class Sharding(NamedTuple):
@@ -44,23 +48,43 @@ def _layout(
     return tuple(axes), first
 
 
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _located(tensor: Any) -> tuple[Sharding | None, int]:
+    if not is_distributed(tensor):
+        return None, 0
+    mesh = tensor.device_mesh
+    axes, first = _layout(tensor.shape, tensor.placements, mesh.shape, tuple(mesh.get_coordinate() or ()))
+    return Sharding(mesh, axes), first
+
+
 class Locator:
-    """Asks each mesh for its shape once, since that takes longer than all else here."""
+    """Keeps its last answer, which serves until a tensor is replaced by one that is placed otherwise."""
 
     def __init__(self) -> None:
-        self._positions: dict[Any, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+        self._specs: list[Any] = []
+        self._shardings: list[Sharding | None] = []
+        self._firsts: list[int] = []
 
-    def locate(self, dtensor: Any) -> tuple[Sharding, int]:
-        """Its sharding, and the index of this rank's first element in the flattened whole."""
-        mesh = dtensor.device_mesh
-        if (position := self._positions.get(mesh)) is None:
-            position = self._positions[mesh] = mesh.shape, tuple(mesh.get_coordinate() or ())
-        axes, first = _layout(dtensor.shape, dtensor.placements, *position)
-        return Sharding(mesh, axes), first
+    def locate(self, tensors: list[Tensor]) -> tuple[list[Sharding | None], list[int]]:
+        """Of each: its sharding, and the index of this rank's first element in the flattened whole."""
+        specs = specs_of(tensors)
+        if not _are_same(specs, self._specs):
+            found, distinct = list(map(_located, tensors)), dict[Sharding | None, Sharding | None]()
+            self._shardings = [distinct.setdefault(sharding, sharding) for sharding, _ in found]
+            self._specs, self._firsts = specs, [first for _, first in found]
+        return self._shardings, self._firsts
 
 
-def placed_like(gradient: Any, weight: Any) -> Any:
+def placed_like(gradients: list[Any], weights: list[Any]) -> list[Tensor]:
     """Tensor parallelism can leave the gradient of a replicated weight as partial sums."""
-    if gradient.placements == weight.placements:
-        return gradient
-    return gradient.redistribute(placements=weight.placements)
+    if placements_of(gradients) == placements_of(weights):
+        return gradients
+    return [
+        gradient.redistribute(placements=weight.placements)
+        if is_distributed(weight) and gradient.placements != weight.placements
+        else gradient
+        for gradient, weight in zip(gradients, weights, strict=True)
+    ]

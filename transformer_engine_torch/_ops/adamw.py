@@ -21,7 +21,7 @@ class Options(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """Plain tensors on one device, with an entry of each list for each parameter."""
+    """Each list has an entry for each parameter. The core takes plain tensors on one device."""
 
     weights: list[Tensor]
     gradients: list[Tensor]
@@ -41,6 +41,14 @@ class Clipping(NamedTuple):
     found_inf: Tensor | None = None
     grad_norm: Tensor | None = None
     skipped_steps: Tensor | None = None
+
+
+def gather(weights: list[Tensor], states: dict[Tensor, Any]) -> tuple[Parameters, list[Tensor]]:
+    """Of the weights that have a gradient: those that have a state, and the others."""
+    stateless, *columns = extension.gather_parameters(
+        weights, states, ("grad", "exp_avg", "exp_avg_sq", "step")
+    )
+    return Parameters._make([*columns, []]), stateless
 
 
 def _ran(function: Callable[..., bool], *arguments: Any) -> bool:

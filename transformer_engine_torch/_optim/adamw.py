@@ -1,6 +1,8 @@
 """AdamW as a `torch.optim.Optimizer`."""
 
-import operator
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .._base.extension import extension
 from .._base.torch_internals import UnscalingOptimizer, never_compiled
+from .._distributed.local_shards import Locator
 from .._distributed.tensor_parallel import local
-from .._ops.adamw import Parameters
+from .._ops import adamw as ops
 from . import checks
 from .step import Step, moved
 
@@ -58,7 +62,11 @@ class AdamW(UnscalingOptimizer):
         self.skipped_steps = torch.zeros((), dtype=torch.int64, device=device)
 
     def _weights(self) -> list[Tensor]:
-        return [weight for group in self.param_groups for weight in group["params"]]
+        return list(itertools.chain.from_iterable([group["params"] for group in self.param_groups]))
+
+    @functools.cached_property
+    def _locator(self) -> Locator:
+        return Locator()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -108,26 +116,13 @@ class AdamW(UnscalingOptimizer):
             step = torch.zeros((), dtype=torch.float32, device=local(weight).device)
             self.state[weight].update(step=step, **{key: torch.zeros_like(weight) for key in checks.MOMENTS})
 
-    def _states_of(self, weights: list[Tensor]) -> list[Any]:
-        """Each gets its state at its first step. Hashing a tensor is slow, and the usual order needs none."""
-        if len(weights) == len(self.state) and all(map(operator.is_, weights, self.state)):
-            states = list(self.state.values())
-        else:
-            states = list(map(self.state.get, weights))
-        if all(states):
-            return states
-        self._start_states([weight for weight, state in zip(weights, states, strict=True) if not state])
-        return list(map(self.state.get, weights))
-
-    def _with_gradients(self) -> Parameters:
-        weights = self._weights()
-        gradients: list[Any] = [weight.grad for weight in weights]
-        places = [place for place, gradient in enumerate(gradients) if gradient is not None]
-        if len(places) < len(weights):
-            weights, gradients = ([column[place] for place in places] for column in (weights, gradients))
-        states = self._states_of(weights)
-        exp_avgs, exp_avg_sqs, steps = ([state[key] for state in states] for key in (*checks.MOMENTS, "step"))
-        return Parameters(weights, gradients, exp_avgs, exp_avg_sqs, steps, places, [])
+    def _with_gradients(self) -> ops.Parameters:
+        """Each gets its state at its first step."""
+        parameters, stateless = ops.gather(self._weights(), self.state)
+        if not stateless:
+            return parameters
+        self._start_states(stateless)
+        return self._with_gradients()
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -147,8 +142,16 @@ class AdamW(UnscalingOptimizer):
     def _update(self) -> None:
         groups = [checks.checked_options(group) for group in self.param_groups]
         max_norm = checks.checked_max_norm(self.max_grad_norm)
-        step = Step(self._with_gradients())
+        sizes = [len(group["params"]) for group in self.param_groups]
+        step, settings = (
+            Step(self._with_gradients(), self._locator),
+            (sizes, groups, max_norm, self._scaling()),
+        )
+        if not step.shardings:  # Ranks that have begun to sum their norms cannot begin again.
+            with contextlib.suppress(extension.MixedDevices):  # Raised before anything is written.
+                self.grad_norm = step.run(*settings, self.skipped_steps)
+                return
+        step.sort_by_device()
         if step.by_device and self.skipped_steps.device not in step.by_device:  # The model has moved.
             self.skipped_steps = moved(self.skipped_steps, next(iter(step.by_device)))
-        sizes = [len(group["params"]) for group in self.param_groups]
-        self.grad_norm = step.run(sizes, groups, max_norm, self._scaling(), self.skipped_steps)
+        self.grad_norm = step.run(*settings, self.skipped_steps)

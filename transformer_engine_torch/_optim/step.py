@@ -3,28 +3,23 @@
 import bisect
 import functools
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.checks import PLAIN
-from .._base.torch_internals import local_shard
+from .._base.torch_internals import local_shards
 from .._distributed.local_shards import Locator, Sharding, placed_like
-from .._distributed.tensor_parallel import is_distributed, local
+from .._distributed.tensor_parallel import local
 from .._ops import adamw as ops
 
 
-def _localized(parameters: ops.Parameters) -> tuple[ops.Parameters, list[Sharding | None]]:
-    locator = Locator()
-    rows: list[tuple[Any, ...]] = []
-    for weight, gradient, exp_avg, exp_avg_sq in zip(*parameters[:4], strict=True):
-        if is_distributed(weight):
-            tensors = map(local_shard, (weight, placed_like(gradient, weight), exp_avg, exp_avg_sq))
-            rows.append((*tensors, *locator.locate(weight)))
-        else:
-            rows.append((weight, gradient, exp_avg, exp_avg_sq, None, 0))
-    weights, gradients, exp_avgs, exp_avg_sqs, shardings, firsts = map(list, zip(*rows, strict=True))
+def _localized(parameters: ops.Parameters, locator: Locator) -> tuple[ops.Parameters, list[Sharding | None]]:
+    shardings, firsts = locator.locate(parameters.weights)
+    gradients = placed_like(parameters.gradients, parameters.weights)
+    weights, gradients, exp_avgs, exp_avg_sqs = map(
+        local_shards, (parameters.weights, gradients, *parameters[2:4])
+    )
     steps, places = parameters.steps, parameters.places
     return ops.Parameters(weights, gradients, exp_avgs, exp_avg_sqs, steps, places, firsts), shardings
 
@@ -55,14 +50,28 @@ def _with_rate_on(device: torch.device, group: ops.Options) -> ops.Options:
 class Step:
     """Takes the parameters that have gradients, in the order of their places."""
 
-    def __init__(self, parameters: ops.Parameters) -> None:
+    def __init__(self, parameters: ops.Parameters, locator: Locator) -> None:
         self.written = parameters.weights
         self.shardings: list[Sharding | None] = []  # Empty if all tensors are plain.
         if not set(map(type, parameters.weights)).issubset(PLAIN):
-            parameters, self.shardings = _localized(parameters)
+            parameters, self.shardings = _localized(parameters, locator)
             self.written = self.written + parameters.weights  # A DTensor and its shard each have a version.
-        self.gradients = parameters.gradients
-        self.by_device = _by_device(parameters)
+        self.parameters = parameters
+        self.by_device: dict[torch.device, ops.Parameters] = {}
+
+    def sort_by_device(self) -> None:
+        """Until then, all are taken to be on the device of `skipped_steps`."""
+        self.by_device = _by_device(self.parameters)
+
+    def _gradients_by_sharding(self) -> list[tuple[Sharding | None, list[Tensor]]]:
+        """Each list is on one device."""
+        gradients, shardings = self.parameters.gradients, self.shardings
+        if len(self.by_device) == 1 and shardings.count(shardings[0]) == len(shardings):
+            return [(shardings[0], gradients)]
+        parts: dict[tuple[Sharding | None, int], list[Tensor]] = {}
+        for gradient, sharding in itertools.zip_longest(gradients, shardings):
+            parts.setdefault((sharding, gradient.get_device()), []).append(gradient)
+        return [(sharding, part) for (sharding, _), part in parts.items()]
 
     def _sum_of_squares(self, device: torch.device) -> Tensor | None:
         """Over all ranks and devices, or None if one call of the core sees every gradient.
@@ -71,11 +80,8 @@ class Step:
         """
         if not self.shardings and len(self.by_device) <= 1:
             return None
-        parts: dict[tuple[Sharding | None, int], list[Tensor]] = {}
-        for gradient, sharding in itertools.zip_longest(self.gradients, self.shardings):
-            parts.setdefault((sharding, gradient.get_device()), []).append(gradient)
         sums = []
-        for (sharding, _), gradients in parts.items():
+        for sharding, gradients in self._gradients_by_sharding():
             own = ops.sum_squares(gradients)
             sums.append(moved(own if sharding is None else sharding.summed(own), device))
         return functools.reduce(torch.add, sums)
@@ -93,7 +99,7 @@ class Step:
         total = self._sum_of_squares(home) if max_norm else None
         norm = torch.empty((), dtype=torch.float32, device=home) if max_norm else None
         starts = [0, *itertools.accumulate(sizes)]
-        for device, part in (self.by_device or {home: ops.Parameters([], [], [], [], [], [], [])}).items():
+        for device, part in (self.by_device or {home: self.parameters}).items():
             ends = [bisect.bisect_left(part.places, start) for start in starts]
             counts = [end - start for start, end in itertools.pairwise(ends)]
             inputs = [None if scalar is None else moved(scalar, device) for scalar in (total, *scaling)]
