@@ -12,6 +12,7 @@ from .._base.torch_internals import is_traced, refuse_transforms, saves_privatel
 from .._base.transforms import refuse_double_backward
 from .._ops import loss as ops
 from .._ops.description import DTYPES, cast_codes
+from .._plan.accumulation import grads_to_add_to, is_worthwhile, placeholder_for
 from ..recipe import Recipe
 from .layer_call import Call, gradient_types, run_layer
 from .recipes import DENSE_DEFAULT, resolve_stateless
@@ -20,6 +21,7 @@ from .recipes import DENSE_DEFAULT, resolve_stateless
 # the products at full speed and to hide each chunk's pass over the weight's gradient.
 LOGIT_BYTES = {"cuda": 5 << 28, "cpu": 1 << 26}
 _TOKEN_STEP, _MOST_STEPS = 128, 128
+_WEIGHT = 1  # Its place among the operands.
 
 
 class LossForm(NamedTuple):
@@ -37,13 +39,19 @@ def _chunk_tokens(x: Tensor, words: int, dtype: torch.dtype) -> int:
     return _TOKEN_STEP * min(max(steps, 1), _MOST_STEPS)
 
 
-def _finished(
-    call: Call, gradients: Any, upstream: Tensor | None, may_overwrite: bool
-) -> list[Tensor | None]:
-    return [
-        None if dtype is None else ops.loss_backward(each, upstream, dtype, may_overwrite)
-        for each, dtype in zip(gradients, call.plan[0], strict=True)
-    ]
+def _finished(ctx: Any, gradients: Any, upstream: Tensor | None, may_overwrite: bool) -> list[Tensor | None]:
+    dtypes, _, is_large = ctx.call.plan
+    sums = grads_to_add_to(ctx, [(_WEIGHT, _WEIGHT)]) if is_large else {}
+    results: list[Tensor | None] = []
+    for place, (gradient, dtype) in enumerate(zip(gradients, dtypes, strict=True)):
+        if place in sums:
+            ops.add_gradient(sums[place], gradient, upstream)
+            results.append(placeholder_for(sums[place]))
+        else:
+            results.append(
+                None if dtype is None else ops.loss_backward(gradient, upstream, dtype, may_overwrite)
+            )
+    return results
 
 
 class _EarlyLoss(torch.autograd.Function):
@@ -67,7 +75,7 @@ class _EarlyLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         gradients, is_last_use = take_saved(ctx)
-        return None, *_finished(ctx.call, gradients, upstream, is_last_use and ctx.is_private), None
+        return None, *_finished(ctx, gradients, upstream, is_last_use and ctx.is_private), None
 
 
 class _LateLoss(torch.autograd.Function):
@@ -86,7 +94,7 @@ class _LateLoss(torch.autograd.Function):
         refuse_double_backward()
         call, (x, weight, bias, target) = ctx.call, ctx.saved_tensors
         _, _, *gradients = ops.loss_forward(x, weight, bias, target, upstream, call.wanted, *call.plan[1])
-        return None, *_finished(call, gradients, None, not is_traced()), None
+        return None, *_finished(ctx, gradients, None, not is_traced()), None
 
 
 def run_loss(
@@ -112,7 +120,8 @@ def run_loss(
     types, chunk = gradient_types(x, weight, bias), _chunk_tokens(x, weight.shape[0], dtype)
     options = DTYPES.index(dtype), *cast_codes(casts, dtype)
     in_chunks = True if target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
-    plan = types, (in_chunks, with_metrics, *form, chunk, options)
+    is_large = types[_WEIGHT] is not None and is_worthwhile(weight)
+    plan = types, (in_chunks, with_metrics, *form, chunk, options), is_large
     call = Call(tuple([each is not None for each in types]), plan)
     is_late = ops.REDUCTIONS[form.reduction] == "none" and True in call.wanted[1:]
     return run_layer(_LateLoss if is_late else _EarlyLoss, call, x, weight, bias, target)

@@ -57,3 +57,8 @@ def loss_backward(
     out = gradient if in_place else gradient.new_empty(gradient.shape, dtype=dtype)
     _backward(out, gradient, None if upstream is None else upstream.reshape(-1))
     return out
+
+
+def add_gradient(total: Tensor, gradient: Tensor, upstream: Tensor | None) -> None:
+    """The same, added to `total`. It is for eager code."""
+    _backward(total, gradient, None if upstream is None else upstream.reshape(-1), True)

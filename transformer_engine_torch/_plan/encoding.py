@@ -186,8 +186,7 @@ class _Encoder:
 
     def _stage(self, program: Program) -> NativeStage:
         """A replay also takes the records that forward gave, which are the first of backward's buffers."""
-        slots, weights = self.slots, [node.layers[0].weight for node in self.nodes if node.layers[0].weight]
-        layout = program.layout()
+        slots, layout = self.slots, program.layout()
         results, exported = (
             (layout.replay, ops.IS_REPLAYED) if program.is_replay else (layout.forward, ops.IS_OUTPUT)
         )
@@ -221,7 +220,6 @@ class _Encoder:
             slots=tuple(slots),
             rows=tuple(self.rows),
             transposed=tuple(self.transposed),
-            weight_bit=1 << weights[0] if weights else 0,
         )
 
     def finish(self) -> NativeStage:

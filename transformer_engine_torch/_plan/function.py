@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._base.torch_internals import retains_graph, take_saved, version_of
 from .._base.transforms import refuse_double_backward
+from .accumulation import grads_to_add_to, placeholder_for
 from .nodes import Slot
-from .stages import Stage
+from .stages import Pass, Stage
 
 
 class Accumulator(Protocol):
@@ -35,6 +36,7 @@ class Schedule(NamedTuple):
     takes_absent_gradients: bool  # Dynamo cannot trace that.
     has_histories: bool
     weight: Slot  # The one whose gradient an accumulator takes.
+    large_weights: tuple[tuple[Slot, int], ...]  # For `grads_to_add_to`.
 
 
 class _Kept(NamedTuple):
@@ -119,15 +121,22 @@ def run_backward(
     saved: list[Any],
     states: States,
     is_last: bool,
-    main_grad: Tensor | None,
+    main_grad: Tensor | None = None,
 ) -> None:
     """Empties `saved`, so that each stage's tensors are freed as the next begins."""
     histories = _histories_for_pass(ctx) if schedule.has_histories else None
+    sums = {} if main_grad is None else {schedule.weight: main_grad}
+    if schedule.large_weights and main_grad is None:
+        sums = grads_to_add_to(ctx, schedule.large_weights)
+    summed: list[Slot] = []
     for index in range(len(states) - 1, -1, -1):
         start, state = states[index]
         own, saved[start:] = saved[start:], []
-        run = is_last, [] if histories is None else histories[index], main_grad
+        run = Pass(is_last, [] if histories is None else histories[index], sums, summed)
         schedule.stages[index][0].backward(gradients, own, state, run)
+    for slot in summed if main_grad is None else ():
+        if gradients[slot] is None:
+            gradients[slot] = placeholder_for(sums[slot])
 
 
 def _owners(schedule: Schedule, states: States) -> list[Slot | None]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._base.pipelines import SUMMING_SCHEDULES
 from .._base.torch_internals import refuse_transforms
 from .._ops.registry import apply_function
+from .accumulation import is_worthwhile
 from .checks import Values, check_step, wants_gradient, weight_of
 from .encoding import encode_stages
 from .function import Accumulator, FusedLayers, Path, Schedule
@@ -34,6 +35,15 @@ def _paths(steps: Sequence[Step], values: Values, outputs: Sequence[Slot]) -> tu
                 operations, slots = operations | paths[source].operations, slots | paths[source].slots
             paths[slot] = Path(operations, slots)
     return tuple(paths[slot] for slot in outputs)
+
+
+def _large_weights(steps: Sequence[Step], tensors: Sequence[Any]) -> tuple[tuple[Slot, int], ...]:
+    """Each trained weight and its place among the tensors, if any is large. Small ones may share its GEMM."""
+    slots = [layer.weight for step in steps for layer in (*step.layers, step.down) if layer is not None]
+    trained = [slot for slot in slots if slot < len(tensors) and tensors[slot].requires_grad]
+    if not any([is_worthwhile(tensors[slot]) for slot in trained]):  # noqa: C419
+        return ()
+    return tuple((slot, sum(isinstance(value, Tensor) for value in tensors[:slot])) for slot in trained)
 
 
 def _blank_values(steps: Sequence[Step], tensors: Sequence[Any]) -> Values:
@@ -68,6 +78,7 @@ class Plan:
             takes_absent_gradients=not torch.compiler.is_dynamo_compiling(),
             has_histories=any([step.histories[0] is not None for step in steps]),  # noqa: C419
             weight=steps[0].layers[0].weight if steps and steps[0].layers else 0,
+            large_weights=_large_weights(steps, tensors),
         )
         self.returned = None if tuple(outputs) == tuple(graph.outputs) else graph.outputs
         trains = wants_gradient(values, [slot for step in steps for slot in parameters(step)])

@@ -180,5 +180,5 @@ class RecomputedLayers(torch.autograd.Function):
         gradients: list[Any] = [None] * count + schedule.blanks
         for index, slot in enumerate(schedule.outputs):
             gradients[slot] = dys[index]
-        run_backward(ctx, schedule, gradients, saved if is_spent else list(saved), states, is_spent, None)
+        run_backward(ctx, schedule, gradients, saved if is_spent else list(saved), states, is_spent)
         return None, None, *gradients[:count]

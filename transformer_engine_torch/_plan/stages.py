@@ -20,9 +20,13 @@ Positions = tuple[int, ...]
 RECORDS = -1  # The slot from which a replay reads the buffer that its forward saved.
 
 
-# What a backward pass tells a stage: whether it is the last, the stage's amax histories, and the `main_grad`
-# to which a lone linear layer adds its weight's gradient.
-Pass = tuple[bool, Sequence[Tensor], Tensor | None]
+class Pass(NamedTuple):
+    """What a backward pass tells a stage."""
+
+    is_last: bool
+    histories: Sequence[Tensor]
+    sums: dict[Slot, Tensor]  # To which these weights' gradients are added in place.
+    summed: list[Slot]  # The stage adds those that a gradient has reached.
 
 
 class NativeStage(NamedTuple):
@@ -42,7 +46,6 @@ class NativeStage(NamedTuple):
     slots: tuple[Slot, ...]  # For each native slot.
     rows: tuple[int, ...]  # For each native slot that is a weight.
     transposed: tuple[int, ...]  # The native slots of weights that came as [in, out].
-    weight_bit: int  # Of the first weight.
     replay: Any = None  # If it recomputes, the stage that saves all the rest and runs backward.
 
     def forward(self, values: list[Any], saved: list[Any] | None) -> list[int]:
@@ -62,14 +65,17 @@ class NativeStage(NamedTuple):
         return sizes
 
     def backward(self, gradients: list[Any], saved: list[Any], sizes: list[int], run: Pass) -> None:
-        (frees_saved, written, main_grad), given, accumulated, found = run, 0, 0, []
+        frees_saved, written, given, accumulated, found = run.is_last, [*run.histories], 0, 0, []
         for bit, slot in self.receivers:
             if gradients[slot] is not None:
                 given += bit
                 found.append(gradients[slot])
                 gradients[slot] = None
-        if main_grad is not None:
-            written, accumulated = [*written, main_grad], self.weight_bit
+        for own, _ in self.program.routes(given, 0)[2] if run.sums else ():
+            if self.rows[own] and (slot := self.slots[own]) in run.sums:
+                accumulated += 1 << own
+                written.append(run.sums[slot].mT if own in self.transposed else run.sums[slot])
+                run.summed.append(slot)
         runs, cuts, places = self.program.routes(given, accumulated)
         # The core frees a buffer by emptying it. An alias spares whatever a saving hook still holds.
         for position in self.freed if frees_saved and runs else ():
