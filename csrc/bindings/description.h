@@ -43,7 +43,7 @@ class Description {
     node.size = sizeof node;
     read(node.kind, node.x, node.k, node.probs, node.residual, node.index, node.cos, node.sin, node.margin,
          node.most_recent, node.dtype, node.activation, node.measures_again, node.recompute, node.interleaved,
-         node.head_dim);
+         node.head_dim, node.gate, node.mask);
     for (int i = 0; i < 3; i++) read(node.outputs[i], node.widths[i]);
     for (int i = 0; i < 2; i++) read(node.histories[i], node.ranks[i], node.precast[i]);
     for (te_dense_spec &dense : node.layers) {
@@ -55,6 +55,7 @@ class Description {
       norm.eps = next_number();
       norm.weight_offset = next_number();
     }
+    node.factor = next_number();
     node.recipe = recipe_of(codes_, read_);
     read_ += 6;
     return node;

@@ -6,6 +6,7 @@
 #define TE_CORE_BACKEND_H
 
 #include "core/adamw.h"
+#include "core/residual.h"
 #include "core/rotary.h"
 #include "core/softmax.h"
 
@@ -46,6 +47,9 @@ typedef struct {
    * TE_REACH_SPAN elements of a row. The activation's job may note there what saves its gradient's job from
    * reading it all to measure. */
   void *reach;
+  /* Optional, for one ungrouped matrix in blocks of 1x128. The cast also stores it here, as it would in a
+   * `data` of the input's type. */
+  te_tensor unscaled;
   te_extent extent;
 } te_quantize_job;
 
@@ -124,6 +128,7 @@ struct te_backend {
   /* `rotate` sees a norm only on heads that the optional `fuses_head_norm` has accepted. */
   te_status (*rotate)(const te_context *, const te_rotary_args *);
   bool (*fuses_head_norm)(const te_rotary_args *, const te_heads *);
+  te_status (*gate_residual)(const te_context *, const te_residual_args *); /* Also with no rows. */
   te_status (*sum_squares)(const te_context *, const te_adamw_parameter *, int64_t count, float *out);
   /* With a `max_norm`, it always sees a `sum_of_squares`. */
   te_status (*adamw)(const te_context *, const te_adamw_parameter *, int64_t count,

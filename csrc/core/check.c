@@ -32,6 +32,15 @@ static te_status too_large(const char *name, const te_tensor *t, const char *mos
                  t->shape[0], t->shape[1], t->shape[2], most);
 }
 
+te_status te_check_shared_rows(const char *name, te_tensor *t, unsigned dtypes, int64_t rows,
+                               int64_t columns) {
+  TE_TRY(te_check_tensor(name, t, dtypes, 1, TE_ANY, columns));
+  TE_REQUIRE(te_runs(t) * te_run_length(t, rows) == rows && (te_runs(t) == 1 || rows <= INT32_MAX),
+             "%s has %" PRId64 " rows, which %" PRId64 " tokens cannot share equally", name, te_runs(t),
+             rows);
+  return te_ok();
+}
+
 te_status te_check_size(const char *name, const te_tensor *t) {
   return volume_of(t) <= INT64_C(1) << 52 ? te_ok() : too_large(name, t, "2^52");
 }

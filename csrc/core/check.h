@@ -24,6 +24,10 @@ te_status te_check_tensor(const char *name, te_tensor *t, unsigned dtypes, int64
 te_status te_check_output(const char *name, te_tensor *t, unsigned dtypes, int64_t batch, int64_t rows,
                           int64_t columns);
 
+/* As te_check_tensor, for a matrix whose rows are each shared by an equal run of `rows` rows. */
+te_status te_check_shared_rows(const char *name, te_tensor *t, unsigned dtypes, int64_t rows,
+                               int64_t columns);
+
 /* Refuses a view so large that sizes of scratch for it, padded as they may be, could overflow. */
 te_status te_check_size(const char *name, const te_tensor *t);
 

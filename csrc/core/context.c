@@ -61,6 +61,6 @@ const char *te_path_name(te_path path) {
       [TE_PATH_GEMM_SM90] = "gemm_sm90",         [TE_PATH_GEMM_DEQUANTIZED] = "gemm_dequantized",
       [TE_PATH_GEMM_PORTABLE] = "gemm_portable", [TE_PATH_GEMM_FLOAT32] = "gemm_float32",
       [TE_PATH_REALIGNED] = "realigned",         [TE_PATH_QUANTIZE_GENERAL] = "quantize_general",
-      [TE_PATH_ELEMENTWISE] = "elementwise"};
+      [TE_PATH_ELEMENTWISE] = "elementwise",     [TE_PATH_GEMM_THIN] = "gemm_thin"};
   return (unsigned)path < TE_PATH_COUNT ? names[path] : NULL;
 }

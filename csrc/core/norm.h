@@ -13,8 +13,14 @@ extern "C" {
 typedef struct {
   te_norm_kind kind;
   float epsilon, gain_offset;
-  te_tensor gain, shift; /* Optional, [columns]. Without a gain the factor is 1. */
+  te_tensor gain, shift; /* Optional, [G, columns] as in te_norm_spec. Without a gain the factor is 1. */
+  uint32_t run_length;   /* te_check_norm sets it: the rows that share a row of those, or 0 if all do. */
 } te_norm;
+
+/* The row of the gain and the shift that this row of x takes. */
+TE_INLINE uint32_t te_run_of(const te_norm *norm, int64_t row) {
+  return norm->run_length ? (uint32_t)row / norm->run_length : 0;
+}
 
 /* What a row's normalising comes down to. Tensors of these are dense float32 [rows, 2], 8-byte aligned. */
 typedef struct {
@@ -30,7 +36,7 @@ typedef struct {
 
 te_status te_normalize(const te_context *context, te_norm_args args);
 
-/* Optional outputs, [columns], summed over the rows in a fixed order. */
+/* Optional outputs, [G, columns], summed over each run of rows in a fixed order. */
 typedef struct {
   te_tensor gain, shift;
 } te_norm_gradients;
@@ -45,9 +51,9 @@ typedef struct {
 
 te_status te_normalize_gradient(const te_context *context, te_norm_gradient_args args);
 
-te_status te_check_norm(te_norm *norm, int64_t columns);
+te_status te_check_norm(te_norm *norm, int64_t rows, int64_t columns);
 te_status te_check_moments(te_tensor *moments, unsigned dtypes, int64_t rows);
-te_status te_check_norm_gradients(te_norm_gradients *gradients, int64_t columns);
+te_status te_check_norm_gradients(const te_norm *norm, te_norm_gradients *gradients, int64_t columns);
 
 #ifdef __cplusplus
 }

@@ -66,7 +66,7 @@ static te_status check_source(const te_context *context, te_quantize_job *job) {
     TE_TRY(check_gate(args, job->ungated));
   }
   if (job->norm.kind) {
-    TE_TRY(te_check_norm(&job->norm, args->input.shape[2]));
+    TE_TRY(te_check_norm(&job->norm, args->input.shape[1], args->input.shape[2]));
     TE_TRY(te_check_moments(&job->moments, TE_ONLY_F32, args->input.shape[1]));
   }
   TE_TRY(te_check_size("input", &args->input));

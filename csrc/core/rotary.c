@@ -17,14 +17,15 @@ static te_status check_heads(const te_rotary_args *args, te_heads *part) {
                          shape[2]));
   TE_TRY(te_check_dense("out", &part->out));
   TE_TRY(te_check_tensor("x", &part->x, needs_x ? TE_FLOATS : TE_OPTIONAL, shape[0], shape[1], shape[2]));
-  TE_TRY(te_check_norm(&part->norm, shape[2]));
+  TE_TRY(te_check_norm(&part->norm, 1, shape[2]));
   TE_REQUIRE(needs_x || !(te_present(&part->gradients.gain) || te_present(&part->gradients.shift)),
              "only the backward of a norm has its gradients");
-  return te_check_norm_gradients(&part->gradients, shape[2]);
+  return te_check_norm_gradients(&part->norm, &part->gradients, shape[2]);
 }
 
 static te_status check(te_rotary_args *args) {
   const int64_t *shape = args->cos.shape;
+  if (!te_present(&args->cos)) args->cos = args->sin = (te_tensor){NULL, TE_BF16, {1, 1, 0}, {0, 0, 1}};
   TE_TRY(te_check_tensor("cos", &args->cos, TE_FLOATS, TE_ANY, TE_ANY, TE_ANY));
   TE_TRY(te_check_tensor("sin", &args->sin, TE_FLOATS, shape[0], shape[1], shape[2]));
   TE_REQUIRE(shape[2] % 2 == 0, "cos has %" PRId64 " columns; they must be even", shape[2]);

@@ -23,7 +23,8 @@ enum { TE_ROTATED = 2 };
  * are (i, i + R / 2), or (2i, 2i + 1) if `interleaved`. */
 typedef struct {
   te_heads parts[TE_ROTATED];
-  te_tensor cos, sin; /* [sequences, positions, R]; tokens go through these rows, as often as it takes. */
+  /* [sequences, positions, R]; tokens go through these rows, as often as it takes. If absent, R is 0. */
+  te_tensor cos, sin;
   bool interleaved, backward;
 } te_rotary_args;
 

@@ -261,7 +261,10 @@ typedef struct {
 
 typedef enum { TE_NO_NORM = 0, TE_RMS_NORM, TE_LAYER_NORM } te_norm_kind;
 
-/* (x - mean) * rstd * (weight + weight_offset) + bias over the last axis. An RMS norm has no mean. */
+/* (x - mean) * rstd * (weight + weight_offset) + bias over the last axis. An RMS norm has no mean.
+ *
+ * A modulated norm has a weight [G, K], and any bias likewise. The tokens then come in G equal runs, such as
+ * samples, and each run has its own row of both. The norms of a rotary embedding are never modulated. */
 typedef struct {
   te_norm_kind kind;
   te_slot weight, bias;
@@ -295,8 +298,12 @@ typedef enum {
   TE_NORMALIZE, /* residual + norm(x). */
   /* Rotates x and `k`, each [M, heads, channels] after its norm, into an output each. The first R channels
    * become x * cos + rotate(x) * sin, where rotate takes a pair (a, b) to (-b, a). Tokens go through the rows
-   * of the tables [B, S, R] as often as it takes. With a `head_dim`, inputs are [M, heads * head_dim]. */
+   * of the tables [B, S, R] as often as it takes. With a `head_dim`, inputs are [M, heads * head_dim].
+   * Without tables, only the norms apply. */
   TE_ROTARY,
+  /* residual + x * mask * factor * gate. The mask is uint8 [M, K], and the gate [G, K], as a modulated norm's
+   * weight. Both are optional. */
+  TE_GATED_RESIDUAL,
   TE_NODE_KINDS
 } te_node_kind;
 
@@ -335,6 +342,8 @@ typedef struct {
   bool interleaved;    /* Rotary pairs are (2i, 2i + 1), and not (i, i + R / 2). */
   bool most_recent;
   int64_t head_dim;
+  te_slot gate, mask; /* These and `factor` are a gated residual's. */
+  float factor;
 } te_node;
 
 typedef struct te_plan te_plan;
@@ -541,7 +550,8 @@ typedef enum {
   TE_PATH_GEMM_FLOAT32,     /* A dequantized product needed float32 operands, so no tensor cores. */
   TE_PATH_REALIGNED,        /* An operand was copied because it was strided or not 16-byte aligned. */
   TE_PATH_QUANTIZE_GENERAL, /* A CUDA quantize with a block that is not tuned. */
-  TE_PATH_ELEMENTWISE,      /* A CUDA norm, rotary embedding or AdamW moved single, unaligned elements. */
+  TE_PATH_ELEMENTWISE,      /* A CUDA norm, rotation, gate or AdamW moved single, unaligned elements. */
+  TE_PATH_GEMM_THIN,        /* A 16-bit GEMM with a side of a LoRA rank ran in its own kernel. */
   TE_PATH_COUNT
 } te_path;
 

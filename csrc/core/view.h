@@ -47,6 +47,10 @@ TE_INLINE te_tensor te_transposed(te_tensor t) {
   return swapped;
 }
 
+/* For an optional tensor with a row for each of some equal runs of `rows` rows: their count, and length. */
+TE_INLINE int64_t te_runs(const te_tensor *t) { return te_present(t) ? t->shape[1] : 1; }
+TE_INLINE int64_t te_run_length(const te_tensor *t, int64_t rows) { return rows / te_max(te_runs(t), 1); }
+
 /* A plan is count + 1 group records, then the tile records. Group `count` is the tail: the rows past the
  * last group. Tiles that nothing needs belong to the tail too, with no rows. */
 typedef struct {

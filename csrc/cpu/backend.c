@@ -12,6 +12,7 @@ const te_backend *te_cpu_backend(void) {
                                      .normalize = te_cpu_normalize,
                                      .normalize_gradient = te_cpu_normalize_gradient,
                                      .rotate = te_cpu_rotate,
+                                     .gate_residual = te_cpu_gate_residual,
                                      .sum_squares = te_cpu_sum_squares,
                                      .adamw = te_cpu_adamw,
                                      .routing = &te_cpu_routing,

@@ -113,6 +113,18 @@ TE_VECTORISED void te_cpu_store(const te_tensor *t, int64_t batch, int64_t row, 
   }
 }
 
+void te_cpu_store_sum(const te_tensor *out, const te_tensor *addend, int64_t row, int64_t column,
+                      int64_t count, float *values) {
+  enum { PIECE = 512 };
+  for (int64_t done = 0; done < count && te_present(addend); done += PIECE) {
+    const int64_t length = te_min(PIECE, count - done);
+    float others[PIECE];
+    te_cpu_load(addend, 0, row, column + done, length, others);
+    for (int64_t i = 0; i < length; i++) values[done + i] += others[i];
+  }
+  te_cpu_store(out, 0, row, column, count, values);
+}
+
 TE_VECTORISED void te_cpu_round(te_dtype dtype, int64_t count, float *values) {
   if (dtype == TE_BF16) {
     for (int64_t i = 0; i < count; i++) values[i] = from_bfloat(to_bfloat(values[i]));

@@ -21,6 +21,10 @@ void te_cpu_load(const te_tensor *t, int64_t batch, int64_t row, int64_t column,
 void te_cpu_store(const te_tensor *t, int64_t batch, int64_t row, int64_t column, int64_t count,
                   const float *values);
 
+/* Stores `values`, which it may change, plus the same elements of an optional `addend`. Both are matrices. */
+void te_cpu_store_sum(const te_tensor *out, const te_tensor *addend, int64_t row, int64_t column,
+                      int64_t count, float *values);
+
 /* Rounds to the precision of `dtype` in place. */
 void te_cpu_round(te_dtype dtype, int64_t count, float *values);
 
@@ -37,7 +41,7 @@ void te_cpu_read_source(const te_context *context, const te_quantize_job *job, f
 te_moments te_cpu_moments(const te_norm *norm, const te_tensor *x, int64_t row);
 
 /* Normalises, in place, some columns of a row that has these moments. */
-void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, int64_t columns,
+void te_cpu_apply_norm(const te_norm *norm, int64_t row, te_moments moments, int64_t first, int64_t columns,
                        float *values);
 
 /* A register tile: c[rows, columns] += a * b, with a packed as [depth][rows] and b as [depth][columns]. */
@@ -64,6 +68,7 @@ te_status te_cpu_zero_tail(const te_context *context, const te_groups *groups, c
 te_status te_cpu_normalize(const te_context *context, const te_norm_args *args);
 te_status te_cpu_normalize_gradient(const te_context *context, const te_norm_gradient_args *args);
 te_status te_cpu_rotate(const te_context *context, const te_rotary_args *args);
+te_status te_cpu_gate_residual(const te_context *context, const te_residual_args *args);
 te_status te_cpu_sum_squares(const te_context *context, const te_adamw_parameter *parameters, int64_t count,
                              float *out);
 te_status te_cpu_adamw(const te_context *context, const te_adamw_parameter *parameters, int64_t count,

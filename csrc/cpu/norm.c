@@ -4,9 +4,9 @@
 
 enum { SPAN = 512 };
 
-static void load_gains(const te_norm *norm, int64_t column, int64_t count, float *gains) {
+static void load_gains(const te_norm *norm, int64_t row, int64_t column, int64_t count, float *gains) {
   const bool given = te_present(&norm->gain);
-  if (given) te_cpu_load(&norm->gain, 0, 0, column, count, gains);
+  if (given) te_cpu_load(&norm->gain, 0, te_run_of(norm, row), column, count, gains);
   for (int64_t i = 0; i < count; i++) gains[i] = given ? gains[i] + norm->gain_offset : 1.0F;
 }
 
@@ -30,27 +30,18 @@ te_moments te_cpu_moments(const te_norm *norm, const te_tensor *x, int64_t row) 
   return (te_moments){mean, 1.0F / sqrtf((float)mean_about(x, row, mean, true) + norm->epsilon)};
 }
 
-void te_cpu_apply_norm(const te_norm *norm, te_moments moments, int64_t first, int64_t columns,
+void te_cpu_apply_norm(const te_norm *norm, int64_t row, te_moments moments, int64_t first, int64_t columns,
                        float *values) {
   for (int64_t done = 0; done < columns; done += SPAN) {
     const int64_t count = te_min(SPAN, columns - done);
     float gains[SPAN];
     float shifts[SPAN] = {0};
-    load_gains(norm, first + done, count, gains);
-    if (te_present(&norm->shift)) te_cpu_load(&norm->shift, 0, 0, first + done, count, shifts);
+    load_gains(norm, row, first + done, count, gains);
+    if (te_present(&norm->shift))
+      te_cpu_load(&norm->shift, 0, te_run_of(norm, row), first + done, count, shifts);
     for (int64_t i = 0; i < count; i++)
       values[done + i] = te_normalized(values[done + i], moments, gains[i], shifts[i]);
   }
-}
-
-static void store_sum(const te_tensor *out, const te_tensor *addend, int64_t row, int64_t column,
-                      int64_t count, float *values) {
-  if (te_present(addend)) {
-    float others[SPAN];
-    te_cpu_load(addend, 0, row, column, count, others);
-    for (int64_t i = 0; i < count; i++) values[i] += others[i];
-  }
-  te_cpu_store(out, 0, row, column, count, values);
 }
 
 static void normalize_rows(int64_t begin, int64_t end, void *argument) {
@@ -63,8 +54,8 @@ static void normalize_rows(int64_t begin, int64_t end, void *argument) {
       const int64_t count = te_min(SPAN, columns - column);
       float values[SPAN];
       te_cpu_load(&args->x, 0, row, column, count, values);
-      te_cpu_apply_norm(&args->norm, moments, column, count, values);
-      store_sum(&args->out, &args->residual, row, column, count, values);
+      te_cpu_apply_norm(&args->norm, row, moments, column, count, values);
+      te_cpu_store_sum(&args->out, &args->residual, row, column, count, values);
     }
   }
 }
@@ -94,7 +85,7 @@ static void load_span(const te_norm_gradient_args *args, int64_t row, int64_t co
 static void load_gained_span(const te_norm_gradient_args *args, int64_t row, int64_t column, span *s) {
   float gains[SPAN];
   load_span(args, row, column, args->x.shape[2], s);
-  load_gains(&args->norm, column, s->count, gains);
+  load_gains(&args->norm, row, column, s->count, gains);
   for (int64_t i = 0; i < s->count; i++) s->dy[i] *= gains[i];
 }
 
@@ -116,7 +107,7 @@ static void differentiate_row(const te_norm_gradient_args *args, int64_t row) {
   for (int64_t column = 0; column < columns; column += SPAN) {
     load_gained_span(args, row, column, &s);
     for (int64_t i = 0; i < s.count; i++) s.dy[i] = (s.dy[i] - mean - s.unit[i] * slope) * inverse_deviation;
-    store_sum(&args->dx, &args->carried, row, column, s.count, s.dy);
+    te_cpu_store_sum(&args->dx, &args->carried, row, column, s.count, s.dy);
   }
 }
 
@@ -124,27 +115,33 @@ static void differentiate_rows(int64_t begin, int64_t end, void *argument) {
   for (int64_t row = begin; row < end; row++) differentiate_row(argument, row);
 }
 
-static void store_rounded(const te_tensor *out, int64_t column, int64_t count, const double *sums) {
+static void store_rounded(const te_tensor *out, int64_t run, int64_t column, int64_t count,
+                          const double *sums) {
   float values[SPAN];
   for (int64_t i = 0; i < count; i++) values[i] = (float)sums[i];
-  if (te_present(out)) te_cpu_store(out, 0, 0, column, count, values);
+  if (te_present(out)) te_cpu_store(out, 0, run, column, count, values);
+}
+
+static void sum_span(const te_norm_gradient_args *args, int64_t run, int64_t column, int64_t end) {
+  const int64_t length = te_run_length(&args->norm.gain, args->x.shape[1]);
+  double of_gain[SPAN] = {0};
+  double of_shift[SPAN] = {0};
+  span s;
+  for (int64_t row = run * length; row < (run + 1) * length; row++) {
+    load_span(args, row, column, end, &s);
+    for (int64_t i = 0; i < s.count; i++) {
+      of_gain[i] += s.dy[i] * s.unit[i];
+      of_shift[i] += s.dy[i];
+    }
+  }
+  store_rounded(&args->gradients.gain, run, column, te_min(SPAN, end - column), of_gain);
+  store_rounded(&args->gradients.shift, run, column, te_min(SPAN, end - column), of_shift);
 }
 
 static void sum_columns(int64_t begin, int64_t end, void *argument) {
   const te_norm_gradient_args *args = argument;
-  for (int64_t column = begin; column < end; column += SPAN) {
-    double of_gain[SPAN] = {0};
-    double of_shift[SPAN] = {0};
-    span s;
-    for (int64_t row = 0; row < args->x.shape[1]; row++) {
-      load_span(args, row, column, end, &s);
-      for (int64_t i = 0; i < s.count; i++) {
-        of_gain[i] += s.dy[i] * s.unit[i];
-        of_shift[i] += s.dy[i];
-      }
-    }
-    store_rounded(&args->gradients.gain, column, te_min(SPAN, end - column), of_gain);
-    store_rounded(&args->gradients.shift, column, te_min(SPAN, end - column), of_shift);
+  for (int64_t run = 0; run < te_runs(&args->norm.gain); run++) {
+    for (int64_t column = begin; column < end; column += SPAN) sum_span(args, run, column, end);
   }
 }
 

@@ -213,6 +213,8 @@ static te_status quantize(const te_context *context, const te_quantize_job *job)
   TE_TRY(te_scratch(context, te_present(&args->data_t) ? elements : 0, sizeof(float), &transposed));
   TE_TRY(te_scratch(context, cells_needed(extent, args->format.block_columns), sizeof(uint32_t), &cells));
   te_cpu_read_source(context, job, values);
+  for (int64_t row = 0; row < job->unscaled.shape[1]; row++)
+    te_cpu_store(&job->unscaled, 0, row, 0, extent.columns, (float *)values + row * extent.columns);
   for (int64_t index = 0; index < extent.owners + grouped; index++) {
     const segment s = segment_at(args, extent, index);
     const float *from = (float *)values + s.matrix * elements + s.first_row * extent.columns;

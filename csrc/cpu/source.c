@@ -55,7 +55,7 @@ static void read_normed_rows(int64_t begin, int64_t end, void *argument) {
     float *values = job->values + row * x->shape[2];
     if (!job->job->has_moments) moments[row] = te_cpu_moments(norm, x, row);
     te_cpu_load(x, 0, row, 0, x->shape[2], values);
-    te_cpu_apply_norm(norm, moments[row], 0, x->shape[2], values);
+    te_cpu_apply_norm(norm, row, moments[row], 0, x->shape[2], values);
     te_cpu_round(x->dtype, x->shape[2], values);
   }
 }

@@ -23,6 +23,7 @@ const te_backend *te_cuda_backend(void) {
                                      .normalize_gradient = te_cuda_normalize_gradient,
                                      .rotate = te_cuda_rotate,
                                      .fuses_head_norm = te_cuda_fuses_head_norm,
+                                     .gate_residual = te_cuda_gate_residual,
                                      .sum_squares = te_cuda_sum_squares,
                                      .adamw = te_cuda_adamw,
                                      .routing = &te_cuda_routing,

@@ -232,6 +232,12 @@ static int64_t add_gemms(te_node *node, int64_t matrices, int64_t width) {
   return is_mlp ? width : features;
 }
 
+static void add_gate(te_node *node, int64_t runs, int64_t tokens, int64_t width) {
+  node->factor = 2;
+  if (!one_in(4)) add_floats(&node->gate, 1, runs, width);
+  if (one_in(2)) add_input(&node->mask, strided(TE_U8, 1, tokens, width), false);
+}
+
 static void make_node(te_node *node) {
   const te_node_kind kind = (te_node_kind)random_below(TE_NODE_KINDS);
   const int64_t matrices = kind > TE_LINEAR && kind <= TE_EXPERTS ? 1 + random_below(3) : 1;
@@ -242,12 +248,17 @@ static void make_node(te_node *node) {
   if (kind == TE_GROUPED_LINEAR) add_input(&node->index, strided(any_index(), 1, 1, matrices), false);
   if (kind == TE_EXPERTS) add_input(&node->index, strided(any_index(), 1, tokens, 2), false);
   if (kind == TE_EXPERTS) add_floats(&node->probs, 1, tokens, 2);
-  if (kind == TE_ROTARY) add_input(&node->cos, strided(any_float(), 1, tokens, 4), false);
-  if (kind == TE_ROTARY) add_input(&node->sin, strided(any_float(), 1, tokens, 4), false);
-  if (kind == TE_NORMALIZE || (kind >= TE_PROJECTIONS && one_in(2))) node->norms->kind = TE_RMS_NORM;
-  if (node->norms->kind) add_floats(&node->norms->weight, 1, 1, kind == TE_ROTARY ? 4 : width);
+  if (kind == TE_ROTARY && !one_in(4)) {
+    add_input(&node->cos, strided(any_float(), 1, tokens, 4), false);
+    add_input(&node->sin, strided(any_float(), 1, tokens, 4), false);
+  }
+  if (kind == TE_NORMALIZE || (kind >= TE_PROJECTIONS && kind != TE_GATED_RESIDUAL && one_in(2)))
+    node->norms->kind = TE_RMS_NORM;
+  const int64_t runs = kind == TE_ROTARY || one_in(2) ? 1 : tokens % 2 || one_in(2) ? tokens : 2;
+  if (node->norms->kind) add_floats(&node->norms->weight, 1, runs, kind == TE_ROTARY ? 4 : width);
+  if (kind == TE_GATED_RESIDUAL) add_gate(node, runs, tokens, width);
   const int64_t features = kind < TE_NORMALIZE ? add_gemms(node, matrices, width) : width;
-  if (kind >= TE_PROJECTIONS && kind != TE_ROTARY && one_in(2))
+  if (kind >= TE_PROJECTIONS && kind != TE_ROTARY && (kind == TE_GATED_RESIDUAL || one_in(2)))
     add_floats(&node->residual, 1, tokens, features);
   const te_slot y = node->outputs[0] = ++slots.count;
   slots.specs[y] = (te_slot_spec){node->dtype, true, true, .is_replayed = one_in(2)};

@@ -214,6 +214,17 @@ def test_adapters_on_frozen_weights(device, kind, inner, dropout):
     )
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("tokens", "inner", "trains_bias"), [(75, 256, False), (3, 200, True)])
+def test_bfloat16_adapters_on_frozen_weights(device, kind, tokens, inner, trains_bias):
+    """The casts have kernels of their own for bfloat16 without a bias's gradient."""
+    case = Case(kind, device, torch.bfloat16, tokens, 136, inner, [8, 3, 16, 8], stored=True)
+    case.biases[0].requires_grad_(trains_bias)
+    for adapter in filter(None, case.adapters):
+        adapter.a.data /= 16
+    assert_near(case.actual(BLOCK), case.expected(reference.PAIRS["block"]), 0.04)
+
+
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize("rank", [8, 24, 72])
 @pytest.mark.parametrize(

@@ -29,6 +29,12 @@ FUSIBLE = [
     "{h}({act}({f}({a})) * {g}({a}))",
     "{a} + {g}({act}({f}({norm}({a}))))",
     "{f}(gated(self.wide({a})))",
+    "{f}({norm}({a}) * (1 + {b}[:, :1]) + {b}[:, 1:2])",
+    "{f}(functional.layer_norm({a}, (WIDTH,)) * {b})",
+    "{b} + {f}({a}) * {b}[:, :1]",
+    "{b} + self.scale * dropped({f}({a}))",
+    "{h}(torch.cat([{a}[..., :8], {act}(self.narrow({a}))], -1))",
+    "joined(rotated_in_turns(heads({f}({a})).contiguous(), cos, sin))",
     "{f}({a}) + 0.5 * self.lora_b(self.lora_a({a}))",
     "joined(rotated(heads({f}({a})), cos, sin))",
     "joined(partly_rotated(heads({f}({a})), cos, sin))",
@@ -50,7 +56,7 @@ OTHERS = [
     "{a} if isinstance({f}({a}), torch.Tensor) else {b}",
     "functional.relu({a}, inplace=True)",
     "functional.silu({f}({a}), True)",
-    "functional.dropout({a}, 0.5, self.training)",
+    "dropped({a})",
 ]
 STATEMENTS = [
     "{a} += {b}",
@@ -90,6 +96,11 @@ def gated(both):
     return functional.silu(gate) * up
 
 
+def dropped(x):
+    """On a GPU a fused dropout draws another mask than torch's does."""
+    return functional.dropout(x, 0.5, x.is_cpu)
+
+
 def heads(x):
     return x.view(*x.shape[:2], -1, 8).transpose(1, 2)
 
@@ -101,6 +112,13 @@ def joined(x):
 def rotated(x, cos, sin):
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def rotated_in_turns(x, cos, sin):
+    (first, second), y = x.unflatten(-1, (-1, 2)).unbind(-1), torch.empty_like(x)
+    y[..., 0::2] = first * cos[:, ::2] - second * sin[:, 1::2]
+    y[..., 1::2] = first * sin[:, 1::2] + second * cos[:, ::2]
+    return y
 
 
 def partly_rotated(x, cos, sin):
@@ -120,6 +138,7 @@ class Parts(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList([nn.Linear(WIDTH, WIDTH, bias=index % 2) for index in range(LAYERS)])
         self.wide, self.layer_norm = nn.Linear(WIDTH, 2 * WIDTH), nn.LayerNorm(WIDTH, 0.1)
+        self.narrow = nn.Linear(WIDTH, WIDTH - 8)
         self.lora_a, self.lora_b = nn.Linear(WIDTH, 4, False), nn.Linear(4, WIDTH, False)
         self.scale = nn.Parameter(torch.rand(WIDTH) + 0.5)
         self.kept, self.log = None, []

@@ -87,12 +87,15 @@ def _plain_node(values, node):
     residual = values[node.residual] if getattr(node, "residual", None) is not None else 0
     if isinstance(node, nodes.Normalize):
         return [(node.output, residual + _norm(values, node.norm, values[node.x]))]
+    if isinstance(node, nodes.GatedResidual):
+        gate = 1 if node.gate is None else values[node.gate]
+        return [(node.output, residual + values[node.x] * node.scaling * gate)]
     if isinstance(node, nodes.Attention):
         q, k, v = (_heads(values[slot], node.head_dim) for slot in node[:3])
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=node.is_causal, enable_gqa=True)
         return [(node.output, y.transpose(1, 2).flatten(2))]
     if isinstance(node, nodes.Rotary):
-        cos, sin = values[node.cos][:, None], values[node.sin][:, None]
+        cos, sin = (1, 0) if node.cos is None else (values[node.cos][:, None], values[node.sin][:, None])
         normed = [_norm(values, part.norm, _heads(values[part.x], node.head_dim)) for part in node.heads]
         rotated = [x * cos + torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1) * sin for x in normed]
         return zip([part.output for part in node.heads], rotated, strict=True)

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from .._plan.steps import has_dropout
 from . import marks
 from .graphs import is_barrier, is_random, value_of, walk
 
@@ -83,6 +84,17 @@ class Editor:
         node.meta.update(example_value=value, segment=before.meta["segment"], is_added=True)
         self._made[key] = node
         return node
+
+    def keep(self, node: Node) -> Node:
+        """Makes an added node, and those that it reads, like any of the graph's own."""
+        for added in list(walk([node], _adapted_from)):
+            added.meta.pop("is_added", None)
+        return node
+
+    def draws_between(self, first: Node, last: Node) -> bool:
+        """If so, a draw that moved from one to the other would change what a seed gives."""
+        between = [node for node in self.graph.nodes if first < node < last]
+        return any(has_dropout(step_of(node)) if step_of(node) else is_random(node) for node in between)
 
     def erase(self, nodes: Iterable[Node]) -> None:
         """Those that are unused, and then whatever only they used."""

@@ -11,40 +11,52 @@ from torch.fx.node import map_arg
 from .._base.torch_internals import is_traced
 from .._plan.nodes import Experts, Graph, Projections, Rotary
 from .._plan.plan import build
+from .._plan.steps import has_dropout
 from .._plan.tape import Plans, running
 from .editor import Editor, maker_of, nodes_in, outputs_of, step_of
 from .graphs import memory_of, value_of
 
-_MOST_STEPS = 10  # A plan returns all its gradients at once, which delays their reduction among ranks.
+_MOST_STEPS = 16  # A plan returns all its gradients at once, which delays their reduction among ranks.
 
 Region = list[Node]
 
 
-def _extends(editor: Editor, region: Region, node: Node) -> bool:
-    """Moves a step to the end of a region, if it continues that and leads to the same results."""
+def _extends(editor: Editor, region: Region, node: Node, placed: set[Node]) -> bool:
+    """Moves a step to the end of a region, if it leads to the same results. The `placed` steps stay."""
     first, last = region[0], region[-1]
-    if len(region) >= _MOST_STEPS or set(region).isdisjoint(map(maker_of, node.all_input_nodes)):
+    if len(region) >= _MOST_STEPS or node.meta["segment"] != first.meta["segment"]:
         return False
-    if node.meta["segment"] != first.meta["segment"] or editor.reach(node) != (
-        editor.reach(last) or editor.reach(node)
-    ):
+    if editor.reach(node) != (editor.reach(last) or editor.reach(node)):
+        return False
+    if has_dropout(step_of(node)) and editor.draws_between(last, node):
         return False
     outside = [each for each in node.all_input_nodes if maker_of(each) not in region]
-    if not editor.hoist(outside, first, set(region)):
+    if not editor.hoist(outside, first, placed):
         return False
     for each in reversed([node, *outputs_of(node)]):
         outputs_of(last)[-1].append(each)
     return True
 
 
+def _home(regions: list[Region], node: Node) -> Region | None:
+    """The last region that the step continues. One that only feeds other steps may join its neighbour."""
+    makers = set(map(maker_of, node.all_input_nodes))
+    feeds_steps = all(step_of(user) for output in outputs_of(node) for user in output.users)
+    neighbour = regions[-1] if regions and feeds_steps else None
+    return next((region for region in reversed(regions) if not makers.isdisjoint(region)), neighbour)
+
+
 def _regions(editor: Editor) -> list[Region]:
     """The user's compiler schedules, saves and recomputes each step by itself."""
     regions: list[Region] = []
+    placed: set[Node] = set()
     for node in [each for each in editor.graph.nodes if step_of(each)]:
-        if editor.trace.is_ours and regions and _extends(editor, regions[-1], node):
-            regions[-1].append(node)
+        home = _home(regions, node) if editor.trace.is_ours else None
+        if home and _extends(editor, home, node, placed):
+            home.append(node)
         else:
             regions.append([node])
+        placed.add(node)
     return regions
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from .._plan.nodes import Experts, Mlp, Normalize, Projections, Rotary
+from .._plan.nodes import Experts, GatedResidual, Mlp, Normalize, Projections, Rotary
 from .editor import Editor, maker_of, outputs_of, step_of
 from .graphs import name_of, walk
 
@@ -36,22 +36,32 @@ def _steps_after(node: Node) -> list[Node]:
     return [each for each in _through_views(outputs_of(node)) if step_of(each)]
 
 
+def _readers(nodes: list[Node], kind: type) -> list[Node]:
+    """The steps of a kind whose x comes from one of these."""
+    later = [found for node in nodes for found in _steps_after(node) if step_of(found, kind)]
+    return [found for found in later if kind is Rotary or maker_of(step_of(found).x) in nodes]
+
+
 def _features(node: Node) -> list[str]:
     step, layers = step_of(node), _layers(step_of(node))
-    later = _steps_after(node)
-    beyond = [found for each in later if step_of(each, Normalize) for found in _steps_after(each)]
+    norm, gates = getattr(step, "norm", None), _readers([node], GatedResidual)
+    post_norms = _readers([node, *gates], Normalize)
     rotaries = [
-        step_of(each) for each in later + beyond if step_of(each, Rotary) and step_of(node, Projections)
+        step_of(found) for found in _readers([node, *post_norms], Rotary) if step_of(node, Projections)
     ]
-    post_norms = filter(None, [step_of(each, Normalize) for each in later])
-    has_post_norm = any(each.residual and maker_of(each.x) is node for each in post_norms)
+    sums = [step, *map(step_of, gates + post_norms)]
     found = {
-        "norm": getattr(step, "norm", None),
-        "post-norm": has_post_norm,
-        "residual": getattr(step, "residual", None) or has_post_norm,
+        "modulated norm" if norm and norm.is_modulated else "norm": norm,
+        "shared norm": maker_of(step.x, Normalize)
+        and all(step_of(user, Projections, Mlp) for user in step.x.users)
+        and len(step.x.users) > 1,
+        "post-norm": post_norms,
+        "dropout": any(step_of(gate).dropout for gate in gates),
+        "gate": any(step_of(gate).gate for gate in gates),
+        "residual": any(getattr(adding, "residual", None) for adding in sums),
         "LoRA": any(layer.lora for layer in layers) and not isinstance(step, Experts),
-        "head norms": any(heads.norm for each in rotaries for heads in each.heads),
-        "rotary": rotaries,
+        "head norms": any(heads.norm for rotary in rotaries for heads in rotary.heads),
+        "rotary": any(rotary.cos for rotary in rotaries),
     }
     return [name for name, is_there in found.items() if is_there]
 

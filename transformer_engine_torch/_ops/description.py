@@ -15,7 +15,8 @@ from .._base.checks import FLOATS, FP8
 from .._base.formats import Cast
 
 # te_node_kind
-LINEAR, BATCHED_LINEAR, GROUPED_LINEAR, EXPERTS, PROJECTIONS, MLP, GATED_MLP, NORMALIZE, ROTARY = range(9)
+LINEAR, BATCHED_LINEAR, GROUPED_LINEAR, EXPERTS, PROJECTIONS, MLP, GATED_MLP = range(7)
+NORMALIZE, ROTARY, GATED_RESIDUAL = range(7, 10)
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "quick_gelu", "relu", "relu2")  # te_activation
 NORM_KINDS = (None, "rms", "layer")  # te_norm_kind
 DTYPES = (None, *FLOATS, *FP8)  # te_dtype
@@ -42,7 +43,7 @@ class DenseCode(NamedTuple):
 
 
 class NodeCode(NamedTuple):
-    """A te_node, less its floats. Those are each layer's LoRA factor, then each norm's eps and offset."""
+    """A te_node, less its floats. Those are the LoRA factors, each norm's eps and offset, and `factor`."""
 
     kind: int
     x: int
@@ -60,6 +61,8 @@ class NodeCode(NamedTuple):
     recompute: int
     interleaved: int
     head_dim: int
+    gate: int
+    mask: int
     outputs: Sequence[Sequence[int]]  # Three of (slot, width).
     gemms: Sequence[Sequence[int]]  # Two of (history, rank, precast).
     layers: Sequence[DenseCode]  # Four.
@@ -104,7 +107,7 @@ def _output_shapes(node: NodeCode, shapes: dict[int, Shape]) -> list[Shape]:
     if node.kind == ROTARY:
         heads, dim = [shapes[slot] for slot in (node.x, node.k) if slot], node.head_dim
         return [(shape[0], shape[2] // dim, shape[1], dim) if dim else shape for shape in heads]
-    if node.kind == NORMALIZE:
+    if node.kind in (NORMALIZE, GATED_RESIDUAL):
         return [shapes[node.x]]
     widths = [shapes[layer.weight][-2] for layer in node.layers if layer.weight]
     if node.layers[DOWN].weight:

@@ -1,6 +1,7 @@
 """Checks each node of a graph against its operands, and works out what its outputs will be."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from .._base.checks import FLOATS, INDICES, check_same_device, check_shape, chec
 from .._base.formats import grouping_obstacle
 from .._base.layer_checks import check_input_width, output_dtype
 from .._ops import description as ops
-from .nodes import Dense, Norm, Projections, Rotary, Slot
+from .nodes import Dense, GatedResidual, Norm, Projections, Rotary, Slot
 from .steps import ATTENTION, Step, present, sources
 
 
@@ -51,13 +52,33 @@ def weight_of(values: Values, layer: Dense) -> Any:
     return _like(weight, (*shape[:-2], shape[-1], shape[-2])) if layer.is_transposed else weight
 
 
+def shares_rows(shape: Sequence[int], x: Sequence[int], is_same: Callable[..., bool] = operator.eq) -> bool:
+    """Whether a tensor of this shape broadcasts to x so that each of its rows serves consecutive tokens.
+
+    For x [B, S, C], those are [C], [1, 1, C], [B, 1, C] and [B, S, C], but not [1, S, C].
+    """
+    leading = [1] * (len(x) - len(shape)) + list(shape[:-1])
+    while leading and is_same(leading[-1], 1):
+        leading.pop()
+    return 0 < len(shape) <= len(x) and all(map(is_same, [*leading, shape[-1]], [*x[: len(leading)], x[-1]]))
+
+
+def _check_rows(name: str, slot: Slot | None, x_name: str, x: Any, values: Values, is_shared: bool) -> None:
+    """Of a norm's weight or bias, or a gate. Unless it `is_shared` among runs of tokens, it is a vector."""
+    if slot is None:
+        return
+    if not (is_shared and shares_rows(_checked(name, values[slot]).shape, x.shape)):
+        check_shape(name, _checked(name, values[slot]), x.shape[-1:])
+    check_same_device(x_name, x, **{name: values[slot]})
+
+
 def _check_norm(name: str, x_name: str, x: Any, norm: Norm | None, values: Values) -> None:
-    if norm is not None and norm.kind not in ops.NORM_KINDS[1:]:
+    if norm is None:
+        return
+    if norm.kind not in ops.NORM_KINDS[1:]:
         raise ValueError(f"kind is {norm.kind!r}; it must be 'rms' or 'layer'")
-    for field, slot in () if norm is None else ((f"{name}.weight", norm.weight), (f"{name}.bias", norm.bias)):
-        if slot is not None:
-            check_shape(field, _checked(field, values[slot]), x.shape[-1:])
-            check_same_device(x_name, x, **{field: values[slot]})
+    _check_rows(f"{name}.weight", norm.weight, x_name, x, values, norm.is_modulated)
+    _check_rows(f"{name}.bias", norm.bias, x_name, x, values, norm.is_modulated)
 
 
 def _with_residual(step: Step, values: Values, widths: Sequence[int], dtype: torch.dtype) -> Outputs:
@@ -206,17 +227,20 @@ def repeats_over(tokens: Sequence[int], table: Sequence[int]) -> bool:
 def _check_rotary(step: Step, node: Rotary, values: Values) -> Outputs:
     if not isinstance(node.interleaved, bool):
         raise TypeError(f"interleaved is {node.interleaved!r}; it must be True or False")
-    cos, outputs = values[node.cos], []
-    check_heads_and_tables(
-        values[step.tokens[0]], values[step.tokens[-1]], cos, values[node.sin], step.head_dim
-    )
+    tables, outputs = [values[slot] for slot in present(step.tables)], []
+    if tables:
+        check_heads_and_tables(
+            values[step.tokens[0]], values[step.tokens[-1]], tables[0], tables[1], step.head_dim
+        )
     for name, slot, norm in zip("qk", step.tokens, step.norms, strict=False):
         heads = _as_heads(name, values[slot], step.head_dim)
         _check_norm(f"{name}_norm", name, heads, norm, values)
         shape = tuple(heads.shape)
         outputs.append(((shape[0], shape[2], shape[1], shape[3]) if step.head_dim else shape, heads.dtype))
-    if not repeats_over(heads.shape[:-2], cos.shape):
-        raise ValueError(f"cos has shape {shape_text(cos.shape)}; it must be [S, R], [1, S, R] or [B, S, R]")
+    if tables and not repeats_over(heads.shape[:-2], tables[0].shape):
+        raise ValueError(
+            f"cos has shape {shape_text(tables[0].shape)}; it must be [S, R], [1, S, R] or [B, S, R]"
+        )
     return outputs
 
 
@@ -250,7 +274,10 @@ def check_step(step: Step, values: Values) -> Step:
     else:
         x = _checked("x", values[step.tokens[0]])
         _check_norm("norm", "x", x, step.norms[0], values)
+        _check_rows("gate", step.gate, "x", x, values, is_shared=True)
         outputs = _with_residual(step, values, [x.shape[-1]], dtype or x.dtype)
+        if isinstance(step.node, GatedResidual):
+            outputs = [(outputs[0][0], step.node.dtype)]
     x = values[step.tokens[0]]
     for index, (shape, own_dtype) in enumerate(outputs):
         wants = wants_gradient(values, [*sources(step, index), step.residual])

@@ -11,7 +11,7 @@ from .._ops import description as ops
 from .._ops.plan import Program, new_program
 from .._weights.scaled import origin_in_product
 from .checks import Value, Values, wants_gradient, weight_of
-from .nodes import Attention, Dense, Norm, Projections, Rotary, Slot
+from .nodes import Attention, Dense, GatedResidual, Norm, Projections, Rotary, Slot
 from .stages import RECORDS, AttentionStage, NativeStage, Stage, VarlenStage
 from .steps import ATTENTION, Step, other_reads, present, token_reads
 
@@ -98,6 +98,14 @@ class _Encoder:
         self.tokens[slot, _form(step, True)] = self.new(slot, flags=flags)
         return len(self.slots) - 1
 
+    def mask(self, step: Step, width: int, scaling: float, dropout: float) -> int:
+        """The slot of what dropout keeps, if there is dropout. It also adds the factor of what is kept."""
+        mask = self.new(self.roots.get(step.tokens[0], step.tokens[0]), False) if dropout > 0 else 0
+        if mask:
+            self.preparations.append((mask, _dropout_mask, (width, dropout)))
+        self.numbers.append(scaling / (1 - dropout) if dropout < 1 else 0.0)
+        return mask
+
     def layer(self, layer: Dense, step: Step, is_alone: bool, is_fp8: bool) -> ops.DenseCode:
         shape = weight_of(self.values, layer).shape
         keeps_layout = is_alone and (step.kind != ops.EXPERTS or layer.is_transposed)
@@ -113,10 +121,7 @@ class _Encoder:
             self.numbers.append(0.0)
             return ops.DenseCode(weight, scale, self.new(layer.bias))
         a, b, scaling, dropout = layer.lora
-        mask = self.new(self.roots.get(step.tokens[0], step.tokens[0]), False) if dropout > 0 else 0
-        if mask:
-            self.preparations.append((mask, _dropout_mask, (shape[-1], dropout)))
-        self.numbers.append(scaling / (1 - dropout) if dropout < 1 else 0.0)
+        mask = self.mask(step, shape[-1], scaling, dropout)
         return ops.DenseCode(weight, scale, self.new(layer.bias), self.new(a), self.new(b), mask)
 
     def gemm(
@@ -157,6 +162,8 @@ class _Encoder:
         norms = [self.norm(norm) for norm in (*step.norms, None)[:2]]
         indices, cos, sin = [self.new(slot, False) for slot in step.tables]
         residual = self.read(step.residual, form)
+        factors = (node.scaling, node.dropout) if isinstance(node, GatedResidual) else (0.0, 0.0)
+        gate, mask = self.new(step.gate), self.mask(step, self.values[step.tokens[0]].shape[-1], *factors)
         widths = node.widths if isinstance(node, Projections) and node.widths else (0, 0, 0)
         outputs = [(self.write(slot, step), widths[index]) for index, slot in enumerate(step.outputs)]
         code = ops.NodeCode(
@@ -176,6 +183,8 @@ class _Encoder:
             recompute=self.level(step, first_gemm[1] + down_gemm[1]),
             interleaved=1 if isinstance(node, Rotary) and node.interleaved else 0,
             head_dim=step.head_dim,
+            gate=gate,
+            mask=mask,
             outputs=outputs + [(0, 0)] * (ops.MAX_PARTS - len(outputs)),
             gemms=(first_gemm, down_gemm),
             layers=layers + down,
@@ -232,8 +241,9 @@ class _Encoder:
 
 
 def _count_slots(step: Step) -> int:
-    """At most. A layer may also have a scale and a mask."""
-    return len(token_reads(step)) + len(other_reads(step)) + len(step.outputs) + 2 * (len(step.layers) + 1)
+    """At most. A layer may also have a scale and a mask, and a gated residual a mask."""
+    extras = 2 * (len(step.layers) + (step.down is not None)) + (step.kind == ops.GATED_RESIDUAL)
+    return len(token_reads(step)) + len(other_reads(step)) + len(step.outputs) + extras
 
 
 def _joins(step: Step, stage: Sequence[Step]) -> bool:

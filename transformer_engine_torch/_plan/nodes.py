@@ -21,6 +21,7 @@ class Norm(NamedTuple):
     weight: Slot | None = None
     bias: Slot | None = None
     weight_offset: float = 0.0
+    is_modulated: bool = False  # The weight and any bias have one shape, which `checks.shares_rows` accepts.
 
 
 class Lora(NamedTuple):
@@ -125,6 +126,18 @@ class Normalize(NamedTuple):
     residual: Slot | None = None
 
 
+class GatedResidual(NamedTuple):
+    """`(residual + dropout(x) * scaling * gate).to(dtype)`, rounded once."""
+
+    x: Slot
+    residual: Slot
+    dtype: torch.dtype
+    output: Slot
+    gate: Slot | None = None  # Of a shape that `checks.shares_rows` accepts.
+    scaling: float = 1.0
+    dropout: float = 0.0
+
+
 class Heads(NamedTuple):
     """The queries or the keys of a rotary embedding. The output has the dtype of `x`."""
 
@@ -137,12 +150,13 @@ class Rotary(NamedTuple):
     """Rotates one or two `Heads` by tables [S, R], [1, S, R] or [B, S, R], which get no gradient.
 
     Each is [..., S, heads, channels] both in and out. With a `head_dim` it comes as [B, S, heads * head_dim],
-    and leaves as [B, heads, S, head_dim], with the strides of a transposed contiguous tensor.
+    and leaves as [B, heads, S, head_dim], with the strides of a transposed contiguous tensor. Without tables,
+    only the norms apply.
     """
 
     heads: tuple[Heads, ...]
-    cos: Slot
-    sin: Slot
+    cos: Slot | None
+    sin: Slot | None
     interleaved: bool = False
     head_dim: int | None = None
 
@@ -164,7 +178,7 @@ class Attention(NamedTuple):
     sequences: tuple[Slot, Slot] | None = None  # See `varlen.Sequences`. They take the place of `is_causal`.
 
 
-Node = Linear | Projections | Mlp | Experts | Normalize | Rotary | Attention
+Node = Linear | Projections | Mlp | Experts | Normalize | GatedResidual | Rotary | Attention
 
 
 class Graph(NamedTuple):

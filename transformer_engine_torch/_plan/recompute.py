@@ -14,7 +14,7 @@ from .function import Schedule, States, finish_forward, run_backward, saved_for
 from .nodes import Graph
 from .plan import Outputs, Plan
 from .stages import RECORDS, NativeStage
-from .steps import step_of
+from .steps import has_dropout, step_of
 
 
 class Replay(NamedTuple):
@@ -30,21 +30,16 @@ class Memo:
 
     def __init__(self) -> None:
         self.records: list[Tensor | None] = []  # Of each stage.
-        self.random_state: Tensor | None = None  # From which LoRA's dropout drew.
+        self.random_state: Tensor | None = None  # From which dropout drew.
         self.replay: Replay | None = None  # If it has run ahead of backward.
 
 
 def _generator(graph: Graph, tensors: Sequence[Tensor]) -> torch.Generator | None:
     """The one that the graph draws from, if it has dropout."""
-    layers = [layer for step in map(step_of, graph.nodes) for layer in (*step.layers, step.down) if layer]
-    devices = [tensors[layer.lora.a].device for layer in layers if layer.lora and layer.lora.dropout > 0]
-    if not devices:
+    if not any(map(has_dropout, graph.nodes)):
         return None
-    return (
-        torch.cuda.default_generators[devices[0].index]
-        if devices[0].type == "cuda"
-        else torch.default_generator
-    )
+    device = tensors[step_of(graph.nodes[0]).tokens[0]].device
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 @contextlib.contextmanager

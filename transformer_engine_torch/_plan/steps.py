@@ -4,7 +4,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._ops import description as ops
-from .nodes import Attention, Dense, Experts, Linear, Mlp, Node, Norm, Normalize, Precision, Projections, Slot
+from .nodes import (
+    Attention,
+    Dense,
+    Experts,
+    GatedResidual,
+    Linear,
+    Mlp,
+    Node,
+    Norm,
+    Normalize,
+    Precision,
+    Projections,
+    Slot,
+)
 
 _LINEAR_KINDS = {"plain": ops.LINEAR, "batched": ops.BATCHED_LINEAR, "grouped": ops.GROUPED_LINEAR}
 ATTENTION = -1  # The kind that runs in Python.
@@ -26,6 +39,7 @@ class Step(NamedTuple):
     tables: tuple[Slot | None, ...] = (None, None, None)  # The index or the group sizes, cos, and sin.
     activation: str = "silu"
     head_dim: int = 0
+    gate: Slot | None = None
 
 
 def step_of(node: Node) -> Step:
@@ -60,6 +74,9 @@ def step_of(node: Node) -> Step:
             norms=(node.norm,),
             residual=node.residual,
         )
+    if isinstance(node, GatedResidual):
+        gated = Step(node, ops.GATED_RESIDUAL, (node.x,), (node.output,), Precision((), node.dtype))
+        return gated._replace(residual=node.residual, gate=node.gate)
     if isinstance(node, Attention):
         attention = Step(node, ATTENTION, (node.q, node.k, node.v), (node.output,), head_dim=node.head_dim)
         return attention._replace(tables=node.sequences or ())
@@ -88,8 +105,15 @@ def layer_parameters(layer: Dense | None) -> list[Slot]:
 
 
 def parameters(step: Step) -> list[Slot]:
-    of_norms = [slot for norm in step.norms for slot in norm_parameters(norm)]
+    of_norms = [slot for norm in step.norms for slot in norm_parameters(norm)] + present([step.gate])
     return of_norms + [slot for layer in (*step.layers, step.down) for slot in layer_parameters(layer)]
+
+
+def has_dropout(node: Node) -> bool:
+    step = step_of(node)
+    if isinstance(node, GatedResidual):
+        return node.dropout > 0
+    return any(layer and layer.lora and layer.lora.dropout > 0 for layer in (*step.layers, step.down))
 
 
 def token_reads(step: Step) -> list[Slot]:

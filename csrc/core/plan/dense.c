@@ -121,12 +121,22 @@ static bool is_copy_as(const te_operand *operand, te_cast cast) {
   return te_has(operand) && !te_is_fp8(cast.element) && operand->values.data.dtype == cast.element;
 }
 
+/* The rows that te_store_and_cast has left in a source, if any. */
+static te_operand rows_in(const te_source *source) {
+  const te_quantize_args *args = &source->args;
+  return (te_operand){.values = {args->data, args->scale, args->format},
+                      .depth = args->input.shape[2],
+                      .scratch = args->data.data};
+}
+
 /* Gives `x` its rows, which are planned, and adds the jobs that write those and any columns. */
 static te_status add_input(te_run *run, job_list *jobs, const te_dense *dense, const te_source *source,
                            te_pair *x) {
   const te_cast cast = run->layer->recipe.forward.a;
   te_pair out = {.columns = x->columns};
-  if (is_ready(dense, source, cast)) {
+  if (te_present(&source->args.data)) {
+    x->rows = rows_in(source);
+  } else if (is_ready(dense, source, cast)) {
     x->rows = as_it_is(source->args.input);
   } else if (is_copy_as(&x->columns, cast) && !is_grouped(dense)) {
     x->rows = as_transposed(x->columns);
@@ -204,6 +214,20 @@ te_status te_store_source(te_run *run, te_source source, te_dtype dtype, te_tens
   source.args.data = *stored;
   TE_TRY(te_run_quantize(&run->context, &source, 1));
   te_free_borrowed(run);
+  return te_ok();
+}
+
+te_status te_store_and_cast(te_run *run, te_source *source, te_cast cast, te_tensor *stored) {
+  const te_extent extent = te_extent_of(source);
+  te_operand rows = te_plan_rows_of(cast, extent);
+  TE_TRY(te_alloc_floats(run, source->args.input.dtype, extent.rows, extent.columns, stored));
+  TE_TRY(te_alloc_operand(run, &rows));
+  source->unscaled = *stored;
+  set_outputs(&source->args, (te_pair){.rows = rows});
+  TE_TRY(te_run_quantize(&run->context, source, 1));
+  te_free_borrowed(run);
+  *source = (te_source){.args.input = *stored};
+  set_outputs(&source->args, (te_pair){.rows = rows});
   return te_ok();
 }
 
@@ -328,7 +352,9 @@ static te_status add_gradient(te_run *run, job_list *jobs, const te_dense *dense
   const bool lasts = !run->layer->ranks[0] && !run->layer->ranks[1] && !te_has_gaps(&dense->weight);
   const bool has_rows = for_input || !for_weight;
   te_pair out = {0};
-  if (has_rows && lasts && is_ready(dense, source, rows)) {
+  if (te_present(&source->args.data)) {
+    dy->rows = rows_in(source);
+  } else if (has_rows && lasts && is_ready(dense, source, rows)) {
     dy->rows = as_it_is(source->args.input);
   } else if (has_rows) {
     dy->rows = te_plan_rows_of(rows, extent_of(dense, source));

@@ -46,6 +46,10 @@ te_status te_cast_matrix(te_run *run, te_source source, te_cast rows, te_cast co
  */
 te_status te_store_source(te_run *run, te_source source, te_dtype dtype, te_tensor *stored);
 
+/* The same in the input's type, from a pass that also casts the rows in blocks of 1x128. The source then
+ * reads `stored`, and brings those rows to an ungrouped fprop, or a dgrad without gaps, which frees them. */
+te_status te_store_and_cast(te_run *run, te_source *source, te_cast cast, te_tensor *stored);
+
 /* Quantizes `source`, into `x_t` too unless that is absent, and multiplies it by the weight. Without an
  * `out`, it only makes `x_t`. */
 te_status te_dense_forward(te_run *run, const te_dense *dense, te_source source, const te_operand *x_t,

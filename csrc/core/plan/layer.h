@@ -8,6 +8,7 @@
 enum {
   TE_X = 0,
   TE_NORM_WEIGHT,
+  TE_GATE = TE_NORM_WEIGHT, /* A gated residual has no norm. */
   TE_NORM_BIAS,
   TE_SECOND, /* The keys of a rotary embedding, or the router's weights. */
   TE_K_NORM_WEIGHT,

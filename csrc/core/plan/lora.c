@@ -17,7 +17,8 @@ te_status te_check_adapters(const te_adapter *given, const te_weight *weight, in
                             te_adapters *adapters) {
   *adapters = (te_adapters){.count = weight->parts.count,
                             .matrices = weight->parts.each->shape[0],
-                            .width = weight->parts.each->shape[2]};
+                            .width = weight->parts.each->shape[2],
+                            .has_gaps = te_has_gaps(weight)};
   for (int i = 0; i < adapters->count; i++) {
     te_adapter_part *part = &adapters->parts[i];
     part->given = given[i];
@@ -122,13 +123,20 @@ static te_status pack(te_run *run, te_adapters *adapters, bool for_backward) {
 }
 
 /* The source's matrix in the adapters' type, and the scratch that holds it, if any. The source then reads it,
- * unless it is rounded, or is gathered from a smaller matrix. */
-static te_status in_adapter_type(te_run *run, te_source *source, te_tensor *matrix, void **scratch) {
+ * unless it is rounded, or is gathered from a smaller matrix. `next_cast` is the cast that its rows will get,
+ * or NULL if this pass must not make them. */
+static te_status in_adapter_type(te_run *run, te_source *source, const te_cast *next_cast, te_tensor *matrix,
+                                 void **scratch) {
   const bool exact = source->args.input.dtype == te_adapter_type(run->layer);
   te_source without_sums = *source;
   *matrix = source->args.input;
   *scratch = NULL;
   if (exact && !te_has_source(source)) return te_ok();
+  if (exact && next_cast && te_classify_block(next_cast->format) == TE_BLOCK_1X128) {
+    TE_TRY(te_store_and_cast(run, source, *next_cast, matrix));
+    *scratch = matrix->data;
+    return te_ok();
+  }
   without_sums.args.column_sums = (te_tensor){0};
   TE_TRY(te_store_source(run, without_sums, te_adapter_type(run->layer), matrix));
   *scratch = matrix->data;
@@ -214,7 +222,8 @@ te_status te_adapted_forward(te_run *run, const te_dense *dense, te_adapters *ad
     TE_TRY(te_alloc_floats(run, te_adapter_type(run->layer), y.out.shape[1], adapters->rank, &adapters->u));
   TE_TRY(pack(run, adapters, false));
   if (!has_u) {
-    TE_TRY(in_adapter_type(run, &x, &matrix, &scratch));
+    const bool casts = te_present(&y.out) && !is_grouped(adapters);
+    TE_TRY(in_adapter_type(run, &x, casts ? &run->layer->recipe.forward.a : NULL, &matrix, &scratch));
     TE_TRY(for_each_reader(run, adapters, reduce, matrix, adapters->u));
   }
   y.update = (te_update){adapters->u, adapters->b};
@@ -255,7 +264,7 @@ static te_status joint_gradient_of_a(te_run *run, const te_adapters *adapters, t
   te_tensor matrix;
   void *scratch;
   TE_TRY(alloc_factor(run, adapters, TE_F32, adapters->rank, adapters->width, false, da));
-  TE_TRY(in_adapter_type(run, &x, &matrix, &scratch));
+  TE_TRY(in_adapter_type(run, &x, NULL, &matrix, &scratch));
   TE_TRY(for_each_reader(run, adapters, gradient_of_a, matrix, *da));
   te_free(run, scratch);
   return te_ok();
@@ -269,7 +278,9 @@ te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, 
   te_tensor da = {0};
   te_tensor db = {0};
   if (!adapters->rank || !(for_input || for_a || for_b)) return te_ok();
-  TE_TRY(in_adapter_type(run, dy, &matrix, &adapters->stored_dy));
+  const bool casts = for_input && !is_grouped(adapters) && !adapters->has_gaps;
+  TE_TRY(in_adapter_type(run, dy, casts ? &run->layer->recipe.input_gradient.a : NULL, &matrix,
+                         &adapters->stored_dy));
   if (for_input || for_a) {
     TE_TRY(pack(run, adapters, true));
     TE_TRY(te_alloc_floats(run, te_adapter_type(run->layer), matrix.shape[1], adapters->rank, &adapters->du));

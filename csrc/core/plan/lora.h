@@ -3,8 +3,9 @@
  *
  *     u = x A^T     y += u B^T     du = dy B     dx += du A     dA = du^T x     dB = dy^T u
  *
- * All of that is in te_adapter_type, so x and dy are stored in it for the length of a product. Quantize then
- * reads those copies. An adapter with a mask reads its own copy of x. With groups, each has its own A and B.
+ * All of that is in te_adapter_type, so x and dy are stored in it for the length of a product. Quantize
+ * writes those copies as it casts blocks of 1x128, and for other blocks reads them. An adapter with a mask
+ * reads its own copy of x. With groups, each has its own A and B.
  */
 #ifndef TE_CORE_PLAN_LORA_H
 #define TE_CORE_PLAN_LORA_H
@@ -33,6 +34,7 @@ typedef struct {
   int count;
   te_adapter_part parts[TE_MAX_PARTS];
   int64_t matrices, width, features, rank;
+  bool has_gaps; /* As te_has_gaps says of the weight. */
   te_groups groups;
   te_tensor a, b, u, du;
   void *stored_dy;

@@ -33,6 +33,7 @@ enum {
   TE_HAS_TABLES = 1 << 11,
   TE_HAS_K = 1 << 12,
   TE_HAS_OUTPUTS = 1 << 13, /* More than one. */
+  TE_HAS_GATE = 1 << 14,    /* Or a mask for x itself. */
   TE_SUBLAYER_OPTIONS =
       TE_HAS_LAYERS | TE_HAS_BIAS | TE_HAS_LORA | TE_HAS_MASK | TE_HAS_HISTORY | TE_HAS_NORM | TE_HAS_RESIDUAL
 };
@@ -48,7 +49,7 @@ typedef struct {
 } te_kind;
 
 extern const te_kind te_linear_kind, te_batched_kind, te_grouped_kind, te_experts_kind, te_projections_kind,
-    te_mlp_kind, te_normalize_kind, te_rotary_kind;
+    te_mlp_kind, te_normalize_kind, te_rotary_kind, te_gated_residual_kind;
 
 static inline te_tensor te_output_shape(const te_call *call, int index) {
   return call->shapes[call->node->outputs[index]];
@@ -64,14 +65,14 @@ static inline te_tensor te_carried(const te_call *call) { return call->gradients
 static inline te_norm te_norm_at(const te_call *call, int index) {
   const te_norm_spec *norm = &call->node->norms[index];
   return (te_norm){norm->kind, norm->eps, norm->weight_offset, call->values[norm->weight],
-                   call->values[norm->bias]};
+                   .shift = call->values[norm->bias]};
 }
 
 /* Those of a norm's weight, which is `operand`, and of its bias. */
-static inline te_status te_new_norm_gradients(te_run *run, int operand, int64_t width,
+static inline te_status te_new_norm_gradients(te_run *run, int operand, const te_norm *norm, int64_t width,
                                               te_norm_gradients *gradients) {
-  TE_TRY(te_new_gradient(run, operand, 1, 1, width, &gradients->gain));
-  return te_new_gradient(run, operand + 1, 1, 1, width, &gradients->shift);
+  TE_TRY(te_new_gradient(run, operand, 1, te_runs(&norm->gain), width, &gradients->gain));
+  return te_new_gradient(run, operand + 1, 1, te_runs(&norm->gain), width, &gradients->shift);
 }
 
 #endif

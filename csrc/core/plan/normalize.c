@@ -14,7 +14,7 @@ static te_status backward(te_call *call) {
   te_norm_gradient_args args = {te_norm_at(call, 0), call->values[call->node->x], call->saved.moments,
                                 te_output_gradient(call, 0), .carried = te_carried(call)};
   TE_TRY(te_new_gradient(run, TE_X, 1, call->sizes.tokens, call->sizes.width, &args.dx));
-  TE_TRY(te_new_norm_gradients(run, TE_NORM_WEIGHT, call->sizes.width, &args.gradients));
+  TE_TRY(te_new_norm_gradients(run, TE_NORM_WEIGHT, &args.norm, call->sizes.width, &args.gradients));
   return te_normalize_gradient(&run->context, args);
 }
 

@@ -25,6 +25,7 @@ static te_status connect(te_plan *plan, const te_step *step, te_slots seen) {
   const te_node *node = &step->node;
   const te_slot_form form = input_form(node);
   const te_slots tokens = te_bit(node->x) | te_bit(node->k) | te_bit(node->probs) | te_bit(node->residual);
+  const te_slots shared_rows = te_bit(node->norms->weight) | te_bit(node->norms->bias) | te_bit(node->gate);
   te_plan_layout *layout = &plan->layout;
   TE_REQUIRE(!(step->writes & (seen | step->reads)), "a slot is written twice, or after it is read");
   TE_REQUIRE(!(step->reads & seen & ~(tokens & plan->tokens)), "a parameter's slot is named twice");
@@ -33,6 +34,7 @@ static te_status connect(te_plan *plan, const te_step *step, te_slots seen) {
     TE_REQUIRE(!te_contains(seen, slot) || layout->forms[slot] == form, "slot %d is read in two forms", slot);
     if (te_contains(seen, slot)) continue;
     layout->forms[slot] = te_contains(tokens, slot) ? form : TE_MATRICES;
+    if (te_contains(shared_rows, slot)) layout->forms[slot] = TE_ROWS;
     layout->roots[slot] = slot;
   }
   for (int i = 0; i < TE_MAX_PARTS && node->outputs[i]; i++) {

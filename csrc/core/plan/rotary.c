@@ -47,8 +47,8 @@ static te_status backward(te_call *call) {
     *heads = (te_heads){.input = te_output_gradient(call, part), .norm = te_norm_at(call, part)};
     if (heads->norm.kind) heads->x = heads_of(node, call->values[input]);
     TE_TRY(te_new_gradient(&call->run, operand_of(part), shape[0], shape[1], shape[2], &heads->out));
-    TE_TRY(te_new_norm_gradients(&call->run, operand_of(part) + TE_NORM_WEIGHT, heads->input.shape[2],
-                                 &heads->gradients));
+    TE_TRY(te_new_norm_gradients(&call->run, operand_of(part) + TE_NORM_WEIGHT, &heads->norm,
+                                 heads->input.shape[2], &heads->gradients));
     heads->out = heads_of(node, heads->out);
   }
   return te_rotate(&call->run.context, args);
@@ -64,5 +64,5 @@ static te_slots saves(const te_node *node, const te_layer *layer) {
   return slots;
 }
 
-const te_kind te_rotary_kind = {TE_HAS_TABLES, TE_HAS_K | TE_HAS_OUTPUTS | TE_HAS_NORM, false, saves, forward,
-                                backward};
+const te_kind te_rotary_kind = {
+    0, TE_HAS_TABLES | TE_HAS_K | TE_HAS_OUTPUTS | TE_HAS_NORM, false, saves, forward, backward};

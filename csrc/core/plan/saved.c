@@ -197,7 +197,7 @@ static void lay_out(const te_layer *layer, te_node_sizes n, te_saved *saved, she
     if (te_has_backward(layer)) saved->moments = carve_tensor(shelves, TE_F32, 1, n.tokens, 2);
   } else if (layer->kind >= TE_PROJECTIONS && layer->kind <= TE_GATED_MLP) {
     lay_out_sublayer(layer, n, shelves, saved);
-  } else if (layer->kind != TE_ROTARY) {
+  } else if (layer->kind <= TE_GROUPED_LINEAR) {
     lay_out_linear(layer, n, shelves, saved);
   }
 }

@@ -1,15 +1,12 @@
 /* The table of kinds, and the checks of one node. */
 #include "core/plan/plan.h"
 
-static const te_kind *const kinds[TE_NODE_KINDS] = {[TE_LINEAR] = &te_linear_kind,
-                                                    [TE_BATCHED_LINEAR] = &te_batched_kind,
-                                                    [TE_GROUPED_LINEAR] = &te_grouped_kind,
-                                                    [TE_EXPERTS] = &te_experts_kind,
-                                                    [TE_PROJECTIONS] = &te_projections_kind,
-                                                    [TE_MLP] = &te_mlp_kind,
-                                                    [TE_GATED_MLP] = &te_mlp_kind,
-                                                    [TE_NORMALIZE] = &te_normalize_kind,
-                                                    [TE_ROTARY] = &te_rotary_kind};
+static const te_kind *const kinds[TE_NODE_KINDS] = {
+    [TE_LINEAR] = &te_linear_kind,           [TE_BATCHED_LINEAR] = &te_batched_kind,
+    [TE_GROUPED_LINEAR] = &te_grouped_kind,  [TE_EXPERTS] = &te_experts_kind,
+    [TE_PROJECTIONS] = &te_projections_kind, [TE_MLP] = &te_mlp_kind,
+    [TE_GATED_MLP] = &te_mlp_kind,           [TE_NORMALIZE] = &te_normalize_kind,
+    [TE_ROTARY] = &te_rotary_kind,           [TE_GATED_RESIDUAL] = &te_gated_residual_kind};
 
 static unsigned flag(bool is_set, unsigned bit) { return is_set ? bit : 0; }
 
@@ -19,7 +16,8 @@ static unsigned parts_of(const te_node *node) {
                    flag(node->histories[0], TE_HAS_HISTORY) | flag(node->norms[0].kind, TE_HAS_NORM) |
                    flag(node->residual, TE_HAS_RESIDUAL) | flag(node->index, TE_HAS_INDEX) |
                    flag(node->probs, TE_HAS_PROBS) | flag(node->cos, TE_HAS_TABLES) |
-                   flag(node->k, TE_HAS_K) | flag(node->outputs[1], TE_HAS_OUTPUTS);
+                   flag(node->k, TE_HAS_K) | flag(node->outputs[1], TE_HAS_OUTPUTS) |
+                   flag(node->gate || node->mask, TE_HAS_GATE);
   for (const te_dense_spec *dense = node->layers; dense < node->layers + TE_NODE_LAYERS; dense++)
     parts |= flag(dense->bias, TE_HAS_BIAS) | flag(dense->lora_a, TE_HAS_LORA) |
              flag(dense->lora_mask, TE_HAS_MASK);
@@ -43,7 +41,8 @@ static te_status collect_slots(te_step *step) {
                             node->sin,           node->histories[0],
                             node->histories[1],  node->norms[0].weight,
                             node->norms[0].bias, node->norms[1].weight,
-                            node->norms[1].bias};
+                            node->norms[1].bias, node->gate,
+                            node->mask};
   TE_TRY(collect(&step->reads, false, tokens, sizeof tokens));
   TE_TRY(collect(&step->reads, true, others, sizeof others));
   for (const te_dense_spec *dense = node->layers; dense < node->layers + TE_NODE_LAYERS; dense++) {
@@ -104,7 +103,7 @@ static te_status check_node(const te_slot_spec *slots, const te_step *step) {
              (int)node->kind);
   TE_REQUIRE((unsigned)node->recompute <= TE_RECOMPUTE_LORA, "unknown level of recomputation %d",
              (int)node->recompute);
-  TE_REQUIRE(node->head_dim >= 0 && (node->cos || !node->head_dim),
+  TE_REQUIRE(node->head_dim >= 0 && (node->kind == TE_ROTARY || !node->head_dim),
              "only a rotary embedding has a head_dim, which is positive");
   for (int i = 0; i < 2; i++) {
     const te_norm_spec *norm = &node->norms[i];
@@ -119,7 +118,7 @@ static te_status check_node(const te_slot_spec *slots, const te_step *step) {
 static void list_operands(const te_node *node, te_slot operands[TE_MAX_OPERANDS]) {
   operands[TE_X] = node->x;
   operands[TE_SECOND] = node->k ? node->k : node->probs;
-  operands[TE_NORM_WEIGHT] = node->norms[0].weight;
+  operands[TE_NORM_WEIGHT] = node->gate ? node->gate : node->norms[0].weight;
   operands[TE_NORM_BIAS] = node->norms[0].bias;
   operands[TE_K_NORM_WEIGHT] = node->norms[1].weight;
   operands[TE_K_NORM_BIAS] = node->norms[1].bias;

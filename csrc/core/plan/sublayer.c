@@ -49,7 +49,7 @@ te_status te_begin_sublayer(te_sublayer *sublayer, te_call *call) {
                             .has_moments = pass != TE_FORWARD};
   sublayer->adapters[1] = (te_adapters){0};
   TE_TRY(te_check_tensor("x", &sublayer->x.args.input, TE_FLOATS | TE_OPTIONAL, 1, TE_ANY, TE_ANY));
-  TE_TRY(te_check_norm(&sublayer->x.norm, call->sizes.width));
+  TE_TRY(te_check_norm(&sublayer->x.norm, call->sizes.tokens, call->sizes.width));
   TE_TRY(compose(sublayer, 0, call->sizes.width, &sublayer->features));
   if (node->layers[TE_DOWN].weight) TE_TRY(compose_down(sublayer));
   te_compose_adapters(sublayer->adapters, &call->saved);
@@ -139,7 +139,7 @@ static te_status input_gradients(te_sublayer *sublayer, te_gradient *gradient) {
   TE_TRY(te_alloc_matrix(run, run->layer->dtype, n.tokens, n.width, &args.dy));
   TE_TRY(dgrad(sublayer, gradient, (te_epilogue){.out = args.dy}));
   TE_TRY(te_new_gradient(run, TE_X, 1, n.tokens, n.width, &args.dx));
-  TE_TRY(te_new_norm_gradients(run, TE_NORM_WEIGHT, n.width, &args.gradients));
+  TE_TRY(te_new_norm_gradients(run, TE_NORM_WEIGHT, &x->norm, n.width, &args.gradients));
   TE_TRY(te_normalize_gradient(&run->context, args));
   te_free(run, args.dy.data);
   te_free_borrowed(run);

@@ -96,6 +96,10 @@ struct Bfloat16Chunk {
 template <typename Piece>
 constexpr bool kIsBfloat16 = std::is_same_v<Piece, Bfloat16Chunk>;
 
+// As many elements, for small operands whose type need not be that of the large ones.
+template <typename Piece>
+using OfAnyType = std::conditional_t<kIsBfloat16<Piece>, AnyChunk, Piece>;
+
 // Of the first matrix. A chunk's elements are known to be adjacent.
 template <typename Piece>
 __device__ __forceinline__ int64_t piece_offset(const te_tensor &t, int64_t row, int64_t column) {
@@ -108,31 +112,39 @@ __device__ __forceinline__ Piece load_piece(const te_tensor &t, int64_t row, int
   return Piece::load(t, piece_offset<Piece>(t, row, column), valid && te_present(&t));
 }
 
+// Unless the tensor is absent.
+template <typename Piece>
+__device__ __forceinline__ void store_piece(const te_tensor &t, int64_t row, int64_t column,
+                                            const Floats<Piece::kCount> &values) {
+  if (te_present(&t)) Piece::store(t, piece_offset<Piece>(t, row, column), values);
+}
+
 // Brings an element of a tensor, if there is one, into L2.
 __device__ __forceinline__ void prefetch(const te_tensor &t, int64_t offset) {
   const uint16_t *address = static_cast<const uint16_t *>(t.data) + (offset << (t.dtype == TE_F32));
   if (te_present(&t)) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A norm's gain, with its offset, and its shift.
+// A norm's gain, with its offset, and its shift, for one run of rows.
 template <int kCount>
 struct Affine {
   Floats<kCount> gain, shift;
 };
 
 template <typename Piece>
-__device__ __forceinline__ Floats<Piece::kCount> load_gain(const te_norm &norm, int64_t column, bool valid) {
-  auto gain = load_piece<Piece>(norm.gain, 0, column, valid).floats(norm.gain.dtype);
+__device__ __forceinline__ Floats<Piece::kCount> load_gain(const te_norm &norm, uint32_t run, int64_t column,
+                                                           bool valid) {
+  auto gain = load_piece<Piece>(norm.gain, run, column, valid).floats(norm.gain.dtype);
 #pragma unroll
   for (float &each : gain.values) each += te_present(&norm.gain) ? norm.gain_offset : 1.0F;
   return gain;
 }
 
 template <typename Piece>
-__device__ __forceinline__ Affine<Piece::kCount> load_affine(const te_norm &norm, int64_t column,
-                                                             bool valid) {
-  return {load_gain<Piece>(norm, column, valid),
-          load_piece<Piece>(norm.shift, 0, column, valid).floats(norm.shift.dtype)};
+__device__ __forceinline__ Affine<Piece::kCount> load_affine(const te_norm &norm, uint32_t run,
+                                                             int64_t column, bool valid) {
+  return {load_gain<Piece>(norm, run, column, valid),
+          load_piece<Piece>(norm.shift, run, column, valid).floats(norm.shift.dtype)};
 }
 
 __device__ __forceinline__ te_moments load_moments(const void *moments, int64_t row, bool valid) {

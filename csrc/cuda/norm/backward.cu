@@ -1,6 +1,6 @@
 // A norm's backward in one read of its operands. Each thread keeps its columns, and so the sums for the gain
 // and the shift, while its block walks down the rows. A row that is wider than a block is cut into spans,
-// whose blocks each read all of it for its two means.
+// whose blocks each read all of it for its two means. A modulated norm has its own blocks for each run.
 #include "cuda/common/chain.cuh"
 #include "cuda/norm/partials.cuh"
 
@@ -13,7 +13,13 @@ struct Job {
   te_norm_gradient_args args;
   Partials partials;
   float inverse_columns;
+  unsigned run_blocks;
+  int64_t run_length;
 };
+
+// What a thread does with the terms of the gain's and the shift's gradients. With a gain for each row, it
+// stores them as they are, and all rows count as one run.
+enum class Sums { kGain, kGainAndShift, kNone };
 
 // Of dy * gain, and of that times the normalised x.
 struct Means {
@@ -49,13 +55,13 @@ __device__ __forceinline__ void add_to_means(const Floats<kCount> &gain, Terms<k
 }
 
 template <typename Piece>
-__device__ __noinline__ Means other_spans(const Job &job, int64_t row, te_moments moments) {
+__device__ __noinline__ Means other_spans(const Job &job, int64_t row, uint32_t run, te_moments moments) {
   Means sums{};
   for (unsigned span = 0; span < gridDim.y; span++) {
     const int column = (span * blockDim.x + threadIdx.x) * Piece::kCount;
     const bool valid = span != blockIdx.y && column < job.args.x.shape[2];
     auto terms = load_terms<Piece>(job.args, row, column, moments, valid);
-    add_to_means(load_gain<Piece>(job.args.norm, column, valid), terms, sums);
+    add_to_means(load_gain<Piece>(job.args.norm, run, column, valid), terms, sums);
   }
   return sums;
 }
@@ -99,38 +105,59 @@ __device__ __forceinline__ void prefetch_row(const te_norm_gradient_args &args, 
   if (threadIdx.x == 0) prefetch(args.moments, 2 * row);
 }
 
+template <typename Piece>
+__device__ __forceinline__ void store_terms(const te_norm_gradients &gradients, int64_t row, int64_t column,
+                                            Terms<Piece::kCount> terms) {
+#pragma unroll
+  for (int i = 0; i < Piece::kCount; i++) terms.unit[i] *= terms.dy[i];
+  store_piece<OfAnyType<Piece>>(gradients.gain, row, column, terms.unit);
+  store_piece<OfAnyType<Piece>>(gradients.shift, row, column, terms.dy);
+}
+
 // A block is whole warps across a row, by the rows that it takes at once. Only bfloat16 leaves the registers
 // to load what is carried ahead of the barrier.
-template <typename Piece, bool kShifts>
+template <typename Piece, Sums kSums>
 __global__ void __launch_bounds__(kThreads, 1) differentiate_rows(const __grid_constant__ Job job) {
   const te_norm_gradient_args &args = job.args;
-  const unsigned step = gridDim.x * blockDim.y;
+  const unsigned step = job.run_blocks * blockDim.y, own_run = blockIdx.x / job.run_blocks;
   const int column = (blockIdx.y * blockDim.x + threadIdx.x) * Piece::kCount;
+  const int64_t end = (own_run + 1) * job.run_length;
   Floats<Piece::kCount> d_gain{}, d_shift{};
   int turn = 0;
   await_turn();
-  for (int64_t first = blockIdx.x * blockDim.y; first < args.x.shape[1]; first += step, turn ^= 1) {
+  for (int64_t first = end - job.run_length + blockIdx.x % job.run_blocks * blockDim.y; first < end;
+       first += step, turn ^= 1) {
     const int64_t row = first + threadIdx.y;
-    const bool valid = row < args.x.shape[1] && column < args.x.shape[2];
-    const te_moments moments = load_moments(args.moments.data, row, row < args.x.shape[1]);
-    Means sums = !kIsBfloat16<Piece> && gridDim.y > 1 ? other_spans<Piece>(job, row, moments) : Means{};
+    const uint32_t run = kSums == Sums::kNone ? te_min(row, end - 1) : own_run;
+    const bool valid = row < end && column < args.x.shape[2];
+    const te_moments moments = load_moments(args.moments.data, row, row < end);
+    Means sums = !kIsBfloat16<Piece> && gridDim.y > 1 ? other_spans<Piece>(job, row, run, moments) : Means{};
     prefetch_row<Piece>(args, row + step, column);
     Piece carried = load_piece<Piece>(args.carried, row, column, valid && kIsBfloat16<Piece>);
     auto terms = load_terms<Piece>(args, row, column, moments, valid);
+    if (kSums == Sums::kNone && valid) store_terms<Piece>(args.gradients, row, column, terms);
 #pragma unroll
     for (int i = 0; i < Piece::kCount; i++) {
       d_gain[i] += terms.dy[i] * terms.unit[i];
-      if (kShifts) d_shift[i] += terms.dy[i];
+      d_shift[i] += terms.dy[i];
     }
     if (!te_present(&args.dx)) continue;
-    add_to_means(load_gain<Piece>(args.norm, column, valid), terms, sums);
+    add_to_means(load_gain<OfAnyType<Piece>>(args.norm, run, column, valid), terms, sums);
     const Means means = row_means(job, sums, turn);
     if (!kIsBfloat16<Piece>) carried = load_piece<Piece>(args.carried, row, column, valid);
     if (valid) store_dx(args, row, column, terms, carried, means, moments.inverse_deviation);
   }
-  store_partial<kThreads>(job.partials.gain, blockIdx.x, args.x.shape[2], column, blockDim.x, d_gain);
-  if (kShifts)
+  if (kSums != Sums::kNone)
+    store_partial<kThreads>(job.partials.gain, blockIdx.x, args.x.shape[2], column, blockDim.x, d_gain);
+  if (kSums == Sums::kGainAndShift)
     store_partial<kThreads>(job.partials.shift, blockIdx.x, args.x.shape[2], column, blockDim.x, d_shift);
+}
+
+template <typename Piece>
+auto kernel_for(const Partials &partials, bool is_per_row) {
+  if (is_per_row) return differentiate_rows<Piece, Sums::kNone>;
+  return partials.shift ? differentiate_rows<Piece, Sums::kGainAndShift>
+                        : differentiate_rows<Piece, Sums::kGain>;
 }
 
 }  // namespace
@@ -139,22 +166,25 @@ __global__ void __launch_bounds__(kThreads, 1) differentiate_rows(const __grid_c
 // Where they fit, two blocks share a multiprocessor, so that one loads while the other is at its barrier.
 te_status te_cuda_normalize_gradient(const te_context *context, const te_norm_gradient_args *args) {
   using namespace te;
-  const Tensors tensors{&args->x, &args->dy, &args->carried, &args->dx, &args->norm.gain};
-  const bool chunked = are_chunked(tensors);
+  const Tensors tensors{&args->x, &args->dy, &args->carried, &args->dx};
+  const bool is_per_row = args->norm.run_length == 1;
+  const te_norm_gradients summed = is_per_row ? te_norm_gradients{} : args->gradients;
+  const bool chunked = are_chunked(tensors) && are_chunked({&args->norm.gain}) &&
+                       (!is_per_row || are_chunked({&args->gradients.gain, &args->gradients.shift}));
   const int64_t pieces = args->x.shape[2] / (chunked ? kChunk : 1);
   const int64_t spans = te_ceil_div(pieces, kThreads);
   if (spans > UINT16_MAX) return TE_FAIL(TE_UNSUPPORTED, "too many columns for a norm on CUDA");
   const unsigned lanes = spans > 1 ? kThreads : te_round_up(pieces, kWarp);
   const dim3 threads(lanes, te_max(kThreads / 2 / lanes, 1));
   const int64_t resident = kThreads / (threads.x * threads.y) * te_cuda_device(context).multiprocessors;
-  const dim3 blocks(te_max(te_min(te_ceil_div(args->x.shape[1], threads.y), resident / spans), 1), spans);
-  Job job{*args, {}, 1.0F / static_cast<float>(args->x.shape[2])};
-  TE_TRY(lend_partials(context, args->gradients, blocks.x, &job.partials));
+  const int64_t runs = is_per_row ? 1 : te_runs(&args->norm.gain), run_length = args->x.shape[1] / runs;
+  const unsigned run_blocks = te_max(te_min(te_ceil_div(run_length, threads.y), resident / spans / runs), 1);
+  const dim3 blocks(runs * run_blocks, spans);
+  Job job{*args, {}, 1.0F / static_cast<float>(args->x.shape[2]), run_blocks, run_length};
+  TE_TRY(lend_partials(context, summed, blocks.x, &job.partials));
   TE_TRY(with_piece(chunked, spans == 1 && are_bfloat16(tensors), [&](auto piece) {
-    using Piece = decltype(piece);
-    const auto kernel =
-        job.partials.shift ? differentiate_rows<Piece, true> : differentiate_rows<Piece, false>;
-    return launch_chained(context, "differentiate_rows", kernel, {blocks, threads}, job);
+    return launch_chained(context, "differentiate_rows",
+                          kernel_for<decltype(piece)>(job.partials, is_per_row), {blocks, threads}, job);
   }));
-  return sum_partials(context, job.partials, blocks.x, args->gradients);
+  return sum_partials(context, job.partials, run_blocks, summed);
 }

@@ -51,9 +51,10 @@ __device__ __forceinline__ te_moments moments_of(const te_norm_args &args, int64
 // Without a mean or a shift, the deviation only scales the row, and so its amax.
 template <typename Piece>
 __device__ __forceinline__ te_moments measure_rms(const te_norm_args &args, int64_t row, uint32_t &amax) {
+  const uint32_t run = te_run_of(&args.norm, row);
   float sum = 0.0F, largest = 0.0F;
   for_pieces<Piece, 96 - 32 * kIsBfloat16<Piece>>(args.x, row, [&](int64_t column, const auto &values) {
-    const auto gain = load_gain<Piece>(args.norm, column, true);
+    const auto gain = load_gain<Piece>(args.norm, run, column, true);
 #pragma unroll
     for (int i = 0; i < Piece::kCount; i++) {
       sum += values[i] * values[i];
@@ -69,9 +70,10 @@ __device__ __forceinline__ te_moments measure_rms(const te_norm_args &args, int6
 // Returns this lane's share of the amax, without the residual.
 template <typename Piece>
 __device__ __forceinline__ uint32_t apply(const te_norm_args &args, int64_t row, te_moments moments) {
+  const uint32_t run = te_run_of(&args.norm, row);
   float largest = 0.0F;
   for_pieces<Piece, 32>(args.x, row, [&](int64_t column, auto values) {
-    const auto affine = load_affine<Piece>(args.norm, column, true);
+    const auto affine = load_affine<Piece>(args.norm, run, column, true);
 #pragma unroll
     for (int i = 0; i < Piece::kCount; i++) {
       values[i] = te_normalized(values[i], moments, affine.gain[i], affine.shift[i]);

@@ -1,4 +1,4 @@
-/* Norms and rotary embeddings on CUDA. */
+/* Norms, rotary embeddings and gated residuals on CUDA. */
 #ifndef TE_CUDA_NORM_NORM_H
 #define TE_CUDA_NORM_NORM_H
 
@@ -17,6 +17,7 @@ te_status te_cuda_normalize_and_measure(const te_context *context, const te_norm
 
 te_status te_cuda_normalize_gradient(const te_context *context, const te_norm_gradient_args *args);
 te_status te_cuda_rotate(const te_context *context, const te_rotary_args *args);
+te_status te_cuda_gate_residual(const te_context *context, const te_residual_args *args);
 bool te_cuda_fuses_head_norm(const te_rotary_args *args, const te_heads *heads);
 
 #ifdef __cplusplus

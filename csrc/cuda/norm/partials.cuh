@@ -27,6 +27,7 @@ inline te_status lend_partials(const te_context *context, const te_norm_gradient
   return te_ok();
 }
 
+// Each row of the gradients has `blocks` rows of partials.
 inline te_status sum_partials(const te_context *context, Partials partials, int64_t blocks,
                               const te_norm_gradients &gradients) {
   const te_groups ungrouped{};

@@ -106,8 +106,8 @@ struct Turn {
 };
 
 // A head of which each of `lanes` threads has a share. All lanes of a warp must call its functions. The
-// bfloat16 kernels take only an RMS norm without a shift.
-template <typename Piece>
+// bfloat16 kernels take only an RMS norm without a shift. A `Table` is a piece of a table or a weight.
+template <typename Piece, typename Table>
 struct Normed {
   static constexpr int kCount = Piece::kCount;
   static constexpr bool kIsGeneral = !kIsBfloat16<Piece>;
@@ -140,7 +140,7 @@ struct Normed {
     standardise(x);
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-      const Affine<kCount> affine = load_affine<Piece>(norm, share.channels[side], share.exists[side]);
+      const Affine<kCount> affine = load_affine<Table>(norm, 0, share.channels[side], share.exists[side]);
 #pragma unroll
       for (int i = 0; i < kCount; i++)
         x.sides[side][i] = x.sides[side][i] * affine.gain[i] + (kIsGeneral ? affine.shift[i] : -0.0F);
@@ -151,8 +151,8 @@ struct Normed {
   __device__ __forceinline__ void backward(Pair<kCount> x, bool live, Pair<kCount> &dy, Pair<kCount> &d_gain,
                                            Pair<kCount> &d_shift) const {
     const float inverse = standardise(x);
-    const Pair<kCount> gain{load_gain<Piece>(norm, share.channels[0], share.exists[0]),
-                            load_gain<Piece>(norm, share.channels[1], share.exists[1])};
+    const Pair<kCount> gain{load_gain<Table>(norm, 0, share.channels[0], share.exists[0]),
+                            load_gain<Table>(norm, 0, share.channels[1], share.exists[1])};
 #pragma unroll
     for (int i = 0; i < 2 * kCount; i++) {
       d_gain[i] += live ? dy[i] * x[i] : 0.0F;
@@ -180,10 +180,10 @@ struct Sums {
   Pair<kCount> gain, shift;
 };
 
-template <typename Piece, bool kBackward, bool kNorms>
+template <typename Piece, typename Table, bool kBackward, bool kNorms>
 __device__ __forceinline__ void rotate_bundle(const te_rotary_args &args, const te_heads &part,
-                                              const Normed<Piece> &normed, unsigned token, unsigned bundle,
-                                              Sums<Piece::kCount> &sums) {
+                                              const Normed<Piece, Table> &normed, unsigned token,
+                                              unsigned bundle, Sums<Piece::kCount> &sums) {
   constexpr int kHeads = kBundledHeads < Piece, kBackward && kNorms > ;
   const Share &share = normed.share;
   const bool norms = kNorms && part.norm.kind;
@@ -195,7 +195,7 @@ __device__ __forceinline__ void rotate_bundle(const te_rotary_args &args, const 
     inputs[k] = Loaded<Piece>::of(part.input, token, first + k, share, k < live);
     xs[k] = Loaded<Piece>::of(part.x, token, first + k, share, kBackward && norms && k < live);
   }
-  const auto turn = Turn<Piece>::of(args, token, share, live > 0);
+  const auto turn = Turn<Table>::of(args, token, share, live > 0);
 #pragma unroll
   for (int k = 0; k < kHeads; k++) {
     auto values = inputs[k].floats(part.input.dtype);
@@ -209,7 +209,7 @@ __device__ __forceinline__ void rotate_bundle(const te_rotary_args &args, const 
 }
 
 // Only a backward with norms goes round its loop, and there a thread keeps its share.
-template <typename Piece, bool kBackward, bool kNorms>
+template <typename Piece, typename Table, bool kBackward, bool kNorms>
 __global__ void __launch_bounds__(kThreads, 2) rotate_heads(const __grid_constant__ Job job) {
   const int which = blockIdx.x >= job.plans[0].blocks;
   const unsigned block = blockIdx.x - which * job.plans[0].blocks;
@@ -218,14 +218,14 @@ __global__ void __launch_bounds__(kThreads, 2) rotate_heads(const __grid_constan
   const unsigned threads = part.input.shape[0] * plan.bundles * plan.lanes;
   const int width = part.input.shape[2];
   const Share share = share_of<Piece::kCount>(job.args, width, (block * kThreads + threadIdx.x) % plan.lanes);
-  const Normed<Piece> normed{part.norm, share, static_cast<int>(plan.lanes),
-                             1.0F / static_cast<float>(width)};
+  const Normed<Piece, Table> normed{part.norm, share, static_cast<int>(plan.lanes),
+                                    1.0F / static_cast<float>(width)};
   Sums<Piece::kCount> sums{};
   await_turn();
   for (unsigned first = block * kThreads; first < threads; first += plan.blocks * kThreads) {
     const unsigned index = (first + threadIdx.x) / plan.lanes;
-    rotate_bundle<Piece, kBackward, kNorms>(job.args, part, normed, index / plan.bundles,
-                                            index % plan.bundles, sums);
+    rotate_bundle<Piece, Table, kBackward, kNorms>(job.args, part, normed, index / plan.bundles,
+                                                   index % plan.bundles, sums);
     if (!(kNorms && kBackward)) break;
   }
   if constexpr (kNorms && kBackward) {
@@ -249,10 +249,9 @@ bool is_chunked(const te_rotary_args &args) {
   return is_chunked(args, args.parts[0]) && is_chunked(args, args.parts[1]);
 }
 
-bool suits_bfloat16(const te_rotary_args &args, const te_heads &part) {
-  return are_bfloat16({&args.cos, &args.sin, &part.input, &part.out, &part.x, &part.norm.gain}) &&
-         part.norm.kind != TE_LAYER_NORM && !te_present(&part.norm.shift) &&
-         !te_present(&part.gradients.shift);
+bool suits_bfloat16(const te_heads &part) {
+  return are_bfloat16({&part.input, &part.out, &part.x}) && part.norm.kind != TE_LAYER_NORM &&
+         !te_present(&part.norm.shift) && !te_present(&part.gradients.shift);
 }
 
 int64_t count_shares(const te_heads &part, bool chunked) {
@@ -276,21 +275,21 @@ te_status plan_part(const te_context *context, const te_heads &part, bool chunke
   return lend_partials(context, part.gradients, plan->blocks, &plan->partials);
 }
 
-template <typename Piece, bool kBackward, bool kNorms>
+template <typename Piece, typename Table, bool kBackward, bool kNorms>
 te_status launch(const te_context *context, Job &job) {
   for (int i = 0; i < TE_ROTATED; i++) {
     TE_TRY(plan_part(context, job.args.parts[i], Piece::kCount > 1, kBackward, kBundledHeads < Piece,
                      kBackward && kNorms >, &job.plans[i]));
   }
   const unsigned blocks = job.plans[0].blocks + job.plans[1].blocks;
-  return launch_chained(context, "rotate_heads", rotate_heads<Piece, kBackward, kNorms>, {blocks, kThreads},
-                        job);
+  return launch_chained(context, "rotate_heads", rotate_heads<Piece, Table, kBackward, kNorms>,
+                        {blocks, kThreads}, job);
 }
 
-template <typename Piece>
+template <typename Piece, typename Table>
 auto launcher_for(bool backward, bool norms) {
-  if (backward) return norms ? launch<Piece, true, true> : launch<Piece, true, false>;
-  return norms ? launch<Piece, false, true> : launch<Piece, false, false>;
+  if (backward) return norms ? launch<Piece, Table, true, true> : launch<Piece, Table, true, false>;
+  return norms ? launch<Piece, Table, false, true> : launch<Piece, Table, false, false>;
 }
 
 }  // namespace
@@ -302,11 +301,15 @@ bool te_cuda_fuses_head_norm(const te_rotary_args *args, const te_heads *heads) 
 
 te_status te_cuda_rotate(const te_context *context, const te_rotary_args *args) {
   using namespace te;
-  const bool bfloat16 = suits_bfloat16(*args, args->parts[0]) && suits_bfloat16(*args, args->parts[1]);
+  const bool bfloat16 = suits_bfloat16(args->parts[0]) && suits_bfloat16(args->parts[1]);
+  const bool narrow_tables =
+      are_bfloat16({&args->cos, &args->sin, &args->parts[0].norm.gain, &args->parts[1].norm.gain});
   const bool norms = args->parts[0].norm.kind || args->parts[1].norm.kind;
   Job job{*args, {}};
   TE_TRY(with_piece(is_chunked(*args), bfloat16, [&](auto piece) {
-    return launcher_for<decltype(piece)>(args->backward, norms)(context, job);
+    using Piece = decltype(piece);
+    const auto choose = narrow_tables ? launcher_for<Piece, Piece> : launcher_for<Piece, OfAnyType<Piece>>;
+    return choose(args->backward, norms)(context, job);
   }));
   for (int i = 0; i < TE_ROTATED; i++)
     TE_TRY(sum_partials(context, job.plans[i].partials, job.plans[i].blocks, args->parts[i].gradients));

@@ -25,6 +25,7 @@ typedef struct {
   te_quantize_args args; /* Inputs realigned: rows can be read eight elements at a time, to their end. */
   te_parts parts;        /* Likewise; they have one type, and meet on multiples of eight. */
   te_norm norm;
+  te_tensor unscaled;
   te_moments *moments;
   uint16_t *reach;  /* As in te_quantize_job: bfloat16, row by row. */
   bool has_moments; /* Otherwise the pass that works them out comes first. */

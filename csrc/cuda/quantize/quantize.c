@@ -208,6 +208,7 @@ static te_tile_plan plan_of(const te_quantize_job *job) {
   te_tile_plan plan = {.args = job->args,
                        .parts = job->parts,
                        .norm = job->norm,
+                       .unscaled = job->unscaled,
                        .moments = job->moments.data,
                        .reach = job->reach,
                        .has_moments = job->has_moments,

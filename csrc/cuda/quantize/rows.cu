@@ -91,10 +91,11 @@ struct Row {
     read(plan.args.input, index);
     const te_moments moments =
         plan.has_moments ? load_moments(plan.moments, index, exists()) : find_moments(shared);
+    const uint32_t run = te_run_of(&plan.norm, index);
 #pragma unroll
     for (int k = 0; k < kChunks; k++) {
       if (!has(k)) continue;
-      const Affine<kChunk> affine = load_affine<AnyChunk>(plan.norm, column(k), true);
+      const Affine<kChunk> affine = load_affine<AnyChunk>(plan.norm, run, column(k), true);
       float values[kChunk];
 #pragma unroll
       for (int j = 0; j < kChunk; j++)

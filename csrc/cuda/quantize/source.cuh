@@ -122,32 +122,60 @@ __device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile 
   }
 }
 
+// The gain is zero past the last column.
+__device__ __forceinline__ Affine<kChunk> patch_affine(const te_tile_plan &plan, uint32_t run, int64_t column,
+                                                       bool valid) {
+  Affine<kChunk> affine = load_affine<AnyChunk>(plan.norm, run, column, valid);
+#pragma unroll
+  for (int j = 0; j < kChunk; j++) {
+    if (column + j >= plan.extent.columns) affine.gain[j] = 0.0F;
+  }
+  return affine;
+}
+
+template <typename T>
+__device__ __forceinline__ Chunk<T> normalized(Chunk<T> x, te_moments moments, const Affine<kChunk> &affine) {
+  float values[kChunk];
+#pragma unroll
+  for (int j = 0; j < kChunk; j++) values[j] = te_normalized(x[j], moments, affine.gain[j], affine.shift[j]);
+  return Chunk<T>::of(values);
+}
+
+// For a patch whose rows are modulated differently. Each row goes in at the bottom, and moves the others up,
+// so that the loop need not be unrolled.
+template <typename T>
+__device__ __forceinline__ void read_normed_by_row(const te_tile_plan &plan, int64_t top, int64_t column,
+                                                   int rows, Patch<T> &patch) {
+#pragma unroll 1
+  for (int i = 0; i < kChunk; i++) {
+#pragma unroll
+    for (int k = 1; k < kChunk; k++) patch[k - 1] = patch[k];
+    const Chunk<T> x = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
+    const Affine<kChunk> affine = patch_affine(plan, te_run_of(&plan.norm, top + i), column, i < rows);
+    patch[kChunk - 1] = normalized(x, load_moments(plan.moments, top + i, i < rows), affine);
+  }
+}
+
 // The moments come from the kernel before. Awaiting that first lets all loads be in flight together.
 template <typename T>
 __device__ __forceinline__ void read_normed(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
   const int64_t top = tile.first_row + patch_row();
   const int64_t column = tile.first_column + patch_column();
   const int rows = readable_rows(plan, tile, column);
+  const uint32_t run = te_run_of(&plan.norm, top);
   te_moments moments[kChunk];
   await_turn();
+  if (run != te_run_of(&plan.norm, top + kChunk - 1))
+    return read_normed_by_row(plan, top, column, rows, patch);
 #pragma unroll
   for (int i = 0; i < kChunk; i++) {
     patch[i] = load_chunk<T>(plan.args.input, 0, top + i, column, i < rows);
     moments[i] = load_moments(plan.moments, top + i, i < rows);
   }
-  Affine<kChunk> affine = load_affine<AnyChunk>(plan.norm, column, rows > 0);
+  const Affine<kChunk> affine = patch_affine(plan, run, column, rows > 0);
 #pragma unroll
-  for (int j = 0; j < kChunk; j++) {
-    if (column + j >= plan.extent.columns) affine.gain[j] = 0.0F;
-  }
-#pragma unroll
-  for (int i = 0; i < kChunk; i++) {
-    float values[kChunk];
-#pragma unroll
-    for (int j = 0; j < kChunk; j++)
-      values[j] = te_normalized(patch[i][j], moments[i], affine.gain[j], affine.shift[j]);
-    patch[i] = i < rows ? Chunk<T>::of(values) : Chunk<T>{};
-  }
+  for (int i = 0; i < kChunk; i++)
+    patch[i] = i < rows ? normalized(patch[i], moments[i], affine) : Chunk<T>{};
 }
 
 // Calls `body` with the gate's curve, whose family is a constant there.

@@ -62,6 +62,18 @@ __device__ __forceinline__ void write_rows(const Plan &plan, const Tile &tile, c
   }
 }
 
+template <typename T>
+__device__ __forceinline__ void write_unscaled(const te_tensor &out, const Tile &tile,
+                                               const Patch<T> &patch) {
+  const int64_t column = tile.first_column + patch_column();
+  const int rows = column < out.shape[2] ? tile.rows - patch_row() : 0;
+  T *target = static_cast<T *>(out.data) + te_offset(&out, 0, tile.first_row + patch_row(), 0) + column;
+#pragma unroll
+  for (int i = 0; i < kChunk; i++, target += out.stride[1]) {
+    if (i < rows) patch[i].store(target);
+  }
+}
+
 template <__nv_fp8_interpretation_t kType, typename T>
 __device__ __forceinline__ void stage_columns(const Patch<T> &patch, Shared &shared) {
   const auto multipliers = Chunk<float>::load(&shared.multipliers[1][patch_row() / 32][patch_column()]);
@@ -87,6 +99,7 @@ template <typename T, typename Plan>
 __device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Patch<T> &patch,
                                           Shared &shared) {
   if (plan.measured) await_turn();
+  if (plan.block == TE_BLOCK_1X128 && plan.unscaled.data) write_unscaled(plan.unscaled, tile, patch);
   if (plan.block == TE_BLOCK_1X128 || plan.block == TE_BLOCK_1X32) {
     share_line_amaxes(plan, patch, shared.amaxes);
     __syncthreads();

@@ -11,7 +11,7 @@ from ...recipe import Recipe
 from .. import marks
 from ..choices import BROADCAST, WITHOUT_FP8
 from ..editor import Editor, maker_of, outputs_of, step_of
-from ..graphs import is_plain, is_same, name_of, operands, piece_of, value_of, width_of
+from ..graphs import call, is_plain, is_same, name_of, number_of, operands, piece_of, value_of, width_of
 from .broadcasts import is_broadcast
 from .layouts import like_original
 
@@ -46,6 +46,21 @@ def lone_layer(node: object) -> Any:
 
 def with_layer(step: Projections, **changes: Any) -> Projections:
     return step._replace(layers=(step.layers[0]._replace(**changes),))
+
+
+def scaled_by(node: Any) -> tuple[Any, float] | None:
+    """The tensor and the factor, if the node multiplies or divides by a number."""
+    y, divisor = call(node, "div", "input", "other") or (None, None)
+    if number := number_of(divisor):
+        return y, 1 / number
+    return next(((y, factor) for y, factor in operands(node, "mul") if number_of(factor) is not None), None)
+
+
+def times_one(editor: Editor, node: Node) -> None:
+    """A copy of a layer's output that nothing else reads is as good as that output."""
+    y, factor = scaled_by(node) or (None, None)
+    if factor == 1 and lone_layer(y) and len(y.users) == 1 and y.meta["segment"] == node.meta["segment"]:
+        editor.take_over([node], [y])
 
 
 def bias(editor: Editor, node: Node) -> None:

@@ -7,12 +7,7 @@ from torch.fx import Node
 from ..._plan.nodes import Lora
 from ..editor import Editor
 from ..graphs import Casts, call, cast_source, is_plain, number_of, operands, value_of
-from .dense import lone_layer, with_layer
-
-
-def _unscaled(node: Any) -> tuple[Any, float]:
-    scaled = [(term, factor) for term, factor in operands(node, "mul") if number_of(factor) is not None]
-    return scaled[0] if scaled else (node, 1.0)
+from .dense import lone_layer, scaled_by, with_layer
 
 
 def _unbiased_linear(node: Any) -> list[Any] | None:
@@ -22,7 +17,7 @@ def _unbiased_linear(node: Any) -> list[Any] | None:
 
 
 def _lora_of(term: Any, x: Node, casts: Casts) -> Lora | None:
-    term, scaling = _unscaled(casts(term))
+    term, scaling = scaled_by(casts(term)) or (term, 1.0)
     outer = _unbiased_linear(casts(term))
     inner = outer and _unbiased_linear(casts(outer[0]))
     if not outer or not inner:

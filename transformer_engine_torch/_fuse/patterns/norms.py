@@ -1,14 +1,12 @@
-"""RMS and layer norms over the last axis: torch's own, and those that are written out."""
+"""Recognising RMS and layer norms over the last axis: torch's own, and those that are written out."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from ..._plan.nodes import Mlp, Norm, Normalize, Projections
-from ..editor import Editor, outputs_of, step_of
-from ..graphs import Casts, call, is_last_axis, is_plain, is_same, memory_of, number_of, operands, value_of
-from .dense import is_residual
+from ..._plan.nodes import Norm
+from ..graphs import Casts, call, is_last_axis, is_plain, is_same, number_of, operands, value_of
 
 
 class Normed(NamedTuple):
@@ -84,12 +82,17 @@ def _is_vector(node: Any, x: Node) -> bool:
     return is_plain(x) and is_plain(node, x) and is_same(value_of(node).shape, value_of(x).shape[-1:])
 
 
+def less_offset(weight: Any, casts: Casts) -> tuple[Any, float]:
+    """`1 + weight` and the like, as the tensor and the number."""
+    offsets = [pair for pair in operands(casts(weight), "add") if number_of(pair[1]) is not None]
+    return (casts(offsets[0][0]), float(offsets[0][1])) if offsets else (casts(weight), 0.0)
+
+
 def _weighted(normed: Normed | None, weight: Any, casts: Casts) -> Normed | None:
     if normed is None or normed.norm.weight is not None or normed.norm.bias is not None:
         return None
-    offsets = [pair for pair in operands(casts(weight), "add") if number_of(pair[1]) is not None]
-    weight, offset = offsets[0] if offsets else (weight, 0.0)
-    norm = normed.norm._replace(weight=casts(weight), weight_offset=float(offset))
+    weight, offset = less_offset(weight, casts)
+    norm = normed.norm._replace(weight=weight, weight_offset=offset)
     return normed._replace(norm=norm) if _is_vector(norm.weight, normed.x) else None
 
 
@@ -112,46 +115,3 @@ def norm_of(node: Any) -> Normed | None:
     if normed is None or not is_plain(node) or not is_plain(normed.x) or not casts.are_within(normed.x, node):
         return None
     return None if any(is_same(size, 0) for size in value_of(node).shape) else normed
-
-
-def kept_for_backward(editor: Editor, normed: Normed, result: Node) -> Any:
-    """The kernels save x, where the original may have saved a wider copy. So x is copied if it may change.
-
-    Code outside the graph may change it if it can see x, as in `x += branch(x)`. It will not where the graph
-    itself adds x to a branch.
-    """
-    x = normed.x
-    if not value_of(result).requires_grad:
-        return x
-    memory = memory_of(x)
-    is_written = any(memory in map(memory_of, each.all_input_nodes) for each in editor.barriers_after(result))
-    views = [each for each in editor.graph.nodes if memory_of(each) == memory]
-    is_visible = any(
-        each.op == "placeholder" or "output" in [user.op for user in each.users] for each in views
-    )
-    is_added = any(operands(user, "add") or getattr(step_of(user), "residual", None) is x for user in x.users)
-    was_widened = value_of(x).dtype != torch.float32 and any(Casts()(user) is x for user in x.users)
-    is_at_risk = editor.trace.is_ours and is_visible and was_widened and not is_added
-    return editor.add(result, "clone", x) if is_written or is_at_risk else x
-
-
-def before_layers(editor: Editor, node: Node) -> None:
-    """A norm that only one GEMM reads is never stored."""
-    step = step_of(node, Projections, Mlp)
-    normed = norm_of(step.x) if step and step.norm is None and len(step.x.users) == 1 else None
-    if normed is not None:
-        editor.replace(
-            outputs_of(node), step._replace(x=kept_for_backward(editor, normed, step.x), norm=normed.norm)
-        )
-
-
-def alone(editor: Editor, node: Node) -> None:
-    """One kernel for a norm that is written out, or for any norm and a sum with it."""
-    for y, other in [(node, None), *operands(node, "add")]:
-        normed = norm_of(y)
-        if normed is None or not value_of(node).is_contiguous():
-            continue
-        if normed.is_written_out if other is None else len(y.users) == 1 and is_residual(other, y, node):
-            x = kept_for_backward(editor, normed, y)
-            if editor.replace([node], Normalize(x, normed.norm, value_of(y).dtype, -1, other)):
-                return

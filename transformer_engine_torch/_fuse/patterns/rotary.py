@@ -1,112 +1,29 @@
-"""Rotary embeddings, `x * cos + rotate(x) * sin`, with the norm of each head that may come first."""
+"""Steps that rotate queries and keys, with the norm of each head that may come first or alone."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from ..._plan.nodes import Heads, Rotary
-from ..editor import Editor, outputs_of, step_of
-from ..graphs import Casts, call, is_last_axis, is_plain, is_same, operands, piece_of, value_of, width_of
+from ..editor import Editor, maker_of, outputs_of, step_of
+from ..graphs import Casts, call, is_plain, is_same, name_of, value_of, width_of
 from .layouts import like_original, uncopied, uncut, unswapped
-from .norms import kept_for_backward, norm_of
+from .normalize import kept_for_backward
+from .norms import norm_of
+from .rotations import Rotation, rotation_of
 
-Channels = list[tuple[int, int]]  # For each channel, the sign and the channel of x that it holds.
+_NORMED_HEADS = range(16, 513, 16)  # The widths that the kernel normalises at full speed.
 
 
-class _Rotation(NamedTuple):
+class _Source(NamedTuple):
     x: Any
-    cos: Any
-    sin: Any
-    interleaved: bool
-    is_halved: bool = False  # Whether the tables have a channel for each pair.
+    axis: int  # Of its heads: 1 or 2.
+    norm: Any = None
 
 
-def _joined(node: Any, name: str = "cat") -> list[Any]:
-    found = call(node, name, "tensors", dim=0)
-    return (
-        list(found[0])
-        if found and isinstance(found[0], (list, tuple)) and is_last_axis(found[1], node)
-        else []
-    )
-
-
-def _interleaved(node: Any) -> list[Any]:
-    """The two tensors whose channels take turns."""
-    found = call(node, "flatten", "input", start_dim=0, end_dim=-1)
-    parts = _joined(found[0], "stack") if found else []
-    return parts if len(parts) == 2 and value_of(node).dim() == value_of(parts[0]).dim() else []
-
-
-def _channels(node: Any, x: Node, casts: Casts) -> Channels:
-    """Empty unless the node only moves and negates the channels of x."""
-    node = casts(node)
-    if node is x:
-        return [(1, channel) for channel in range(width_of(x))]
-    if found := call(node, "neg", "input"):
-        return [(-sign, channel) for sign, channel in _channels(found[0], x, casts)]
-    if piece := piece_of(node):
-        whole = _channels(piece[0], x, casts)
-        return [whole[channel] for channel in piece[1]] if whole else []
-    parts = [_channels(part, x, casts) for part in _joined(node) or _interleaved(node)]
-    if not all(parts):
-        return []
-    return [each for part in (parts if _joined(node) else zip(*parts, strict=True)) for each in part]
-
-
-def _rotated_channels(width: int, interleaved: bool) -> Channels:
-    if interleaved:
-        return [(1 if channel % 2 else -1, channel ^ 1) for channel in range(width)]
-    half = width // 2
-    return [(-1, channel + half) for channel in range(half)] + [(1, channel) for channel in range(half)]
-
-
-def _whole_tables(node: Any, casts: Casts) -> _Rotation | None:
-    for first, second in operands(node, "add"):
-        for x, cos in operands(casts(first), "mul"):
-            for turned, sin in operands(casts(second), "mul") if is_plain(x) else ():
-                channels = _channels(turned, casts(x), casts)
-                for interleaved in (False, True) if channels else ():
-                    if channels == _rotated_channels(width_of(x), interleaved):
-                        return _Rotation(casts(x), cos, sin, interleaved)
-    return None
-
-
-def _halved_tables(node: Any, casts: Casts) -> _Rotation | None:
-    """`a * cos - b * sin` and `b * cos + a * sin`, side by side or interleaved."""
-    parts = _joined(node) or _interleaved(node)
-    first = call(casts(parts[0]), "sub", "input", "other") if len(parts) == 2 else None
-    second = call(casts(parts[1]), "add", "input", "other") if first else None
-    if not first or not second:
-        return None
-    products = {frozenset(call(term, "mul", "input", "other") or ()) for term in second}
-    for a, cos in operands(first[0], "mul"):
-        for b, sin in operands(first[1], "mul"):
-            pieces = piece_of(a), piece_of(b)
-            if pieces[0] and pieces[1] and products == {frozenset((b, cos)), frozenset((a, sin))}:
-                x, width, interleaved = casts(pieces[0][0]), width_of(pieces[0][0]), not _joined(node)
-                halves = (
-                    (range(0, width, 2), range(1, width, 2))
-                    if interleaved
-                    else (range(width // 2), range(width // 2, width))
-                )
-                if casts(pieces[1][0]) is x and (pieces[0][1], pieces[1][1]) == halves:
-                    return _Rotation(x, cos, sin, interleaved, is_halved=True)
-    return None
-
-
-def _rotation_of(node: Any, casts: Casts) -> tuple[_Rotation, int] | None:
-    """With how many channels it rotates. Any others follow those, as they were."""
-    node = casts(node)
-    if found := _whole_tables(node, casts) or _halved_tables(node, casts):
-        return found, width_of(found.x)
-    parts = [casts(part) for part in _joined(node)]
-    found = (_whole_tables(parts[0], casts) or _halved_tables(parts[0], casts)) if len(parts) == 2 else None
-    rotated, rest = (piece_of(found.x), piece_of(parts[1])) if found else (None, None)
-    if not found or not rotated or not rest or casts(rotated[0]) is not casts(rest[0]):
-        return None
-    is_whole = [*rotated[1], *rest[1]] == list(range(width_of(rest[0])))
-    return (found._replace(x=casts(rest[0])), len(rotated[1])) if is_whole else None
+# ---- Tables ----
 
 
 def _head_axis(x: Node, table: Node) -> int | None:
@@ -118,20 +35,60 @@ def _head_axis(x: Node, table: Node) -> int | None:
     return None
 
 
-def _table(editor: Editor, before: Node, table: Any, axis: int, rotation: _Rotation) -> Any:
+def _earliest(table: Any) -> Any:
+    """The first node that makes the same view or copy. Code often makes it once for q, and again for k."""
+    if name_of(table) not in ("getitem", "unsqueeze", "view", "reshape", "to", "float"):
+        return table
+    source = _earliest(table.args[0])
+    spelling = table.target, (source, *table.args[1:]), table.kwargs, table.meta["segment"]
+    alike = [
+        user
+        for user in source.users
+        if (user.target, user.args, user.kwargs, user.meta["segment"]) == spelling
+    ]
+    return min(alike, default=table)
+
+
+def _without_heads(editor: Editor, before: Node, table: Any, axis: int) -> Any:
     """As [B or 1, S, R] or [S, R]."""
     found, axes = call(table, "unsqueeze", "input", "dim"), value_of(table).dim()
     if found and found[1] in (axis - 4, axis - 4 + axes):
-        table = found[0]
-    elif axes >= 4 - axis:
-        table = editor.add(before, "squeeze", table, axis - 4)
+        return found[0]
+    return editor.add(before, "squeeze", table, axis - 4) if axes >= 4 - axis else table
+
+
+def _tables(editor: Editor, before: Node, rotation: Rotation, axis: int) -> list[Any]:
+    """cos and sin as the kernel takes them."""
+    tables = [
+        _without_heads(editor, before, _earliest(table), axis) for table in (rotation.cos, rotation.sin)
+    ]
+    if value_of(rotation.cos).is_complex():
+        parts = [editor.add(before, part, tables[0]) for part in (torch.real, torch.imag)]
+        tables = [editor.add(before, "float", part) for part in parts]
     if rotation.is_halved and rotation.interleaved:
-        return editor.add(before, "repeat_interleave", table, 2, -1)
-    return editor.add(before, torch.cat, [table, table], -1) if rotation.is_halved else table
+        return [editor.add(before, "repeat_interleave", table, 2, -1) for table in tables]
+    return (
+        [editor.add(before, torch.cat, [table] * 2, -1) for table in tables] if rotation.is_halved else tables
+    )
 
 
-def _heads(editor: Editor, x: Any, axis: int) -> tuple[Any, int, Any]:
-    """Looks through swaps and one norm, for the tensor, its axis of heads, and the norm."""
+def _suits_kernel(node: Node, rotation: Rotation, rotated: int) -> bool:
+    x, cos, sin = map(value_of, rotation[:3])
+    is_complex = rotation.cos is rotation.sin and isinstance(cos, torch.Tensor) and cos.is_complex()
+    if not all(is_plain(each, node) for each in rotation[: 1 if is_complex else 3]):
+        return False
+    if x.dim() != 4 or not 2 <= cos.dim() <= 4 or cos.requires_grad or sin.requires_grad:
+        return False
+    widths = {width_of(table) * (1 + rotation.is_halved) for table in rotation[1:3]}
+    fits = widths == {rotated} and is_same(cos.shape[:-1], sin.shape[:-1])
+    return fits and rotated > 0 and rotated % 2 == 0 and is_same(x.shape, value_of(node).shape)
+
+
+# ---- Steps ----
+
+
+def _source(editor: Editor, x: Any, axis: int) -> _Source:
+    """Looks through swaps and one norm."""
     norm = None
     while True:
         x = uncopied(x)
@@ -140,61 +97,129 @@ def _heads(editor: Editor, x: Any, axis: int) -> tuple[Any, int, Any]:
         elif norm is None and (normed := norm_of(x)):
             x, norm = kept_for_backward(editor, normed, x), normed.norm
         else:
-            return x, axis, norm
+            return _Source(x, axis, norm)
 
 
-def _suits_kernel(node: Node, rotation: _Rotation, rotated: int) -> bool:
-    x, cos, sin = map(value_of, rotation[:3])
-    if not all(is_plain(each, node) for each in rotation[:3]) or x.dim() != 4 or not 2 <= cos.dim() <= 4:
-        return False
-    fits = is_same(cos.shape, sin.shape) and is_same(cos.shape[-1] * (1 + rotation.is_halved), rotated)
-    is_fixed = not cos.requires_grad and not sin.requires_grad
-    return fits and is_fixed and rotated > 0 and rotated % 2 == 0 and is_same(x.shape, value_of(node).shape)
-
-
-def _rotate(editor: Editor, node: Node, turn: _Rotation, axis: int, x: Any, own_axis: int, norm: Any) -> bool:
-    original = value_of(node)
-    x = x if own_axis == 2 else editor.add(node, "transpose", x, 1, 2)
+def _rotated(editor: Editor, node: Node, source: _Source, step: Any, axis: int) -> Node | None:
+    """Adds a step like this one ahead of the node, on the source. Its result has its heads on `axis`."""
+    x = source.x if source.axis == 2 else editor.add(node, "transpose", source.x, 1, 2)
     flat, like = uncut(x), value_of(x).clone(memory_format=torch.contiguous_format)
-    like = like.detach().requires_grad_(original.requires_grad)
-    tables = [_table(editor, node, table, axis, turn) for table in (turn.cos, turn.sin)]
-    source: Any = x if flat is None else uncopied(flat)
-    heads = Heads(source, -1, norm)
-    step = Rotary((heads,), tables[0], tables[1], turn.interleaved, None if flat is None else width_of(x))
+    like = like.detach().requires_grad_(value_of(node).requires_grad)
+    heads = Heads(x if flat is None else uncopied(flat), -1, source.norm)  # type: ignore[arg-type]
+    step = step._replace(heads=(heads,), head_dim=None if flat is None else width_of(x))
     outputs = editor.replace([node], step, [like if flat is None else like.transpose(1, 2)])
-    if outputs:
-        y = outputs[0] if (flat is None) == (axis == 2) else editor.add(node, "transpose", outputs[0], 1, 2)
-        is_strided = axis == 1 and original.is_contiguous()
+    if not outputs or (flat is None) == (axis == 2):
+        return outputs[0] if outputs else None
+    return editor.add(node, "transpose", outputs[0], 1, 2)
+
+
+def _take_over(editor: Editor, node: Node, y: Node | None, axis: int) -> bool:
+    if y is not None:
+        is_strided = axis == 1 and value_of(node).is_contiguous()
         editor.take_over([node], [like_original(editor, node, y, node, is_strided)])
-    return bool(outputs)
+    return y is not None
+
+
+def _is_dense(node: Node, axis: int) -> bool:
+    return bool(
+        value_of(node).is_contiguous() or (axis == 1 and value_of(node).transpose(1, 2).is_contiguous())
+    )
 
 
 def rotation(editor: Editor, node: Node) -> None:
     casts = Casts()
-    found = _rotation_of(node, casts) if is_plain(node) else None
+    found = rotation_of(node, casts) if is_plain(node) else None
     if found is None or not _suits_kernel(node, *found) or not casts.are_within(node, found[0].x):
         return
-    turn, original = found[0], value_of(node)
+    turn = found[0]
     axis = _head_axis(turn.x, turn.cos)
-    if axis is None or not (
-        original.is_contiguous() or (axis == 1 and original.transpose(1, 2).is_contiguous())
-    ):
+    if axis is None or not _is_dense(node, axis):
         return
+    cos, sin = _tables(editor, node, turn, axis)
+    step = Rotary((), cos, sin, turn.interleaved)
     # A barrier may lie between the rotation and the views or the norm that come before it.
-    if not _rotate(editor, node, turn, axis, *_heads(editor, turn.x, axis)):
-        _rotate(editor, node, turn, axis, turn.x, axis, None)
+    if not _take_over(editor, node, _rotated(editor, node, _source(editor, turn.x, axis), step, axis), axis):
+        _take_over(editor, node, _rotated(editor, node, _Source(turn.x, axis), step, axis), axis)
+
+
+def _size_node(editor: Editor, size: Any) -> Any:
+    """A number, or a node that gives it. Asking a tensor for its size would keep that from being fused."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    inputs = [node for node in editor.graph.nodes if node.op == "placeholder"]
+    return next(
+        (
+            node
+            for node in inputs
+            if isinstance(value_of(node), torch.SymInt) and is_same(value_of(node), size)
+        ),
+        None,
+    )
+
+
+def _streams(step: Any) -> tuple[list[Any], int]:
+    """The tensors that are joined along their tokens only to be rotated, and their axis of heads."""
+    x = step.heads[0].x
+    whole, axis = (x, 2) if unswapped(x) is None else (unswapped(x), 1)
+    found = call(whole, "cat", "tensors", dim=0)
+    if step.head_dim or step.heads[0].norm or not found or len(x.users) > 1 or len(whole.users) > 1:
+        return [], axis
+    return list(found[0]) if found[1] in (3 - axis, -1 - axis) and isinstance(
+        found[0], list | tuple
+    ) else [], axis
+
+
+def joined_streams(editor: Editor, node: Node) -> None:
+    """Streams that have their own head norms are rotated in the same pass, and joined afterwards."""
+    step = step_of(node, Rotary)
+    streams, axis = _streams(step) if step else ([], 0)
+    sources = [_source(editor, stream, axis) for stream in streams if value_of(stream).dim() == 4]
+    if not streams or len(sources) < len(streams) or not all(source.norm for source in sources):
+        return
+    lengths = [_size_node(editor, value_of(stream).shape[3 - axis]) for stream in streams]
+    if None in lengths or any(len(stream.users) > 1 for stream in streams):
+        return
+    rows, parts = [editor.add(node, "split", table, lengths, -2) for table in (step.cos, step.sin)], []
+    for index, (stream, source) in enumerate(zip(streams, sources, strict=True)):
+        cos, sin = [editor.add(node, operator.getitem, table, index) for table in rows]
+        parts.append(_rotated(editor, stream, source, step._replace(cos=cos, sin=sin), 2))
+    if None in parts:
+        editor.erase(filter(None, parts))
+    else:
+        _take_over(editor, outputs_of(node)[0], editor.add(node, torch.cat, parts, 1), 2)
+
+
+def head_norm(editor: Editor, node: Node) -> None:
+    """A norm over each head of a step's output, with no rotation after it."""
+    if not editor.trace.is_ours or not is_plain(node) or value_of(node).dim() != 4 or not norm_of(node):
+        return
+    for axis in (1, 2):
+        source = _source(editor, node, axis)
+        follows_step = source.axis == 2 and maker_of(uncopied(uncut(source.x))) is not None
+        if follows_step and width_of(node) in _NORMED_HEADS and _is_dense(node, axis):
+            _take_over(editor, node, _rotated(editor, node, source, Rotary((), None, None), axis), axis)
+            return
+
+
+def _are_twins(step: Any, keys: Any) -> bool:
+    """Without tables, nothing but their maker shows that two steps have the same tokens."""
+    if keys is None or len(keys.heads) != 1 or keys[1:] != step[1:]:
+        return False
+    q, k = step.heads[0].x, keys.heads[0].x
+    return is_same(value_of(q).shape[:2], value_of(k).shape[:2]) and (
+        step.cos is not None or maker_of(q) is maker_of(k)
+    )
 
 
 def pair(editor: Editor, node: Node) -> None:
     """Queries and keys, in one pass."""
     step = step_of(node, Rotary)
-    for other in sorted(step.cos.users) if step and len(step.heads) == 1 else ():
+    for other in list(editor.graph.nodes) if step and len(step.heads) == 1 else ():
         keys = step_of(other, Rotary)
-        if other is node or keys is None or len(keys.heads) != 1 or keys[1:] != step[1:]:
+        if other is node or not _are_twins(step, keys):
             continue
         q, k = outputs_of(node)[0], outputs_of(other)[0]
-        shapes = [value_of(each.heads[0].x).shape for each in (step, keys)]
-        are_alike = is_same(shapes[0][:2], shapes[1][:2]) and is_same(width_of(q), width_of(k))
         is_joint = editor.ends_in_break or not (reach := editor.reach(q)) or reach & editor.reach(k)
-        if are_alike and is_joint and editor.replace([q, k], step._replace(heads=step.heads + keys.heads)):
+        is_alike = is_same(width_of(q), width_of(k))
+        if is_alike and is_joint and editor.replace([q, k], step._replace(heads=step.heads + keys.heads)):
             return

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from ..editor import Editor
-from . import attention, dense, heads, layouts, lora, mlps, norms, rotary
+from . import attention, dense, gates, heads, joins, layouts, lora, mlps, normalize, rotary
 
 
 class Pattern(NamedTuple):
@@ -15,9 +15,12 @@ class Pattern(NamedTuple):
 
 
 PATTERNS = (
+    Pattern(joins.filled_in_turns),
+    Pattern(joins.parallel_branches),
     Pattern(dense.layer),
     Pattern(dense.bias),
     Pattern(lora.adapter),
+    Pattern(dense.times_one),
     Pattern(mlps.mlp),
     Pattern(mlps.experts),
     Pattern(heads.unbound),
@@ -26,10 +29,13 @@ PATTERNS = (
     Pattern(attention.repeated_keys),
     Pattern(attention.scaled_queries),
     Pattern(rotary.rotation, runs_backwards=True),
+    Pattern(rotary.joined_streams),
+    Pattern(rotary.head_norm, runs_backwards=True),
     Pattern(rotary.pair),
-    Pattern(norms.before_layers),
+    Pattern(normalize.before_layers),
     Pattern(dense.residual),
-    Pattern(norms.alone, runs_backwards=True),
+    Pattern(gates.gated_residual, runs_backwards=True),
+    Pattern(normalize.alone, runs_backwards=True),
     Pattern(attention.attention, runs_backwards=True),
     Pattern(attention.output_projection),
     Pattern(layouts.copy_for_cache),
