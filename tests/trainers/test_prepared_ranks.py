@@ -36,7 +36,14 @@ def with_accelerates_fsdp2(trainer):
     return trainer
 
 
-def case(mesh, folder, sharding):
+def new_sft_trainer(folder, model, **steps):
+    import trl_runs
+
+    settings = {"bf16": False, "learning_rate": 1e-2, "adam_epsilon": 1e-3}
+    return trl_runs.new_trainer("SFT", folder, model, **settings, **steps)
+
+
+def case(mesh, folder, sharding, is_sft):
     rank, size = str(mesh.get_rank()), str(mesh.size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, OMP_NUM_THREADS="1")
     os.environ["MASTER_ADDR"] = "127.0.0.1"  # Accelerate asks for it, though the group exists.
@@ -46,7 +53,8 @@ def case(mesh, folder, sharding):
         if sharding == "FSDP2 at loading":
             options["distributed_config"] = transformers.distributed.DistributedConfig(fsdp_size=2)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-        trainer = new_trainer(folder, model, max_steps=2, per_device_train_batch_size=1)
+        steps = {"max_steps": 2, "per_device_train_batch_size": 1}
+        trainer = new_sft_trainer(folder, model, **steps) if is_sft else new_trainer(folder, model, **steps)
         return with_accelerates_fsdp2(trainer) if sharding == "FSDP2 by Accelerate" else trainer
 
     start = whole_weights(new_model())
@@ -57,15 +65,26 @@ def case(mesh, folder, sharding):
     assert trainer.args.world_size == 2
     assert isinstance(trainer.model.model.layers[0].mlp.up_proj.weight, DTensor) == (sharding != "DDP")
     assert isinstance(trainer.optimizer.optimizer, te.optim.AdamW)
-    for key in "loss", "grad_norm":
+    assert not is_sft or "; fused: TRL's loss" in te.report(trainer.model)[-1].reason
+    for key in ["loss", "grad_norm"] + ["entropy", "mean_token_accuracy", "num_tokens"] * is_sft:
         assert logged(trainer, key) == pytest.approx(logged(plain, key), rel=1e-3), key
     moved = whole_weights(plain.model) - start
     assert relative_error(whole_weights(trainer.model) - start, moved.double()) < 2e-3
 
 
-@pytest.mark.parametrize("sharding", ["DDP", "FSDP2 at loading", "FSDP2 by Accelerate"])
-def test_training_follows_the_plain_run(ranks, tmp_path, sharding):
+@pytest.mark.parametrize(
+    ("sharding", "is_sft"),
+    [
+        ("DDP", False),
+        ("FSDP2 at loading", False),
+        ("FSDP2 by Accelerate", False),
+        ("FSDP2 by Accelerate", True),
+    ],
+)
+def test_training_follows_the_plain_run(ranks, tmp_path, sharding, is_sft):
+    if is_sft:
+        pytest.importorskip("trl", minversion="1.20")
     if sharding != "DDP":
         pytest.importorskip("transformers", minversion="5.27")
     new_model().save_pretrained(tmp_path)
-    ranks.run(case, tmp_path, sharding)
+    ranks.run(case, tmp_path, sharding, is_sft)

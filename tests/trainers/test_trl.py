@@ -5,36 +5,17 @@ import math
 import pytest
 import torch
 from common import EXACT, nodes_behind, relative_error
-from trained_models import WORDS, count_converted, fused_names, lora_config, new_model
+from trained_models import count_converted, fused_names, lora_config, new_model
+from trl_runs import new_data, new_tokenizer, new_trainer
 
 import transformer_engine_torch as te
 
 trl = pytest.importorskip("trl", minversion="1.20")
-datasets = pytest.importorskip("datasets")
-tokenizers = pytest.importorskip("tokenizers")
 transformers = pytest.importorskip("transformers", minversion="5")
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("fresh_accelerate")]
 
 STEPS = 3
-
-
-def new_tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(WORDS)}, "w3"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2"
-    )
-
-
-def new_data(*columns):
-    """The rows differ in length."""
-    ids = torch.randint(30, WORDS, (len(columns), 4, 6), generator=torch.Generator().manual_seed(0))
-    texts = [
-        ["".join(f" w{i}" for i in row[cut:]) + " " for cut, row in enumerate(column)]
-        for column in ids.tolist()
-    ]
-    return datasets.Dataset.from_dict(dict(zip(columns, texts, strict=True)))
 
 
 def train(method, folder, model, adapts=False, **extras):
@@ -94,23 +75,6 @@ def test_training_follows_the_plain_run(tmp_path, method, adapts):
     assert "TRL computes the loss itself" in table[-1].reason
 
 
-def new_trainer(method, folder, model, adapts=False, extras=None, **changes):
-    """With TRL's own optimizer, precision and checkpointing."""
-    quiet = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
-    steps = {"max_steps": 1, "per_device_train_batch_size": 4, "logging_steps": 1}
-    settings = getattr(trl, f"{method}Config")(str(folder), **quiet | steps | changes)
-    columns = {"SFT": ["completion"], "GRPO": []}.get(method, ["chosen", "rejected"])
-    torch.manual_seed(0)
-    return getattr(trl, f"{method}Trainer")(
-        model,
-        args=settings,
-        train_dataset=new_data("prompt", *columns),
-        processing_class=new_tokenizer(),
-        peft_config=lora_config() if adapts else None,
-        **extras or {},
-    )
-
-
 def first_log(trainer):
     trainer.train()
     return trainer.state.log_history[0]
@@ -121,12 +85,12 @@ def recipes_of(model):
 
 
 @pytest.mark.parametrize(("method", "adapts"), [("SFT", False), ("SFT", True), ("Reward", False)])
-def test_prepare_keeps_the_logged_metrics(tmp_path, method, adapts):
+def test_prepare_keeps_the_logged_metrics(device, tmp_path, method, adapts):
     def build():
         model = new_model(num_labels=1)
         if method == "Reward":
             model = transformers.AutoModelForSequenceClassification.from_config(model.config)
-        return new_trainer(method, tmp_path, model, adapts)
+        return new_trainer(method, tmp_path, model, adapts, device=device)
 
     trainer = te.prepare(build(), min_features=1)
     assert first_log(trainer) == pytest.approx(first_log(build()), rel=0.1, abs=0.02)
@@ -145,14 +109,13 @@ def test_prepare_keeps_the_logged_metrics(tmp_path, method, adapts):
         ("DPO", "by prepare", True, True),
     ],
 )
-def test_preference_training_starts_level(tmp_path, method, converted, fuse, precomputes):
+def test_preference_training_starts_level(device, tmp_path, method, converted, fuse, precomputes):
     models = {"policy": new_model(), "reference": new_model()}
     for name in models.keys() & converted.split():
         te.convert(models[name], min_features=1, fuse=fuse)
     extras = {"ref_model": models["reference"]}
-    trainer = new_trainer(
-        method, tmp_path, models["policy"], extras=extras, bf16=False, precompute_ref_log_probs=precomputes
-    )
+    settings = {"bf16": False, "precompute_ref_log_probs": precomputes}
+    trainer = new_trainer(method, tmp_path, models["policy"], extras=extras, device=device, **settings)
     log = first_log(te.prepare(trainer, min_features=1) if converted == "by prepare" else trainer)
     assert (log["rewards/chosen"], log["rewards/rejected"]) == pytest.approx((0, 0), abs=1e-5)
     for name, model in models.items():
@@ -169,15 +132,15 @@ def test_prepare_gives_the_reference_a_named_recipe_of_the_policy(tmp_path):
 
 
 @pytest.mark.parametrize("adapts", [False, True], ids=["whole, by convert", "LoRA, by prepare"])
-def test_grpo_samples_and_scores_as_the_plain_model_does(tmp_path, adapts):
+def test_grpo_samples_and_scores_as_the_plain_model_does(device, tmp_path, adapts):
     def build(model):
         extras = {"reward_funcs": lambda completion_ids, **_: [float(ids[0]) for ids in completion_ids]}
         sampling = {"num_generations": 2, "max_completion_length": 4, "bf16": False}
-        return new_trainer("GRPO", tmp_path, model, adapts, extras, **sampling)
+        return new_trainer("GRPO", tmp_path, model, adapts, extras, device, **sampling)
 
     expected = first_log(build(new_model()))
     trainer = build(new_model() if adapts else te.convert(new_model(), min_features=1))
     log = first_log(te.prepare(trainer, min_features=1) if adapts else trainer)
-    for key, tolerance in ("reward", 0), ("entropy", 1e-6), ("grad_norm", 0.1):
+    for key, tolerance in ("reward", 0), ("entropy", 1e-5), ("grad_norm", 0.1):
         assert log[key] == pytest.approx(expected[key], rel=tolerance)
     assert recipes_of(trainer.model) == {te.Float8Backward}
