@@ -28,7 +28,8 @@ WORKLOADS = {
     "moe": models.moe,
     "llama": models.llama,
     "llama-compiled": models.llama_compiled,
-    "generate": generation.tokens,
+    "generate": generation.frozen,
+    "generate-trainable": generation.trainable,
 }
 
 

@@ -4,8 +4,7 @@
     python -m benchmarks.sft --only plain te.prepare --json sft.json
 
 Each contender has a process of its own and the same batches. The trainer logs every ten steps, and waits for
-the GPU then. The first interval warms up, and the speed is the median of the next ones. One more interval
-times TRL's loss, from the backbone's output to that output's gradient.
+the GPU then. The first interval warms up, and the speed is the median of the next ones.
 """
 
 import argparse
@@ -46,25 +45,18 @@ def now() -> float:
 
 
 class Clock(transformers.TrainerCallback):  # type: ignore[misc]
-    """Notes the time and the tokens at each log, and times the loss after `intervals` have been noted."""
+    """Notes the time and the tokens at each log."""
 
-    def __init__(self, intervals: int) -> None:
-        self.intervals, self.peak_bytes = intervals, 0
+    def __init__(self) -> None:
+        self.peak_bytes = 0
         self.marks: list[tuple[float, float]] = []
-        self.loss_seconds: list[float] = []
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if len(self.marks) > self.intervals:
+        if "loss" not in kwargs["logs"]:  # The summary, at the end.
             return
         self.marks.append((now(), kwargs["logs"]["num_tokens"]))
         if torch.cuda.is_available():
             self.peak_bytes = torch.cuda.max_memory_allocated()
-        if len(self.marks) > self.intervals and not args.torch_compile:  # A hook would recompile.
-            kwargs["model"].base_model.register_forward_hook(self._time_loss)
-
-    def _time_loss(self, module: Any, inputs: Any, output: Any) -> None:
-        start = now()
-        output.last_hidden_state.register_hook(lambda _: self.loss_seconds.append(now() - start))
 
 
 def new_data(job: Job, steps: int) -> Any:
@@ -85,20 +77,6 @@ def new_tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
 
 
-def fused_loss_seconds(head: Any, tokens: int) -> float:
-    """What `te.linear_cross_entropy` takes for that many scored tokens, without TRL's metrics."""
-    device = head.weight.device
-    x = torch.randn(tokens, head.in_features, device=device, requires_grad=True)
-    labels, marks = torch.randint(head.out_features, (tokens,), device=device), []
-    for _ in range(6):
-        head.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16):
-            loss = te.linear_cross_entropy(x, head.weight, labels)
-        loss.backward()
-        marks.append(now())
-    return statistics.median(end - start for start, end in itertools.pairwise(marks))
-
-
 def figures(clock: Clock, trainer: Any) -> dict[str, float]:
     spans = [(end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(clock.marks)]
     steps = trainer.args.logging_steps
@@ -109,25 +87,20 @@ def figures(clock: Clock, trainer: Any) -> dict[str, float]:
     }
     if clock.peak_bytes:
         found["peak GiB"] = clock.peak_bytes / 2**30
-    if clock.loss_seconds:
-        scored = statistics.mean(tokens for _, tokens in spans) / steps * (1 - PROMPT_PERCENT / 100)
-        found["TRL's loss ms"] = 1e3 * statistics.median(clock.loss_seconds)
-        found["fused loss ms"] = 1e3 * fused_loss_seconds(trainer.model.lm_head, round(scored))
     return found
 
 
 def run(name: str, intervals: int, is_tiny: bool) -> dict[str, float]:
-
     import trl
 
-    job, on_gpu, clock = JOBS["chat-1.7b"], torch.cuda.is_available(), Clock(intervals)
+    job, on_gpu, clock = JOBS["chat-1.7b"], torch.cuda.is_available(), Clock()
     job = dataclasses.replace(job, checkpointing=False)  # The trainer turns it on.
     job = dataclasses.replace(job, config=job.config | _TINY, length=32) if is_tiny else job
     torch.manual_seed(SEED)
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": not on_gpu}
         settings = trl.SFTConfig(folder, completion_only_loss=True, **quiet, **CONTENDERS[name])
-        settings.max_steps = (intervals + 2) * int(settings.logging_steps)
+        settings.max_steps = (intervals + 1) * int(settings.logging_steps)
         trainer = trl.SFTTrainer(
             build_model(job, "cuda" if on_gpu else "cpu"),
             args=settings,

@@ -244,7 +244,8 @@ def test_flat_peers_run_only_the_ragged_jobs():
 def test_generation_makes_the_tokens_that_it_counts():
     job = definitions.JOBS["llama-8b-lora"]
     job = dataclasses.replace(job, config=job.config | TINY | {"num_hidden_layers": 1})
-    for model in generation.plain_and_frozen(job, "cpu", min_features=1):
+    models = generation.plain_and_frozen(job, "cpu", min_features=1)
+    for model in *models, generation.plain_and_trainable(job, "cpu", "Float8Backward, training mode")[1]:
         assert generation.generating(model, 2)().shape == (
             2,
             generation.PROMPT_TOKENS + generation.NEW_TOKENS,
