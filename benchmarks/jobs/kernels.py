@@ -11,7 +11,7 @@ from ..measure import Work
 # The first pattern that a kernel's name matches gives its kind. In cuBLASLt's names, q and r are FP8 types.
 KINDS = {
     "FP8 products": r"fp8_gemm|portable_gemm<__nv_fp8|nvjet_(sm\d+_)?[qr][qr]|gemm_e[45]m[23]",
-    "quantize and routing": r"^(?!.*\badamw_).*\bte::(?!portable)",
+    "quantize and routing": r"^(?!.*\badamw_).*\bte::(?!portable|.*thin_gemm)",
     "attention": r"sdpa|flash|fmha|cudnn::fusion",
     "16-bit products": r"nvjet|gemm|cutlass|splitkreduce|cudnn",
     "softmax": r"softmax|nll_loss|cross_entropy",

@@ -335,6 +335,7 @@ def test_the_fusions_contender_fuses_and_has_no_fp8():
         ("void te::portable::(anonymous namespace)::portable_gemm<__half, __half>", "16-bit products"),
         ("nvjet_sm90_qrtst_128x128_128x6_2x1_v_bz_TNT", "FP8 products"),
         ("nvjet_sm90_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "16-bit products"),
+        ("void te::sm90::(anonymous namespace)::thin_gemm<false, true>", "16-bit products"),
         ("void te::(anonymous namespace)::cast_tiles<__nv_bfloat16>", "quantize and routing"),
         ("void te::(anonymous namespace)::adamw_update<float>(te::Table<te::Entry<float>>)", "optimizer"),
         ("void cutlass::device_kernel<cute::tuple<>>", "16-bit products"),

@@ -15,7 +15,6 @@ from common import (
     leaf,
     on_hopper,
     paths_taken,
-    skip_if_pinned_away_from,
     step,
     uneven,
 )
@@ -258,10 +257,11 @@ def test_on_hopper_an_adapter_adds_inside_the_product():
     if not on_hopper():
         pytest.skip("needs Hopper")
     case = Case("projections", "cuda", torch.bfloat16, 64, 256, 256, [8, 8, 8, None], stored=True)
-    skip_if_pinned_away_from("auto")
-    before = te.path_counts()["gemm_dequantized"]
-    case.actual(BLOCK)
-    assert te.path_counts()["gemm_dequantized"] - before == len(["u", "du", "dA", "dB"])
+    before = te.path_counts()["gemm_thin"]
+    with paths_taken() as taken:
+        case.actual(BLOCK)
+    assert te.path_counts()["gemm_thin"] - before == len(["u", "du", "dA", "dB"])
+    assert "gemm_dequantized" not in taken
 
 
 @pytest.mark.parametrize("recipe", [BLOCK, te.Float8CurrentScaling()])

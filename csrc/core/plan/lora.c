@@ -47,7 +47,7 @@ void te_compose_adapters(te_adapters sets[2], const te_saved *saved) {
 
 static bool is_grouped(const te_adapters *adapters) { return te_present(&adapters->groups.plan); }
 
-/* out = a b^T */
+/* out = a b^T. The search for an engine begins at the one that has a kernel for thin outputs. */
 static te_status multiply(te_run *run, const te_adapters *adapters, te_grouping grouping, te_tensor a,
                           te_tensor b, te_epilogue out) {
   te_gemm_args args = {.size = sizeof args,
@@ -58,6 +58,7 @@ static te_status multiply(te_run *run, const te_adapters *adapters, te_grouping 
                        .groups = adapters->groups};
   te_gemm_config config = run->layer->config;
   config.accumulate = out.accumulate;
+  if (config.engine == TE_ENGINE_AUTO) config.engine = TE_ENGINE_SM90;
   TE_TRY(te_run_gemm(&run->context, &args, &config));
   te_free_borrowed(run);
   return te_ok();

@@ -174,6 +174,8 @@ te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given,
   te_gemm_args args = *given;
   if (args.grouping != TE_DENSE && args.groups.count == 0) return te_ok();
   te_gemm_config config = *given_config;
+  if (config.engine == TE_ENGINE_SM90 && te_sm90_takes_thin(context, &args, &config))
+    return counted(TE_PATH_GEMM_THIN, te_sm90_thin_gemm(context, &args));
   if (!residual_lies_as_output(&args)) TE_TRY(fold_residual(context, &args, &config));
   if (suits_fp8_units(&args) || te_cublaslt_takes_mx(context, &args)) {
     const te_engine first = config.engine ? config.engine : preferred_engine(context, &args, &config);

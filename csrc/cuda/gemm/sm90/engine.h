@@ -24,6 +24,10 @@ bool te_sm90_takes_update(const te_gemm_args *args, const te_update *update, con
 te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_update *update,
                        const te_gemm_config *config);
 
+/* Whether this is one plain bfloat16 GEMM with a thin output, whose operands it can read as they lie. */
+bool te_sm90_takes_thin(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
+te_status te_sm90_thin_gemm(const te_context *context, const te_gemm_args *args);
+
 #ifdef __cplusplus
 }
 #endif

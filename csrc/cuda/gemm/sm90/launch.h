@@ -1,4 +1,4 @@
-/* What the host hands the Hopper product kernel. */
+/* What the host hands the Hopper GEMM kernels. */
 #ifndef TE_CUDA_GEMM_SM90_LAUNCH_H
 #define TE_CUDA_GEMM_SM90_LAUNCH_H
 
@@ -14,6 +14,7 @@ extern "C" {
 enum {
   TE_SM90_BOX_BYTES = 128,                      /* The width of every TMA box: one swizzle span. */
   TE_SM90_UPDATE_DEPTH = TE_SM90_BOX_BYTES / 2, /* Of a stage of bfloat16. */
+  TE_SM90_THIN_BOX = TE_SM90_BOX_BYTES / 2,     /* The thin kernel's boxes are squares of bfloat16. */
   TE_SM90_STORE_ROWS = 16                       /* Each warp stores its own rows. */
 };
 
@@ -48,6 +49,17 @@ typedef struct {
 
 te_status te_sm90_launch(const te_context *context, const te_sm90_params *params, te_sm90_scaling scaling,
                          te_dtype a, te_dtype b);
+
+/* out = wide * thin^T */
+typedef struct {
+  CUtensorMap wide_map, thin_map;
+  te_tensor out;
+  int32_t k_tiles;
+} te_sm90_thin_params;
+
+/* A transposed operand is column-major, and its map is that of its transpose. */
+te_status te_sm90_launch_thin(const te_context *context, const te_sm90_thin_params *params,
+                              bool wide_transposed, bool thin_transposed);
 
 #ifdef __cplusplus
 }

@@ -1,10 +1,10 @@
-/* Host side of the Hopper product: what it takes, its tensor maps and its schedule. */
+/* Host side of the Hopper GEMMs: what they take, their tensor maps and their schedule. */
 #include <pthread.h>
 
 #include "core/emulation.h"
 #include "cuda/gemm/sm90/launch.h"
 
-enum { WHOLE_AXIS_SHIFT = 31 };
+enum { WHOLE_AXIS_SHIFT = 31, WIDEST_THIN = 256 };
 
 static bool takes_scales(const te_quantized *q) {
   return (q->format.block_rows & (q->format.block_rows - 1)) == 0 && te_scales_follow_tiles(q) &&
@@ -107,4 +107,38 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
   if (tiles > te_cuda_device(context).multiprocessors)
     TE_TRY(te_cuda_zeroed_words(context, 1, &params.claimed));
   return te_sm90_launch(context, &params, scaling_of(args, config), args->a.data.dtype, args->b.data.dtype);
+}
+
+/* ---- Thin GEMMs ---- */
+
+static bool has_loadable_rows(te_tensor t) { return te_rows_aligned(&t, 16) && te_pitch(&t) >= t.shape[2]; }
+
+static bool is_thin_operand(const te_quantized *q) {
+  return q->data.dtype == TE_BF16 && !te_present(&q->scale) &&
+         (has_loadable_rows(q->data) || has_loadable_rows(te_transposed(q->data)));
+}
+
+bool te_sm90_takes_thin(const te_context *context, const te_gemm_args *args, const te_gemm_config *config) {
+  const int64_t *out = args->out.shape;
+  const bool adds = config->accumulate || te_present(&args->bias) || te_present(&args->residual);
+  return te_cuda_device(context).capability == 90 && args->grouping == TE_DENSE && out[0] == 1 && !adds &&
+         te_min(out[1], out[2]) <= WIDEST_THIN && args->a.data.shape[2] > 0 && is_thin_operand(&args->a) &&
+         is_thin_operand(&args->b);
+}
+
+static te_status map_thin_operand(te_tensor operand, CUtensorMap *map, bool *transposed) {
+  *transposed = !has_loadable_rows(operand);
+  if (*transposed) operand = te_transposed(operand);
+  return map_tensor(&operand, TE_SM90_THIN_BOX, map);
+}
+
+te_status te_sm90_thin_gemm(const te_context *context, const te_gemm_args *args) {
+  const bool swaps = args->out.shape[1] < args->out.shape[2];
+  te_sm90_thin_params params = {.out = swaps ? te_transposed(args->out) : args->out,
+                                .k_tiles = (int32_t)te_ceil_div(args->a.data.shape[2], TE_SM90_THIN_BOX)};
+  bool wide_transposed;
+  bool thin_transposed;
+  TE_TRY(map_thin_operand(swaps ? args->b.data : args->a.data, &params.wide_map, &wide_transposed));
+  TE_TRY(map_thin_operand(swaps ? args->a.data : args->b.data, &params.thin_map, &thin_transposed));
+  return te_sm90_launch_thin(context, &params, wide_transposed, thin_transposed);
 }

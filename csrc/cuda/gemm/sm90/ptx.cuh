@@ -129,9 +129,10 @@ __device__ __forceinline__ uint64_t describe_operand(uint32_t start) {
 
 // The compiler does not know that wgmma is asynchronous; this keeps it from moving uses of the sums past
 // here.
-__device__ __forceinline__ void pin(Fragment &d) {
+template <int kCount>
+__device__ __forceinline__ void pin(float (&d)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kFragment; i++) asm volatile("" : "+f"(d[i])::"memory");
+  for (int i = 0; i < kCount; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 __device__ __forceinline__ void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -172,6 +173,18 @@ __device__ __forceinline__ void multiply_32(Fragment &d, uint64_t a, uint64_t b,
   } else {
     TE_WGMMA("k32.f32.e4m3.e4m3", "");
   }
+}
+
+// d += a * b^T over 16 bfloat16 of K, where d is the left half of a Fragment.
+template <bool kATransposed, bool kBTransposed>
+__device__ __forceinline__ void add_64x64(float (&d)[kFragment / 2], uint64_t a, uint64_t b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+      "}, %32, %33, 1, 1, 1, %34, %35;"
+      : TE_SIXTEEN(0), TE_SIXTEEN(16)
+      : "l"(a), "l"(b), "n"(int{kATransposed}), "n"(int{kBTransposed}));
 }
 
 }  // namespace te::sm90
