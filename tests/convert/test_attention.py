@@ -209,4 +209,5 @@ def test_a_transformer_compiles(device):
         torch.autograd.grad(each(source, target).sin().sum(), [*model.parameters()])
         for each in (compiled, model)
     ]
-    torch.testing.assert_close(*both, rtol=1e-3, atol=1e-3)
+    # The compiler keeps torch's norms, whose last bit may tip a rounding to FP8.
+    assert relative_error(*[nn.utils.parameters_to_vector(each).double() for each in both]) < 0.02

@@ -37,15 +37,16 @@ def test_a_block_of_ones_own_is_one_node(device):
     assert_matches(block, original, device)
 
 
-def test_dropout_draws_what_it_drew(device):
-    block, original = pair(Block, device)
-    x, outputs = torch.randn(2, 6, WIDTH, device=device), []
+def test_dropout_draws_what_it_drew():
+    """On the CPU. On a GPU, torch's dropout has a way of its own to draw."""
+    block, original = pair(Block)
+    x, outputs = torch.randn(2, 6, WIDTH), []
     for each in block, original:
         each.attention.dropout.p = 0.5
         torch.manual_seed(1)
         outputs.append(results(each, x))
     torch.testing.assert_close(*outputs, rtol=1e-3, atol=1e-3)
-    assert reasons(block)[1].startswith("unfused: ")
+    assert reasons(block)[1] == "fused: linear with dropout, residual"
     block.eval()(x)
     assert reasons(block)[1] == "fused: linear with residual"
 

@@ -39,7 +39,7 @@ _WRITES_BUFFERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 _RANDOM = re.compile("dropout|rand|bernoulli|multinomial|normal|gumbel|rrelu|poisson|attention")
 _ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "addcmul", "exp", "erf"}
 _ELEMENTWISE |= {"tanh", "sigmoid", "silu", "gelu", "relu", "softplus"}
-_CASTS = ("to", "type", "type_as", "float", "bfloat16", "half")
+_CASTS = ("to", "type", "type_as", "float", "double", "bfloat16", "half")
 
 
 def is_zero_linear(function: object) -> bool:
