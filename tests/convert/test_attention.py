@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from common import EXACT
+from common import EXACT, relative_error
 from torch import nn
 from torch.nn import functional
 
