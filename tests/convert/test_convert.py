@@ -56,9 +56,8 @@ def test_default_rules_and_the_table():
         def get_output_embeddings(self):
             return self["out"]
 
-    layers = {
-        name: nn.Linear(1024, 1024, device="meta") for name in ("big", "out", "lm_head", "router", "gate")
-    }
+    layers = {name: nn.Linear(1024, 1024, device="meta") for name in ("big", "out", "lm_head", "router")}
+    layers["gate"] = nn.Linear(1024, 2048, device="meta")
     model = nn.Sequential(Model({**layers, "small": nn.Linear(4096, 1023, device="meta")}))
     assert set(reasons(model).values()) == {"not converted"}
     assert reasons(te.convert(model)) == {

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._convert.candidates import Candidate, candidates, memory_of, roles
+from .._convert.candidates import Candidate, candidates, memory_of
 from .._convert.class_swap import original_class
+from .._convert.roles import roles
 from .._modules.linear import Linear
 from .._weights.frozen import SIDE
 from .layout import Pieces
@@ -67,7 +68,7 @@ class _Survey:
     def __init__(self, model: Any, pieces: Mapping[str, Pieces], stored: Mapping[str, Tensor]) -> None:
         self.model, self.pieces, self.stored = model, pieces, stored
         self.candidates = candidates(model)
-        self.roles = roles(model, self.candidates)
+        self.roles = roles(model)
         self.holders = Counter(memory_of(each) for _, each in model.named_parameters(remove_duplicate=False))
 
     def layers(self) -> Iterator[_Layer]:
@@ -94,7 +95,7 @@ class _Survey:
         is_dense = candidate.rule.sides(layer) is not None
         if not candidate.converted:
             yield "not converted"
-        if role := self.roles[id(layer)]:
+        if role := self.roles.get(id(layer)):
             yield role
         if is_dense and original_class(layer) not in (nn.Linear, Linear):
             yield f"{original_class(layer).__name__}, not nn.Linear"

@@ -173,7 +173,7 @@ def _holds(module: nn.Module, layers: set[int]) -> bool:
     return adapted_layer(module) is None and any(id(part) in layers for part in _parts(module, layers))
 
 
-def _is_stack(module: nn.Module, layers: set[int]) -> bool:
+def is_stack(module: nn.Module, layers: set[int]) -> bool:
     """Whether it lists blocks of one class, which share one capture only if each is captured by itself."""
     is_list = isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict))
     kinds = [original_class(child) for child in module.children() if is_list and _holds(child, layers)]
@@ -190,7 +190,7 @@ def _is_block(module: nn.Module, layers: set[int], is_in_stack: bool) -> bool:
         return False
     if count > _MOST_LAYERS and any(_holds(part, layers) for part in parts):
         return False
-    return is_in_stack or not any(_is_stack(each, layers) for each in (module, *parts))
+    return is_in_stack or not any(is_stack(each, layers) for each in (module, *parts))
 
 
 def _looks_like_norm(module: nn.Module) -> bool:
@@ -214,7 +214,7 @@ def modules_around(
         return
     if _is_block(module, layers, is_in_stack):
         yield BlockRule.kind, module
-    is_in_stack = is_in_stack or _is_stack(module, layers)
+    is_in_stack = is_in_stack or is_stack(module, layers)
     for child in module.children():
         if plain_forward(original_class(child)) and _looks_like_norm(child):
             yield NormRule.kind, child

@@ -1,6 +1,5 @@
 """Finding the layers that `convert` could change, and the reasons to leave one alone."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -20,15 +19,13 @@ from .._modules.detours import is_foreign
 from .._modules.linear import CONVERTED
 from ..recipe import Recipe
 from .class_swap import PINNED_BY, reaches, subclass_obstacle
-from .conventions import ADAPTER_SUFFIX, HEAD_NAME, adapted_layer, is_adapter, output_heads, task_heads
+from .conventions import adapted_layer, is_adapter
 from .rule import LayerRule
 from .table import LAYER_RULES
 
 NOTE = "_te_note"  # The attribute in which `convert` leaves `report` what the layer itself does not show.
 TOO_SMALL = "smaller side"  # How the reason begins for a layer that is under `min_features`.
-
-# What adapters and torch's wrappers add to the name of a layer that they wrap.
-_WRAPPER_SUFFIX = re.compile(rf"({ADAPTER_SUFFIX}|\._orig_mod|\._(checkpoint|fsdp)_wrapped_module)+$")
+_LEAST_SHARE = 1 / 16  # Of `min_features`. A layer with fewer outputs is narrower than a head of attention.
 
 
 @dataclass
@@ -75,7 +72,7 @@ def candidates(model: nn.Module) -> list[Candidate]:
     return list(found.values())
 
 
-def _stored_tensors(layer: nn.Module, names: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def stored_tensors(layer: nn.Module, names: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     """Evaluates no parametrization, since some of them update their state."""
     for name in names:
         path, _, last = name.rpartition(".")
@@ -102,7 +99,7 @@ def _obstacles(candidate: Candidate) -> Iterator[str]:
     yield rule.obstacle(layer)
     if PINNED_BY in vars(layer):
         yield f"it {subclass_obstacle(layer)}"
-    for name, tensor in _stored_tensors(layer, rule.weight_names):
+    for name, tensor in stored_tensors(layer, rule.weight_names):
         yield _tensor_obstacle(name, tensor)
     if hasattr(layer, "recipe") and CONVERTED not in vars(layer):
         yield "it has its own attribute `recipe`"
@@ -128,7 +125,7 @@ def _lapses(candidate: Candidate, has_run: bool) -> Iterator[str]:
     if not has_run and not reaches(layer, lambda function: rule.is_fp8_forward(layer, function)):
         yield "its forward was replaced" if "forward" in vars(layer) else "its class is patched or replaced"
     yield rule.lapse(layer)
-    for name, tensor in _stored_tensors(layer, rule.weight_names):
+    for name, tensor in stored_tensors(layer, rule.weight_names):
         if is_foreign(tensor):
             yield f"{name} is a {type(tensor).__name__}, not a plain tensor"
 
@@ -153,26 +150,6 @@ def count_holders(model: nn.Module) -> Counter[object]:
     )
 
 
-def roles(model: nn.Module, layers: list[Candidate]) -> dict[int, str]:
-    """By layer id, the part in the model for which the default rules skip it, or ""."""
-    heads, tasks = output_heads(model), task_heads(model)
-    tables = [each for each in model.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag))]
-    embeddings = {memory_of(weight) for each in tables for weight in each.parameters()}
-
-    def role_of(candidate: Candidate) -> str:
-        layer = candidate.layer
-        if candidate.rule.sides(layer) is None:
-            return ""
-        names = {_WRAPPER_SUFFIX.sub("", name).rpartition(".")[2] for name in candidate.names}
-        if id(layer) in heads or HEAD_NAME in names:
-            return "output head"
-        if any(memory_of(weight) in embeddings for _, weight in _stored_tensors(layer, ("weight",))):
-            return "tied to an embedding"
-        return "task head" if id(layer) in tasks else "router" if names & {"router", "gate"} else ""
-
-    return {id(each.layer): role_of(each) for each in layers}
-
-
 def parent_of(candidate: Candidate) -> nn.Module | None:
     """The module whose code calls the layer, outside any adapters."""
     return next((each for each in reversed(candidate.ancestors[0]) if adapted_layer(each) is None), None)
@@ -190,12 +167,13 @@ def sibling_groups(layers: Iterable[Candidate]) -> list[list[Candidate]]:
 
 
 def size_reasons(layers: list[Candidate], min_features: int, fuse: bool) -> dict[int, str]:
-    """By layer id, why it is too small. Siblings are as wide as they all are together."""
+    """By layer id, why it is too small. Siblings are as wide as they all are together, but for gates."""
     reasons = {}
     for group in sibling_groups(layers):
         sides: list[Any] = [each.rule.sides(each.layer) for each in group]
         for each, (inputs, outputs) in zip(group, sides, strict=True):
-            side = min(inputs, sum(own[1] for own in sides) if fuse else outputs)
+            is_merged = fuse and outputs >= _LEAST_SHARE * min_features
+            side = min(inputs, sum(own[1] for own in sides) if is_merged else outputs)
             if side < min_features:
                 reasons[id(each.layer)] = f"{TOO_SMALL} {side} is under min_features={min_features}"
     return reasons

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-HEAD_NAME = "lm_head"
 # A pattern for what PEFT adds to the name of a layer that it wraps.
 ADAPTER_SUFFIX = r"\.(base_layer|original_module|modules_to_save\.[^.]+)"
 _TASK_HEAD = re.compile(

@@ -21,7 +21,6 @@ from .candidates import (
     candidates,
     check_model,
     obstacle,
-    roles,
     size_reasons,
     training_recipe,
 )
@@ -32,6 +31,7 @@ from .frozen import thawing
 from .frozen_state import is_frozen, was_frozen
 from .gather import ending_gathering
 from .narrow import in_narrow_blocks
+from .roles import roles
 from .rollback import all_or_nothing
 from .rule import FusionRule
 from .skipping import skipped_modules
@@ -53,8 +53,8 @@ def _check_options(min_features: object, filter_fn: object, fuse: object, **choi
 
 
 def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: int, fuse: bool) -> list[str]:
-    parts = roles(model, layers)
-    reasons = ["" if each.converted else obstacle(each) or parts[id(each.layer)] for each in layers]
+    parts = roles(model)
+    reasons = ["" if each.converted else obstacle(each) or parts.get(id(each.layer), "") for each in layers]
     eligible = [each for each, reason in zip(layers, reasons, strict=True) if not reason]
     sizes = size_reasons(eligible, min_features, fuse)
     return [

@@ -8,6 +8,7 @@ from .blocks import BlockRule, NormRule
 from .dense import LinearRule
 from .replaced import ReplacedRule
 from .rule import LayerRule, Rule
+from .written_out import WrittenOutLinearRule
 
 LAYER_RULES: list[LayerRule] = []  # A module belongs to the first that matches it.
 FUSION_RULES: dict[str, Any] = {}  # By kind.
@@ -24,4 +25,4 @@ def all_rules() -> list[Rule]:
     return [*LAYER_RULES, *FUSION_RULES.values()]
 
 
-add_rules(LinearRule(), AttentionRule(), ReplacedRule(), BlockRule(), NormRule())
+add_rules(WrittenOutLinearRule(), LinearRule(), AttentionRule(), ReplacedRule(), BlockRule(), NormRule())

@@ -27,6 +27,7 @@ REASONS = {
     "level": "forward in high precision: its trainer compares log-probabilities",
     "narrow": "high precision: its block is narrow",
     "broadcast": "high precision: its output is broadcast over another tensor's tokens",
+    "gate": "high precision: it is a router or a narrow gate",
     "evaluating": "high precision: eval mode with gradients off",
     "emulated": "high precision: this GPU would emulate its FP8 GEMMs",
     "emulated forward": "forward in high precision: this GPU would emulate it in FP8",
@@ -42,13 +43,13 @@ def chosen(recipe: Recipe, choice: str) -> Recipe:
     return tagged
 
 
-NARROW, BROADCAST, _EVALUATING, _EMULATED = (
+NARROW, BROADCAST, GATE, _EVALUATING, _EMULATED = (
     chosen(FormatRecipe(None, None, None), choice)
-    for choice in ("narrow", "broadcast", "evaluating", "emulated")
+    for choice in ("narrow", "broadcast", "gate", "evaluating", "emulated")
 )
 _EMULATED_FORWARD = chosen(Float8Backward(), "emulated forward")
 
-WITHOUT_FP8 = ("narrow", "broadcast", "evaluating", "emulated")
+WITHOUT_FP8 = ("narrow", "broadcast", "gate", "evaluating", "emulated")
 
 # Called before a layer first runs by itself. One may assign the layer another recipe.
 BEFORE_FIRST_CALL: list[Callable[[], object]] = []

@@ -57,9 +57,18 @@ def _shaped(shape: tuple[int, ...], dtype: torch.dtype, x: Tensor, *others: Any)
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, label: int, key: object
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    history: Tensor | None,
+    label: int,
+    key: object,
+    *,
+    casts: bool,
 ) -> Tensor:
-    return _shaped((*x.shape[:-1], weight.shape[0]), check_layer(x, weight, bias, 2), x, weight, bias)
+    """With `casts`, the parameters count as cast to the input's dtype."""
+    dtype = x.dtype if casts else check_layer(x, weight, bias, 2)
+    return _shaped((*x.shape[:-1], weight.shape[0]), dtype, x, weight, bias)
 
 
 def experts_up(x: Tensor, index: Tensor, weight: Tensor, lora: Any, label: int, key: object) -> Tensor:

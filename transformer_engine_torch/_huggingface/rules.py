@@ -8,12 +8,9 @@ from .batched_experts import BatchedExpertsRule
 from .causal_loss import LossRule
 from .conv1d import Conv1DRule
 from .experts import ExpertsRule
-from .falcon import WrittenOutLinearRule
 from .padding.rule import PaddingRule
 
-add_rules(
-    WrittenOutLinearRule(), Conv1DRule(), BatchedExpertsRule(), ExpertsRule(), PaddingRule(), LossRule()
-)
+add_rules(Conv1DRule(), BatchedExpertsRule(), ExpertsRule(), PaddingRule(), LossRule())
 INSPECTORS.extend([level.inspect_block, caches.inspect, output_hooks.inspect])
 BEFORE_FIRST_CALL.append(level.level_callers_models)
 EXTENSIONS.append(checkpointing.attributes)

@@ -113,7 +113,9 @@ def skip_reason(layer: Any, weight: Any, bias: Any) -> str:
     return ""
 
 
-def _marked(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Any) -> Tensor | None:
+def _marked(
+    layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Any, casts: bool
+) -> Tensor | None:
     """While Dynamo traces: the layer as a mark in the graph. None if it must be traced as it is."""
     history, is_ours = None, tracing.is_our_capture()
     reason = skip_reason(layer, weight, bias)
@@ -129,18 +131,31 @@ def _marked(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: 
     if reason:
         tracing.leave_graph(reason)
     elif is_ours or (hasattr(layer, CONVERTED) and tracing.takes_marks()):
-        return marks.linear(x, weight, bias, history, tracing.new_label(), recipe._key)
+        return marks.linear(x, weight, bias, history, tracing.new_label(), recipe._key, casts=casts)
     return None
 
 
-def run_dense(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _run_cast(layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Under autocast the kernels read a wider weight as it is. Autocast has no float32."""
+    if x.dtype is torch.float32:
+        return run_dense(layer, x, weight.float(), None if bias is None else bias.float())
+    with torch.autocast("cuda" if x.is_cuda else "cpu", x.dtype, cache_enabled=False):
+        return run_dense(layer, x, weight, bias)
+
+
+def run_dense(
+    layer: DenseLayer, x: Tensor, weight: Tensor, bias: Tensor | None, casts: bool = False
+) -> Tensor:
+    """With `casts`, the parameters count as cast to the input's dtype, as they would under autocast."""
     if follows_patch(layer):
         return layer._te_replaces.cls.forward(layer, x)
     recipe = recipe_for(layer, weight)
     if not torch.compiler.is_dynamo_compiling():
         begin_call(layer)
-    elif (y := _marked(layer, x, weight, bias, recipe)) is not None:
+    elif (y := _marked(layer, x, weight, bias, recipe, casts)) is not None:
         return y
+    if casts:
+        return _run_cast(layer, x, weight, bias)
     recipe = resolve(recipe, DENSE_DEFAULT)
     if (recipe._choice in WITHOUT_FP8 and not layer.fuse_wgrad_accumulation) or is_foreign(weight):
         return functional.linear(x, weight, bias)

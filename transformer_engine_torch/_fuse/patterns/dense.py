@@ -9,11 +9,12 @@ from ..._ops.description import MAX_PARTS
 from ..._plan.nodes import Dense, Mlp, Projections
 from ...recipe import Recipe
 from .. import marks
-from ..choices import BROADCAST, WITHOUT_FP8
+from ..choices import BROADCAST, GATE, WITHOUT_FP8
 from ..editor import Editor, maker_of, outputs_of, step_of
 from ..graphs import call, is_plain, is_same, name_of, number_of, operands, piece_of, value_of, width_of
 from .broadcasts import is_broadcast
 from .layouts import like_original
+from .routers import is_gate
 
 
 def recipe_of(editor: Editor, label: Any, weight: Node) -> Recipe:
@@ -29,8 +30,9 @@ def layer(editor: Editor, node: Node) -> None:
     is_transposed = name_of(weight) == "t" and weight.meta["segment"] == node.meta["segment"]
     weight = weight.args[0] if is_transposed else weight
     marked = editor.trace.marked[label]
-    if marked.recipe._choice not in ("", *WITHOUT_FP8) and is_plain(weight) and is_broadcast(node):
-        editor.trace.marked[label] = marked._replace(recipe=BROADCAST)
+    if marked.recipe._choice not in ("", *WITHOUT_FP8) and is_plain(weight):
+        recipe = BROADCAST if is_broadcast(node) else GATE if is_gate(node) else marked.recipe
+        editor.trace.marked[label] = marked._replace(recipe=recipe)
     precision = precision_of(recipe_of(editor, label, weight), history, value_of(node).dtype)
     step = Projections(x, (Dense(weight, bias, None, is_transposed),), (), precision, history=history)
     if not editor.replace([node], step):
