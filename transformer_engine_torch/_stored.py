@@ -5,7 +5,7 @@ Each definition stays with the code that needs it. tests/release holds stored fi
 
 Kinds, which `_new_converted(kind, original_class)` takes:
     "linear", "written-out linear", "conv1d", "attention", "batched experts", "parent", "norm",
-    "positions", "loss"
+    "positions", "loss", "checkpointing"
 
 Attributes of modules:
     recipe, _te_own_recipe     a layer's recipe, and the one that it was built with

@@ -8,12 +8,16 @@ tokenizers = pytest.importorskip("tokenizers")
 SENTENCE = "the quick brown fox jumps over the lazy dog "
 
 
-def save_llama(folder, width):
-    """The tokenizer has one token for each word of SENTENCE."""
+def new_tokenizer(**special_tokens):
+    """It has one token for each word of SENTENCE."""
     words = {word: index for index, word in enumerate(sorted(set(SENTENCE.split())))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="the"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special_tokens)
+
+
+def save_llama(folder, width):
+    new_tokenizer().save_pretrained(folder)
     sizes = {
         "hidden_size": width,
         "intermediate_size": width,

@@ -264,7 +264,9 @@ def has_global_hooks() -> bool:
     )
 
 
-def is_hooked(module: nn.Module, by_forward_hooks: bool = True, by_pre_hooks: bool = True) -> bool:
+def is_hooked(
+    module: nn.Module, by_forward_hooks: bool = True, by_pre_hooks: bool = True, by_forward: bool = True
+) -> bool:
     """Whether calling the module would run more than its class's `forward`."""
     return bool(
         (by_forward_hooks and module._forward_hooks)
@@ -272,7 +274,11 @@ def is_hooked(module: nn.Module, by_forward_hooks: bool = True, by_pre_hooks: bo
         or module._backward_hooks
         or module._backward_pre_hooks
         or has_global_hooks()
-        or ("forward" in module.__dict__ and not is_class_forward(module, module.__dict__["forward"]))
+        or (
+            by_forward
+            and "forward" in module.__dict__
+            and not is_class_forward(module, module.__dict__["forward"])
+        )
         or module._compiled_call_impl is not None
         or type(module).__call__ is not nn.Module.__call__
         or type(module)._call_impl is not nn.Module._call_impl

@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from .._base.functions import closure_of, copy_function
-from .._base.torch_internals import forward_hooks, is_hooked
+from .._base.torch_internals import forward_hooks
 from .._fuse.capture import Capture, Inspector, Retry
 from .._fuse.checkpointing import NotWhole, current, refuse_unless_whole
 from .._fuse.marks import FLAT, PACKED
 from .._fuse.records import Record, record_of
 from .._modules.linear import DenseLayer, makes_history
 from .class_swap import Subclass, original_class, plain_forward
-from .conventions import adapted_layer, is_whole_model
+from .conventions import adapted_layer, is_hooked_beyond_moves, is_whole_model
 from .rule import FusionRule
 
 # What other libraries' blocks need before they are captured.
@@ -47,7 +47,7 @@ def _has_own_hook(module: nn.Module) -> bool:
     are_traceable = all(hasattr(hook, "_te_is_traceable") for hook in forward_hooks(module))
     has_own_lookup = type(module).__getattribute__ is not object.__getattribute__
     is_callable = plain_forward(type(module)) is not nn.Module.forward or "forward" in vars(module)
-    return has_own_lookup or (is_callable and is_hooked(module, by_forward_hooks=not are_traceable))
+    return has_own_lookup or (is_callable and is_hooked_beyond_moves(module, not are_traceable))
 
 
 def hooked_part(block: nn.Module) -> str:
@@ -134,11 +134,13 @@ class BlockRule(FusionRule):
 
     def subclass(self, original: Any) -> Subclass:
         written, entry = None, None
+        derived: Any = None  # The subclass, which `type` stores in this cell.
 
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             nonlocal written, entry
             if torch.compiler.is_dynamo_compiling():
-                return original.forward(self, *args, **kwargs)
+                # Dynamo reads no method of a class that is allowed in graphs, as diffusers' are.
+                return super(derived, self).forward(*args, **kwargs)
             if original.forward is not written:  # The first call, or the class has been patched.
                 written, entry = original.forward, _beneath_decorators(original.forward)
             if (pending := request.pending) is not None and pending[0] is self:
@@ -149,7 +151,8 @@ class BlockRule(FusionRule):
         forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
         attributes = {name: value for extension in EXTENSIONS for name, value in extension(original).items()}
         attributes["forward"] = functools.update_wrapper(forward, original.forward, updated=())
-        return (original,), attributes
+        cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
+        return (original,), attributes | {"__classcell__": cells["derived"]}
 
     def obstacle(self, module: Any) -> str:
         is_plain = plain_forward(original_class(module)) is not None

@@ -1,11 +1,14 @@
 """How Hugging Face's libraries name and wrap things, for the rules that are not their own."""
 
 import contextlib
+import functools
 import re
 import sys
 from typing import Any
 
 from torch import nn
+
+from .._base.torch_internals import is_class_forward, is_hooked
 
 # A pattern for what PEFT adds to the name of a layer that it wraps.
 ADAPTER_SUFFIX = r"\.(base_layer|original_module|modules_to_save\.[^.]+)"
@@ -16,6 +19,7 @@ _TASK_HEAD = re.compile(
 _TIMESTEP_EMBEDDING = re.compile(
     r"(^|\.)((t|time|timestep|guidance)_embed(der|ding)?|time_proj(ection)?|time_in|guidance_in)(\.|$)"
 )
+_HOOKS = "accelerate.hooks"
 WRAPPED_FORWARD = "_old_forward"  # Where accelerate keeps the method that its hook wrapped.
 PARALLEL_FORWARD = "original_forward"  # The variable in which transformers' parallel styles keep theirs.
 
@@ -30,8 +34,9 @@ def is_whole_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
-def checkpoints(module: nn.Module) -> bool:
-    return bool(getattr(module, "gradient_checkpointing", False))
+def checkpoints(module: nn.Module, parent_does: bool) -> bool:
+    """transformers has the flag on each block, and diffusers on the model around them."""
+    return bool(getattr(module, "gradient_checkpointing", parent_does))
 
 
 def is_parallel_wrapper(function: Any) -> bool:
@@ -52,6 +57,22 @@ def forward_slot(module: nn.Module) -> str:
     """The attribute that a call of the module ends up calling."""
     state = vars(module)
     return WRAPPED_FORWARD if "_hf_hook" in state and WRAPPED_FORWARD in state else "forward"
+
+
+def only_moves_inputs(module: nn.Module) -> bool:
+    """Whether its `forward` is replaced by accelerate's hook, and that just sends the inputs to a device."""
+    hook, forward = module.__dict__.get("_hf_hook"), module.__dict__.get("forward")
+    if hook is None or type(forward) is not functools.partial:
+        return False
+    if type(hook) is not getattr(sys.modules.get(_HOOKS), "AlignDevicesHook", None):
+        return False
+    does_more = hook.offload or hook.io_same_device or hook.no_grad or hook.execution_device is None
+    is_hooks = hasattr(forward.func, "_te_is_traceable") or is_defined_as(forward.func, _HOOKS, "new_forward")
+    return is_hooks and not does_more and is_class_forward(module, module.__dict__.get(WRAPPED_FORWARD))
+
+
+def is_hooked_beyond_moves(module: nn.Module, by_forward_hooks: bool = True) -> bool:
+    return is_hooked(module, by_forward_hooks, by_forward=not only_moves_inputs(module))
 
 
 def adapted_layer(module: nn.Module) -> nn.Module | None:

@@ -111,6 +111,8 @@ def _neighbours(
     found: list[tuple[FusionRule, Any]] = [
         (padding, module) for module in padding.models_around(model, changed, unpad)
     ]
+    checkpointing = FUSION_RULES["checkpointing"]
+    found += [(checkpointing, module) for module in checkpointing.models_around(model, changed)]
     found += [(FUSION_RULES[kind], each) for kind, each in modules_around(model, running, changed)]
     taken = {id(each.layer) for each in layers}
     return [(rule, module) for rule, module in found if id(module) not in taken and not rule.obstacle(module)]

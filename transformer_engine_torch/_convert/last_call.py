@@ -93,7 +93,10 @@ def uncaptured_reason(parent: Any) -> str:
 
 def checkpointed_blocks(model: nn.Module) -> dict[str, str]:
     """By name, how each block that has checkpointing on was last recomputed."""
-    records = {name: find(module) for name, module in model.named_modules() if checkpoints(module)}
+    flags: dict[str, bool] = {}
+    for name, module in model.named_modules():
+        flags[name] = checkpoints(module, flags.get(name.rpartition(".")[0], False))
+    records = {name: find(module) for name, module in model.named_modules() if flags[name]}
     return {name: record.checkpointing for name, record in records.items() if record and record.checkpointing}
 
 

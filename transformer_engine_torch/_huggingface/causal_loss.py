@@ -20,7 +20,7 @@ from .._base.checks import FLOATS, PLAIN
 from .._base.layer_checks import autocast_dtype
 from .._base.torch_internals import constant_when_compiled, forward_hooks, forward_pre_hooks, is_hooked
 from .._convert.class_swap import Subclass, forward_runs, kind_of, own_class
-from .._convert.conventions import is_defined_as
+from .._convert.conventions import is_defined_as, is_hooked_beyond_moves, only_moves_inputs
 from .._convert.rule import FusionRule
 from .._distributed.fsdp import is_fsdp_hook
 from .._distributed.tensor_parallel import is_distributed
@@ -66,7 +66,7 @@ def _head_skip_reason(head: Any, will_be_gathered: bool) -> str:
     is_stock = type(head).forward is (STOCK_FORWARD if is_converted else TORCH_LINEAR.forward)
     if not is_stock or not TORCH_LINEAR.is_current() or functional.linear is not _LINEAR:
         return "is patched"
-    if is_hooked(head):
+    if is_hooked_beyond_moves(head):
         hooks = forward_pre_hooks(head) + forward_hooks(head)
         if is_converted or not hooks or not all(map(is_fsdp_hook, hooks)) or is_hooked(head, False, False):
             return "is hooked"
@@ -95,7 +95,7 @@ def _skip_reason(model: Any, will_be_gathered: bool) -> str:
 def _kernel_takes(head: Any, x: object) -> bool:
     if type(x) is not Tensor or x.is_nested or x.dim() < 2 or x.dtype not in FLOATS:
         return False
-    casts = autocast_dtype(x) is not None or is_hooked(head)
+    casts = autocast_dtype(x) is not None or is_hooked_beyond_moves(head)
     fits = x.device.type in ("cpu", "cuda") and x.shape[-1] == head.weight.shape[-1]
     return fits and (casts or x.dtype == head.weight.dtype)
 
@@ -125,7 +125,8 @@ class _LazyHead(StandIn):
         elif kwargs or len(args) != 1 or not _kernel_takes(head, args[0]):
             step.skip_reason = "the kernel does not take the head's input"
         else:
-            call = HeadCall(head, args[0])
+            x = args[0].to(head._hf_hook.execution_device) if only_moves_inputs(head) else args[0]
+            call = HeadCall(head, x)
             step.head_calls.append(call)
             return call.logits(call.first)
         return head(*args, **kwargs)

@@ -1,13 +1,14 @@
-"""transformers' gradient checkpointing, which a captured block takes over where it is torch's own.
+"""The gradient checkpointing of transformers and diffusers, which a captured block takes over from torch.
 
-A layer calls its `_gradient_checkpointing_func` on its `__call__` or, in newer versions, on its `forward`.
-That attribute is stored as it was given, and reads as a twin that leaves the work to the block.
+A layer of transformers calls its `_gradient_checkpointing_func` on its `__call__` or, in newer versions, on
+its `forward`. A model of diffusers calls its own on each block. That attribute is stored as it was given, and
+reads as a twin that leaves the work to the block.
 """
 
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,14 +21,16 @@ from .._base.torch_internals import (
     is_traced,
     saving_hooks,
 )
-from .._convert.blocks import BY_TORCH, request
-from .._convert.class_swap import own_class
-from .._convert.conventions import is_defined_as
+from .._convert.blocks import BY_TORCH, BlockRule, request
+from .._convert.class_swap import Subclass, kind_of, own_class
+from .._convert.conventions import is_defined_as, only_moves_inputs
+from .._convert.rule import FusionRule
 from .._distributed.fsdp import is_fsdp_hook
 from .._fuse.records import record_of
 from .._plan.tape import taped
 
 _HOME, _NAME = "transformers.modeling_layers", "_gradient_checkpointing_func"
+_DIFFUSERS = "diffusers.models.modeling_utils"
 # A second name for a block's `__dict__`, whose items Dynamo would read through the property, without end.
 _ATTRIBUTES = "_te_attributes"
 _OWN = "recomputed by a checkpoint function of your own"
@@ -66,7 +69,8 @@ def _skip_reason(block: nn.Module, function: Any) -> str:
     if getattr(called, "__self__", None) is block and called.__func__ is nn.Module.__call__:  # type: ignore[union-attr]
         if not all(map(is_fsdp_hook, forward_pre_hooks(block))):
             return "it has a pre-hook, which must run again"  # It may fetch the weights.
-        called = block.__dict__.get("forward") or type(block).forward
+        replaced = None if only_moves_inputs(block) else block.__dict__.get("forward")
+        called = replaced or type(block).forward
     elif called is None or not function.args or function.args[0] is not block:
         return "it checkpoints a function other than its forward"
     return "" if _leads_to_capture(called, block) else "its forward is replaced"
@@ -98,6 +102,12 @@ class _Checkpoint(functools.partial[Any]):
             request.pending = outer
 
 
+def _twin(block: nn.Module, stored: Callable[..., Any]) -> _Checkpoint:
+    twin = _Checkpoint(checkpoint, **getattr(stored, "keywords", {}))
+    twin.block, twin.stored = block, stored
+    return twin
+
+
 def _get(block: Any) -> Any:
     if (stored := getattr(block, _ATTRIBUTES).get(_NAME)) is None:
         raise AttributeError(_NAME)
@@ -106,21 +116,61 @@ def _get(block: Any) -> Any:
     if not _is_stock(stored):
         record_of(block).checkpointing = _OWN
         return stored
-    twin = _Checkpoint(checkpoint, **getattr(stored, "keywords", {}))
-    twin.block, twin.stored = block, stored
-    return twin
+    return _twin(block, stored)
 
 
-def _set(block: nn.Module, function: Any) -> None:
-    block.__dict__[_NAME] = function.stored if isinstance(function, _Checkpoint) else function
+class _BlockCheckpoint(NamedTuple):
+    """For a model of diffusers, whose own function is torch's non-reentrant checkpoint of a block's call."""
+
+    stored: Callable[..., Any]
+
+    def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(block, nn.Module) or kind_of(own_class(block)) != BlockRule.kind:
+            return self.stored(block, *args, **kwargs)
+        is_stock = (
+            is_defined_as(self.stored, _DIFFUSERS, _NAME) and torch.utils.checkpoint.checkpoint is _STOCK
+        )
+        if kwargs or not is_stock:
+            record_of(block).checkpointing = _OWN
+            return self.stored(block, *args, **kwargs)
+        twin = _twin(block, functools.partial(checkpoint, use_reentrant=False))
+        return twin(functools.partial(block.__call__), *args)
 
 
-def _delete(block: nn.Module) -> None:
-    del block.__dict__[_NAME]
+def _get_for_blocks(model: Any) -> Any:
+    stored = getattr(model, _ATTRIBUTES).get(_NAME)
+    return stored if stored is None or torch.compiler.is_dynamo_compiling() else _BlockCheckpoint(stored)
+
+
+def _set(module: nn.Module, function: Any) -> None:
+    is_twin = isinstance(function, (_Checkpoint, _BlockCheckpoint))
+    module.__dict__[_NAME] = function.stored if is_twin else function
+
+
+def _delete(module: nn.Module) -> None:
+    del module.__dict__[_NAME]
+
+
+def _attributes(get: Callable[[Any], Any]) -> dict[str, Any]:
+    return {_NAME: property(get, _set, _delete), _ATTRIBUTES: vars(nn.Module)["__dict__"]}
 
 
 def attributes(original: type) -> dict[str, Any]:
     is_layer = issubclass(original, getattr(sys.modules.get(_HOME), "GradientCheckpointingLayer", ()))
-    if not is_layer or hasattr(original, _NAME):
-        return {}
-    return {_NAME: property(_get, _set, _delete), _ATTRIBUTES: vars(nn.Module)["__dict__"]}
+    return _attributes(_get) if is_layer and not hasattr(original, _NAME) else {}
+
+
+class CheckpointingRule(FusionRule):
+    """For a model of diffusers."""
+
+    kind = "checkpointing"
+
+    def models_around(self, model: nn.Module, layers: set[int]) -> Iterator[nn.Module]:
+        base = getattr(sys.modules.get(_DIFFUSERS), "ModelMixin", ())
+        for module in model.modules():
+            may_checkpoint = isinstance(module, base) and "gradient_checkpointing" in vars(module)
+            if may_checkpoint and layers & set(map(id, module.modules())):
+                yield module
+
+    def subclass(self, original: Any) -> Subclass:
+        return (original,), _attributes(_get_for_blocks)

@@ -14,10 +14,10 @@ from .._base.layer_checks import autocast_dtype
 from .._base.torch_internals import (
     NoSubclassFunctions,
     is_compiler_looking,
-    is_hooked,
     saves_privately,
     version_of,
 )
+from .._convert.conventions import is_hooked_beyond_moves
 from .._functional.loss import LossForm, run_loss
 from .._modules.linear import Linear
 from ..recipe import Recipe
@@ -141,7 +141,7 @@ class HeadCall:
             return run_loss(tokens, weight, bias, scored, form, recipe, isinstance(head, Linear))
 
         with self.as_called():
-            if is_hooked(head):
+            if is_hooked_beyond_moves(head):
                 return head(_Request(self.x, finish)).float()
             return finish(self.x, head.weight, head.bias)
 

@@ -3,7 +3,7 @@
 from .._convert.blocks import EXTENSIONS, INSPECTORS
 from .._convert.table import add_rules
 from .._fuse.choices import BEFORE_FIRST_CALL
-from . import caches, checkpointing, level, output_hooks
+from . import caches, checkpointing, device_hooks, level, output_hooks
 from .batched_experts import BatchedExpertsRule
 from .causal_loss import LossRule
 from .conv1d import Conv1DRule
@@ -11,6 +11,7 @@ from .experts import ExpertsRule
 from .padding.rule import PaddingRule
 
 add_rules(Conv1DRule(), BatchedExpertsRule(), ExpertsRule(), PaddingRule(), LossRule())
-INSPECTORS.extend([level.inspect_block, caches.inspect, output_hooks.inspect])
+add_rules(checkpointing.CheckpointingRule())
+INSPECTORS.extend([level.inspect_block, caches.inspect, output_hooks.inspect, device_hooks.inspect])
 BEFORE_FIRST_CALL.append(level.level_callers_models)
 EXTENSIONS.append(checkpointing.attributes)

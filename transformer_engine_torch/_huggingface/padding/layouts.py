@@ -79,12 +79,13 @@ class FlatLayout(Layout):
         """[B, S, ...] or [1, S, ...] becomes [1, tokens, ...], and [S] becomes [tokens]."""
         if tensor.dim() == 0:
             return tensor
-        if tensor.shape == self.shape[1:] and tensor.device == self.rows.device:
+        is_near = self.rows.is_cpu or not tensor.is_cpu  # Under a `device_map`, it may be on another GPU.
+        if tensor.shape == self.shape[1:] and is_near:
             return self.flatten(tensor[None])[0]
-        if tensor.device != self.rows.device or tensor.shape[:2] not in (self.shape, (1, self.shape[1])):
+        if not is_near or tensor.shape[:2] not in (self.shape, (1, self.shape[1])):
             return Unflattenable()
         padded = tensor if len(tensor) == self.shape[0] else tensor.expand(self.shape[0], *tensor.shape[1:])
-        return _Move.apply(padded, self.rows, None)
+        return _Move.apply(padded, self.rows.to(tensor.device), None)
 
     def flatten_shared(self, tensor: Tensor) -> Any:
         """For what each block is given, such as the rotary tables."""

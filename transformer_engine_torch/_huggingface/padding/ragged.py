@@ -5,11 +5,13 @@ drops the hidden positions, and the last puts zeros back in their place. A block
 is proven to allow it (`_fuse/sequences.py`), and otherwise with the mask that transformers would have built.
 """
 
+import copy
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._convert.blocks import LazyMask
@@ -32,10 +34,28 @@ class Mask(LazyMask):
     def __init__(self, batch: "Packed", window: varlen.Window, build: Callable[[], Tensor | None]) -> None:
         self.batch, self.dense = batch, functools.cache(build)
         batch.sequences.append(varlen.describe(batch.layout.starts, batch.layout.numbers, window))
-        self.stand_in = stand_in(batch.sequences[-1])
+        self.sequences, self.stand_in = batch.sequences[-1], stand_in(batch.sequences[-1])
+        self.twins: dict[torch.device, Mask] = {}
 
-    def run_block(self, captures: dict[str, Capture], block: nn.Module, *arguments: Any) -> Any:
-        return self.batch.run_block(captures, block, arguments)  # type: ignore[arg-type]
+    def on(self, device: torch.device) -> "Mask":
+        """As a `device_map`'s hook would have moved the dense mask."""
+        if device == self.stand_in.device:
+            return self
+        if device not in self.twins:
+            twin, build = copy.copy(self), self.dense
+            twin.stand_in = stand_in(self.sequences._replace(starts=self.sequences.starts.to(device)))
+            twin.dense = functools.cache(lambda: None if (mask := build()) is None else mask.to(device))
+            twin.twins, self.twins[device] = {}, twin
+        return self.twins[device]
+
+    def run_block(
+        self, captures: dict[str, Capture], block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        mask = self.on(args[0].device) if args and isinstance(args[0], Tensor) else self
+        if mask is not self:
+            args = tuple(mask if value is self else value for value in args)
+            kwargs = {name: mask if value is self else value for name, value in kwargs.items()}
+        return self.batch.run_block(captures, block, (args, kwargs))
 
 
 class UnusedMask(LazyMask):
@@ -131,13 +151,13 @@ class Flat(Packed):
         return self._flat_cache(value) if is_cache else super()._changed(value)
 
     def _check_handed_on(self, place: int | None, x: Tensor) -> None:
-        """FSDP2 may have cast it, and a checkpoint may have made an alias."""
+        """FSDP2 may have cast it, a hook may have moved it, and a checkpoint may have made an alias."""
         if place != len(self.ragged_blocks):
             raise Restart("its blocks do not run once each, in order, with its masks")
         if self.handed_on is not None:
             last, last_version = self.handed_on
             is_same = x.data_ptr() == last.data_ptr() and version(last) == last_version
-            if x.shape != last.shape or not (is_same or x.dtype != last.dtype):
+            if x.shape != last.shape or not (is_same or x.dtype != last.dtype or x.device != last.device):
                 raise Restart("it changes its hidden states between blocks")
 
     def _try_ragged(self, capture: Capture, block: nn.Module, arguments: Arguments) -> Any:

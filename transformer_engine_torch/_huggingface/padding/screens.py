@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..._base.torch_internals import is_compiled, module_hooks, torch_function_modes
 from ..._convert.class_swap import kind_of, original_class, own_class
-from ..._convert.conventions import is_defined_as, is_whole_model
+from ..._convert.conventions import is_defined_as, is_whole_model, only_moves_inputs
 from ..._distributed.fsdp import is_fsdp_hook
 from ..output_hooks import is_collecting_hook
 from .watch import SDPA
@@ -58,7 +58,8 @@ def _block_reason(block: nn.Module) -> str:
         return _block_reason(getattr(block, _WRAPPED))
     if kind_of(own_class(block)) != "parent":
         return f"a {name} is not fused"
-    return f"a {name} has its forward replaced" if "forward" in vars(block) else ""
+    is_replaced = "forward" in vars(block) and not only_moves_inputs(block)
+    return f"a {name} has its forward replaced" if is_replaced else ""
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
