@@ -14,12 +14,11 @@ namespace te::sm90 {
 namespace {
 
 constexpr int kSide = TE_SM90_THIN_BOX;
-constexpr int kSlabs = 2;  // Boxes of the wide operand in a tile.
-constexpr int kStages = 4;
+constexpr int kSlabs = 2;   // Boxes of the wide operand in a tile.
+constexpr int kStages = 3;  // Three blocks then fit on a multiprocessor, so clusters find room.
 constexpr int kMmaDepth = 16;
 constexpr int kMmaColumns = 8;  // Of the piece of a slab's sums in which each thread has four.
 constexpr int kMostSplits = 8;  // The largest cluster that every Hopper can run.
-constexpr int kBlocksPerMultiprocessor = 2;
 
 struct alignas(1024) Box {
   uint16_t elements[kSide][kSide];
@@ -149,12 +148,10 @@ __global__ void __launch_bounds__(kWarpgroup) thin_gemm(const __grid_constant__ 
   store_tile(params.out, tile, sums, shared);
 }
 
-// The most blocks for each tile with which all run at once.
+// A little over one block for each multiprocessor keeps memory busy. More only have more sums to add up.
 unsigned count_splits(const te_context *context, int64_t tiles, int k_tiles) {
-  const int room = kBlocksPerMultiprocessor * te_cuda_device(context).multiprocessors;
-  unsigned splits = kMostSplits;
-  while (splits > 1 && (tiles * splits > room || splits > static_cast<unsigned>(k_tiles))) splits /= 2;
-  return splits;
+  const int blocks = te_cuda_device(context).multiprocessors * 5 / 4;
+  return te_min(te_ceil_div(blocks, tiles), te_min(k_tiles, kMostSplits));
 }
 
 template <bool kWideTransposed, bool kThinTransposed>
