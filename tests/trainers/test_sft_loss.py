@@ -116,6 +116,20 @@ def test_trl_keeps_its_loss_where_ours_might_differ(tmp_path, monkeypatch, caplo
     assert reason in caplog.text
 
 
+def test_zero_3_and_offloading_keep_trls_loss(tmp_path):
+    """Each is turned on late, since neither would start here."""
+    pytest.importorskip("deepspeed")
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+    trainer = new_trainer("SFT", tmp_path, new_model())
+    trainer.args.activation_offloading = True
+    assert "activation offloading" in sft_loss.skip_reason(trainer)
+    config = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})  # In force while it lives.
+    reason = sft_loss.skip_reason(trainer)
+    del config
+    assert "ZeRO-3" in reason
+
+
 def test_the_last_call_of_prepare_decides(tmp_path):
     trainer = new_trainer("SFT", tmp_path, new_model(), **CHUNKED)
     assert is_fused(te.prepare(trainer, min_features=1))

@@ -22,7 +22,7 @@ from ..._fuse.choices import on_device
 from ..causal_loss import fused_note, trl_forward, trl_notes
 from ..padding.labels import IGNORED, LOSS_RECIPE
 
-# The functions are private to TRL, so only releases that were tried get a stand-in.
+# The functions are private to TRL, so only releases that are known get a stand-in.
 OLDEST, NEWEST = (1, 4), (1, 21)
 _FIRST_WITH_LOG_PROBS = (1, 15)
 _TRAINER, _UTILS = "trl.trainer.sft_trainer", "trl.trainer.utils"
@@ -47,6 +47,8 @@ def is_sft_trainer(trainer: Any) -> bool:
 
 def skip_reason(trainer: Any) -> str:
     """Why an `SFTTrainer` must keep TRL's loss, or "". Ours needs each token to weigh the same."""
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
     method, settings = trainer.compute_loss, trainer.args
     method = method.args[-1] if getattr(method, "func", None) is compute_loss else method
     if not OLDEST <= _release() <= NEWEST:
@@ -57,7 +59,7 @@ def skip_reason(trainer: Any) -> str:
         return f"loss_type is {settings.loss_type!r}"
     if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
         return "label smoothing or compute_loss_func reads the logits"
-    if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
+    if is_deepspeed_zero3_enabled():
         return "ZeRO-3 partitions the head"
     if settings.activation_offloading:
         return "activation offloading would move the head's gradient to the host"
