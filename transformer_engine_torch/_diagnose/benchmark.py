@@ -19,7 +19,9 @@ from .timings import StepTiming, _TimingTable
 from .variants import running_as
 
 _WARM_UPS = 3  # The first captures the blocks, and the next ones settle the allocator.
-_LEAST_WAIT = 0.02  # Of a step. If the GPU ends sooner than this after the host, it had nothing queued.
+# Of a step. If the GPU ends sooner than this after the host, it had nothing queued but its last kernels.
+# Those alone take a few percent of a short step, since an embedding's gradient is large for any batch.
+_LEAST_WAIT = 0.1
 
 Step = Callable[[], Tensor]
 
