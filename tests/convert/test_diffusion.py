@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from common import nodes_behind, relative_error
+from common import nodes_behind, relative_error, saved_tensors
 from own_modules import WIDTH, assert_matches, convert, pair, reasons
 from torch import nn
 from torch.nn import functional
@@ -105,6 +105,17 @@ def test_what_is_fused_and_what_nearly_matches_is_the_original(device, name):
         if fusion is None
         else reasons(model) == [f"fused: linear with {fusion}"]
     )
+
+
+def test_a_sum_that_is_rounded_is_saved_as_it_was_rounded():
+    def forward(m, x):
+        x = (x.float() + m.layer(x) * sample(x).float()).type_as(x)
+        return x + m.layer(functional.layer_norm(x.float(), (WIDTH,)).type_as(x))
+
+    model, x = convert(type("Case", (Parts,), {"forward": forward})().bfloat16()), torch.randn(2, 6, WIDTH)
+    with saved_tensors() as saved:
+        model(x.bfloat16().requires_grad_())
+    assert {tensor.dtype for tensor in saved if tensor.shape == x.shape} == {torch.bfloat16}
 
 
 class Dropping(Parts):

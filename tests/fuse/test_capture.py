@@ -216,11 +216,11 @@ def test_a_model_whose_blocks_all_differ_stops_being_captured(captures, monkeypa
         assert_matches(model, original)
         assert_matches(model, original)
         assert 1 < len(captures) < 4  # A block has about ten calls.
-        assert reasons(model)[0] == "fused: gated_mlp"
+        assert reasons(model)[0] == "fused: gated_mlp with residual"
         assert "have traced 20 operations" in reasons(model)[-1]
     torch.compiler.reset()
     assert_matches(model, original)
-    assert reasons(model)[0] == "fused: gated_mlp"
+    assert reasons(model)[0] == "fused: gated_mlp with residual"
 
 
 class Scanning(Mlp):

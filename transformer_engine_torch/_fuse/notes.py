@@ -45,7 +45,7 @@ def _readers(nodes: list[Node], kind: type) -> list[Node]:
 def _features(node: Node) -> list[str]:
     step, layers = step_of(node), _layers(step_of(node))
     norm, gates = getattr(step, "norm", None), _readers([node], GatedResidual)
-    post_norms = _readers([node, *gates], Normalize)
+    post_norms = [found for found in _readers([node, *gates], Normalize) if len(step_of(found).x.users) == 1]
     rotaries = [
         step_of(found) for found in _readers([node, *post_norms], Rotary) if step_of(node, Projections)
     ]

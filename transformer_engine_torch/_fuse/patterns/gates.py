@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from ..._plan.nodes import GatedResidual
 from ..editor import Editor, maker_of
-from ..graphs import Casts, call, is_plain, is_same, number_of, operands, value_of, width_of
+from ..graphs import Casts, call, cast_source, is_plain, is_same, number_of, operands, value_of, width_of
 from .dense import is_residual, scaled_by
 from .modulation import is_per_token, is_shared_by_rows
 
@@ -81,8 +81,7 @@ def _step(editor: Editor, node: Node, branch: _Branch, residual: Any) -> GatedRe
 
 def gated_residual(editor: Editor, node: Node) -> None:
     """The user's compiler makes one kernel of this itself."""
-    casts = Casts()
-    total = casts(node)
+    casts, total = Casts(), cast_source(node) or node
     if not editor.trace.is_ours or not is_plain(node) or (total is not node and len(total.users) > 1):
         return
     for branch, residual in _sums(total, casts):

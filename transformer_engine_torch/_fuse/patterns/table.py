@@ -32,9 +32,9 @@ PATTERNS = (
     Pattern(rotary.joined_streams),
     Pattern(rotary.head_norm, runs_backwards=True),
     Pattern(rotary.pair),
+    Pattern(gates.gated_residual, runs_backwards=True),  # Or a norm would read the sum ahead of its cast.
     Pattern(normalize.before_layers),
     Pattern(dense.residual),
-    Pattern(gates.gated_residual, runs_backwards=True),
     Pattern(normalize.alone, runs_backwards=True),
     Pattern(attention.attention, runs_backwards=True),
     Pattern(attention.output_projection),
