@@ -52,7 +52,7 @@ def skip_reason(trainer: Any) -> str:
     method, settings = trainer.compute_loss, trainer.args
     method = method.args[-1] if getattr(method, "func", None) is compute_loss else method
     if not OLDEST <= _release() <= NEWEST:
-        return f"TRL {sys.modules['trl'].__version__} is not known to this version"
+        return f"TRL {sys.modules['trl'].__version__} is not known to this release of the library"
     if getattr(method, "__globals__", None) is not vars(sys.modules[_TRAINER]):
         return f"{type(trainer).__name__} has its own compute_loss"
     if settings.loss_type not in ("nll", "chunked_nll"):
