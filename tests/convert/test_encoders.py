@@ -149,3 +149,82 @@ class FillsPieces(nn.Module):
 def test_a_tensor_that_is_filled_in_pieces_is_joined_unless_they_overlap(device, second, is_joined):
     _, nodes = checked(lambda: FillsPieces(second), device)
     assert ("CatBackward0" in nodes) == is_joined
+
+
+class DropsHidden(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        z = self.gate(x)
+        gelu = 0.5 * z * (1 + torch.tanh(0.7978845608 * (z + 0.044715 * z**3)))
+        return self.down(functional.dropout(gelu * self.up(x), 0.25))
+
+
+def test_a_written_out_gelu_before_a_dropout_is_one_kernel(device):
+    _, nodes = checked(DropsHidden, device)
+    assert "GeluBackward0" in nodes
+    assert "TanhBackward0" not in nodes
+
+
+def halves_of_pairs(x, angles):
+    a, b, cos, sin = x[..., 0::2], x[..., 1::2], angles.cos(), angles.sin()
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+class Latent(nn.Module):
+    """Each head has 8 channels that are not rotated and then 8 that are."""
+
+    def __init__(self, turn_keys=halves_of_pairs):
+        super().__init__()
+        self.turn_keys, self.norm, self.latent_norm = turn_keys, nn.RMSNorm(WIDTH), nn.RMSNorm(16)
+        self.q, self.down = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 24)
+        self.up, self.out = nn.Linear(16, HEADS * (8 + HEAD_DIM)), nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("angles", torch.randn(6, 4))
+
+    def forward(self, x):
+        (batch, tokens, _), normed = x.shape, self.norm(x)
+        q, q_turned = self.q(normed).view(batch, tokens, HEADS, -1).transpose(1, 2).split(8, -1)
+        latent, k_turned = self.down(normed).split(16, -1)
+        kv = self.up(self.latent_norm(latent).view(batch, 1, tokens, 16))
+        k, v = kv.view(batch, tokens, HEADS, -1).transpose(1, 2).split([8, HEAD_DIM], -1)
+        k_turned = self.turn_keys(k_turned.view(batch, 1, tokens, 8), self.angles)
+        q = torch.cat([q, halves_of_pairs(q_turned, self.angles)], -1)
+        k = torch.cat([k, k_turned.expand(-1, HEADS, -1, -1)], -1)
+        return x + self.out(functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+def test_latent_attention(device):
+    model, _ = checked(Latent, device)
+    assert [reason.partition(",")[0] for reason in reasons(model)[:3]] == [
+        "fused: multi_linear with norm",
+        "fused: multi_linear with norm",
+        "fused: linear with norm",
+    ]
+
+
+def test_queries_keep_their_order_of_channels_if_the_keys_do(device):
+    checked(lambda: Latent(lambda x, angles: x), device)
+
+
+class GatesHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.out = (
+            nn.Linear(WIDTH, 2 * WIDTH),
+            nn.Linear(WIDTH, WIDTH),
+            nn.Linear(WIDTH, WIDTH),
+        )
+
+    def forward(self, x):
+        q, gate = self.q(x).view(*x.shape[:2], HEADS, -1).chunk(2, -1)
+        gate, k = gate.reshape(x.shape), self.k(x).unflatten(-1, (HEADS, -1)).transpose(1, 2)
+        y = functional.scaled_dot_product_attention(q.transpose(1, 2), k, k)
+        return self.out(y.transpose(1, 2).flatten(2) * gate.sigmoid())
+
+
+def test_a_gate_beside_each_head_is_not_copied(device):
+    model, nodes = checked(GatesHeads, device)
+    assert reasons(model)[:2] == ["fused: multi_linear"] * 2
+    assert "CloneBackward0" not in nodes

@@ -11,6 +11,8 @@ import transformer_engine_torch as te
 from transformer_engine_torch._fuse import dynamo
 
 transformers = pytest.importorskip("transformers", minversion="5")
+from qa.small_models import language  # noqa: E402
+from qa.small_models.sample import step  # noqa: E402
 
 TOLERANCES = {"rtol": 1e-3, "atol": 1e-3}
 SEQUENCE_TO_SEQUENCE = {
@@ -95,3 +97,10 @@ def test_any_use_of_the_cache_runs_once_and_means_the_same(captures, use, window
     torch.testing.assert_close(*results, **TOLERANCES)
     if use is own_layer and window is None:
         assert len(captures) == 2  # Without and with a past.
+
+
+def test_a_cache_may_be_asked_whether_it_is_empty(device):
+    sample = language.encoder("whisper", device, encoder_layers=1, decoder_layers=2)
+    model = te.convert(copy.deepcopy(sample.model), EXACT, min_features=1)
+    torch.testing.assert_close(step(model, sample.inputs), step(*sample), **TOLERANCES)
+    assert all(row.reason.startswith("fused: ") and "since" not in row.reason for row in te.report(model))

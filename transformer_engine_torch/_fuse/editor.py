@@ -66,9 +66,9 @@ class Editor:
     def barriers_after(self, node: Node) -> list[Node]:
         return [each for each in self.graph.nodes if each > node and each.meta["segment"] % 2]
 
-    def add(self, before: Node, function: Callable[..., Any] | str, *args: Any) -> Node:
+    def add(self, before: Node, function: Callable[..., Any] | str, *args: Any, **options: str) -> Node:
         """A pure call of a function or a method. Unless a step comes to use it, `prune` removes it again."""
-        key = function, repr(args), before.meta["segment"]
+        key = function, repr((args, options)), before.meta["segment"]
         made = self._made.get(key)
         if made is not None and made not in self.erased and self.hoist([made], before, set()):
             return made
@@ -76,11 +76,14 @@ class Editor:
         with self.graph.inserting_before(before):
             if isinstance(function, str):
                 node, value = (
-                    self.graph.call_method(function, args),
-                    getattr(values[0], function)(*values[1:]),
+                    self.graph.call_method(function, args, {**options}),
+                    getattr(values[0], function)(*values[1:], **options),
                 )
             else:
-                node, value = self.graph.call_function(function, args), function(*values)
+                node, value = (
+                    self.graph.call_function(function, args, {**options}),
+                    function(*values, **options),
+                )
         node.meta.update(example_value=value, segment=before.meta["segment"], is_added=True)
         self._made[key] = node
         return node

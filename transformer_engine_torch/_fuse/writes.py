@@ -86,10 +86,16 @@ def _filled_piece(user: Node) -> tuple[Node, range] | None:
     if piece is None or write is None or found is None or len(user.users) > 1 or write.users:
         return None
     target, source = value_of(user), value_of(found[1])
-    is_alike = (
-        is_plain(found[1], user) and is_same(source.shape, target.shape) and source.dtype == target.dtype
-    )
+    is_alike = is_plain(found[1], user) and is_same(source.shape, target.shape)
     return (write, piece[1]) if is_alike and memory_of(found[1]) != memory_of(user) else None
+
+
+def _as_dtype(node: Any, dtype: torch.dtype) -> Node:
+    if value_of(node).dtype == dtype:
+        return node
+    cast = node.graph.call_method("to", (node, dtype))
+    cast.meta["example_value"] = value_of(node).to(dtype)
+    return cast
 
 
 def _join_pieces(graph: fx.Graph, empty: Node) -> None:
@@ -103,15 +109,16 @@ def _join_pieces(graph: fx.Graph, empty: Node) -> None:
     between = [node for node in graph.nodes if empty < node < last and node not in writes]
     if any(is_barrier(node) or (node in empty.users and node not in pieces) for node in between):
         return
-    joined = torch.cat([value_of(source) for source in sources], -1)
-    if joined.is_contiguous() and joined.dtype == value_of(empty).dtype:
-        with graph.inserting_before(last):
-            cat = graph.call_function(torch.cat, (sources, -1))
-        cat.meta.update(empty.meta)
-        for node in (*writes, *pieces):
-            graph.erase_node(node)
-        empty.replace_all_uses_with(cat)
-        graph.erase_node(empty)
+    dtype = value_of(empty).dtype
+    if not torch.cat([value_of(source) for source in sources], -1).is_contiguous():
+        return
+    with graph.inserting_before(last):
+        cat = graph.call_function(torch.cat, ([_as_dtype(source, dtype) for source in sources], -1))
+    cat.meta.update(empty.meta)
+    for node in (*writes, *pieces):
+        graph.erase_node(node)
+    empty.replace_all_uses_with(cat)
+    graph.erase_node(empty)
 
 
 def remove_writes(graph: fx.Graph) -> None:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from .. import marks
 from ..editor import Editor, step_of
-from ..graphs import call, is_elementwise, is_same, name_of, value_of
+from ..graphs import call, is_elementwise, is_same, memory_of, name_of, piece_of, value_of
 
 _VIEWS = ("transpose", "permute", "unsqueeze", "expand", "getitem", "reshape", "chunk", "split", "unflatten")
 _GEMMS = ("scaled_dot_product_attention", "matmul", "bmm", "baddbmm", "einsum")
@@ -108,6 +108,20 @@ def needless_copy(editor: Editor, node: Node) -> None:
             else _casts_back(user, value_of(source).dtype)
         ):
             user.replace_input_with(node, source)
+
+
+def copy_before_sigmoid(editor: Editor, node: Node) -> None:
+    """A gate that is cut from each head is copied to join those. Joined after its sigmoid, it need not be."""
+    found = call(node, "sigmoid", "input")
+    joined: Any = found and found[0]
+    if name_of(joined) not in ("reshape", "flatten") or len(joined.users) > 1 or joined.kwargs:
+        return
+    gate, *sizes = joined.args
+    is_copied = memory_of(gate) != memory_of(joined) and piece_of(gate)
+    if is_copied and joined.meta["segment"] == node.meta["segment"]:
+        editor.take_over(
+            [node], [editor.add(node, name_of(joined), editor.add(node, "sigmoid", gate), *sizes)]
+        )
 
 
 def copy_for_cache(editor: Editor, node: Node) -> None:

@@ -4,15 +4,19 @@ import functools
 from typing import Any
 
 from torch.fx import Node
+from torch.nn import functional
 
 from ..._functional.grouped_mlp import project_down, project_up
 from ..._functional.recipes import precision_of
 from ..._plan.nodes import Dense, Experts, Lora, Mlp
 from .. import marks
-from ..editor import Editor
-from ..graphs import is_same, piece_of, value_of, width_of
+from ..editor import Editor, maker_of
+from ..graphs import Casts, is_same, name_of, piece_of, value_of, walk, width_of
 from .activations import Activated, activated
 from .dense import can_share_gemm, lone_layer, recipe_of
+from .layouts import like_original
+
+_APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
 def _joined(hidden: Activated) -> Node | None:
@@ -44,6 +48,26 @@ def mlp(editor: Editor, node: Node) -> None:
     is_gated = hidden.up is not None
     step = Mlp(first[0].x, layers, hidden.activation, is_gated, down.layers[0], -1, down.precision)
     editor.replace([node], step._replace(histories=histories))
+
+
+def written_out_gelu(editor: Editor, node: Node) -> None:
+    """Before a dropout it cannot be a source of quantize. torch's kernel takes one pass in place of eight."""
+    x = Casts()(getattr(lone_layer(node), "x", None))
+    result: Any = x.all_input_nodes[0] if name_of(x) == "dropout" and editor.trace.is_ours else None
+    hidden = result and activated(result)
+    if not hidden or hidden.activation not in _APPROXIMATIONS:
+        return
+    inputs = [x for x in hidden[1:] if x is not None]
+    inside = list(walk([result], lambda inner: [x for x in inner.all_input_nodes if x not in inputs]))
+    is_alike = all(maker_of(x) and is_same(value_of(x).stride(), value_of(result).stride()) for x in inputs)
+    if (
+        is_alike
+        and "gelu" not in map(name_of, inside)
+        and min(inside).meta["segment"] == node.meta["segment"]
+    ):
+        y = editor.add(result, functional.gelu, hidden.gate, approximate=_APPROXIMATIONS[hidden.activation])
+        y = y if hidden.up is None else editor.add(result, "mul", y, hidden.up)
+        editor.take_over([result], [like_original(editor, result, y, result, is_strided=False)])
 
 
 def _stack(weight: Any, lora: Any) -> Dense:

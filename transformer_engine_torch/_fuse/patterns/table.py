@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from ..editor import Editor
-from . import attention, dense, gates, heads, joins, layouts, lora, mlps, normalize, rotary
+from . import attention, dense, gates, heads, joins, latent, layouts, lora, mlps, normalize, rotary
 
 
 class Pattern(NamedTuple):
@@ -23,6 +23,10 @@ PATTERNS = (
     Pattern(dense.times_one),
     Pattern(mlps.mlp),
     Pattern(mlps.experts),
+    Pattern(mlps.written_out_gelu),
+    Pattern(latent.layer_on_view),
+    Pattern(latent.down_projections),
+    Pattern(latent.channels_in_pairs),
     Pattern(heads.unbound),
     Pattern(dense.pieces),
     Pattern(dense.siblings),
@@ -38,6 +42,7 @@ PATTERNS = (
     Pattern(normalize.alone, runs_backwards=True),
     Pattern(attention.attention, runs_backwards=True),
     Pattern(attention.output_projection),
+    Pattern(layouts.copy_before_sigmoid),
     Pattern(layouts.copy_for_cache),
     Pattern(layouts.needless_copy, runs_backwards=True),
     Pattern(attention.within_sequences),
