@@ -28,8 +28,8 @@ NAMES = sorted(_CONFIGS)
 
 
 def build(name: str, device: str = "cpu", **changes: Any) -> Sample:
-    """One of `NAMES` in float32, with these changes to its arguments."""
+    """One of `NAMES` in float32 and without a head, with these changes to its arguments."""
     torch.manual_seed(0)
     config = _CONFIGS[name] | changes
-    model, side = perturbed(timm.create_model(name, num_classes=10, **config)), config.get("img_size", 64)
+    model, side = perturbed(timm.create_model(name, num_classes=0, **config)), config.get("img_size", 64)
     return Sample(model.to(device), {"x": torch.randn(2, 3, side, side).to(device)})

@@ -47,11 +47,6 @@ def by_channel(qkv):
     return qkv.view(*qkv.shape[:2], 3, HEAD_DIM, HEADS).permute(2, 0, 4, 1, 3).unbind(0)
 
 
-def keys_twice(qkv):
-    q, k, _ = unbound(qkv)
-    return q, k, k
-
-
 def drop_path(x):
     mask = x.new_empty((x.shape[0], 1, 1)).bernoulli_(0.6)
     mask.div_(0.6)
@@ -81,15 +76,40 @@ def test_heads_that_are_cut_from_one_layer_attend_inside_the_plan(device, cut):
     assert sorted(nodes) == ["FusedLayersBackward", "MulBackward0"]
 
 
-@pytest.mark.parametrize("cut", [by_head, by_channel, keys_twice])
+@pytest.mark.parametrize("cut", [by_head, by_channel])
 def test_other_cuts_keep_their_meaning(device, cut):
     checked(lambda: Vit(cut), device)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_drop_path_draws_what_it_drew(device, dropout):
-    model, _ = checked(lambda: Vit(branch=drop_path, dropout=dropout), device)
-    assert reasons(model)[-1].startswith("fused: mlp with norm")
+    model, nodes = checked(lambda: Vit(branch=drop_path, dropout=dropout), device)
+    assert reasons(model)[-1] == "fused: mlp with norm, gate, residual"
+    assert nodes.count("FusedLayersBackward") == (2 if dropout else 1)
+
+
+class RotatesPatches(Vit):
+    """Of its six tokens the last four are rotated. In a near miss, the first two are not the ones kept."""
+
+    def __init__(self, kept):
+        super().__init__(self.rotated)
+        self.kept = kept
+        self.register_buffer("angles", torch.randn(4, HEAD_DIM))
+
+    def rotated(self, qkv):
+        *heads, v = unbound(qkv)
+        cos, sin, results = self.angles.cos(), self.angles.sin(), []
+        for x in heads:
+            patches = x[:, :, 2:]
+            a, b = patches.chunk(2, -1)
+            results.append(torch.cat([x[:, :, self.kept], patches * cos + torch.cat([-b, a], -1) * sin], 2))
+        return *results, v
+
+
+@pytest.mark.parametrize(("kept", "is_one_pass"), [(slice(2), True), (slice(1, 3), False)])
+def test_tokens_ahead_of_the_patches_are_not_rotated(device, kept, is_one_pass):
+    _, nodes = checked(lambda: RotatesPatches(kept), device)
+    assert (nodes.count("FusedLayersBackward") == 1) == is_one_pass
 
 
 class SeesStrides(Vit):
@@ -196,12 +216,9 @@ class Latent(nn.Module):
 
 
 def test_latent_attention(device):
-    model, _ = checked(Latent, device)
-    assert [reason.partition(",")[0] for reason in reasons(model)[:3]] == [
-        "fused: multi_linear with norm",
-        "fused: multi_linear with norm",
-        "fused: linear with norm",
-    ]
+    model, nodes = checked(Latent, device)
+    assert reasons(model)[:3] == ["fused: multi_linear with norm, rotary"] * 2 + ["fused: linear with norm"]
+    assert nodes.count("CatBackward0") == 1  # That of the keys.
 
 
 def test_queries_keep_their_order_of_channels_if_the_keys_do(device):

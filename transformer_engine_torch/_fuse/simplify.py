@@ -1,10 +1,12 @@
 """Removing from a graph what would only hide its patterns."""
 
+from typing import Any
+
 import torch
 from torch import fx
 from torch.fx import Node
 
-from .graphs import call, cast_source, name_of, value_of
+from .graphs import call, cast_source, draws, is_barrier, name_of, value_of
 from .writes import remove_writes
 
 
@@ -46,6 +48,25 @@ def _unchanged_source(node: Node) -> Node | None:
     return dropout[0] if dropout is not None and (dropout[1] == 0 or dropout[2] is False) else None
 
 
+def _draw_early(mask: Node) -> None:
+    """Drop path draws its mask after the branch, which would cut a plan in two. Draws keep their order."""
+    empty: Any = mask.args[0] if mask.target is torch.bernoulli and mask.args else None
+    if (found := call(empty, "new_empty", "input", "size")) and len(empty.users) == 1:
+        like = value_of(empty)
+        empty.op, empty.target, empty.args = "call_function", torch.empty, (found[1],)
+        empty.kwargs = {"dtype": like.dtype, "device": like.device}
+    elif mask.target is not torch.rand:
+        return
+    moved = [mask] if empty is None else [empty, mask]
+    needed, last = {source for node in moved for source in node.all_input_nodes}, mask.prev
+    while last is empty or not (
+        last.op in ("root", "placeholder") or last in needed or draws(last) or is_barrier(last)
+    ):
+        last = last.prev
+    for node in reversed(moved):
+        last.append(node)
+
+
 def simplify(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if (source := _unchanged_source(node)) is not None:
@@ -57,3 +78,5 @@ def simplify(graph: fx.Graph) -> None:
             graph.erase_node(node)
     _read_sizes_from_inputs(graph)
     remove_writes(graph)
+    for node in list(graph.nodes):
+        _draw_early(node)

@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from .graphs import (
     call,
-    draws,
     is_barrier,
     is_in_place,
     is_plain,
@@ -63,22 +62,6 @@ def _write_to_copies(graph: fx.Graph) -> None:
             since_barrier.add(node)
 
 
-def _draw_early(mask: Node) -> None:
-    """Drop path draws its mask after the branch, which would cut a plan in two. Draws keep their order."""
-    empty: Any = mask.args[0]
-    found = call(empty, "new_empty", "input", "size")
-    if found is None or len(empty.users) > 1 or not isinstance(found[1], (tuple, list)):
-        return
-    like, sizes = value_of(empty), found[1]
-    empty.op, empty.target, empty.args = "call_function", torch.empty, (sizes,)
-    empty.kwargs = {"dtype": like.dtype, "device": like.device}
-    last = mask.prev
-    while last is empty or not (last.op == "placeholder" or last in sizes or draws(last) or is_barrier(last)):
-        last = last.prev
-    last.append(empty)
-    empty.append(mask)
-
-
 def _filled_piece(user: Node) -> tuple[Node, range] | None:
     """The write, and the channels, if this slice is only there to be copied into."""
     piece, write = piece_of(user), next(iter(user.users), None)
@@ -125,5 +108,3 @@ def remove_writes(graph: fx.Graph) -> None:
     for node in [node for node in graph.nodes if name_of(node) in ("new_empty", "empty")]:
         _join_pieces(graph, node)
     _write_to_copies(graph)
-    for node in [node for node in graph.nodes if node.target is torch.bernoulli and len(node.args) == 2]:
-        _draw_early(node)

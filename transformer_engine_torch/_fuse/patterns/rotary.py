@@ -12,7 +12,7 @@ from ..graphs import Casts, call, is_plain, is_same, name_of, value_of, width_of
 from .layouts import like_original, uncopied, uncut, unswapped
 from .normalize import kept_for_backward
 from .norms import norm_of
-from .rotations import Rotation, rotation_of
+from .rotations import Rotation, rotation_of, tail_of
 
 _NORMED_HEADS = range(16, 513, 16)  # The widths that the kernel normalises at full speed.
 
@@ -37,7 +37,7 @@ def _head_axis(x: Node, table: Node) -> int | None:
 
 def _earliest(table: Any) -> Any:
     """The first node that makes the same view or copy. Code often makes it once for q, and again for k."""
-    if name_of(table) not in ("getitem", "unsqueeze", "view", "reshape", "to", "float"):
+    if name_of(table) not in ("getitem", "chunk", "unsqueeze", "view", "reshape", "to", "float"):
         return table
     source = _earliest(table.args[0])
     spelling = table.target, (source, *table.args[1:]), table.kwargs, table.meta["segment"]
@@ -126,6 +126,12 @@ def _is_dense(node: Node, axis: int) -> bool:
     )
 
 
+def _rotate(editor: Editor, node: Node, x: Node, step: Rotary, axis: int) -> None:
+    """A barrier may lie between the rotation and the views or the norm that come before it."""
+    if not _take_over(editor, node, _rotated(editor, node, _source(editor, x, axis), step, axis), axis):
+        _take_over(editor, node, _rotated(editor, node, _Source(x, axis), step, axis), axis)
+
+
 def rotation(editor: Editor, node: Node) -> None:
     casts = Casts()
     found = rotation_of(node, casts) if is_plain(node) else None
@@ -136,25 +142,37 @@ def rotation(editor: Editor, node: Node) -> None:
     if axis is None or not _is_dense(node, axis):
         return
     cos, sin = _tables(editor, node, turn, axis)
-    step = Rotary((), cos, sin, turn.interleaved)
-    # A barrier may lie between the rotation and the views or the norm that come before it.
-    if not _take_over(editor, node, _rotated(editor, node, _source(editor, turn.x, axis), step, axis), axis):
-        _take_over(editor, node, _rotated(editor, node, _Source(turn.x, axis), step, axis), axis)
+    _rotate(editor, node, turn.x, Rotary((), cos, sin, turn.interleaved), axis)
 
 
-def _size_node(editor: Editor, size: Any) -> Any:
+def _size_node(editor: Editor, size: Any, before: Node) -> Any:
     """A number, or a node that gives it. Asking a tensor for its size would keep that from being fused."""
-    if not isinstance(size, torch.SymInt):
-        return size
-    inputs = [node for node in editor.graph.nodes if node.op == "placeholder"]
-    return next(
-        (
-            node
-            for node in inputs
-            if isinstance(value_of(node), torch.SymInt) and is_same(value_of(node), size)
-        ),
-        None,
-    )
+    if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+        return int(size)
+    sizes = [
+        node for node in editor.graph.nodes if node < before and isinstance(value_of(node), torch.SymInt)
+    ]
+    return next((node for node in sizes if name_of(node) != "size" and is_same(value_of(node), size)), None)
+
+
+def rotated_tail(editor: Editor, node: Node) -> None:
+    """Leading tokens, or leading pairs of channels, that are not rotated get angles of zero in the tables."""
+    casts = Casts()
+    tail = tail_of(node, casts) if is_plain(node) else None
+    if tail is None or not _suits_kernel(tail.part, *tail.rotation) or not casts.are_within(node, tail.whole):
+        return
+    turn = tail.rotation[0]
+    axis = _head_axis(turn.x, turn.cos)
+    if axis is None or not _is_dense(node, axis) or tail.axis == axis:
+        return
+    start = _size_node(editor, tail.start, node)
+    if start is not None and (tail.axis != 3 or (turn.interleaved and is_same(tail.start % 2, 0))):
+        padding = (start, 0) if tail.axis == 3 else (0, 0, start, 0)
+        cos, sin = [
+            editor.add(node, torch.constant_pad_nd, table, padding, value)
+            for table, value in zip(_tables(editor, node, turn, axis), (1, 0), strict=True)
+        ]
+        _rotate(editor, node, tail.whole, Rotary((), cos, sin, turn.interleaved), axis)
 
 
 def _streams(step: Any) -> tuple[list[Any], int]:
@@ -176,7 +194,7 @@ def joined_streams(editor: Editor, node: Node) -> None:
     sources = [_source(editor, stream, axis) for stream in streams if value_of(stream).dim() == 4]
     if not streams or len(sources) < len(streams) or not all(source.norm for source in sources):
         return
-    lengths = [_size_node(editor, value_of(stream).shape[3 - axis]) for stream in streams]
+    lengths = [_size_node(editor, value_of(stream).shape[3 - axis], min(streams)) for stream in streams]
     if None in lengths or any(len(stream.users) > 1 for stream in streams):
         return
     rows, parts = [editor.add(node, "split", table, lengths, -2) for table in (step.cos, step.sin)], []

@@ -11,6 +11,7 @@ from ..graphs import (
     is_last_axis,
     is_plain,
     is_same,
+    memory_of,
     name_of,
     operands,
     piece_of,
@@ -160,3 +161,37 @@ def rotation_of(node: Any, casts: Casts) -> tuple[Rotation, int] | None:
         return None
     is_whole = [*rotated[1], *rest[1]] == list(range(width_of(rest[0])))
     return (found._replace(x=casts(rest[0])), len(rotated[1])) if is_whole else None
+
+
+class Tail(NamedTuple):
+    """`whole` is cut in two along an axis, and put together again with its second part rotated."""
+
+    whole: Node
+    axis: int
+    start: Any  # A number or a symbol.
+    part: Node  # After the rotation.
+    rotation: tuple[Rotation, int]
+
+
+def _cut_from(part: Any) -> Any:
+    """The tensor of which this is a slice with the same strides, or None."""
+    whole = part.args[0] if name_of(part) == "getitem" else None
+    whole = whole.args[0] if whole is not None and name_of(whole) in ("split", "chunk") else whole
+    is_view = is_plain(whole) and memory_of(whole) == memory_of(part)
+    return whole if is_view and is_same(value_of(whole).stride(), value_of(part).stride()) else None
+
+
+def tail_of(node: Any, casts: Casts) -> Tail | None:
+    parts, dim = call(node, "cat", "tensors", dim=0) or ((), 0)
+    is_pair = isinstance(parts, (list, tuple)) and len(parts) == 2 and type(dim) is int
+    found = rotation_of(parts[1], casts) if is_pair and value_of(node).dim() == 4 and dim % 4 else None
+    whole = found and _cut_from(found[0].x)
+    if not found or not whole or _cut_from(casts(parts[0])) is not whole:
+        return None
+    x, first, second = value_of(whole), value_of(casts(parts[0])), value_of(found[0].x)
+    offsets = x.storage_offset(), x.storage_offset() + first.shape[dim] * x.stride(dim)
+    if is_same(x.shape, value_of(node).shape) and is_same(
+        (first.storage_offset(), second.storage_offset()), offsets
+    ):
+        return Tail(whole, dim % 4, first.shape[dim], parts[1], found)
+    return None

@@ -32,6 +32,7 @@ PATTERNS = (
     Pattern(dense.siblings),
     Pattern(attention.repeated_keys),
     Pattern(attention.scaled_queries),
+    Pattern(rotary.rotated_tail),
     Pattern(rotary.rotation, runs_backwards=True),
     Pattern(rotary.joined_streams),
     Pattern(rotary.head_norm, runs_backwards=True),
