@@ -32,6 +32,8 @@ def _find(module: str, path: str) -> Any:
 
 FakeTensor = _find("torch._subclasses", "FakeTensor")
 is_fake = _find("torch._subclasses.fake_tensor", "is_fake")
+# Under it, more operators take fake tensors with symbolic arguments.
+python_dispatcher = _find("torch._dispatch.python", "enable_python_dispatcher")
 count_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
 is_func_transforming = _find("torch._C", "_are_functorch_transforms_active")
 # None unless torch.jit.trace is recording. Newer versions of torch are dropping that.

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from .._base.torch_internals import python_dispatcher
 from .._plan.steps import has_dropout
 from . import marks
 from .graphs import is_barrier, is_random, value_of, walk
@@ -73,17 +74,13 @@ class Editor:
         if made is not None and made not in self.erased and self.hoist([made], before, set()):
             return made
         values: Any = map_arg(args, value_of)
-        with self.graph.inserting_before(before):
+        with self.graph.inserting_before(before), python_dispatcher():
             if isinstance(function, str):
-                node, value = (
-                    self.graph.call_method(function, args, {**options}),
-                    getattr(values[0], function)(*values[1:], **options),
-                )
+                node = self.graph.call_method(function, args, {**options})
+                value = getattr(values[0], function)(*values[1:], **options)
             else:
-                node, value = (
-                    self.graph.call_function(function, args, {**options}),
-                    function(*values, **options),
-                )
+                node = self.graph.call_function(function, args, {**options})
+                value = function(*values, **options)
         node.meta.update(example_value=value, segment=before.meta["segment"], is_added=True)
         self._made[key] = node
         return node

@@ -39,6 +39,7 @@ _WRITES_BUFFERS = ("batch_norm", "instance_norm", "embedding", "embedding_bag")
 _RANDOM = re.compile("dropout|rand|bernoulli|multinomial|normal|gumbel|rrelu|poisson|attention")
 _ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "addcmul", "exp", "erf"}
 _ELEMENTWISE |= {"tanh", "sigmoid", "silu", "gelu", "relu", "softplus"}
+_ATTRIBUTES = (getattr, torch.ops.aten.mT, torch.ops.aten.numpy_T)  # Newer versions call these for `x.mT`.
 _CASTS = ("to", "type", "type_as", "float", "double", "bfloat16", "half")
 
 
@@ -200,7 +201,7 @@ def is_barrier(node: Node) -> bool:
     if name_of(node):
         return is_in_place(node) or name_of(node) in _WRITES_BUFFERS
     is_number = isinstance(value_of(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
-    return not (is_number or node.target is getattr or is_pure_operator(node.target))
+    return not (is_number or node.target in _ATTRIBUTES or is_pure_operator(node.target))
 
 
 def is_random(node: Node) -> bool:

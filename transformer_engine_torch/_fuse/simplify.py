@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from .graphs import call, cast_source, draws, is_barrier, name_of, value_of
 from .writes import remove_writes
@@ -13,6 +14,14 @@ from .writes import remove_writes
 def _is_size(node: Node) -> bool:
     is_query = name_of(node) in ("size", "getitem") or node.target is getattr
     return is_query and isinstance(value_of(node), (torch.SymInt, torch.Size, int))
+
+
+def _replace_by_number(size: Node, number: int) -> None:
+    """A guard has fixed it, as adding a table with a row for each token does."""
+    for user in [user for user in size.users if user.op != "output"]:
+        user.args, user.kwargs = map_arg(
+            (user.args, user.kwargs), lambda node: number if node is size else node
+        )
 
 
 def _spell_out(shape: Node, symbols: dict[object, Node]) -> None:
@@ -30,7 +39,9 @@ def _read_sizes_from_inputs(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if isinstance(size := value_of(node), torch.SymInt):
             first = symbols.setdefault(size.node.expr, node)
-            if _is_size(node) and first is not node:
+            if _is_size(node) and size.node.expr.is_number:
+                _replace_by_number(node, int(size))
+            elif _is_size(node) and first is not node:
                 node.replace_all_uses_with(first)
         elif isinstance(size, torch.Size) and _is_size(node):
             _spell_out(node, symbols)

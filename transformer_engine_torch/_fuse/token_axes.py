@@ -29,8 +29,8 @@ _SHOWN_BY_SHAPE = _names(
     "to type type_as float bfloat16 half double long int bool clone copy detach contiguous dropout uniform "
     "where masked_fill fill zero floordiv mod and or invert xor eq ne lt le gt ge isub itruediv ipow "
     "softplus logsigmoid prelu leaky_relu hardswish one_hot view_as_complex view_as_real polar "
-    "empty_like zeros_like ones_like full_like transpose permute t movedim unsqueeze squeeze expand "
-    "expand_as unbind chunk split narrow stack cat repeat repeat_interleave sum mean var std norm "
+    "real imag empty_like zeros_like ones_like full_like transpose permute t movedim unsqueeze squeeze "
+    "expand expand_as unbind chunk split narrow stack cat repeat repeat_interleave sum mean var std norm "
     "amax amin max min argmax argmin any all logsumexp topk linear matmul mm bmm"
 )
 _RESHAPES = _names("view reshape flatten unflatten view_as reshape_as")
@@ -95,6 +95,8 @@ class _Proof:
         first: Any = value_of(node.args[0]) if node.args else None
         if name == "embedding":
             return len(node.args) > 1 and node.args[1] not in self.varying
+        if node.target is torch.constant_pad_nd:  # With a negative side too, it could shift the tokens.
+            return all(isinstance(side, int) and side >= 0 for side in _items((*node.args, None)[1]))
         if name == "getitem":
             return self._is_safe_index(*node.args)
         if name in _RESHAPES:
