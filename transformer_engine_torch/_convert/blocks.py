@@ -140,7 +140,7 @@ class BlockRule(FusionRule):
             nonlocal written, entry
             if torch.compiler.is_dynamo_compiling():
                 # Dynamo reads no method of a class that is allowed in graphs, as diffusers' are.
-                return super(derived, self).forward(*args, **kwargs)
+                return super(derived, self).forward(*args, **kwargs)  # type: ignore[misc]
             if original.forward is not written:  # The first call, or the class has been patched.
                 written, entry = original.forward, _beneath_decorators(original.forward)
             if (pending := request.pending) is not None and pending[0] is self:
