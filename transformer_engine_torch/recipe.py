@@ -1,4 +1,4 @@
-"""Recipes: the formats of the two operands of each of a layer's three products."""
+"""Recipes: the formats of the two operands of each of a layer's three GEMMs."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -30,11 +30,11 @@ class Recipe:
     _casts: ClassVar[tuple[Cast, ...]]  # Of x and w; of dy and w^T; of dy^T and x^T.
     _key: Any = None  # With its class, tells it from any recipe that computes otherwise.
     _choice: str = ""  # Why `convert` chose it, unless the user named it. See _fuse/choices.py.
-    _observe: Any = None  # In the stand-ins of `diagnose`, what runs a linear layer's product.
+    _observe: Any = None  # In the stand-ins of `diagnose`, what runs a linear layer's GEMM.
 
 
 def _by_role(input: Format, weight: Format, gradient: Format) -> tuple[Cast, ...]:
-    """The six casts of a recipe in which a tensor has one format, whichever product it is in."""
+    """The six casts of a recipe in which a tensor has one format, whichever GEMM it is in."""
     return tuple(map(cast_of, (input, weight, gradient, weight, gradient, input)))
 
 
@@ -110,12 +110,12 @@ class MXFP8BlockScaling(Recipe):
     _casts = _by_role(_MX, _MX, _MX)
 
 
-_PRODUCTS = ("forward", "input_gradient", "weight_gradient")
+_GEMMS = ("forward", "input_gradient", "weight_gradient")
 _LONGEST_SIDE = 2**27 - 1  # A cast crosses into the core as one integer.
 
 
 def _checked_pair(name: str, pair: Any) -> tuple[Format, Format]:
-    if not isinstance(pair, (tuple, list)) or not all(isinstance(each, Format) for each in pair):
+    if not isinstance(pair, (tuple, list)) or not all(isinstance(side, Format) for side in pair):
         raise TypeError(f"{name} is {pair!r}; it must be None or a pair of te.Format")
     if len(pair) != 2:
         raise ValueError(f"{name} has {len(pair)} formats; it must have two, one for each operand")
@@ -126,7 +126,7 @@ def _checked_pair(name: str, pair: Any) -> tuple[Format, Format]:
 
 @dataclass(frozen=True)
 class FormatRecipe(Recipe):
-    """Any formats for `(x, w)`, `(dy, w^T)` and `(dy^T, x^T)`. None keeps that product in high precision."""
+    """Any formats for `(x, w)`, `(dy, w^T)` and `(dy^T, x^T)`. None keeps that GEMM in high precision."""
 
     forward: tuple[Format, Format] | None
     input_gradient: tuple[Format, Format] | None
@@ -134,15 +134,15 @@ class FormatRecipe(Recipe):
 
     def __post_init__(self) -> None:
         casts: list[Cast] = []
-        for name in _PRODUCTS:
+        for name in _GEMMS:
             pair = getattr(self, name)
             if pair is not None:
                 object.__setattr__(self, name, _checked_pair(name, pair))
-            casts += [HIGH_PRECISION] * 2 if pair is None else [cast_of(each) for each in pair]
+            casts += [HIGH_PRECISION] * 2 if pair is None else [cast_of(operand) for operand in pair]
         object.__setattr__(self, "_casts", tuple(casts))
         object.__setattr__(self, "_key", repr(casts))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Stores no cast, whose class is private."""
         state = {"_choice": self._choice} if self._choice else None
-        return type(self), tuple(getattr(self, name) for name in _PRODUCTS), state
+        return type(self), tuple(getattr(self, name) for name in _GEMMS), state

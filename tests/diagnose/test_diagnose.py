@@ -283,10 +283,10 @@ class Bypassing(te.Linear):
         return x @ self.weight.T
 
 
-@pytest.mark.parametrize(("cls", "note"), [(Fusing, "could not be observed"), (Bypassing, "no FP8 product")])
+@pytest.mark.parametrize(("cls", "note"), [(Fusing, "could not be observed"), (Bypassing, "no FP8 GEMM")])
 def test_a_layer_that_cannot_be_observed_says_so(cls, note):
     model = nn.Sequential(te.Linear(16, 16), cls(16, 16))
-    with pytest.warns(UserWarning, match=r"could not measure every product of \['1'\]"):
+    with pytest.warns(UserWarning, match=r"could not measure every GEMM of \['1'\]"):
         rows = te.diagnose(model, lambda: model(torch.randn(4, 16)).sum())
     assert {row.name: note in row.note for row in rows} == {"0": False, "1": True}
     assert note in str(rows)

@@ -305,7 +305,7 @@ def misfits_case(mesh):
     attentions[1].v_proj.register_forward_hook(lambda module, arguments, y: 2 * y)
     ours, plain = te.gather_in_fp8(sharded(mesh, copy.deepcopy(model))), sharded(mesh, model)
     causes = [each.partition(": ")[2].partition(",")[0] for each in notes(ours)]
-    assert causes == ["another weight of its product is not", *["its weight is tied"] * 2, *[""] * 11]
+    assert causes == ["a weight that is merged with it is not", *["its weight is tied"] * 2, *[""] * 11]
     assert_same_bits(train(mesh, ours), train(mesh, plain))
 
 

@@ -7,5 +7,5 @@ def is_called_from(module: str, function: str) -> bool:
     """Whether that function is on this thread's stack."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(
-        each.f_code.co_name == function and each.f_globals.get("__name__") == module for each in frames
+        frame.f_code.co_name == function and frame.f_globals.get("__name__") == module for frame in frames
     )

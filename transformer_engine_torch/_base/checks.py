@@ -42,7 +42,7 @@ def check_number(name: str, value: object) -> float:
 
 def check_dtype(name: str, dtype: object, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
-        raise TypeError(f"{name} is {dtype}; it must be {' or '.join([str(each) for each in allowed])}")
+        raise TypeError(f"{name} is {dtype}; it must be {' or '.join([str(choice) for choice in allowed])}")
 
 
 def check_tensor(

@@ -58,5 +58,5 @@ def check_kernels_for(model: torch.nn.Module) -> None:
 
 
 def path_counts() -> dict[str, int]:
-    """How many calls in this process took each product engine and each slow path (see docs/engines.md)."""
+    """How many calls in this process took each GEMM engine and each slow path (see docs/engines.md)."""
     return extension.path_counts()

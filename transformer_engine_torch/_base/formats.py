@@ -54,7 +54,7 @@ def block_count(extent: int, side: int) -> int:
 _GROUPED_BLOCKS = ((0, 0), (1, 0), (1, 128), (1, 32))
 
 
-def grouping_obstacle(casts: tuple[Cast, ...]) -> str:
+def grouping_skip_reason(casts: tuple[Cast, ...]) -> str:
     """Why a grouped layer cannot take these casts, or "". The weight's may be any."""
     for cast in (casts[0], casts[2], *casts[4:]):
         # Not `in`: for symbolic sides, torch 2.16 takes minutes to put that into a guard's normal form.

@@ -120,7 +120,7 @@ def refuse_tangents(arguments: Iterable[Any]) -> None:
     if torch.compiler.is_dynamo_compiling():
         raise unsupported(FORWARD_MODE)
     tensors = [] if _is_excluded(_AUTOGRAD) else tensors_among(arguments)  # There `unpack_dual` fails.
-    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise unsupported(FORWARD_MODE)
 
 
@@ -136,7 +136,7 @@ def refuse_transforms(arguments: Iterable[Any]) -> None:
 
 def refuse_batches(arguments: Iterable[Any]) -> None:
     """Of `vmap`, or of `is_grads_batched`."""
-    if any(_is_batched(each) or _is_legacy_batched(each) for each in tensors_among(arguments)):
+    if any(_is_batched(tensor) or _is_legacy_batched(tensor) for tensor in tensors_among(arguments)):
         raise unsupported(FUNC) from None
 
 
@@ -149,8 +149,8 @@ def apply_eagerly(function: Any, records: bool, *arguments: Any) -> Any:
         refuse_transforms(arguments)
     if not records:
         return function.forward(None, *arguments)
-    for each in arguments:
-        if type(each) is Tensor and _is_func_wrapper(each):
+    for argument in arguments:
+        if type(argument) is Tensor and _is_func_wrapper(argument):
             return function.apply(*arguments)  # It outlived its transform, and `apply` unwraps it.
     return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
 
@@ -178,7 +178,7 @@ def take_saved(ctx: Any) -> tuple[list[Any], bool]:
 
 def saves_privately() -> bool:
     """In forward: whether autograd alone will hold what is saved. A hook may give back memory of its own."""
-    return not is_traced() and _saving_hooks(True) is None
+    return not is_traced() and saving_hooks() is None
 
 
 def saving_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
@@ -357,9 +357,9 @@ class PlainAsParameter:
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """Those that the operator's schema says it changes, with lists of them spread out."""
     parameters = op._schema.arguments
-    given = dict(zip([each.name for each in parameters], args, strict=False)) | kwargs
-    written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
-    return [item for each in written for item in (each if isinstance(each, (list, tuple)) else [each])]
+    given = dict(zip([parameter.name for parameter in parameters], args, strict=False)) | kwargs
+    written = [given.get(slot.name) for slot in parameters if slot.alias_info and slot.alias_info.is_write]
+    return [item for value in written for item in (value if isinstance(value, (list, tuple)) else [value])]
 
 
 def is_pure_operator(op: object) -> bool:
@@ -413,11 +413,9 @@ def pipeline_step() -> PipelineStep:
         return PipelineStep(False, False)
     frames: dict[str, FrameType] = {}
     for innermost in sys._current_frames().values():
-        frame: FrameType | None = innermost
-        while frame is not None:
+        for frame, _ in traceback.walk_stack(innermost):
             if frame.f_globals.get("__package__") == "torch.distributed.pipelining":
                 frames[frame.f_code.co_name] = frame
-            frame = frame.f_back
     schedule = frames["_step_microbatches"].f_locals["self"] if "_step_microbatches" in frames else None
     scales = schedule is not None and schedule.scale_grads and schedule._n_microbatches > 1
     return PipelineStep(scales, "stage_backward_weight" in frames)
@@ -437,7 +435,7 @@ class ShardedParameter(NamedTuple):
         """Known once FSDP2 has begun to gather."""
         return self.state.param_dtype or self.state.orig_dtype
 
-    def peculiarity(self) -> str:
+    def skip_reason(self) -> str:
         """How it differs from a tensor that is sharded along its first axis and gathered whole, or ""."""
         state = self.state
         if state.is_dtensor or state.fsdp_placement.dim != 0:
@@ -489,8 +487,8 @@ def fsdp_groups(module: Any) -> list[list[ShardedParameter]]:
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [
         [
-            ShardedParameter(each, each._module_info.module, each._module_info.param_name)
-            for each in group.fsdp_params
+            ShardedParameter(param, param._module_info.module, param._module_info.param_name)
+            for param in group.fsdp_params
         ]
         for group in groups
         if group is not None

@@ -22,8 +22,8 @@ def unsupported(transform: str) -> NotImplementedError:
 
 
 def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
-    lists = [each if isinstance(each, (list, tuple)) else [each] for each in arguments]
-    return [each for items in lists for each in items if isinstance(each, Tensor)]
+    lists = [value if isinstance(value, (list, tuple)) else [value] for value in arguments]
+    return [item for items in lists for item in items if isinstance(item, Tensor)]
 
 
 def refuse_double_backward(gradient: Tensor | None = None) -> None:

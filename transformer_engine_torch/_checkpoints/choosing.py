@@ -69,19 +69,21 @@ class _Survey:
         self.model, self.pieces, self.stored = model, pieces, stored
         self.candidates = candidates(model)
         self.roles = roles(model)
-        self.holders = Counter(memory_of(each) for _, each in model.named_parameters(remove_duplicate=False))
+        self.holders = Counter(
+            memory_of(weight) for _, weight in model.named_parameters(remove_duplicate=False)
+        )
 
     def layers(self) -> Iterator[_Layer]:
-        found = {id(each.layer): each for each in self.candidates}
+        found = {id(candidate.layer): candidate for candidate in self.candidates}
         for path, module in self.model.named_modules(remove_duplicate=False):
             name, candidate = unwrapped(path + ".")[:-1], found.get(id(module))
             matrices = {
-                f"{name}.{attribute}": each
-                for attribute, each in module.named_parameters(recurse=False)
-                if each.dim() > 1 and not attribute.endswith("bias")
+                f"{name}.{attribute}": weight
+                for attribute, weight in module.named_parameters(recurse=False)
+                if weight.dim() > 1 and not attribute.endswith("bias")
             }
             if candidate:
-                reason = next(self._obstacles(candidate, name, matrices), "")
+                reason = next(self._skip_reasons(candidate, name, matrices), "")
                 yield _Layer(name, list(matrices), self._names(matrices), candidate.converted, reason)
             elif matrices and name.rpartition(".")[2] in ("gate", "router"):
                 yield _Layer(name, list(matrices), self._names(matrices), False, "router")
@@ -90,7 +92,7 @@ class _Survey:
         names = matrices.keys() & self.pieces.keys()
         return {_stored_name(key) for name in names for key in self.pieces[name].keys}
 
-    def _obstacles(self, candidate: Candidate, name: str, matrices: Mapping[str, Tensor]) -> Iterator[str]:
+    def _skip_reasons(self, candidate: Candidate, name: str, matrices: Mapping[str, Tensor]) -> Iterator[str]:
         layer: Any = candidate.layer
         is_dense = candidate.rule.sides(layer) is not None
         if not candidate.converted:
@@ -99,16 +101,16 @@ class _Survey:
             yield role
         if is_dense and original_class(layer) not in (nn.Linear, Linear):
             yield f"{original_class(layer).__name__}, not nn.Linear"
-        if not matrices or any(self.holders[memory_of(each)] > 1 for each in matrices.values()):
+        if not matrices or any(self.holders[memory_of(weight)] > 1 for weight in matrices.values()):
             yield "a tied or computed weight"
         if _is_listed(name, self.model._keep_in_fp32_modules or ()):
             yield "transformers keeps it in float32"
         if not is_dense and (not name.endswith(".experts") or getattr(layer, "has_bias", False)):
             yield "experts that transformers does not store one by one"
         for key in matrices:
-            yield from self._piece_obstacles(self.pieces.get(key), is_dense)
+            yield from self._piece_skip_reasons(self.pieces.get(key), is_dense)
 
-    def _piece_obstacles(self, pieces: Pieces | None, is_dense: bool) -> Iterator[str]:
+    def _piece_skip_reasons(self, pieces: Pieces | None, is_dense: bool) -> Iterator[str]:
         if pieces is None or (is_dense and pieces.converter):
             yield "transformers stores it in another shape"
             return
@@ -116,7 +118,7 @@ class _Survey:
             yield "experts that transformers does not store one by one"
         if any(side % SIDE for key in pieces.keys for side in self.stored[key].shape):
             yield f"a side that is no multiple of {SIDE}"
-        if reason := pieces.obstacle(self.stored):
+        if reason := pieces.skip_reason(self.stored):
             yield reason
 
 
@@ -127,25 +129,25 @@ def _is_listed(name: str, entries: Any) -> bool:
 
 def _merged_names(name: str) -> set[str]:
     parent, dot, last = name.rpartition(".")
-    return {parent + dot + each for group in _MERGED if last in group for each in group}
+    return {parent + dot + sibling for group in _MERGED if last in group for sibling in group}
 
 
 def _other_names(layers: list[_Layer]) -> list[str]:
     """vLLM looks for a layer's stored name, and transformers for its name in the model."""
-    names = (name for each in layers if each.reason for name in (each.name, *sorted(each.stored_names)))
+    names = (name for layer in layers if layer.reason for name in (layer.name, *sorted(layer.stored_names)))
     return list(dict.fromkeys(names))
 
 
 def _spread_reasons(layers: list[_Layer]) -> bool:
     """Declines each layer that a declined one takes with it, and says whether there was any."""
     others = _other_names(layers)
-    listed, remaining = set(others), [each for each in layers if not each.reason]
+    listed, remaining = set(others), [layer for layer in layers if not layer.reason]
     for layer in remaining:
         if any(_merged_names(name) & listed for name in (layer.name, *layer.stored_names)):
             layer.reason = "merged with a layer that is not FP8"
         elif _is_listed(layer.name, others):
             layer.reason = "transformers would take it for a layer that is not FP8, by its name"
-    return any(each.reason for each in remaining)
+    return any(layer.reason for layer in remaining)
 
 
 def choose(
@@ -157,7 +159,7 @@ def choose(
     while _spread_reasons(layers):
         pass
     return Choice(
-        [key for each in layers if not each.reason for key in each.weights],
+        [key for layer in layers if not layer.reason for key in layer.weights],
         _other_names(layers),
-        {each.name: each.reason for each in layers if each.converted and each.reason},
+        {layer.name: layer.reason for layer in layers if layer.converted and layer.reason},
     )

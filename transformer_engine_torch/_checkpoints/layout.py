@@ -39,7 +39,7 @@ class Pieces:
         steps = self.converter.operations if self.converter else ()
         return [step for step in steps if type(step).__name__ != _REALIGNMENT]
 
-    def obstacle(self, tensors: Mapping[str, Tensor]) -> str:
+    def skip_reason(self, tensors: Mapping[str, Tensor]) -> str:
         """Why joining the pieces' codes, and their scales likewise, would not give the parameter, or ""."""
         rows_axis = 0
         for step in self.steps:
@@ -97,9 +97,9 @@ def pieces_by_parameter(
 ) -> dict[str, Pieces]:
     """Where `from_pretrained` puts these stored keys among those of `state`. It drops the others."""
     transforms = conversion_mapping.get_model_conversion_mapping(model, key_mapping)
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    renamings = [step for step in transforms if isinstance(step, loading.WeightRenaming)]
+    converters = [step for step in transforms if isinstance(step, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     found: dict[str, Pieces] = {}
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)

@@ -79,7 +79,7 @@ def _scaled_weight(files: Files, pieces: Pieces, plain: Tensor, stacked_key: str
     )
 
 
-def _place_obstacle(model: Any, owner: Candidate | None, parameter: str) -> str:
+def _place_skip_reason(model: Any, owner: Candidate | None, parameter: str) -> str:
     attribute = parameter.rpartition(".")[2]
     if owner is None or not owner.rule.takes_codes or attribute not in owner.matrix_names():
         return "it is not the weight of a linear layer or of experts"
@@ -105,7 +105,9 @@ def _block_scale(model: Any, files: Files, weight: Weight, shape: torch.Size) ->
                 f"is {dtype}, not {CODES}" if is_fp8(dtype) else f"is not {CODES}, as those joined to it are"
             )
             raise files.fault(key, f"{key} {cause}; {_ROUTE}")
-    if reason := _place_obstacle(model, weight.owner, pieces.parameter) or pieces.obstacle(files.outlines):
+    if reason := _place_skip_reason(model, weight.owner, pieces.parameter) or pieces.skip_reason(
+        files.outlines
+    ):
         raise files.fault(first, f"{first} cannot stay in FP8: {reason}; {_ROUTE}")
     if weight.stacked_scale is not None:
         return _in_our_blocks(files, first, weight.stacked_scale, shape)
@@ -129,7 +131,7 @@ def plan(
         plain, is_quantized = state[parameter], any(map(files.is_quantized, pieces.keys))
         if is_quantized or pieces.is_misread:
             weight = weights[parameter] = _scaled_weight(files, pieces, plain, stacked.get(parameter))
-        if is_quantized or not pieces.obstacle(files.outlines):
+        if is_quantized or not pieces.skip_reason(files.outlines):
             _check_shape(model, files, pieces, plain.shape)
         if is_quantized and not dequantize:
             weight.owner = owners.get(parameter.rpartition(".")[0])

@@ -25,7 +25,7 @@ from .source import leftover_tensors, undeclare_missing_drafts, unrounded_tensor
 from .staging import staged
 
 
-def _parameter_obstacle(name: str, parameter: Tensor) -> str:
+def _parameter_skip_reason(name: str, parameter: Tensor) -> str:
     if re.search(rf"{ADAPTER_SUFFIX}\.", name):
         return (
             "is inside an adapter, for which the format has no place; call te.revert(model), model = "
@@ -45,13 +45,15 @@ def _parameter_obstacle(name: str, parameter: Tensor) -> str:
 
 def _pretrained_model(model: nn.Module) -> Any:
     """The Hugging Face model, inside wrappers that add no parameter, as DDP and `torch.compile` do."""
-    inner = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
+    inner = next(
+        (module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)), None
+    )
     for name, parameter in model.named_parameters() if inner else ():
-        if reason := _parameter_obstacle(name, parameter):
+        if reason := _parameter_skip_reason(name, parameter):
             raise ValueError(f"te.save_fp8 cannot write the model: {name} {reason}")
     if inner is None or set(map(id, inner.parameters())) != set(map(id, model.parameters())):
         raise TypeError(f"model is a {type(model).__name__}; it must be a transformers.PreTrainedModel")
-    if not any(each.converted for each in candidates(inner)):
+    if not any(candidate.converted for candidate in candidates(inner)):
         raise ValueError("model has no converted layer; call te.convert(model) before te.save_fp8")
     return inner
 
@@ -66,7 +68,7 @@ def _stand_in(model: Any) -> Any:
 
 def _state(model: Any) -> dict[str, Tensor]:
     """Each tied tensor once. A frozen weight is one entry, and still in FP8."""
-    state = {unwrapped(key): each.detach() for key, each in model.state_dict(keep_vars=True).items()}
+    state = {unwrapped(key): tensor.detach() for key, tensor in model.state_dict(keep_vars=True).items()}
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
     frozen = {key: state.pop(key) for key in list(state) if type(state[key]) is FrozenWeight}
@@ -83,22 +85,22 @@ def _fp8_tensors(model: Any, pieces: Pieces) -> dict[str, Tensor]:
     if not frozen.scale.isfinite().all():
         raise ValueError(f"{pieces.parameter} holds a NaN or an infinity, which FP8 cannot store")
     codes, scales = (
-        as_stored(model, {pieces.parameter: each}) if pieces.converter else {pieces.keys[0]: each}
-        for each in (frozen.codes, frozen.scale)
+        as_stored(model, {pieces.parameter: tensor}) if pieces.converter else {pieces.keys[0]: tensor}
+        for tensor in (frozen.codes, frozen.scale)
     )
     tensors: dict[str, Tensor] = {}
     for key, part in codes.items():  # Some versions drop every axis of length 1 when they unstack.
         tensors |= {key: part, key + SCALE_SUFFIX: scales[key].reshape(scale_shape(part.shape))}
-    return {key: each.to("cpu", copy=True).contiguous() for key, each in tensors.items()}
+    return {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
 
 
 def _tensors(model: Any, state: dict[str, Tensor], chosen: list[Pieces]) -> dict[str, Tensor]:
     """What is made here goes to the host, one weight at a time. Each scale follows its codes."""
     unchosen = state.keys() - {pieces.parameter for pieces in chosen}
     plain = state | unrounded_tensors(model, {key: state[key] for key in unchosen})
-    plain |= {each.parameter: _outline(state[each.parameter]) for each in chosen}
-    plain |= {key: each.read().cpu() for key, each in plain.items() if type(each) is FrozenWeight}
-    tensors = {key: each for key, each in as_stored(model, plain).items() if not each.is_meta}
+    plain |= {pieces.parameter: _outline(state[pieces.parameter]) for pieces in chosen}
+    plain |= {key: tensor.read().cpu() for key, tensor in plain.items() if type(tensor) is FrozenWeight}
+    tensors = {key: tensor for key, tensor in as_stored(model, plain).items() if not tensor.is_meta}
     for pieces in transformers.logging.tqdm(chosen, desc="Collecting FP8 weights"):
         tensors |= _fp8_tensors(model, pieces)
     return tensors
@@ -108,7 +110,7 @@ def _warn_of(declined: dict[str, str], wrote_any: bool) -> None:
     names = defaultdict(list)
     for name, reason in declined.items():
         names[reason].append(name)
-    causes = [f"{reason} ({len(each)}, such as {each[0]})" for reason, each in names.items()]
+    causes = [f"{reason} ({len(layers)}, such as {layers[0]})" for reason, layers in names.items()]
     warnings.warn(
         f"te.save_fp8 writes {len(declined)} converted layers in high precision"
         f"{'' if wrote_any else ', and none in FP8'}, as the format's readers need: {'; '.join(causes)}",

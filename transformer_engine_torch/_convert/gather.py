@@ -10,7 +10,7 @@ from torch import nn
 
 from .._base.torch_internals import ShardedParameter, fsdp_groups
 from .._distributed.fsdp import is_fully_sharded
-from .._distributed.gathering import Gathering, Member, recipe_misfit, shard_misfit
+from .._distributed.gathering import Gathering, Member, recipe_skip_reason, shard_skip_reason
 from .blocks import hooked_part
 from .candidates import (
     Candidate,
@@ -45,7 +45,7 @@ def _expected_teams(layers: list[Candidate]) -> Teams:
     """Before a call: siblings, less those whose name says that they take another's output."""
     teams: Teams = {}
     for group in sibling_groups(filter(_may_merge, layers)):
-        team = tuple(id(each.layer) for each in group if not _OUTPUT_NAME.search(each.names[0]))
+        team = tuple(id(sibling.layer) for sibling in group if not _OUTPUT_NAME.search(sibling.names[0]))
         teams.update(dict.fromkeys(team, team))
     return teams
 
@@ -65,43 +65,44 @@ def _weights_by_layer(
     group: list[ShardedParameter], layers: dict[int, Candidate]
 ) -> dict[int, list[ShardedParameter]]:
     found: dict[int, list[ShardedParameter]] = {}
-    for each in group:
-        if id(each.module) in layers and each.name in layers[id(each.module)].matrix_names():
-            found.setdefault(id(each.module), []).append(each)
+    for parameter in group:
+        if id(parameter.module) in layers and parameter.name in layers[id(parameter.module)].matrix_names():
+            found.setdefault(id(parameter.module), []).append(parameter)
     return found
 
 
-def _misfits(candidate: Candidate, parameters: list[ShardedParameter], holders: Any) -> Iterator[str]:
+def _skip_reasons(candidate: Candidate, parameters: list[ShardedParameter], holders: Any) -> Iterator[str]:
     layer: Any = candidate.layer
     if not candidate.rule.takes_codes or any(
-        each and may_read_weight(each[-1]) for each in candidate.ancestors
+        chain and may_read_weight(chain[-1]) for chain in candidate.ancestors
     ):
-        yield "its weight is read outside its products"
+        yield "its weight is read outside its GEMMs"
     yield "it has fuse_wgrad_accumulation" if getattr(layer, "fuse_wgrad_accumulation", False) else ""
-    yield recipe_misfit(training_recipe(candidate)._casts)
-    for each in parameters:
-        weight = getattr(layer, each.name)
+    yield recipe_skip_reason(training_recipe(candidate)._casts)
+    for parameter in parameters:
+        weight = getattr(layer, parameter.name)
         yield "its weight is tied" if holders[memory_of(weight)] > 1 else ""
-        yield shard_misfit(each, weight.shape, weight.device_mesh.size(-1), layer.recipe._casts[3])
+        yield shard_skip_reason(parameter, weight.shape, weight.device_mesh.size(-1), layer.recipe._casts[3])
 
 
 def _plan(
     owner: nn.Module, group: list[ShardedParameter], layers: dict[int, Candidate], teams: Teams, holders: Any
 ) -> dict[int, list[Member] | str]:
-    """By layer id. The layers of one product travel alike, or they could not stay one."""
+    """By layer id. The layers of one GEMM travel alike, or they could not stay one."""
     weights, gathering = _weights_by_layer(group, layers), Gathering(owner)
-    misfits = {
-        key: next(filter(None, _misfits(layers[key], each, holders)), "") for key, each in weights.items()
+    reasons = {
+        key: next(filter(None, _skip_reasons(layers[key], group, holders)), "")
+        for key, group in weights.items()
     }
     numbers = {key: number for number, key in enumerate(weights)}
     planned: dict[int, list[Member] | str] = {}
     for key, parameters in weights.items():
         team = teams.get(key, (key,))
-        if misfits[key] or any(misfits.get(each, True) for each in team):
-            planned[key] = misfits[key] or "another weight of its product is not"
+        if reasons[key] or any(reasons.get(other, True) for other in team):
+            planned[key] = reasons[key] or "a weight that is merged with it is not"
             continue
         planned[key] = [
-            Member(each, layers[key].layer.recipe, numbers[team[0]], gathering) for each in parameters
+            Member(weight, layers[key].layer.recipe, numbers[team[0]], gathering) for weight in parameters
         ]
         gathering.members += planned[key]  # type: ignore[arg-type]
     return planned
@@ -114,16 +115,19 @@ def _members(layer: nn.Module) -> list[Member]:
 
 def _at_rest(modules: Iterable[nn.Module]) -> list[Gathering]:
     """Those that these modules are in. It raises unless all can be stopped."""
-    found = list(dict.fromkeys(member.gathering for each in modules for member in _members(each)))
-    for each in found:
-        each.check_at_rest()
+    found = list(dict.fromkeys(member.gathering for module in modules for member in _members(module)))
+    for gathering in found:
+        gathering.check_at_rest()
     return found
 
 
 def _end(gatherings: list[Gathering], modules: Iterable[nn.Module]) -> None:
     for gathering in gatherings:
         gathering.stop()
-    for module in (*modules, *(member.parameter.module for each in gatherings for member in each.members)):
+    for module in (
+        *modules,
+        *(member.parameter.module for running in gatherings for member in running.members),
+    ):
         vars(module).pop(_STATE, None)
 
 
@@ -140,9 +144,9 @@ def ending_gathering(model: nn.Module, warns: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def paused_gathering(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for each in _at_rest(model.modules()):
-            each.stop()
-            stack.callback(each.start)
+        for gathering in _at_rest(model.modules()):
+            gathering.stop()
+            stack.callback(gathering.start)
         yield
 
 
@@ -161,14 +165,14 @@ def gather_in_fp8(model: Model) -> Model:
     which layers are gathered in FP8, and why others are not.
     """
     check_model(model)
-    owners: list[Any] = [each for each in model.modules() if is_fully_sharded(type(each))]
+    owners: list[Any] = [module for module in model.modules() if is_fully_sharded(type(module))]
     if not owners:
         raise ValueError(f"nothing in the {type(model).__name__} is sharded; call fully_shard first")
     running = _at_rest(model.modules())
     for owner in owners:
         owner.reshard()
-    converted = [each for each in candidates(model) if each.converted and not lapse(each)]
-    layers = {id(each.layer): each for each in converted if not is_frozen(each.layer)}
+    converted = [layer for layer in candidates(model) if layer.converted and not lapse(layer)]
+    layers = {id(layer.layer): layer for layer in converted if not is_frozen(layer.layer)}
     teams, holders = _teams(model, converted), count_holders(model)
     planned: dict[int, list[Member] | str] = dict.fromkeys(
         layers, "its weight is tied, parametrized or not sharded"
@@ -177,15 +181,15 @@ def gather_in_fp8(model: Model) -> Model:
         for group in fsdp_groups(owner):
             planned.update(_plan(owner, group, layers, teams, holders))
     starting = list(
-        dict.fromkeys(each[0].gathering for each in planned.values() if not isinstance(each, str))
+        dict.fromkeys(members[0].gathering for members in planned.values() if not isinstance(members, str))
     )
-    for each in starting:
-        each.check_at_rest()
+    for started in starting:
+        started.check_at_rest()
     _end(running, model.modules())
     for key, state in planned.items():
         vars(layers[key].layer)[_STATE] = state
-    for each in starting:
-        each.start()
+    for started in starting:
+        started.start()
     if not starting and (layers or not converted):
         warnings.warn(
             "te.gather_in_fp8 found no weight to gather in FP8; print(te.report(model)) says why",

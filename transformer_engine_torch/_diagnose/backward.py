@@ -1,4 +1,4 @@
-"""Running the backward of every observed product, and handing no gradient to a parameter or a trainer."""
+"""Running the backward of every observed GEMM, and handing no gradient to a parameter or a trainer."""
 
 import contextlib
 from typing import Any
@@ -39,9 +39,9 @@ def mute_accumulation_hooks(stack: contextlib.ExitStack, parameter: Tensor) -> N
 
 
 def _backward_discarding(model: nn.Module, loss: Tensor, nodes: set[Any]) -> None:
-    trained = [each for each in model.parameters() if each.requires_grad]
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     leaves = {node for node in nodes if hasattr(node, "variable")}
-    leaves.update(get_gradient_edge(each).node for each in trained)
+    leaves.update(get_gradient_edge(weight).node for weight in trained)
     with contextlib.ExitStack() as stack:
         for node in leaves:
             stack.enter_context(node.register_prehook(lambda gradients: (None,) * len(gradients)))

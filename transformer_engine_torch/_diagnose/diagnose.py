@@ -22,7 +22,7 @@ from .observer import FORWARD, Observer, Run, observer_of
 from .preserve import check_step, preserved
 from .table import LayerDiagnosis, _DiagnosisTable, badness
 
-_UNOBSERVED, _BYPASSED = "has products that could not be observed", "was called, but no FP8 product was seen"
+_UNOBSERVED, _BYPASSED = "has GEMMs that could not be observed", "was called, but no FP8 GEMM was seen"
 
 
 class _Layer(NamedTuple):
@@ -42,14 +42,16 @@ def _shared_histories(model: nn.Module, layers: list[Candidate]) -> dict[int, Te
 
 
 def _fp8_layers(model: nn.Module) -> list[_Layer]:
-    converted = [each for each in candidates(model) if each.converted]
+    converted = [layer for layer in candidates(model) if layer.converted]
     histories, runs = _shared_histories(model, converted), last_runs(converted)
-    converted = [each for each in converted if choice_of(each, runs[id(each.layer)]) != "broadcast"]
+    converted = [layer for layer in converted if choice_of(layer, runs[id(layer.layer)]) != "broadcast"]
     layers = [
-        _Layer(each.names[0], each.layer, each.rule, histories.get(id(each.layer))) for each in converted
+        _Layer(layer.names[0], layer.layer, layer.rule, histories.get(id(layer.layer))) for layer in converted
     ]
     grouped = [
-        _Layer(name, each, None) for name, each in model.named_modules() if isinstance(each, GroupedLinear)
+        _Layer(name, module, None)
+        for name, module in model.named_modules()
+        if isinstance(module, GroupedLinear)
     ]
     return layers + grouped
 
@@ -71,7 +73,7 @@ def _observe(stack: contextlib.ExitStack, layer: _Layer, run: Run) -> Observer:
 
 
 def _note(observer: Observer) -> str:
-    if observer.missed_products:
+    if observer.missed_gemms:
         return _UNOBSERVED
     if not observer.tallies[FORWARD]:
         return _BYPASSED if observer.was_called else "was not called"
@@ -80,17 +82,17 @@ def _note(observer: Observer) -> str:
 
 def _diagnosis(name: str, observer: Observer) -> LayerDiagnosis:
     """A layer with several weights has the figures of the worst."""
-    output, dx, dw = (largest(each.error for each in tallies.values()) for tallies in observer.tallies)
-    underflow = largest(each.underflow for tallies in observer.tallies for each in tallies.values())
+    output, dx, dw = (largest(tally.error for tally in tallies.values()) for tallies in observer.tallies)
+    underflow = largest(tally.underflow for tallies in observer.tallies for tally in tallies.values())
     return LayerDiagnosis(name, output, dx, dw, underflow or 0.0, _note(observer))
 
 
 def _warn_of_gaps(table: _DiagnosisTable) -> None:
     if not table:
         message = "found no converted layer; call te.convert first, and te.report says what it skips"
-    elif missed := [each.name for each in table if each.note in (_UNOBSERVED, _BYPASSED)]:
-        message = f"could not measure every product of {missed}; see their notes, and te.report"
-    elif all(each.output_error is None for each in table):
+    elif missed := [row.name for row in table if row.note in (_UNOBSERVED, _BYPASSED)]:
+        message = f"could not measure every GEMM of {missed}; see their notes, and te.report"
+    elif all(row.output_error is None for row in table):
         message = "saw no layer run in FP8; step must call the model that is diagnosed"
     else:
         return
@@ -100,7 +102,7 @@ def _warn_of_gaps(table: _DiagnosisTable) -> None:
 def diagnose(model: nn.Module, step: Callable[[], Tensor]) -> _DiagnosisTable:
     """What FP8 costs each converted layer in `step()`, which runs the model and returns a scalar loss.
 
-    The loss is differentiated, and each of a layer's three products is compared with the exact product of the
+    The loss is differentiated, and each of a layer's three GEMMs is compared with the exact result for the
     same operands. The list of `LayerDiagnosis` is sorted worst first, prints as a table and has `.plot()`.
     Parameters, `.grad`, buffers, scaling histories and the random state are as before, even if `step` raises.
 

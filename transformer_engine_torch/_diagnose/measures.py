@@ -1,4 +1,4 @@
-"""Comparing a product with its exact value, and counting the elements that its operands lose."""
+"""Comparing a GEMM with its exact value, and counting the elements that its operands lose."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ _CHUNK_ELEMENTS = 1 << 24
 
 
 class Operand(NamedTuple):
-    """A matrix whose last axis is contracted, and how the product quantizes it."""
+    """A matrix whose last axis is contracted, and how the GEMM quantizes it."""
 
     values: Tensor
     cast: Cast
@@ -58,7 +58,7 @@ def _quantized(operand: Operand, dtype: torch.dtype) -> Tensor:
 
 
 def _add_underflow(counts: Share, operand: Operand) -> None:
-    """Where an operand is not finite its data is unspecified; the product's error shows that as NaN."""
+    """Where an operand is not finite its data is unspecified; the GEMM's error shows that as NaN."""
     if operand.cast.dtype is not None and operand.values.isfinite().all():
         is_zero = (_quantized(operand, operand.cast.dtype).view(torch.uint8) & 0x7F) == 0
         counts.part += (is_zero & (operand.values != 0)).count_nonzero().item()
@@ -67,7 +67,7 @@ def _add_underflow(counts: Share, operand: Operand) -> None:
 
 @dataclass
 class Tally:
-    """One of the three products of one weight, over all of its calls."""
+    """One of the three GEMMs of one weight, over all of its calls."""
 
     squares: Share = field(default_factory=Share)
     lost: tuple[Share, Share] = field(default_factory=lambda: (Share(), Share()))

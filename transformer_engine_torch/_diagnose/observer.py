@@ -1,7 +1,7 @@
-"""A stand-in for a layer's recipe, which runs the layer's products and measures them.
+"""A stand-in for a layer's recipe, which runs the layer's GEMMs and measures them.
 
 `run_linear`, `batched_linear` and `grouped_linear` hand their operands to a recipe's `_observe`. So an
-observer sees a product wherever its layer makes one, and needs to know no kind of layer.
+observer sees a GEMM wherever its layer makes one, and needs to know no kind of layer.
 """
 
 import itertools
@@ -23,14 +23,14 @@ from .._ops.group_sizes import GroupSizes
 from ..recipe import DelayedScaling, Recipe
 from .measures import Operand, Tally
 
-FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = PRODUCTS = range(3)
+FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = GEMMS = range(3)
 
 
 @dataclass
 class Run:
     """What the observers of one step share."""
 
-    # A leaf that each differentiable product depends on, so that its gradient needs all of their backwards.
+    # A leaf that each differentiable GEMM depends on, so that its gradient needs all of their backwards.
     anchor: Tensor = field(default_factory=lambda: torch.zeros((), device="cpu", requires_grad=True))
     is_anchored: bool = False
     ran_without_grad: bool = False
@@ -42,15 +42,15 @@ class Observer(Recipe):
         vars(self).update(vars(recipe), _choice="")  # For code that reads DelayedScaling's options.
         self.recipe, self.run = recipe, run
         self.rows = 0
-        self.was_called = self.missed_products = False
-        # By product, and by projection: a layer's are told apart by their order in a call.
-        self.tallies: list[dict[int, Tally]] = [defaultdict(Tally) for _ in PRODUCTS]
+        self.was_called = self.missed_gemms = False
+        # By GEMM, and by projection: a layer's are told apart by their order in a call.
+        self.tallies: list[dict[int, Tally]] = [defaultdict(Tally) for _ in GEMMS]
         self.projections: Iterator[int] = itertools.repeat(0)
 
     @property
     def _casts(self) -> tuple[Cast, ...]:  # type: ignore[override]
         """No kernel runs without these, and those that are observed get them from the real recipe."""
-        self.missed_products = True
+        self.missed_gemms = True
         return self.recipe._casts
 
     def pre_hook(self, layer: object, arguments: object) -> None:
@@ -65,7 +65,7 @@ class Observer(Recipe):
         history: Tensor | None = None,
         batched_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        wants = any(isinstance(each, Tensor) and each.requires_grad for each in (x, weight, bias))
+        wants = any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in (x, weight, bias))
         anchor = self.run.anchor if wants and torch.is_grad_enabled() else None
         self.run.is_anchored |= anchor is not None
         self.run.ran_without_grad |= not torch.is_grad_enabled()
@@ -111,12 +111,12 @@ class _Call:
         ends = [min(end, rows) for end in itertools.accumulate(sizes, initial=0)]
         return ((i, slice(*span)) for i, span in enumerate(itertools.pairwise(ends)) if span[0] < span[1])
 
-    def measure(self, product: int, result: Tensor, x: Tensor, weight: Tensor, dy: Tensor | None) -> None:
+    def measure(self, gemm: int, result: Tensor, x: Tensor, weight: Tensor, dy: Tensor | None) -> None:
         """A recomputation is measured and dropped: selective checkpointing needs the same operators again."""
         observer = self.observer
-        is_repeat = product == FORWARD and observer.run.is_recomputing
-        tally = Tally() if is_repeat else observer.tallies[product][self.projection]
-        first, second = observer.recipe._casts[2 * product : 2 * product + 2]
+        is_repeat = gemm == FORWARD and observer.run.is_recomputing
+        tally = Tally() if is_repeat else observer.tallies[gemm][self.projection]
+        first, second = observer.recipe._casts[2 * gemm : 2 * gemm + 2]
         of_weight = second if type(weight) in PLAIN else HIGH_PRECISION  # It is stored in FP8 already.
         x_amax, _, dy_amax = (0.0,) * 3 if self.history is None else self.history[:, 0].tolist()
         weights = [weight] if self.sizes is None else weight.unbind()
@@ -125,7 +125,7 @@ class _Call:
             w = weights[group]
             if dy is None:
                 tally.add(result[rows], Operand(x[rows], first, x_amax), Operand(w, of_weight))
-            elif product == INPUT_GRADIENT:
+            elif gemm == INPUT_GRADIENT:
                 tally.add(result[rows], Operand(dy[rows], first, dy_amax), Operand(w.mT, of_weight))
             else:
                 dw = result if self.sizes is None else result[group]
@@ -152,7 +152,7 @@ class _Observed(torch.autograd.Function):
         refuse_double_backward()
         saved = list(zip(ctx.saved_tensors, ctx.wanted, strict=True))
         x, weight, _ = operands = [
-            each.detach().requires_grad_() if wanted else each for each, wanted in saved
+            tensor.detach().requires_grad_() if wanted else tensor for tensor, wanted in saved
         ]
         with torch.enable_grad(), torch.autocast(x.device.type, ctx.autocast, ctx.autocast is not None):
             y = ctx.call.multiply(*operands)

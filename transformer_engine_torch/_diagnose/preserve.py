@@ -32,7 +32,7 @@ def keep_random_state(stack: contextlib.ExitStack, tensors: list[Tensor]) -> Non
     if numpy := sys.modules.get("numpy"):
         stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
     current = {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
-    for index in current | {each.device.index for each in tensors if each.is_cuda}:
+    for index in current | {tensor.device.index for tensor in tensors if tensor.is_cuda}:
         stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(index), index)
 
 
@@ -78,7 +78,7 @@ def preserved(model: nn.Module) -> Iterator[None]:
     for module in sharded:
         module.reshard()  # Backward would free the memory of a weight that is gathered now.
     parameters = list(model.parameters())
-    gradients = [each.grad for each in parameters if each.grad is not None]
+    gradients = [weight.grad for weight in parameters if weight.grad is not None]
     tensors = [*parameters, *gradients, *model.buffers()]
     with contextlib.ExitStack() as stack:
         keep_random_state(stack, tensors)

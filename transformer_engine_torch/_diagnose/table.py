@@ -9,12 +9,12 @@ from .measures import largest
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PRODUCTS = ("output", "input gradient", "weight gradient")
+_GEMMS = ("output", "input gradient", "weight gradient")
 
 
 @dataclass(frozen=True)
 class LayerDiagnosis:
-    """One converted layer. Errors are relative, in the 2-norm, and None for a product that was not computed.
+    """One converted layer. Errors are relative, in the 2-norm, and None for a GEMM that was not computed.
 
     `underflow` is the largest share of an operand's non-zero elements that became zero. `note` says why a
     layer was not measured, or not wholly.
@@ -38,7 +38,7 @@ def _figures(layer: LayerDiagnosis) -> tuple[float | None, ...]:
 
 def badness(layer: LayerDiagnosis) -> float:
     """NaN is the worst, and a layer with no figure comes after all others."""
-    worst = largest(each for each in _errors(layer) if each is not None)
+    worst = largest(error for error in _errors(layer) if error is not None)
     return -1.0 if worst is None else math.inf if math.isnan(worst) else worst
 
 
@@ -49,7 +49,7 @@ def _percent(share: float | None) -> str:
 def _draw_bars(axes: Any, shares: list[float | None], offset: float, height: float, **style: Any) -> None:
     """What is not finite has no bar, and is written out."""
     places = [row + offset for row in range(len(shares))]
-    widths = [100 * each if each is not None and math.isfinite(each) else 0 for each in shares]
+    widths = [100 * share if share is not None and math.isfinite(share) else 0 for share in shares]
     axes.barh(places, widths, height, **style)
     for place, share in zip(places, shares, strict=True):
         if share is not None and not math.isfinite(share):
@@ -64,8 +64,8 @@ class _DiagnosisTable(list[LayerDiagnosis]):
         return _DiagnosisTable(found) if isinstance(index, slice) else found
 
     def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("layer", *_PRODUCTS, "underflow", "")]
-        rows += [(each.name or "(root)", *map(_percent, _figures(each)), each.note) for each in self]
+        rows: list[tuple[str, ...]] = [("layer", *_GEMMS, "underflow", "")]
+        rows += [(layer.name or "(root)", *map(_percent, _figures(layer)), layer.note) for layer in self]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         cells = [
             [name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), note]
@@ -81,12 +81,12 @@ class _DiagnosisTable(list[LayerDiagnosis]):
             raise ImportError("plotting a diagnosis needs matplotlib: pip install matplotlib") from error
         figure = Figure(figsize=(10, min(1.3 + 0.25 * len(self), 300)), layout="constrained")
         errors, lost = figure.subplots(1, 2, sharey=True, gridspec_kw={"width_ratios": [3, 1]})
-        for index, product in enumerate(_PRODUCTS):
+        for index, gemm in enumerate(_GEMMS):
             _draw_bars(
-                errors, [_errors(each)[index] for each in self], 0.27 * (index - 1), 0.27, label=product
+                errors, [_errors(layer)[index] for layer in self], 0.27 * (index - 1), 0.27, label=gemm
             )
-        _draw_bars(lost, [_figures(each)[-1] for each in self], 0, 0.6, color="gray")
-        names = [(each.name or "(root)") + (each.note and f" ({each.note})") for each in self]
+        _draw_bars(lost, [_figures(layer)[-1] for layer in self], 0, 0.6, color="gray")
+        names = [(layer.name or "(root)") + (layer.note and f" ({layer.note})") for layer in self]
         errors.set_yticks(range(len(self)), names, fontsize="small")
         errors.set(xlabel="relative error (%)", xlim=(0, None), ylim=(max(len(self), 1) - 0.5, -0.5))
         lost.set(xlabel="underflow (%)", xlim=(0, None))

@@ -10,11 +10,9 @@ from .._convert.convert import undo_rules
 from .._convert.frozen import thawing
 from .._convert.gather import paused_gathering
 from .._convert.rollback import restore_attributes
+from .._functional.recipes import NO_FP8
 from .._fuse.records import unrecorded
 from .._huggingface.padding.labels import LOSS_RECIPE
-from ..recipe import FormatRecipe
-
-_EXACT = FormatRecipe(None, None, None)
 
 
 def _keep_module(stack: contextlib.ExitStack, module: nn.Module) -> None:
@@ -33,10 +31,10 @@ def _keep_module(stack: contextlib.ExitStack, module: nn.Module) -> None:
 def _without_fp8(model: nn.Module) -> None:
     for candidate in candidates(model):
         if candidate.converted:
-            candidate.rule.set_recipe(candidate.layer, _EXACT)
+            candidate.rule.set_recipe(candidate.layer, NO_FP8)
     for module in model.modules():
         if LOSS_RECIPE in vars(module):
-            vars(module)[LOSS_RECIPE] = _EXACT
+            vars(module)[LOSS_RECIPE] = NO_FP8
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from .._functional.layer_call import Call, Casts, gradient_types, run_layer
 from .._functional.recipes import DENSE_DEFAULT, resolve_stateless
 from .._ops.quantize import Operand, quantize
 from ..recipe import Recipe
-from .chunked_products import ABSENT, gather_and_multiply, multiply_and_scatter, sum_all_rows
+from .chunked_gemms import ABSENT, gather_and_multiply, multiply_and_scatter, sum_all_rows
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -26,23 +26,23 @@ if TYPE_CHECKING:
 _X, _W, _DY, _W_T, _DY_T, _X_T = range(6)  # In a recipe's casts.
 
 
-class _Plan(NamedTuple):
+class _Setup(NamedTuple):
     group: str
     ranks: int
     casts: Casts
-    dtype: torch.dtype  # Of the output, and of the operands of a product in high precision.
+    dtype: torch.dtype  # Of the output, and of the operands of a GEMM in high precision.
     gradients: list[Any]  # The dtype of that of x, the weight and the bias, or None where nobody needs one.
 
 
-def _cast(matrix: Tensor, cast: Cast, plan: _Plan) -> Operand:
+def _cast(matrix: Tensor, cast: Cast, setup: _Setup) -> Operand:
     if cast.dtype is None:
-        return Operand(matrix.detach().to(plan.dtype).contiguous())
+        return Operand(matrix.detach().to(setup.dtype).contiguous())
     data, scale, _, _ = quantize(matrix.detach(), False, cast.dtype, *cast[1:])
     return Operand(data, scale, *cast[1:])
 
 
 def _cast_both_ways(
-    matrix: Tensor, straight: Cast | None, transposed: Cast | None, plan: _Plan
+    matrix: Tensor, straight: Cast | None, transposed: Cast | None, setup: _Setup
 ) -> tuple[Operand, Operand]:
     """The matrix and its transpose, each if it has a cast, from one read if they have the same."""
     if straight is not None and straight.dtype is not None and straight == transposed:
@@ -50,42 +50,44 @@ def _cast_both_ways(
         block = straight[1:]
         return Operand(data, scale, *block), Operand(data_t, scale if scale_t is None else scale_t, *block)
     return (
-        ABSENT if straight is None else _cast(matrix, straight, plan),
-        ABSENT if transposed is None else _cast(matrix.mT, transposed, plan),
+        ABSENT if straight is None else _cast(matrix, straight, setup),
+        ABSENT if transposed is None else _cast(matrix.mT, transposed, setup),
     )
 
 
-def _as_chunks(matrix: Tensor, plan: _Plan) -> Tensor:
-    return matrix.unflatten(0, (plan.ranks, matrix.shape[0] // plan.ranks))
+def _as_chunks(matrix: Tensor, setup: _Setup) -> Tensor:
+    return matrix.unflatten(0, (setup.ranks, matrix.shape[0] // setup.ranks))
 
 
 def _forward_operands(ctx: Any, call: Call, x: Tensor, weight: Tensor) -> tuple[Operand, Operand]:
     """Q(x) and Q(w). Saves Q(x^T) if the weight needs a gradient, and the weight itself if x does."""
-    plan, (for_x, for_weight, _) = call.plan, call.wanted
-    straight, transposed = _cast_both_ways(x, plan.casts[_X], plan.casts[_X_T] if for_weight else None, plan)
+    setup, (for_x, for_weight, _) = call.setup, call.wanted
+    straight, transposed = _cast_both_ways(
+        x, setup.casts[_X], setup.casts[_X_T] if for_weight else None, setup
+    )
     if True in call.wanted:
         ctx.save_for_backward(weight if for_x else None, transposed.data, transposed.scale)
         ctx.call = call
-    return straight, _cast(weight, plan.casts[_W], plan)
+    return straight, _cast(weight, setup.casts[_W], setup)
 
 
 def _saved_operands(ctx: Any) -> tuple[Operand, Operand]:
     """Q(w^T) and Q(x^T), or `ABSENT`."""
-    plan, (weight, data, scale) = ctx.call.plan, ctx.saved_tensors
+    setup, (weight, data, scale) = ctx.call.setup, ctx.saved_tensors
     return (
-        ABSENT if weight is None else _cast(weight.mT, plan.casts[_W_T], plan),
-        ABSENT if data is None else Operand(data, scale, *plan.casts[_X_T][1:]),
+        ABSENT if weight is None else _cast(weight.mT, setup.casts[_W_T], setup),
+        ABSENT if data is None else Operand(data, scale, *setup.casts[_X_T][1:]),
     )
 
 
 def _gradient_casts(call: Call) -> tuple[Cast | None, Cast | None]:
-    casts = call.plan.casts
+    casts = call.setup.casts
     return casts[_DY] if call.wanted[0] else None, casts[_DY_T] if call.wanted[1] else None
 
 
-def _finished(plan: _Plan, *gradients: Any) -> tuple[Tensor | None, ...]:
-    pairs = zip(gradients, plan.gradients, strict=True)
-    return None, *[None if dtype is None else each.to(dtype) for each, dtype in pairs]
+def _finished(setup: _Setup, *gradients: Any) -> tuple[Tensor | None, ...]:
+    pairs = zip(gradients, setup.gradients, strict=True)
+    return None, *[None if dtype is None else gradient.to(dtype) for gradient, dtype in pairs]
 
 
 class _AllGatherLinear(torch.autograd.Function):
@@ -93,46 +95,46 @@ class _AllGatherLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        plan, (own, w) = call.plan, _forward_operands(ctx, call, x, weight)
-        how = plan.group, plan.ranks, plan.dtype, settings.fast_forward, True
+        setup, (own, w) = call.setup, _forward_operands(ctx, call, x, weight)
+        how = setup.group, setup.ranks, setup.dtype, settings.fast_forward, True
         return gather_and_multiply(*how, bias, *own, *w, *ABSENT, *ABSENT)[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        (wanted, plan), fast = ctx.call, settings.fast_elsewhere
+        (wanted, setup), fast = ctx.call, settings.fast_elsewhere
         w_t, x_t = _saved_operands(ctx)
-        chunks, chunks_t = _cast_both_ways(_as_chunks(dy, plan), *_gradient_casts(ctx.call), plan)
+        chunks, chunks_t = _cast_both_ways(_as_chunks(dy, setup), *_gradient_casts(ctx.call), setup)
         dx = dw = None
         if wanted[0]:
-            dx = multiply_and_scatter(plan.group, plan.gradients[0], fast, None, *chunks, *w_t)
+            dx = multiply_and_scatter(setup.group, setup.gradients[0], fast, None, *chunks, *w_t)
         if wanted[1]:
-            how = plan.group, plan.ranks, plan.dtype, fast, False
+            how = setup.group, setup.ranks, setup.dtype, fast, False
             dw = gather_and_multiply(*how, None, *ABSENT, *ABSENT, *x_t, *chunks_t)[1]
-        return _finished(plan, dx, dw, dy.sum(0, dtype=torch.float32) if wanted[2] else None)
+        return _finished(setup, dx, dw, dy.sum(0, dtype=torch.float32) if wanted[2] else None)
 
 
 class _LinearReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        plan = call.plan
-        chunks, w = _forward_operands(ctx, call, _as_chunks(x, plan), weight)
-        return multiply_and_scatter(plan.group, plan.dtype, settings.fast_forward, bias, *chunks, *w)
+        setup = call.setup
+        chunks, w = _forward_operands(ctx, call, _as_chunks(x, setup), weight)
+        return multiply_and_scatter(setup.group, setup.dtype, settings.fast_forward, bias, *chunks, *w)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        wanted, plan = ctx.call
+        wanted, setup = ctx.call
         dx = dw = None
         if wanted[0] or wanted[1]:
             w_t, chunks_t = _saved_operands(ctx)
             straight, transposed = _gradient_casts(ctx.call)
             if straight is not None and straight == transposed and straight.rows == straight.columns:
                 transposed = None  # Square blocks transpose exactly, so one orientation travels.
-            own, own_t = _cast_both_ways(dy, straight, transposed, plan)
-            how = plan.group, plan.ranks, plan.gradients[0] or plan.dtype, settings.fast_elsewhere, True
+            own, own_t = _cast_both_ways(dy, straight, transposed, setup)
+            how = setup.group, setup.ranks, setup.gradients[0] or setup.dtype, settings.fast_elsewhere, True
             dx, dw = gather_and_multiply(*how, None, *own, *w_t, *own_t, *chunks_t)
-        return _finished(plan, dx, dw, sum_all_rows(plan.group, dy) if wanted[2] else None)
+        return _finished(setup, dx, dw, sum_all_rows(setup.group, dy) if wanted[2] else None)
 
 
 def _checked_group(group: Any) -> Any:
@@ -153,8 +155,8 @@ def _checked_call(x: Tensor, weight: Tensor, bias: Tensor | None, group: Any, re
     if x.dim() < 2:
         raise ValueError(f"x has shape {shape_text(x.shape)}; it must have at least two axes")
     group, gradients = _checked_group(group), gradient_types(x, weight, bias)
-    plan = _Plan(group.group_name, distributed.get_world_size(group), recipe._casts, dtype, gradients)
-    return Call(tuple([each is not None for each in gradients]), plan)
+    setup = _Setup(group.group_name, distributed.get_world_size(group), recipe._casts, dtype, gradients)
+    return Call(tuple([wanted_dtype is not None for wanted_dtype in gradients]), setup)
 
 
 def _run(function: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, first: int) -> Tensor:
@@ -178,7 +180,7 @@ def all_gather_linear(
     """
     recipe = resolve_stateless(recipe, DENSE_DEFAULT, "te.all_gather_linear")
     call = _checked_call(x, weight, bias, group, recipe)
-    return _run(_AllGatherLinear, call, x, weight, bias, x.shape[0] * call.plan.ranks)
+    return _run(_AllGatherLinear, call, x, weight, bias, x.shape[0] * call.setup.ranks)
 
 
 def linear_reduce_scatter(
@@ -196,7 +198,7 @@ def linear_reduce_scatter(
     """
     recipe = resolve_stateless(recipe, DENSE_DEFAULT, "te.linear_reduce_scatter")
     call = _checked_call(x, weight, bias, group, recipe)
-    ranks = call.plan.ranks
+    ranks = call.setup.ranks
     if x.shape[0] % ranks:
         raise ValueError(
             f"x has shape {shape_text(x.shape)}; its first axis must divide evenly among the {ranks} ranks"

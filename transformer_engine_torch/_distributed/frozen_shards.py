@@ -50,7 +50,7 @@ class FrozenShard(Sealed):
         dtype = kwargs.get("dtype") or self.dtype
         if not ((op.is_view and op is not aten.view.dtype) or op in _ON_BYTES) or not keeps_codes(dtype):
             return NotImplemented
-        result = op(self.codes, *args, **{name: each for name, each in kwargs.items() if name != "dtype"})
+        result = op(self.codes, *args, **{name: value for name, value in kwargs.items() if name != "dtype"})
         return tree_map_only(
             Tensor, lambda codes: FrozenShard(codes, self._scale_beside(codes), dtype), result
         )

@@ -17,4 +17,4 @@ def is_fsdp_hook(hook: object) -> bool:
 def gathered_modules(model: nn.Module) -> set[int]:
     """Ids of those whose weights FSDP2 gathers for as long as they run."""
     sharded = [module for module in model.modules() if is_fully_sharded(type(module))]
-    return {id(each) for module in sharded for each in module.modules()}
+    return {id(inner) for module in sharded for inner in module.modules()}

@@ -16,17 +16,17 @@ from .._weights.scaled import SIDE, ScaledWeight, shared_cast
 _HOOKS = ("fsdp_pre_all_gather", "fsdp_post_all_gather")
 
 
-def recipe_misfit(casts: Sequence[Cast]) -> str:
-    """Why a weight's codes cannot serve both of its products under these casts, or ""."""
+def recipe_skip_reason(casts: Sequence[Cast]) -> str:
+    """Why a weight's codes cannot serve both of its GEMMs under these casts, or ""."""
     cast = casts[3]
     is_square = cast.rows == cast.columns and cast.rows in (0, SIDE)
     fits = cast.dtype is not None and shared_cast(casts) is not None and is_square and cast.kind != E8M0
     return "" if fits else "its recipe has neither one scale nor 128x128 blocks for the weight"
 
 
-def shard_misfit(parameter: ShardedParameter, shape: torch.Size, ranks: int, cast: Cast) -> str:
+def shard_skip_reason(parameter: ShardedParameter, shape: torch.Size, ranks: int, cast: Cast) -> str:
     """Why a rank cannot quantize its shard and send the scales with it, or ""."""
-    if why := parameter.peculiarity():
+    if why := parameter.skip_reason():
         return f"its weight {why}"
     if len(shape) == 3:  # FSDP2 can pad only tensors of the shard's own shape.
         return f"{shape[0]} experts do not divide among {ranks} ranks" if shape[0] % ranks else ""
@@ -37,7 +37,7 @@ def shard_misfit(parameter: ShardedParameter, shape: torch.Size, ranks: int, cas
 
 @dataclass(eq=False)
 class Member:
-    """A weight that is gathered in FP8. Those of one `team` are one product, and share a scale for all."""
+    """A weight that is gathered in FP8. Those of one `team` are one GEMM, and share a scale for all."""
 
     parameter: ShardedParameter
     recipe: Any
@@ -76,7 +76,7 @@ class Member:
         return (codes.view(torch.uint8), scale), shape
 
     def _new_scale(self, shard: Tensor) -> Tensor:
-        down, across = (block_count(each, self.cast.rows) for each in shard.shape[-2:])
+        down, across = (block_count(size, self.cast.rows) for size in shard.shape[-2:])
         _, pitch = scale_layout(across, self.cast.rows, self.cast.columns)
         return shard.new_zeros((*shard.shape[:-2], down, pitch), dtype=torch.float32)
 
@@ -104,25 +104,25 @@ class Gathering:
 
     def amax_of(self, member: Member, mesh: Any) -> Tensor:
         """Measured for each gather, so never stale. Backward has forward's weights, and takes its amaxes."""
-        is_first = member is next(each for each in self.members if each.has_one_scale)
+        is_first = member is next(other for other in self.members if other.has_one_scale)
         if is_first and (backward_pass() < 0 or not self._amaxes):
             self._measure(mesh)
         return self._amaxes[member.team]
 
     def _measure(self, mesh: Any) -> None:
         teams: dict[int, list[Tensor]] = {}
-        for each in self.members:
-            if each.has_one_scale:
-                teams.setdefault(each.team, []).append(each.local_amax())
+        for member in self.members:
+            if member.has_one_scale:
+                teams.setdefault(member.team, []).append(member.local_amax())
         amaxes = torch.stack(
-            [torch.stack(each).max() if len(each) > 1 else each[0] for each in teams.values()]
+            [torch.stack(team).max() if len(team) > 1 else team[0] for team in teams.values()]
         ).abs()
         # As integers, magnitudes keep their order, and a NaN wins on every back end.
         distributed.all_reduce(amaxes.view(torch.int32), distributed.ReduceOp.MAX, mesh.get_group())
         self._amaxes = dict(zip(teams, amaxes.split(1), strict=True))
 
     def check_at_rest(self) -> None:
-        if any(each.parameter.holds_gradient() for each in self.members):
+        if any(member.parameter.holds_gradient() for member in self.members):
             raise RuntimeError(
                 "FSDP2 holds gradients that it has not reduced; finish accumulating them first"
             )

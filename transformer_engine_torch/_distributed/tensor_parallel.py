@@ -56,7 +56,9 @@ def _local_bias(bias: Any, gradient_placements: Any, output_placements: Any) -> 
     """Where partial outputs are summed, only the first rank adds the bias; every rank gets its gradient."""
     shard = bias.to_local(grad_placements=gradient_placements)
     coordinate = bias.device_mesh.get_coordinate()
-    adds = all(coordinate[axis] == 0 for axis, each in enumerate(output_placements) if each.is_partial())
+    adds = all(
+        coordinate[axis] == 0 for axis, placement in enumerate(output_placements) if placement.is_partial()
+    )
     return shard if adds else shard - shard.detach()
 
 

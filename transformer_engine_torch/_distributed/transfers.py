@@ -23,7 +23,7 @@ class Transfer:
         rank, ranks = group.rank(), group.size()
         incoming, outgoing = [0] * ranks, [0] * ranks
         incoming[(rank - step) % ranks] = outgoing[(rank + step) % ranks] = sent.shape[0]
-        self._sent, self._received = sent, torch.empty_like(sent)
+        self._sent, self._received = sent, torch.empty_like(sent)  # `sent` must outlive the transfer.
         self._work: Any = distributed.all_to_all_single(
             self._received, sent, incoming, outgoing, group=group, async_op=True
         )
@@ -41,7 +41,7 @@ def _byte_count(tensor: Tensor) -> int:
 
 
 def _views(message: Tensor, tensors: Sequence[Tensor], sizes: list[int]) -> list[Tensor]:
-    """With the tensors' own strides, which for scales are those that the products prefer."""
+    """With the tensors' own strides, which for scales are those that the GEMMs prefer."""
     return [
         part.view(like.dtype).as_strided(like.shape, like.stride())
         for part, like in zip(message.split(sizes), tensors, strict=True)
@@ -56,10 +56,10 @@ def from_each_rank(own: Sequence[Tensor], group: Any) -> Iterator[tuple[int, Seq
     rank, ranks = group.rank(), group.size()
     arrived = own
     if ranks > 1:
-        sizes = [_byte_count(each) for each in own]
+        sizes = [_byte_count(tensor) for tensor in own]
         message = own[0].new_empty(sum(sizes), dtype=torch.uint8)
-        for view, each in zip(_views(message, own, sizes), own, strict=True):
-            view.copy_(each)
+        for view, tensor in zip(_views(message, own, sizes), own, strict=True):
+            view.copy_(tensor)
     for step in range(1, ranks):
         transfer = Transfer(message, step, group)
         yield (rank - step + 1) % ranks, arrived

@@ -19,14 +19,14 @@ def is_zero_class_hook(hook: object) -> bool:
     return home == "deepspeed.runtime.zero.partition_parameters"
 
 
-def with_transpose(weight: Tensor, recipe: Any, product: Callable[[Tensor], Tensor]) -> Tensor:
-    """`product(weight.mT)`, for a partitioned weight and a product that is one autograd node.
+def with_transpose(weight: Tensor, recipe: Any, multiply: Callable[[Tensor], Tensor]) -> Tensor:
+    """`multiply(weight.mT)`, for a partitioned weight and a GEMM that is one autograd node.
 
     The view that it saves would keep a gathered weight alive. So the view is emptied as the parameter is, and
     has the parameter's data again while the node runs. A saved-tensor hook decides for itself what is kept.
     """
     view = weight.mT
-    y = product(view)
+    y = multiply(view)
     if not saves_privately() or y.grad_fn is None or y.is_nested or getattr(recipe, "_observe", None):
         return y
 

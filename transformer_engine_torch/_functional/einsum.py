@@ -35,10 +35,10 @@ def _dot(
     check_paired_sizes(
         ("lhs", "rhs"), (lhs.shape, rhs.shape), (contracted[0] + batch[0], contracted[1] + batch[1])
     )
-    lhs_depth = sorted(contracted[0])
-    rhs_depth = [contracted[1][contracted[0].index(axis)] for axis in lhs_depth]
-    x = _merge_axes(lhs, batch[0], lhs_free, lhs_depth)
-    weight = _merge_axes(rhs, batch[1], rhs_free, rhs_depth)
+    lhs_k = sorted(contracted[0])
+    rhs_k = [contracted[1][contracted[0].index(axis)] for axis in lhs_k]
+    x = _merge_axes(lhs, batch[0], lhs_free, lhs_k)
+    weight = _merge_axes(rhs, batch[1], rhs_free, rhs_k)
     y = batched_linear(x, weight, recipe, dtype)
     return y.view(_sizes(lhs, batch[0] + lhs_free) + _sizes(rhs, rhs_free))
 

@@ -1,4 +1,4 @@
-"""The public functions of several products: projections that share their input, and MLPs."""
+"""The public functions of several GEMMs: projections that share their input, and MLPs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +38,7 @@ def multi_linear(
     recipe: Recipe | None = None,
     norm: NormSpec | None = None,
 ) -> tuple[Tensor, ...]:
-    """`linear(x, weight, bias, norm=norm)` for each weight. Up to three at a time are one product each way.
+    """`linear(x, weight, bias, norm=norm)` for each weight. Up to three at a time are one GEMM each way.
 
     Those may share any scale, as if concatenated, and so may their output gradients. The outputs may be
     strided.
@@ -94,7 +94,7 @@ def gated_mlp(
     norm: NormSpec | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + down(act(gate(n)) * up(n))` in FP8, where `n` is `norm(x)`. Gate and up are one product."""
+    """`residual + down(act(gate(n)) * up(n))` in FP8, where `n` is `norm(x)`. Gate and up are one GEMM."""
     precision = precision_fields(resolve_stateless(recipe, DENSE_DEFAULT, "te.gated_mlp"))
     parameters = gate_weight, gate_bias, up_weight, up_bias, down_weight, down_bias
     return run_sublayer(precision, x, check_spec("norm", norm), parameters, residual, (activation,))[0]

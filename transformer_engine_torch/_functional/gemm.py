@@ -1,4 +1,4 @@
-"""Products of quantized or plain operands. None of them is differentiable."""
+"""GEMMs of quantized or plain operands. None of them is differentiable."""
 
 import math
 from dataclasses import dataclass
@@ -126,7 +126,7 @@ def _can_write_directly(out: Tensor, rows: int, inputs: list[Tensor | None]) -> 
     ):
         return False
     storage = out.untyped_storage()
-    return not any(each is not None and each.untyped_storage() is storage for each in inputs)
+    return not any(tensor is not None and tensor.untyped_storage() is storage for tensor in inputs)
 
 
 def _multiply_into(
@@ -198,14 +198,14 @@ def grouped_gemm(
     return ops.gemm(config.out_dtype, fast, None if bias is None else bias.detach(), sizes, *left, *right)
 
 
-def _block_size(depth: int, blocks: int, given: int | None) -> int:
+def _block_size(k: int, blocks: int, given: int | None) -> int:
     if given is None:
-        if (depth == 0) != (blocks == 0) or depth % max(blocks, 1):
+        if (k == 0) != (blocks == 0) or k % max(blocks, 1):
             raise ValueError(
-                f"K is {int(depth)} and lhs_scales has {int(blocks)} blocks; they must divide it, or "
+                f"K is {int(k)} and lhs_scales has {int(blocks)} blocks; they must divide it, or "
                 "block_size must be given"
             )
-        return depth // blocks if blocks else 1
+        return k // blocks if blocks else 1
     return check_count("block_size", given, 1)
 
 

@@ -3,14 +3,13 @@
 from torch import Tensor
 
 from .._ops.routing import route_top_k
-from ..recipe import FormatRecipe, Recipe
+from ..recipe import Recipe
 from .linear import run_grouped
+from .recipes import NO_FP8
 from .routing import moe_unpermute
 from .routing_autograd import permute_rows
 
 LowRank = tuple[Tensor, Tensor, float]  # The experts' A and B, and the scaling.
-
-_HIGH_PRECISION = FormatRecipe(None, None, None)
 
 
 def _project(recipe: Recipe, rows: Tensor, counts: Tensor, weight: Tensor, lora: LowRank | None) -> Tensor:
@@ -18,7 +17,7 @@ def _project(recipe: Recipe, rows: Tensor, counts: Tensor, weight: Tensor, lora:
     if lora is None:
         return y
     for factor in lora[:2]:
-        rows = run_grouped(rows, factor.to(rows.dtype), counts, None, _HIGH_PRECISION)
+        rows = run_grouped(rows, factor.to(rows.dtype), counts, None, NO_FP8)
     return y.add(rows, alpha=lora[2])
 
 

@@ -1,4 +1,4 @@
-"""What the functions that are no plans share: the loss, and the collective linear layers."""
+"""Shared by the functions that do not run as plans: the loss, and the collective linear layers."""
 
 from typing import Any, NamedTuple
 
@@ -13,13 +13,13 @@ Casts = tuple[Cast, ...]
 
 class Call(NamedTuple):
     wanted: tuple[bool, ...]  # Whether each operand gets a gradient.
-    plan: Any  # What else the function's check has worked out.
+    setup: Any  # What else the function's check has worked out.
 
 
 def gradient_types(*operands: Tensor | None) -> list[torch.dtype | None]:
     """Unlike `ctx.needs_input_grad`, this knows about `no_grad`."""
     enabled = torch.is_grad_enabled()
-    return [each.dtype if enabled and each is not None and each.requires_grad else None for each in operands]
+    return [x.dtype if enabled and x is not None and x.requires_grad else None for x in operands]
 
 
 def run_layer(function: Any, call: Call, *arguments: Any) -> Any:

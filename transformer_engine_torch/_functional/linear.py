@@ -75,7 +75,7 @@ def linear(
     norm: NormSpec | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`residual + F.linear(norm(x), weight, bias)` with all three products in FP8.
+    """`residual + F.linear(norm(x), weight, bias)` with all three GEMMs in FP8.
 
     The default recipe is token scaling.
     """

@@ -18,7 +18,7 @@ from .layer_call import Call, gradient_types, run_layer
 from .recipes import DENSE_DEFAULT, resolve_stateless
 
 # The room for a chunk's logits. On a GPU it holds 4,096 tokens of the usual vocabularies, enough to keep
-# the products at full speed and to hide each chunk's pass over the weight's gradient.
+# the GEMMs at full speed and to hide each chunk's pass over the weight's gradient.
 LOGIT_BYTES = {"cuda": 5 << 28, "cpu": 1 << 26}
 _TOKEN_STEP, _MOST_STEPS = 128, 128
 _WEIGHT = 1  # Its place among the operands.
@@ -34,13 +34,13 @@ class LossForm(NamedTuple):
     reduction: int
 
 
-def _chunk_tokens(x: Tensor, words: int, dtype: torch.dtype) -> int:
-    steps = LOGIT_BYTES["cuda" if x.is_cuda else "cpu"] // (max(words, 1) * dtype.itemsize * _TOKEN_STEP)
+def _chunk_tokens(x: Tensor, vocabulary: int, dtype: torch.dtype) -> int:
+    steps = LOGIT_BYTES["cuda" if x.is_cuda else "cpu"] // (max(vocabulary, 1) * dtype.itemsize * _TOKEN_STEP)
     return _TOKEN_STEP * min(max(steps, 1), _MOST_STEPS)
 
 
 def _finished(ctx: Any, gradients: Any, upstream: Tensor | None, may_overwrite: bool) -> list[Tensor | None]:
-    dtypes, _, is_large = ctx.call.plan
+    dtypes, _, is_large = ctx.call.setup
     sums = grads_to_add_to(ctx, [(_WEIGHT, _WEIGHT)]) if is_large else {}
     results: list[Tensor | None] = []
     for place, (gradient, dtype) in enumerate(zip(gradients, dtypes, strict=True)):
@@ -62,7 +62,7 @@ class _EarlyLoss(torch.autograd.Function):
         ctx: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor
     ) -> Tensor | tuple[Tensor, Tensor]:
         loss, metrics, *gradients = ops.loss_forward(
-            x, weight, bias, target, None, call.wanted, *call.plan[1]
+            x, weight, bias, target, None, call.wanted, *call.setup[1]
         )
         if True in call.wanted:
             ctx.save_for_backward(*gradients)
@@ -87,13 +87,13 @@ class _LateLoss(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, target)
         ctx.call = call
-        return ops.loss_forward(x, weight, bias, target, None, (False, False, False), *call.plan[1])[0]
+        return ops.loss_forward(x, weight, bias, target, None, (False, False, False), *call.setup[1])[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         call, (x, weight, bias, target) = ctx.call, ctx.saved_tensors
-        _, _, *gradients = ops.loss_forward(x, weight, bias, target, upstream, call.wanted, *call.plan[1])
+        _, _, *gradients = ops.loss_forward(x, weight, bias, target, upstream, call.wanted, *call.setup[1])
         return None, *_finished(ctx, gradients, None, not is_traced()), None
 
 
@@ -121,8 +121,8 @@ def run_loss(
     options = DTYPES.index(dtype), *cast_codes(casts, dtype)
     in_chunks = True if target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
     is_large = types[_WEIGHT] is not None and is_worthwhile(weight)
-    plan = types, (in_chunks, with_metrics, *form, chunk, options), is_large
-    call = Call(tuple([each is not None for each in types]), plan)
+    setup = types, (in_chunks, with_metrics, *form, chunk, options), is_large
+    call = Call(tuple([wanted is not None for wanted in types]), setup)
     is_late = ops.REDUCTIONS[form.reduction] == "none" and True in call.wanted[1:]
     return run_layer(_LateLoss if is_late else _EarlyLoss, call, x, weight, bias, target)
 
@@ -158,7 +158,7 @@ def linear_cross_entropy(
     """`F.cross_entropy(F.linear(x, weight, bias).float(), target)`, in bounded scratch memory.
 
     `x` is [..., H] and `target` [...]. `softcap` makes the logits `softcap * tanh(z / softcap)`. The logits
-    keep the operands' precision unless `fp8_logits` is set; the two gradient products run in FP8. A target
+    keep the operands' precision unless `fp8_logits` is set; the two gradient GEMMs run in FP8. A target
     outside the vocabulary raises on the CPU, and on CUDA makes that token's loss NaN.
     """
     recipe = resolve_stateless(recipe, DENSE_DEFAULT, "te.linear_cross_entropy")

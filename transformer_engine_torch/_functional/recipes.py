@@ -11,6 +11,7 @@ from ..recipe import (
     DelayedScaling,
     Float8BlockScaling,
     Float8TokenScaling,
+    FormatRecipe,
     MXFP8BlockScaling,
     Recipe,
 )
@@ -18,6 +19,7 @@ from ..recipe import (
 DENSE_DEFAULT = Float8TokenScaling()
 GROUPED_DEFAULT = Float8BlockScaling()
 DOT_DEFAULT = MXFP8BlockScaling()
+NO_FP8 = FormatRecipe(None, None, None)
 
 
 def resolve(recipe: Recipe | None, default: Recipe) -> Recipe:
@@ -61,7 +63,7 @@ def _lacks_hardware(a: Cast, b: Cast) -> bool:
 
 
 def support(recipe: Recipe | None, device: torch.device | str | int) -> str:
-    """`"native"` if the recipe's dense FP8 products run on the device's FP8 units, else `"emulated"`."""
+    """`"native"` if the recipe's dense FP8 GEMMs run on the device's FP8 units, else `"emulated"`."""
     recipe = resolve(recipe, DENSE_DEFAULT)
     try:
         device = torch.device(device)

@@ -72,7 +72,7 @@ def _integers(name: str, values: Tensor | Sequence[int], inp: Tensor) -> Tensor:
     """A vector that is on the host or beside `inp`."""
     if isinstance(values, (list, tuple)):
         return torch.tensor(
-            [_integer(f"an item of {name}", each) for each in values], dtype=torch.int64, device="cpu"
+            [_integer(f"an item of {name}", value) for value in values], dtype=torch.int64, device="cpu"
         )
     check_tensor(name, values, INDICES, 1)
     assert isinstance(values, Tensor)

@@ -12,18 +12,14 @@ import torch
 from torch import Tensor
 
 from .._base.checks import FP8
-from .._base.torch_internals import dual_level, is_func_transforming, jit_trace, refuse_transforms
-from .._base.transforms import JIT_TRACE, unsupported
+from .._base.torch_internals import refuse_transforms
 from .._ops import routing as ops
 from .._ops.registry import apply_compiled
 
 
 def _tracking(function: Any, *tensors: Tensor) -> Callable[..., Tensor] | None:
     """What applies `function`, if a gradient is wanted. Every move asks, so this also refuses transforms."""
-    if is_func_transforming() or dual_level() >= 0:
-        refuse_transforms(tensors)
-    if jit_trace() is not None:
-        raise unsupported(JIT_TRACE)
+    refuse_transforms(tensors)
     for tensor in tensors if torch.is_grad_enabled() else ():
         if tensor.requires_grad and tensor.dtype not in FP8:
             return partial(apply_compiled, function) if torch.compiler.is_compiling() else function.apply

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .._base.checks import FLOATS, INDICES, PARTITIONED, check_same_device, check_shape, check_tensor
-from .._base.formats import grouping_obstacle
+from .._base.formats import grouping_skip_reason
 from .._base.functions import closure_of
 from .._base.layer_checks import output_dtype
 from .._base.torch_internals import is_hooked
@@ -27,7 +27,7 @@ from .._distributed.tensor_parallel import is_distributed
 from .._distributed.zero import whole_shape, with_transpose
 from .._functional.grouped_mlp import project_down, project_up
 from .._functional.linear import run_grouped
-from .._functional.recipes import GROUPED_DEFAULT
+from .._functional.recipes import GROUPED_DEFAULT, NO_FP8
 from .._functional.routing import moe_unpermute
 from .._functional.routing_autograd import permute_rows
 from .._fuse import marks, tracing
@@ -37,13 +37,12 @@ from .._fuse.records import begin_call
 from .._modules.detours import is_foreign
 from .._modules.weight_terms import Term, add_terms, as_adapter, split_weight
 from .._ops.routing import route_top_k
-from ..recipe import FormatRecipe, Recipe
+from ..recipe import Recipe
 
 _MOE = "transformers.integrations.moe"
 _EXPERT_PARALLEL = "transformers.distributed.expert_parallel"
 _IMPLEMENTATION = "_transformer_engine_torch"
 _DEFAULT_GATE = "_default_apply_gate"
-_HIGH_PRECISION = FormatRecipe(None, None, None)
 _LAYOUT = ("config", "has_bias", "is_transposed")
 WEIGHT_NAMES = tuple(
     name + end for name in ("gate_up_proj", "gate_proj", "up_proj", "down_proj") for end in ("", "_bias")
@@ -123,7 +122,7 @@ class ExpertsRule(LayerRule):
         return _leads_to_interface(function)
 
     def recipe_obstacle(self, recipe: Any) -> str:
-        if grouping_obstacle(recipe._casts):
+        if grouping_skip_reason(recipe._casts):
             return "a FormatRecipe whose blocks experts cannot take"
         return super().recipe_obstacle(recipe)
 
@@ -216,7 +215,7 @@ def _project(module: Any, projection: _Projection, rows: Tensor, counts: Tensor)
         y,
         rows,
         [term.mT if module.is_transposed else term for term in terms],
-        lambda x, factor: run_grouped(x, factor, counts, None, _HIGH_PRECISION),
+        lambda x, factor: run_grouped(x, factor, counts, None, NO_FP8),
         output_dtype(rows),
     )
 

@@ -21,7 +21,7 @@ def _project(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 
 def _project_inputs(module: Any, inputs: tuple[Tensor, Tensor, Tensor]) -> list[Tensor]:
-    """Projections of one tensor are one product, if their weights are one tensor too."""
+    """Projections of one tensor are one GEMM, if their weights are one tensor too."""
     if module.in_proj_weight is None:
         counts, weights = [1, 1, 1], [module.q_proj_weight, module.k_proj_weight, module.v_proj_weight]
     else:
@@ -87,7 +87,7 @@ def _nested_forward(
     module: Any, x: Tensor, need_weights: bool, averages: bool
 ) -> tuple[Tensor, Tensor | None]:
     """`nn.TransformerEncoder` makes such a tensor of a padded batch, in inference."""
-    lengths = [each.shape[0] for each in x.unbind()]
+    lengths = [sequence.shape[0] for sequence in x.unbind()]
     padded = torch.nested.to_padded_tensor(x, 0.0)
     padding = (
         torch.arange(padded.shape[1], device=x.device) >= torch.tensor(lengths, device=x.device)[:, None]
@@ -97,7 +97,7 @@ def _nested_forward(
     )
     if weights is not None:
         weights = weights.masked_fill(padding[:, :, None] if averages else padding[:, None, :, None], 0.0)
-    rows = [each[:length] for each, length in zip(y, lengths, strict=True)]
+    rows = [row[:length] for row, length in zip(y, lengths, strict=True)]
     return torch.nested.as_nested_tensor(rows, layout=x.layout), weights
 
 
@@ -121,7 +121,7 @@ def attention_forward(
         raise RuntimeError("is_causal only describes attn_mask, which is None; pass the causal mask too")
     is_batched, swaps = query.dim() == 3, query.dim() == 3 and not module.batch_first
     projected = _project_inputs(module, (query, key, value))
-    q, k, v = [each.transpose(0, 1) if swaps else each if is_batched else each[None] for each in projected]
+    q, k, v = [x.transpose(0, 1) if swaps else x if is_batched else x[None] for x in projected]
     padding = key_padding_mask if is_batched or key_padding_mask is None else key_padding_mask[None]
     is_causal = is_causal and padding is None and not need_weights
     q, sources = _heads(module, q, None, False), k.shape[1]

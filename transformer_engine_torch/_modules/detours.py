@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._base.checks import PLAIN
 
-# Where the tensor subclasses are defined that stand for a plain weight, or that the products know.
+# Where the tensor subclasses are defined that stand for a plain weight, or that the GEMMs know.
 _KNOWN_HOMES = ("torch._subclasses", "torch.distributed", __name__.partition(".")[0])
 
 
@@ -26,8 +26,8 @@ def run_nested(x: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
     if x.layout == torch.jagged:
         return torch.nested.nested_tensor_from_jagged(run(x.values()), x.offsets(), x.lengths())  # type: ignore[attr-defined]
     parts = x.unbind()
-    rows = [each.reshape(-1, each.shape[-1]) for each in parts]
-    outputs = run(torch.cat(rows)).split([len(each) for each in rows])
+    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
+    outputs = run(torch.cat(rows)).split([len(matrix) for matrix in rows])
     return torch.nested.as_nested_tensor(
-        [y.reshape(*each.shape[:-1], y.shape[-1]) for y, each in zip(outputs, parts, strict=True)]
+        [y.reshape(*part.shape[:-1], y.shape[-1]) for y, part in zip(outputs, parts, strict=True)]
     )

@@ -183,7 +183,7 @@ def refuse_misplaced_recipe(**arguments: object) -> None:
 
 
 class Linear(nn.Linear, DenseLayer):
-    """An `nn.Linear` whose products run in FP8. Its parameters and `state_dict` are those of `nn.Linear`.
+    """An `nn.Linear` whose GEMMs run in FP8. Its parameters and `state_dict` are those of `nn.Linear`.
 
     With `fuse_wgrad_accumulation`, a weight that has a `main_grad` buffer, or a `get_main_grad()` that gives
     one in backward, gets its gradient added there.

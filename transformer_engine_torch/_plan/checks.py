@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._base.checks import FLOATS, INDICES, check_same_device, check_shape, check_tensor, shape_text
-from .._base.formats import grouping_obstacle
+from .._base.formats import grouping_skip_reason
 from .._base.layer_checks import check_input_width, output_dtype
 from .._ops import description as ops
 from .nodes import Dense, GatedResidual, Norm, Projections, Rotary, Slot
@@ -160,7 +160,7 @@ def _check_gemms(step: Step, values: Values) -> tuple[torch.dtype, Outputs]:
     is_grouped = step.kind in (ops.GROUPED_LINEAR, ops.EXPERTS)
     if not 1 <= len(step.layers) <= (ops.MAX_PARTS if step.down is None else 2):
         raise ValueError(f"a node has {len(step.layers)} layers on one input, which is none or too many")
-    if is_grouped and (skip_reason := grouping_obstacle(step.precision.casts)):
+    if is_grouped and (skip_reason := grouping_skip_reason(step.precision.casts)):
         raise ValueError(skip_reason)
     x, named = _checked("x", values[step.tokens[0]], 2 if is_grouped else None), {}
     if step.kind == ops.EXPERTS:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._ops import description as ops
 from .._ops.plan import Program, new_program
-from .._weights.scaled import origin_in_product
+from .._weights.scaled import origin_in_gemm
 from .checks import Value, Values, wants_gradient, weight_of
 from .nodes import Attention, Dense, GatedResidual, Norm, Projections, Rotary, Slot
 from .stages import RECORDS, AttentionStage, NativeStage, Stage, VarlenStage
@@ -128,7 +128,7 @@ class _Encoder:
         self, step: Step, layers: Sequence[Dense], room: int, history: Slot | None
     ) -> tuple[Any, list[ops.DenseCode]]:
         weights = [self.values[layer.weight] for layer in layers]
-        origin = origin_in_product(weights, step.precision.casts) if layers else None
+        origin = origin_in_gemm(weights, step.precision.casts) if layers else None
         codes = [self.layer(layer, step, len(layers) == 1, origin is not None) for layer in layers]
         self.numbers.extend([0.0] * (room - len(layers)))
         ranks = [self.values[layer.lora.a].shape[-2] for layer in layers if layer.lora is not None]

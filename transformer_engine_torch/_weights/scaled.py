@@ -39,7 +39,7 @@ def _lazy_in_parametrizations(op: Any) -> Any:
 
     def handler(weight: "ScaledWeight", *operands: Any, **options: Any) -> Any:
         are_alike = all(
-            type(each) in PLAIN and each.dtype == weight.dtype and each.dim() for each in operands
+            type(operand) in PLAIN and operand.dtype == weight.dtype and operand.dim() for operand in operands
         )
         if not are_alike or type(weight.codes) is not Tensor or not weight.is_contiguous():
             return NotImplemented
@@ -57,7 +57,7 @@ class ScaledWeight(Sealed):
 
     Its `origin` is FROZEN, with blocks of 128x128. Or else it is a recipe's cast of a trained weight, and
     then a number that it shares with the weights that were cast with it as one. Only weights of one origin
-    share a product.
+    share a GEMM.
     """
 
     codes: Tensor
@@ -112,13 +112,13 @@ def shared_cast(casts: Sequence[Cast]) -> tuple[Any, ...] | None:
     return tuple(backward) if is_shared else None
 
 
-def origin_in_product(weights: Sequence[Any], casts: Sequence[Cast]) -> Origin | None:
-    """That of the weights, if a product with these casts takes their codes and not their values."""
-    origins = [each.origin if isinstance(each, ScaledWeight) else None for each in weights]
+def origin_in_gemm(weights: Sequence[Any], casts: Sequence[Cast]) -> Origin | None:
+    """That of the weights, if a GEMM with these casts takes their codes and not their values."""
+    origins = [weight.origin if isinstance(weight, ScaledWeight) else None for weight in weights]
     for weight, origin in zip(weights, origins, strict=True):
         if origin == FROZEN and weight.requires_grad:
             refuse("a gradient")
     first = origins[0]
-    if first is None or any([each != first for each in origins]):  # noqa: C419
+    if first is None or any([origin != first for origin in origins]):  # noqa: C419
         return None
     return first if first == FROZEN or first[:4] == shared_cast(casts) else None

@@ -137,9 +137,9 @@ def _dispatch(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _run_on_values(op: Any, args: Arguments, kwargs: Keywords) -> Any:
     if op.namespace == "c10d":
         _check_collective(op, args[0])
-    if any(isinstance(each, Sealed) for each in written_arguments(op, args, kwargs)):
+    if any(isinstance(argument, Sealed) for argument in written_arguments(op, args, kwargs)):
         refuse(f"{op}, which writes in place,")
-    args, kwargs = tree_map_only(Sealed, lambda each: each.read(), (args, kwargs))
+    args, kwargs = tree_map_only(Sealed, lambda sealed: sealed.read(), (args, kwargs))
     result = op(*args, **kwargs)
     return tree_map_only(Tensor, ReadOnlyView, result) if op.is_view else result
 
@@ -147,6 +147,6 @@ def _run_on_values(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 def _check_collective(op: Any, written: Any) -> None:
     """Their schemas do not say that they write. DDP broadcasts a flat view, and then copies that back."""
     allowed = ReadOnlyView if op is torch.ops.c10d.broadcast_.default else ()
-    for each in written if isinstance(written, list) else [written]:
-        if isinstance(each, Sealed) and not isinstance(each, allowed):
+    for tensor in written if isinstance(written, list) else [written]:
+        if isinstance(tensor, Sealed) and not isinstance(tensor, allowed):
             refuse(f"{op}, which writes in place,")

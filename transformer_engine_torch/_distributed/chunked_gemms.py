@@ -1,4 +1,4 @@
-"""Products that take a rank's chunk at a time, while the next chunk or the last result is in transit.
+"""GEMMs that take a rank's chunk at a time, while the next chunk or the last result is in transit.
 
 Operands come spread out, as the fields of an `Operand`. Those called `chunks` have a matrix for each rank.
 """
@@ -73,15 +73,15 @@ def _multiply_into(out: Tensor, a: Operand, b: Operand, fast: bool, adds: bool, 
 
 def _operands_of_each_rank(own: Sequence[Operand], group: Any) -> Iterator[tuple[int, list[Operand]]]:
     fields = [field for operand in own for field in operand]
-    for rank, tensors in from_each_rank([each for each in fields if isinstance(each, Tensor)], group):
+    for rank, tensors in from_each_rank([field for field in fields if isinstance(field, Tensor)], group):
         theirs = iter(tensors)
-        yield rank, _operands([next(theirs) if isinstance(each, Tensor) else each for each in fields])
+        yield rank, _operands([next(theirs) if isinstance(field, Tensor) else field for field in fields])
 
 
 def _new_gathered(
     group: str, ranks: int, dtype: torch.dtype, fast: bool, own_first: bool, bias: Any, *fields: Any
 ) -> tuple[Any, Any]:
-    own, weight, own_t, chunks_t = (each.data for each in _operands(fields))
+    own, weight, own_t, chunks_t = (operand.data for operand in _operands(fields))
     rows = total = None
     if weight is not None:
         rows = own.new_empty((ranks * own.shape[0], weight.shape[0]), dtype=dtype)
@@ -99,7 +99,7 @@ def _new_gathered(
 def gather_and_multiply(
     group: str, ranks: int, dtype: torch.dtype, fast: bool, own_first: bool, bias: Any, *fields: Any
 ) -> tuple[Any, Any]:
-    """Up to two products of what each rank owns, from one gather.
+    """Up to two GEMMs of what each rank owns, from one gather.
 
     With a `weight`, the first result is every rank's `own @ weight.T + bias`, one below the other. With
     `chunks_t`, the second is the float32 sum over ranks of `own_t @ chunks_t[rank].T`, or its transpose
@@ -120,7 +120,7 @@ def gather_and_multiply(
 
 
 def _new_scattered(group: str, dtype: torch.dtype, fast: bool, bias: Any, *fields: Any) -> Tensor:
-    chunks, weight = (each.data for each in _operands(fields))
+    chunks, weight = (operand.data for operand in _operands(fields))
     return chunks.new_empty((chunks.shape[1], weight.shape[0]), dtype=dtype)
 
 
