@@ -15,6 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_engine_torch as te
+from transformer_engine_torch._huggingface.level import level
 
 transformers = pytest.importorskip("transformers", minversion="5")
 
@@ -311,6 +312,19 @@ def misfits_case(mesh):
 
 def test_what_does_not_fit_is_gathered_as_before(ranks):
     ranks.run(misfits_case)
+
+
+def preference_case(mesh):
+    model = te.convert(converted(mesh, "uneven", "current"), min_features=1)
+    attention = blocks_of(model)[0].self_attn
+    attention.v_proj.weight = attention.k_proj.weight
+    level(te.gather_in_fp8(sharded(mesh, model)))
+    recipes = [type(row.recipe) for row in te.report(model) if row.converted]
+    assert recipes == [te.Float8Backward] * 3 + [te.Float8TokenScaling] * 11
+
+
+def test_only_gathered_weights_keep_an_fp8_forward_in_preference_training(ranks):
+    ranks.run(preference_case)
 
 
 def changes_case(mesh):

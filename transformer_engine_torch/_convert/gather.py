@@ -150,6 +150,10 @@ def paused_gathering(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def is_gathered(layer: nn.Module) -> bool:
+    return bool(_members(layer))
+
+
 def gathering_note(layer: nn.Module) -> str:
     state = vars(layer).get(_STATE, "")
     if isinstance(state, str):

@@ -13,7 +13,7 @@ from torch import nn
 
 from .._base.torch_internals import constant_when_compiled
 from .._convert.candidates import candidates
-from .._convert.gather import gathering_note
+from .._convert.gather import is_gathered
 from .._fuse.capture import Capture
 from .._fuse.choices import choice_of, chosen
 from ..recipe import Float8Backward
@@ -35,7 +35,7 @@ def level(model: nn.Module) -> None:
     """A weight that is gathered in FP8 has only its codes, so its layer stays as it is."""
     for candidate in candidates(model):
         layer = candidate.layer
-        if candidate.converted and choice_of(layer) == "default" and not gathering_note(layer):
+        if candidate.converted and choice_of(layer) == "default" and not is_gathered(layer):
             candidate.rule.set_recipe(layer, _LEVEL)
 
 
