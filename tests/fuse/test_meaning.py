@@ -54,6 +54,31 @@ def test_results_can_be_differentiated_in_turn(device, cls):
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
+class Wary(Siblings):
+    """Checks and counts only in eager code, and has another formula for compilers."""
+
+    calls = 0
+
+    def forward(self, x):
+        q, k = self.q(x), self.k(x)
+        if self.is_traced():
+            return q
+        self.calls += 1
+        if not x.isfinite().all():
+            raise ValueError("x is not finite")
+        return q + k
+
+
+@pytest.mark.parametrize("query", ["is_compiling", "is_dynamo_compiling", "is_exporting"])
+def test_a_block_takes_its_eager_branch(device, query):
+    cls = type("Wary", (Wary,), {"is_traced": staticmethod(getattr(torch.compiler, query))})
+    (model, original), x = pair(cls, device), torch.randn(3, WIDTH, device=device)
+    torch.testing.assert_close(model(x), original(x), rtol=1e-3, atol=1e-3)
+    with pytest.raises(ValueError, match="x is not finite"):
+        model(x / 0)
+    assert model.calls == 2
+
+
 def mixed(x):
     return torch.cat([x[..., :24].relu(), x[..., 24:].tanh()], -1)
 

@@ -24,7 +24,7 @@ from torch._dynamo import (
 )
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.source import is_from_global_source
-from torch._dynamo.variables import builder
+from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, builder
 from torch._logging._internal import trace_log
 from torch._ops import HigherOrderOperator
 from torch.fx.experimental import _config as shape_config
@@ -32,7 +32,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils import _python_dispatch
 
 from .graphs import is_zero_linear
-from .marks import OWN_CALLS, Trace
+from .marks import KNOWN_PACKAGES, OWN_CALLS, Trace
 
 _SETTINGS = {
     # Every size of an input is symbolic from the start, so that no token count is captured.
@@ -67,6 +67,14 @@ _SETTINGS = {
 
 # Blocks that differ only in these share a graph. Dynamo would take them for constants.
 _LAYER_NUMBERS = r".*\.layer_idx?$"
+
+
+_COMPILING_QUERIES = (
+    torch.compiler.is_compiling,
+    torch.compiler.is_dynamo_compiling,
+    torch._dynamo.is_compiling,
+    torch._utils.is_compiling,
+)
 
 
 def _do_nothing(*arguments: Any) -> None:
@@ -158,6 +166,26 @@ def _keeping_calls_whole() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _answering_as_eager() -> Iterator[None]:
+    """Code may skip a check or a side effect, or compute something else, if it is compiled or exported.
+
+    A captured block must do what it did, so only `KNOWN_PACKAGES` learn that Dynamo is tracing.
+    """
+    call = TorchInGraphFunctionVariable.call_function
+
+    def answer(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        package = tx.f_globals.get("__name__", "").partition(".")[0]
+        if function.value is torch.compiler.is_exporting or (
+            function.value in _COMPILING_QUERIES and package not in KNOWN_PACKAGES
+        ):
+            return ConstantVariable.create(False)
+        return call(function, tx, args, kwargs)
+
+    with mock.patch.object(TorchInGraphFunctionVariable, "call_function", answer):
+        yield
+
+
 def _guard_of_alias(found: Any, first: Any) -> Any:
     """For an object that is reached in two ways. Dynamo has no guard if just one is through a global."""
     guard = guards.make_dupe_guard(found, first)
@@ -235,6 +263,7 @@ def as_front_end(trace: Trace, may_break: bool) -> Iterator[None]:
         mock.patch.object(guards.GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", _do_nothing),
         contextlib.nullcontext() if trace.either_way is None else _with_or_without_gradient(trace.either_way),
         _keeping_calls_whole(),
+        _answering_as_eager(),
         _leaving_no_weak_references(),
         _silenced(),
     ):

@@ -90,5 +90,8 @@ def in_any_layout(x: Tensor) -> Tensor:
 
 MARKS = (linear, experts_up, experts_down, in_any_layout)
 
+# Packages that use `is_compiling()` only to choose code that is equivalent and can be traced.
+KNOWN_PACKAGES = {"torch", __name__.partition(".")[0]}
+
 # What the public functions call. Our capture takes each as one call, so that the layers around it still fuse.
 OWN_CALLS = (run_stateless, run_sublayer, run_moe, run_rotary)
