@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .jobs.tables import beside_best_peer
+from .jobs.tables import best_peers
 
 # Rows that are measured against bfloat16, and their labels.
 BARS = {
@@ -21,7 +21,8 @@ BARS = {
     "MoE block step": "MoE block step (bfloat16 compiled)",
     "Llama step": "Llama 8B layers, step",
 }
-JOB_PANELS = {"ms": "ms a step", "gib": "peak GiB", "first_step_seconds": "seconds to the first step's end"}
+JOB_PANELS = {"ms": "ms a step", "gib": "peak GiB"}
+JOB_BARS = {"plain bfloat16": "lightgray", "the fastest compiled baseline": "gray", "te.convert": "tab:blue"}
 
 
 def draw_layers(report: dict[str, Any]) -> Figure:
@@ -41,22 +42,26 @@ def draw_layers(report: dict[str, Any]) -> Figure:
 
 
 def draw_jobs(report: dict[str, Any]) -> Figure:
-    pairs = beside_best_peer(report["jobs"], "ours")
-    if not pairs:
+    peers = best_peers(report["jobs"], "ours")
+    if not peers:
         raise ValueError("holds no job that ours and all its peers ran")
-    figure = Figure(figsize=(9, 1.4 + 0.4 * len(pairs)), layout="constrained")
-    panels = figure.subplots(1, len(JOB_PANELS), sharey=True)
+    runs = [
+        [report["jobs"][job].get(name, {}) for name in ("bfloat16", peer, "ours")]
+        for job, peer in peers.items()
+    ]
+    figure = Figure(figsize=(8, 1.2 + 0.5 * len(peers)), layout="constrained")
+    panels = figure.subplots(1, len(JOB_PANELS), sharey=True, width_ratios=(2, 1))
     for axes, (key, title) in zip(panels, JOB_PANELS.items(), strict=True):
-        for side, label in enumerate(("te.convert, eager", "the fastest peer")):
-            places = [row + 0.4 * side - 0.2 for row in range(len(pairs))]
-            widths = [pair[side].get(key, math.nan) for pair in pairs.values()]
-            drawn = axes.barh(places, widths, 0.4, label=label)
-            axes.bar_label(drawn, fmt="%.0f" if key == "ms" else "%.1f", padding=2, fontsize=8)
+        for index, (label, color) in enumerate(JOB_BARS.items()):
+            places = [row + 0.28 * (index - 1) for row in range(len(runs))]
+            widths = [row[index].get(key, math.nan) for row in runs]
+            drawn = axes.barh(places, widths, 0.28, label=label, color=color)
+            axes.bar_label(drawn, fmt="%.0f", padding=2, fontsize=8)
         axes.set(xlabel=title, xticks=[], xmargin=0.15)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].set_yticks(range(len(pairs)), list(pairs))
+    panels[0].set_yticks(range(len(peers)), list(peers))
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(f"Whole training jobs, {report['gpu']}; lower is better")
     return figure
 

@@ -14,13 +14,13 @@ import torch
 
 from .. import peers, report
 from .contenders import CONTENDERS
-from .definitions import JOBS, OTHER_JOBS, REAL_JOBS, STATIC_JOBS
+from .definitions import JOBS, OTHER_JOBS, REAL_JOBS, SHAPE_JOBS, STATIC_JOBS
 from .processes import Worker
 from .tables import Figures, merge, tables
 from .worker import Measured
 
 Run = tuple[str, str]  # A job and a contender.
-GROUPS = {"real": REAL_JOBS, "static": STATIC_JOBS, "other": OTHER_JOBS}
+GROUPS = {"real": REAL_JOBS, "shapes": SHAPE_JOBS, "static": STATIC_JOBS, "other": OTHER_JOBS}
 STARTED_TOGETHER, COMPILE_THREADS = 24, 4
 
 

@@ -21,11 +21,13 @@ class Contender:
     text_only: bool = False
     after_adapters: Callable[[Any], object] | None = None
     flat: bool = False
+    padded_only: bool = False
     our_adamw: bool = False
     graphed: bool = False  # The whole step is one CUDA graph, which needs fixed shapes.
 
     def takes(self, job: Job) -> bool:
         fits = (job.is_text or not self.text_only) and (job.is_ragged or not self.flat)
+        fits = fits and (job.layout == "padded" or not self.padded_only)
         return fits and not (self.graphed and job.real)
 
     @property
@@ -38,8 +40,8 @@ def _torchao(model: Any) -> None:
     peers.to_torchao(blocks_of(model), "tensorwise", lambda _, name: ".norm" not in name)
 
 
-def _ours(model: Any, recipe: te.recipe.Recipe | None = None) -> None:
-    te.convert(model, recipe, fuse_loss=hasattr(model, "lm_head"))
+def _ours(model: Any, recipe: te.recipe.Recipe | None = None, unpad: bool | None = None) -> None:
+    te.convert(model, recipe, fuse_loss=hasattr(model, "lm_head"), unpad=unpad)
 
 
 def _liger(model: Any) -> None:
@@ -48,6 +50,8 @@ def _liger(model: Any) -> None:
     _apply_liger_kernel_to_instance(model)
 
 
+_fusions = partial(_ours, recipe=te.FormatRecipe(None, None, None))
+
 CONTENDERS = {
     "bfloat16": Contender(),
     "compiled": Contender(compiled=True),
@@ -55,7 +59,8 @@ CONTENDERS = {
     "flat": Contender(compiled=True, flat=True),
     "flat-torchao": Contender(_torchao, compiled=True, package="torchao", flat=True),
     "liger": Contender(_liger, package="liger_kernel", text_only=True),
-    "fusions": Contender(partial(_ours, recipe=te.FormatRecipe(None, None, None))),
+    "fusions-padded": Contender(partial(_fusions, unpad=False), padded_only=True),
+    "fusions": Contender(_fusions),
     "ours-torch-adamw": Contender(_ours, after_adapters=te.quantize_frozen),
     "ours": Contender(_ours, after_adapters=te.quantize_frozen, our_adamw=True),
     "ours-current": Contender(

@@ -23,9 +23,7 @@ class Job:
     real: bool = False  # Clips its gradients, and gets a new batch at every step.
     layout: Literal["full", "padded", "packed"] = "full"
     packed_length: int = 0
-    latent: tuple[
-        int, ...
-    ] = ()  # A video's frames, height and width, or an image's rows and columns of tokens.
+    latent: tuple[int, ...] = ()  # A video's frames, height and width; or an image's, in tokens.
     microbatches: int = 1
     checkpointing: bool = False
 
@@ -85,6 +83,15 @@ REAL_JOBS = {
     "pretrain-1b": _real("llama", _LLAMA_1B, 2, dtype=torch.float32, microbatches=4),
     "wan-1.3b": _real("wan", _WAN | _WAN_INPUTS, 2, length=512, latent=(4, 64, 64)),
 }
+# The same kinds of job in other shapes, which show whether the real ones' gains are owed to their sizes.
+SHAPE_JOBS = {
+    "chat-few": replace(REAL_JOBS["chat-1.7b"], rows=2),
+    "chat-vocabulary": replace(REAL_JOBS["chat-1.7b"], config=_QWEN_2B | {"vocab_size": 262144}),
+    "chat-long": replace(REAL_JOBS["chat-1.7b"], rows=1, length=16384),
+    "packed-window": replace(
+        REAL_JOBS["packed-1.7b"], family="mistral", config=_LLAMA_1B | {"sliding_window": 512}
+    ),
+}
 STATIC_JOBS = {
     "qwen-0.6b": Job("qwen3", _sizes(1024, 3072, 28, 16, **_TIED_QWEN), 4),
     "llama-1b-4k": Job("llama", _LLAMA_1B, 2),
@@ -102,7 +109,7 @@ OTHER_JOBS = {
     "gpt2": Job("gpt2", _GPT2, 16, length=1024, dtype=torch.float32),
     "vit-b": Job("vit", _VIT | _sizes(768, 3072, 12, 12), 128, dtype=torch.float32),
 }
-JOBS = REAL_JOBS | STATIC_JOBS | OTHER_JOBS
+JOBS = REAL_JOBS | SHAPE_JOBS | STATIC_JOBS | OTHER_JOBS
 
 
 def _mean_square(prediction: Tensor, target: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from .batches import Batch
 
-NAME, CAUSAL_WINDOW = "torch_varlen", (-1, 0)
+NAME = "torch_varlen"
 _PARAMETERS = inspect.signature(varlen_attn).parameters
 IS_SUPPORTED = "window_size" in _PARAMETERS  # From torch 2.11 on.
 # torch 2.11 takes grouped keys without being asked.
@@ -46,12 +46,14 @@ def _attention(
     scaling: float,
     cu_seq_lens_q: Tensor,
     max_length_q: int,
+    sliding_window: int | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
     # Autocast does not know this operator, and float32 norms and rotary tables widen the query and key.
     q, k, v = (heads[0].transpose(0, 1).to(value.dtype).contiguous() for heads in (query, key, value))
     bounds = cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q
-    output: Any = varlen_attn(q, k, v, *bounds, scale=scaling, window_size=CAUSAL_WINDOW, **_GROUPED_KEYS)
+    window = (sliding_window or 0) - 1, 0
+    output: Any = varlen_attn(q, k, v, *bounds, scale=scaling, window_size=window, **_GROUPED_KEYS)
     return output[None], None
 
 

@@ -1,18 +1,24 @@
 """The jobs' figures as tables."""
 
+import itertools
 import statistics
 from collections.abc import Callable
 from typing import Any
 
 from ..report import markdown
 from .contenders import CONTENDERS, best_peer_among
-from .definitions import JOBS, OTHER_JOBS, REAL_JOBS, STATIC_JOBS
+from .definitions import JOBS, OTHER_JOBS, REAL_JOBS, SHAPE_JOBS, STATIC_JOBS
 from .kernels import KINDS, by_kind
 from .worker import Measured
 
 Figures = dict[str, dict[str, Measured]]  # By job, then by contender.
 OURS = ("ours", "ours-torch-adamw", "ours-compiled", "ours-graphed")
-SECTIONS = {"Real jobs": REAL_JOBS, "Static jobs": STATIC_JOBS, "Other jobs": OTHER_JOBS}
+SECTIONS = {
+    "Real jobs": REAL_JOBS,
+    "Other shapes": SHAPE_JOBS,
+    "Static jobs": STATIC_JOBS,
+    "Other jobs": OTHER_JOBS,
+}
 
 
 def merge(reports: list[dict[str, Any]]) -> dict[str, Any]:
@@ -68,14 +74,10 @@ def best_peers(figures: Figures, ours: str) -> dict[str, str]:
     return best
 
 
-def beside_best_peer(figures: Figures, ours: str) -> dict[str, tuple[Measured, Measured]]:
-    return {job: (figures[job][ours], figures[job][peer]) for job, peer in best_peers(figures, ours).items()}
-
-
 def against_best_peer(figures: Figures, ours: str) -> dict[str, tuple[float, float]]:
     """By job: the speed-up, and our peak memory over the peer's."""
-    pairs = beside_best_peer(figures, ours).items()
-    return {job: (best["ms"] / run["ms"], run["gib"] / best["gib"]) for job, (run, best) in pairs}
+    pairs = {job: (figures[job][ours], figures[job][peer]) for job, peer in best_peers(figures, ours).items()}
+    return {job: (best["ms"] / run["ms"], run["gib"] / best["gib"]) for job, (run, best) in pairs.items()}
 
 
 def _ratios(figures: Figures, ours: str) -> str:
@@ -101,14 +103,23 @@ def _kinds(figures: Figures, ours: str) -> str:
 
 
 def _sources_of_gain(figures: Figures) -> str:
-    """The three factors whose product is the speed-up over eager bfloat16."""
-    names, rows = ("bfloat16", "fusions", "ours-torch-adamw", "ours"), []
+    """The four factors whose product is the speed-up over eager bfloat16."""
+    rows = []
     for job, runs in figures.items():
+        padded = "fusions-padded" if CONTENDERS["fusions-padded"].takes(JOBS[job]) else "fusions"
+        names = "bfloat16", padded, "fusions", "ours-torch-adamw", "ours"
         if set(names) <= _succeeded(runs).keys():
-            plain, fused, fp8, ours = (runs[name]["ms"] for name in names)
-            ratios = plain / fused, fused / fp8, fp8 / ours, plain / ours
-            rows.append([job, *[f"{ratio:.2f}" for ratio in ratios]])
-    header = ["speed-up over eager bfloat16", "fusions", "then FP8", "then our AdamW", "all"]
+            times = [runs[name]["ms"] for name in names]
+            pairs = *itertools.pairwise(times), (times[0], times[-1])
+            rows.append([job, *[f"{before / after:.2f}" for before, after in pairs]])
+    header = [
+        "speed-up over eager bfloat16",
+        "fusions",
+        "then no padding",
+        "then FP8",
+        "then our AdamW",
+        "all",
+    ]
     return markdown(header, rows) if rows else ""
 
 

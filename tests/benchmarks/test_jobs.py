@@ -37,11 +37,13 @@ TINY = {
     "moe_intermediate_size": 32,
     "vocab_size": 96,
     "image_size": 32,
+    "sliding_window": 24,
 }
 FEW = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "num_experts": 8}
 TINY_WAN = {"attention_head_dim": 16, "ffn_dim": 64, "text_dim": 32}
 TINY_FLUX = {"joint_attention_dim": 32, "pooled_projection_dim": 32, "axes_dims_rope": (4, 6, 6)}
-RAGGED = [name for name, job in JOBS.items() if job.is_ragged]
+KINDS = [name for name in JOBS if name == "packed-window" or name not in definitions.SHAPE_JOBS]
+RAGGED = [name for name in KINDS if JOBS[name].is_ragged]
 needs_varlen = pytest.mark.skipif(not flat.IS_SUPPORTED, reason="needs torch 2.11")
 
 
@@ -54,7 +56,7 @@ def tiny(name):
     return dataclasses.replace(job, config=config, rows=rows, length=length, packed_length=160, latent=latent)
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", KINDS)
 def test_each_job_trains_converted(name):
     job = tiny(name)
     ours = dataclasses.replace(CONTENDERS["ours"], change=lambda model: te.convert(model, min_features=16))
@@ -137,11 +139,12 @@ def test_every_step_has_new_lengths_and_every_process_the_same(name):
 
 
 def plain_varlen(query, key, value, starts, _starts, _max_q, _max_k, *, scale, window_size, **_):
-    assert window_size == (-1, 0)
+    assert window_size[1] == 0
     assert query.dtype == key.dtype == value.dtype == torch.bfloat16
     tokens = torch.arange(len(query))
     chats = (tokens[:, None] >= starts).sum(1)
     mask = (chats[:, None] == chats) & (tokens[:, None] >= tokens)
+    mask = mask if window_size[0] < 0 else mask.triu(-window_size[0])
     heads = [tensor.transpose(0, 1) for tensor in (query, key, value)]
     output = torch.nn.functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True)
     return output.transpose(0, 1)
@@ -288,22 +291,20 @@ def test_merging_keeps_the_latest_run_that_worked():
         tables.merge([first, second | {"gpu": "b"}])
 
 
-def test_the_gain_is_split_among_fusion_fp8_and_the_optimizer():
-    times = {"bfloat16": 120, "fusions": 80, "ours-torch-adamw": 40, "ours": 32}
-    figures = {"vit-l": {name: run(ms, 1) for name, ms in times.items()}}
-    assert "| vit-l | 1.50 | 2.00 | 1.25 | 3.75 |" in tables.tables(figures)
+def test_the_gain_is_split_among_fusion_padding_fp8_and_the_optimizer():
+    times = {"bfloat16": 120, "fusions-padded": 96, "fusions": 80, "ours-torch-adamw": 40, "ours": 32}
+    text = tables.tables(
+        {job: {name: run(ms, 1) for name, ms in times.items()} for job in ("vit-l", "chat-1.7b")}
+    )
+    assert "| vit-l | 1.50 | 1.00 | 2.00 | 1.25 | 3.75 |" in text
+    assert "| chat-1.7b | 1.25 | 1.20 | 2.00 | 1.25 | 3.75 |" in text
 
 
-def test_the_chart_sets_ours_beside_the_best_peer():
+def test_the_chart_sets_ours_beside_the_plain_script_and_the_best_peer():
     chart = pytest.importorskip("benchmarks.chart")
-    jobs = {"vit-l": {"compiled": run(80, 10), "torchao": run(100, 5), "ours": run(40, 20)}}
-    panels = chart.draw({"gpu": "a card", "jobs": jobs}).axes
-    assert [[bar.get_width() for bar in axes.patches] for axes in panels] == [[40, 80], [20, 10], [4, 8]]
-    del jobs["vit-l"]["compiled"]["first_step_seconds"]
-    assert [text.get_text() for text in chart.draw({"gpu": "a card", "jobs": jobs}).axes[2].texts] == [
-        "4.0",
-        "",
-    ]
+    runs = {"bfloat16": run(120, 30), "compiled": run(80, 10), "torchao": run(100, 5), "ours": run(40, 20)}
+    panels = chart.draw({"gpu": "a card", "jobs": {"vit-l": runs}}).axes
+    assert [[bar.get_width() for bar in axes.patches] for axes in panels] == [[120, 80, 40], [30, 10, 20]]
     with pytest.raises(ValueError, match="all its peers"):
         chart.draw({"gpu": "a card", "jobs": {"vit-l": {"ours": run(1, 1)}}})
 
