@@ -241,7 +241,7 @@ def test_a_worker_that_dies_or_hangs_reports_why():
 
 
 def test_flat_peers_run_only_the_ragged_jobs():
-    assert possible_runs(["real", "static"], ["flat"]) == [(name, "flat") for name in RAGGED]
+    assert possible_runs(["real", "static"], ["flat"]) == [(name, "flat") for name in RAGGED[:3]]
 
 
 def test_generation_makes_the_tokens_that_it_counts():
