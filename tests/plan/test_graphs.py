@@ -81,6 +81,15 @@ def test_a_block_is_one_autograd_node_and_two_native_calls_each_way():
     assert names == ["_te_native::plan_forward"] * 2 + ["_te_native::plan_backward"] * 2
 
 
+def test_attentions_output_can_be_written_to():
+    graph, tensors = block("cpu")
+    graph = nodes.Graph(graph.nodes[:3], (graph.nodes[2].output,))
+    (attended,) = build(graph, tensors)(*tensors)
+    attended[..., :3] = 0
+    assert attended.requires_grad
+    assert not attended[..., :3].any()
+
+
 @pytest.mark.parametrize("tokens", [(1, 1), (3, 40), (0, 5)])
 def test_a_plan_takes_other_tokens_and_holds_no_tensor(device, tokens):
     graph, tensors = block(device, head_norms=True)

@@ -116,7 +116,9 @@ class AttentionStage(NamedTuple):
         node, records = self.node, saved is not None and True in self.wanted
         q, k, v = [_split_heads(values[slot], node.head_dim) for slot in node[:3]]
         out, others, state = attend(q, k, v, node.is_causal, node.scale, records)
-        values[node.output] = _merge_heads(out)
+        values[node.output] = _merge_heads(
+            out
+        ).detach()  # A view that a plan returned could not be written to.
         if saved is not None and records:
             saved.extend((q, k, v, out if state.kernel else None, *others))
         return state
@@ -155,7 +157,7 @@ class VarlenStage(NamedTuple):
         sequences = Sequences(values[node.sequences[0]], values[node.sequences[1]])
         q, k, v = [self._tokens(values[slot]) for slot in node[:3]]
         results = varlen.forward(q, k, v, sequences, node.scale)
-        values[node.output] = results[0].view(len(values[node.q]), -1, q.shape[1] * node.head_dim)
+        values[node.output] = results[0].view(len(values[node.q]), -1, q.shape[1] * node.head_dim).detach()
         if saved is not None and True in self.wanted:
             saved.extend((q, k, v, *results))
         return sequences
