@@ -245,3 +245,18 @@ def test_a_gate_beside_each_head_is_not_copied(device):
     model, nodes = checked(GatesHeads, device)
     assert reasons(model)[:2] == ["fused: multi_linear"] * 2
     assert "CloneBackward0" not in nodes
+
+
+class WritesToSibling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        a, b = self.a(x), self.b(x)
+        a[:, 0] = 0
+        return a.sigmoid() * b + a @ b.mT @ x
+
+
+def test_a_write_to_a_merged_output_reaches_all_that_read_it(device):
+    checked(WritesToSibling, device)

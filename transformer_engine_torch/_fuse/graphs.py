@@ -212,7 +212,7 @@ def draws(node: Node) -> bool:
     """Whether it may advance a generator. Attention does so only with dropout."""
     if name_of(node) == "scaled_dot_product_attention":
         return bool(node.kwargs.get("dropout_p", (*node.args, 0, 0)[4]) != 0)
-    return is_random(node) or node.target in marks.OWN_CALLS
+    return is_random(node) or node.target in marks.OWN_CALLS or is_pure_operator(node.target)
 
 
 def is_elementwise(node: Node) -> bool:

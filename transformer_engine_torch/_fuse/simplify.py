@@ -66,7 +66,7 @@ def _draw_early(mask: Node) -> None:
         like = value_of(empty)
         empty.op, empty.target, empty.args = "call_function", torch.empty, (found[1],)
         empty.kwargs = {"dtype": like.dtype, "device": like.device}
-    elif mask.target is not torch.rand:
+    elif mask.target is not torch.rand or is_barrier(mask):
         return
     moved = [mask] if empty is None else [empty, mask]
     needed, last = {source for node in moved for source in node.all_input_nodes}, mask.prev

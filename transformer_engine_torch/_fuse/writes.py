@@ -93,7 +93,7 @@ def _join_pieces(graph: fx.Graph, empty: Node) -> None:
     if any(is_barrier(node) or (node in empty.users and node not in pieces) for node in between):
         return
     dtype = value_of(empty).dtype
-    if not torch.cat([value_of(source) for source in sources], -1).is_contiguous():
+    if not all(x.is_contiguous() for x in (value_of(empty), torch.cat([*map(value_of, sources)], -1))):
         return
     with graph.inserting_before(last):
         cat = graph.call_function(torch.cat, ([_as_dtype(source, dtype) for source in sources], -1))

@@ -54,9 +54,13 @@ def like_original(editor: Editor, before: Node, result: Node, original: Node, is
 
     `needless_copy` takes both away again from each user that cannot tell.
     """
+    copy = result
     if value_of(result).dtype != value_of(original).dtype:
-        result = editor.add(before, "to", result, value_of(original).dtype)
-    return editor.add(before, "contiguous", result) if is_strided else result
+        copy = editor.add(before, "to", copy, value_of(original).dtype)
+    copy = editor.add(before, "contiguous", copy) if is_strided else copy
+    if copy is not result:  # So that the original's views are known as views of the copy.
+        copy.meta["example_value"] = value_of(original)
+    return copy
 
 
 def _all_ends(user: Node, accepts: Callable[[Node], bool], passes: Callable[[Node], bool]) -> bool:
@@ -101,6 +105,8 @@ def needless_copy(editor: Editor, node: Node) -> None:
     if not node.meta.get("is_added") or name_of(node) not in ("to", "contiguous"):
         return
     source: Any = node.args[0]
+    if any(memory_of(node) in map(memory_of, write.all_input_nodes) for write in editor.barriers_after(node)):
+        return
     for user in list(node.users):
         if (
             _ignores_strides(user, value_of(source).is_contiguous())
@@ -119,9 +125,9 @@ def copy_before_sigmoid(editor: Editor, node: Node) -> None:
     gate, *sizes = joined.args
     is_copied = memory_of(gate) != memory_of(joined) and piece_of(gate)
     if is_copied and joined.meta["segment"] == node.meta["segment"]:
-        editor.take_over(
-            [node], [editor.add(node, name_of(joined), editor.add(node, "sigmoid", gate), *sizes)]
-        )
+        result = editor.add(node, name_of(joined), editor.add(node, "sigmoid", gate), *sizes)
+        if value_of(result).is_contiguous():
+            editor.take_over([node], [result])
 
 
 def copy_for_cache(editor: Editor, node: Node) -> None:
