@@ -12,7 +12,7 @@ from .._ops.plan import Program, new_program
 from .._weights.scaled import origin_in_gemm
 from .checks import Value, Values, wants_gradient, weight_of
 from .nodes import Attention, Dense, GatedResidual, Norm, Projections, Rotary, Slot
-from .stages import RECORDS, AttentionStage, NativeStage, Stage, VarlenStage
+from .stages import RECORDS, AttentionStage, NativeStage, Stage
 from .steps import ATTENTION, Step, other_reads, present, token_reads
 
 _SMALL_WEIGHT = 1 << 16
@@ -263,7 +263,7 @@ def _stage_of(
     node = steps[0].node
     if isinstance(node, Attention):
         wanted = tuple([wants_gradient(values, [slot]) for slot in node[:3]])
-        return (AttentionStage if node.sequences is None else VarlenStage)(
+        return AttentionStage(
             node, wanted, tuple([len(values[slot].shape) == 3 for slot in node[:3]]), node[:4]
         )
     encoder = _Encoder(values, exported, replayed)

@@ -105,77 +105,80 @@ def _merge_heads(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).flatten(2)
 
 
+def _as_tokens(x: Tensor, head_dim: int) -> Tensor:
+    """One view takes half the host time of two."""
+    shape = x.shape
+    if len(shape) == 3:
+        return x.reshape(-1, shape[2] // head_dim, head_dim)
+    (rows, heads, length, _), (row, head, token, channel) = shape, x.stride()
+    if rows > 1 and row != length * token:
+        return varlen.as_tokens(x)
+    return x.as_strided((rows * length, heads, head_dim), (token, head, channel))
+
+
+def _as_heads(x: Tensor, rows: int, length: int) -> Tensor:
+    (_, heads, head_dim), (token, head, channel) = x.shape, x.stride()
+    return x.as_strided((rows, heads, length, head_dim), (length * token, head, token, channel))
+
+
 class AttentionStage(NamedTuple):
+    """Over whole rows, or within the node's sequences."""
+
     node: Attention
     wanted: tuple[bool, ...]  # Whether each of q, k and v wants a gradient.
     are_merged: tuple[bool, ...]  # Whether each comes as [B, S, heads * head_dim].
     saved_slots: tuple[Slot, ...]
     histories: tuple[Slot, ...] = ()
 
-    def forward(self, values: list[Any], saved: list[Any] | None) -> State:
-        node, records = self.node, saved is not None and True in self.wanted
+    def forward(self, values: list[Any], saved: list[Any] | None) -> State | Sequences:
+        node, saved = self.node, saved if True in self.wanted else None
+        if node.sequences is not None:
+            return self._forward_within(Sequences(*[values[slot] for slot in node.sequences]), values, saved)
         q, k, v = [_split_heads(values[slot], node.head_dim) for slot in node[:3]]
-        out, others, state = attend(q, k, v, node.is_causal, node.scale, records)
-        values[node.output] = _merge_heads(
-            out
-        ).detach()  # A view that a plan returned could not be written to.
-        if saved is not None and records:
+        out, others, state = attend(q, k, v, node.is_causal, node.scale, saved is not None)
+        values[node.output] = _merge_heads(out).detach()  # A returned view could not be written to.
+        if saved is not None:
             saved.extend((q, k, v, out if state.kernel else None, *others))
         return state
 
-    def backward(self, gradients: list[Any], saved: list[Any], state: State, run: Pass) -> None:
+    def _forward_within(self, sequences: Sequences, values: list[Any], saved: list[Any] | None) -> Sequences:
         node = self.node
-        d_out, gradients[node.output] = gradients[node.output], None
-        if d_out is None or True not in self.wanted:
-            return
-        q, k, v, out = saved[:4]
-        d_out = _split_heads(d_out if d_out.dtype == q.dtype else d_out.to(q.dtype), node.head_dim)
-        results = attend_backward(d_out, q, k, v, out, tuple(saved[4:]), state)
-        for slot, gradient, is_wanted, is_merged in zip(
-            node[:3], results, self.wanted, self.are_merged, strict=True
-        ):
-            if is_wanted:
-                own = _merge_heads(gradient) if is_merged else gradient
-                gradients[slot] = own if gradients[slot] is None else gradients[slot] + own
-
-
-class VarlenStage(NamedTuple):
-    """Attention within sequences. Its fields are those of `AttentionStage`."""
-
-    node: Any
-    wanted: tuple[bool, ...]
-    are_merged: tuple[bool, ...]
-    saved_slots: tuple[Slot, ...]
-    histories: tuple[Slot, ...] = ()
-
-    def _tokens(self, x: Tensor) -> Tensor:
-        head_dim = self.node.head_dim
-        return varlen.as_tokens(x) if x.dim() == 4 else x.reshape(-1, x.shape[2] // head_dim, head_dim)
-
-    def forward(self, values: list[Any], saved: list[Any] | None) -> Sequences:
-        node = self.node
-        sequences = Sequences(values[node.sequences[0]], values[node.sequences[1]])
-        q, k, v = [self._tokens(values[slot]) for slot in node[:3]]
+        q, k, v = [_as_tokens(values[slot], node.head_dim) for slot in node[:3]]
         results = varlen.forward(q, k, v, sequences, node.scale)
-        values[node.output] = results[0].view(len(values[node.q]), -1, q.shape[1] * node.head_dim).detach()
-        if saved is not None and True in self.wanted:
+        values[node.output] = (
+            results[0].view(values[node.q].shape[0], -1, q.shape[1] * node.head_dim).detach()
+        )
+        if saved is not None:
             saved.extend((q, k, v, *results))
         return sequences
 
-    def backward(self, gradients: list[Any], saved: list[Any], sequences: Sequences, run: Pass) -> None:
+    def _gradients(self, d_out: Tensor, saved: list[Any], state: State | Sequences) -> list[Tensor]:
+        """Of q, k and v, each in the form in which it came."""
+        head_dim, (rows, length, _) = self.node.head_dim, d_out.shape
+        if isinstance(state, Sequences):
+            results = varlen.backward(_as_tokens(d_out, head_dim), saved, state, self.node.scale)
+            pairs = zip(results, self.are_merged, strict=True)
+            return [
+                x.reshape(rows, length, -1) if is_merged else _as_heads(x, rows, length)
+                for x, is_merged in pairs
+            ]
+        q, k, v, out, *others = saved
+        results = attend_backward(_split_heads(d_out, head_dim), q, k, v, out, tuple(others), state)
+        return [
+            _merge_heads(x) if is_merged else x for x, is_merged in zip(results, self.are_merged, strict=True)
+        ]
+
+    def backward(self, gradients: list[Any], saved: list[Any], state: State | Sequences, run: Pass) -> None:
         node = self.node
         d_out, gradients[node.output] = gradients[node.output], None
         if d_out is None or True not in self.wanted:
             return
-        rows, length, _ = d_out.shape
-        d_out = self._tokens(d_out if d_out.dtype == saved[0].dtype else d_out.to(saved[0].dtype))
-        results = varlen.backward(d_out, saved, sequences, node.scale)
-        for slot, gradient, is_wanted, is_merged in zip(
-            node[:3], results, self.wanted, self.are_merged, strict=True
-        ):
+        results = self._gradients(
+            d_out if d_out.dtype == saved[0].dtype else d_out.to(saved[0].dtype), saved, state
+        )
+        for slot, gradient, is_wanted in zip(node[:3], results, self.wanted, strict=True):
             if is_wanted:
-                own = gradient.reshape(rows, length, -1) if is_merged else varlen.as_heads(gradient, rows)
-                gradients[slot] = own if gradients[slot] is None else gradients[slot] + own
+                gradients[slot] = gradient if gradients[slot] is None else gradients[slot] + gradient
 
 
-Stage = NativeStage | AttentionStage | VarlenStage
+Stage = NativeStage | AttentionStage

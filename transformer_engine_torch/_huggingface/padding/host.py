@@ -27,19 +27,33 @@ class HostCopies:
 
     def __init__(self) -> None:
         self._copies: list[tuple[Tensor, int, Tensor]] = []
+        self.arrival: torch.cuda.Event | None = None  # Until the host has waited for it.
+
+    def _copy_of(self, tensor: Any) -> Tensor | None:
+        return next(
+            (copy for known, at, copy in self._copies if known is tensor and at == version(known)), None
+        )
 
     def find(self, tensor: Any) -> Tensor | None:
-        """None unless it is known without waiting."""
-        for known, known_version, copy in self._copies:
-            if known is tensor and known_version == version(tensor):
-                return copy
-        return _as_numbers(tensor) if is_readable(tensor) and tensor.is_cpu else None
+        """None unless it is on the host or has been read. The first use of a copy waits for them all."""
+        if (copy := self._copy_of(tensor)) is None:
+            return _as_numbers(tensor) if is_readable(tensor) and tensor.is_cpu else None
+        if self.arrival is not None:
+            self.arrival.synchronize()
+            self.arrival = None
+        return copy
 
     def read(self, tensors: Sequence[Any]) -> None:
-        unknown = [tensor for tensor in tensors if is_readable(tensor) and self.find(tensor) is None]
+        """It does not wait, so the host's next work overlaps what the GPU has left of the last step."""
+        unknown = [x for x in tensors if is_readable(x) and x.is_cuda and self._copy_of(x) is None]
         unknown = [tensor for tensor in unknown if tensor.device == unknown[0].device]
         if unknown:
-            joined = torch.cat([_as_numbers(tensor).flatten() for tensor in unknown]).cpu()
+            if self.arrival is not None:  # It may be of another device.
+                self.arrival.synchronize()
+            joined = torch.cat([_as_numbers(tensor).flatten() for tensor in unknown]).to(
+                "cpu", non_blocking=True
+            )
+            self.arrival = torch.cuda.current_stream(unknown[0].device).record_event()
             for tensor, copy in zip(unknown, joined.split([x.numel() for x in unknown]), strict=True):
                 self._copies.append((tensor, version(tensor), copy.view(tensor.shape)))
 

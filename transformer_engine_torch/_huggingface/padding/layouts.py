@@ -69,10 +69,9 @@ class FlatLayout(Layout):
         shape, lengths = (is_shown.shape[0], is_shown.shape[1]), is_shown.sum(1).tolist()
         numbers, rows = [0, *itertools.accumulate(filter(None, lengths))], is_shown.flatten().nonzero()[:, 0]
         self.count = len(rows)
-        indices = upload(torch.cat([rows, rows.new_tensor(numbers)]), device)
-        self.rows, starts = indices.split([self.count, len(numbers)])
-        self.is_hidden = upload(~is_shown, device)
-        self._flattened: list[tuple[Tensor, Any]] = []
+        indices = upload(torch.cat([rows, rows % shape[1], rows.new_tensor(numbers)]), device)
+        self.rows, self.columns, starts = indices.split_with_sizes([self.count, self.count, len(numbers)])
+        self.is_shown = is_shown
         super().__init__(shape, numbers, starts.int())
 
     def flatten(self, tensor: Tensor) -> Any:
@@ -84,17 +83,10 @@ class FlatLayout(Layout):
             return self.flatten(tensor[None])[0]
         if not is_near or tensor.shape[:2] not in (self.shape, (1, self.shape[1])):
             return Unflattenable()
+        if tensor.shape[0] == 1 and not tensor.requires_grad:  # Its gradient would be summed in any order.
+            return tensor.index_select(1, self.columns)
         padded = tensor if len(tensor) == self.shape[0] else tensor.expand(self.shape[0], *tensor.shape[1:])
         return _Move.apply(padded, self.rows.to(tensor.device), None)
-
-    def flatten_shared(self, tensor: Tensor) -> Any:
-        """For what each block is given, such as the rotary tables."""
-        if tensor.requires_grad:  # A reentrant checkpoint first runs a block without gradients.
-            return self.flatten(tensor)
-        found = next((flat for padded, flat in self._flattened if padded is tensor), None)
-        if found is None:
-            self._flattened.append((tensor, found := self.flatten(tensor)))
-        return found
 
     def pad(self, row: Tensor) -> Tensor:
         """[1, tokens, ...] becomes [B, S, ...], with zeros at hidden positions."""
@@ -106,5 +98,5 @@ class FlatLayout(Layout):
             return self.pad(tensor)
         if tensor.shape[:2] != self.shape:
             return tensor
-        is_hidden = self.is_hidden.to(tensor.device).view(*self.shape, *[1] * (tensor.dim() - 2))
+        is_hidden = upload(~self.is_shown, tensor.device).view(*self.shape, *[1] * (tensor.dim() - 2))
         return tensor.masked_fill(is_hidden, 0)

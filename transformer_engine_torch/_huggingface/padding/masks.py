@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._plan.varlen import CAUSAL, FULL, UNLIMITED, Window
-from . import layouts, screens
+from . import layouts
 from .host import HostCopies
 from .ragged import Flat, Mask, Packed, Restart, UnusedMask
 from .reasons import Reasons
@@ -125,9 +125,7 @@ class Masks:
             self.skip_reason = self.reasons.not_flat(is_shown)
         if self.skip_reason:
             return _dense(options)
-        self.batch = self.batch or Flat(
-            layouts.FlatLayout(is_shown, _device(options)), screens.blocks_of(self.model)
-        )
+        self.batch = self.batch or Flat(layouts.FlatLayout(is_shown, _device(options)), self.reasons.blocks)
         return self._lazy(Flat, window, functools.partial(_dense, options))
 
     def _would_be_planned(self, length: int, device: torch.device) -> bool:

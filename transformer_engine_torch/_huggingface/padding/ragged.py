@@ -120,6 +120,7 @@ class Flat(Packed):
     def __init__(self, layout: FlatLayout, blocks: list[nn.Module]) -> None:
         super().__init__(layout)
         self.places = {id(block): place for place, block in enumerate(blocks)}
+        self.known: dict[int, tuple[Any, Any]] = {}  # By id: an argument of the blocks, and its flat form.
         self.handed_on: tuple[Tensor, int] | None = None  # Between two blocks: the flat hidden states.
         self.caches: tuple[Any, Any] | None = (
             None  # The model's, and one that takes the flat keys and values.
@@ -143,12 +144,23 @@ class Flat(Packed):
                 cache.update(*heads, index)  # type: ignore[union-attr]
 
     def _changed(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self.layout.flatten_shared(value)
-        if type(value) in (tuple, list):
-            return type(value)(map(self._changed, value))
-        is_cache = isinstance(value, sys.modules[_CACHES].Cache)
-        return self._flat_cache(value) if is_cache else super()._changed(value)
+        """Each block is given much the same, such as the rotary tables, so most answers are kept."""
+        if (known := self.known.get(id(value))) is not None:
+            return known[1]
+        if type(value) is Mask:  # It holds this batch, which must not hold it.
+            return value.stand_in
+        if isinstance(value, Tensor):  # A reentrant checkpoint first runs a block without gradients.
+            changed, lasts = self.layout.flatten(value), not value.requires_grad
+        elif type(value) in (tuple, list):
+            changed = type(value)(map(self._changed, value))
+            lasts = type(value) is tuple and all(id(item) in self.known for item in value)
+        elif isinstance(value, sys.modules[_CACHES].Cache):
+            changed, lasts = self._flat_cache(value), False
+        else:
+            changed, lasts = value, True
+        if lasts:
+            self.known[id(value)] = value, changed
+        return changed
 
     def _check_handed_on(self, place: int | None, x: Tensor) -> None:
         """FSDP2 may have cast it, a hook may have moved it, and a checkpoint may have made an alias."""

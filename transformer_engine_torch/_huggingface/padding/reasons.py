@@ -1,8 +1,9 @@
 """Deciding whether one call may attend without a mask, and whether it may skip its padding."""
 
+import functools
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._convert.blocks import hooked_part
 from ..._distributed.fsdp import is_fully_sharded
@@ -17,8 +18,24 @@ class Reasons:
         self.model, self.arguments, self.call, self.state = model, arguments, call, state
         self.may_restart = True  # Under FSDP2 a rank cannot, since the others would not gather weights again.
 
+    @functools.cached_property
+    def blocks(self) -> list[nn.Module]:
+        return screens.blocks_of(self.model)
+
+    @functools.cached_property
+    def _ragged_reason(self) -> str:
+        return screens.ragged_reason(self.model)
+
+    @functools.cached_property
+    def _is_sharded(self) -> bool:
+        return any(map(is_fully_sharded, set(map(type, self.blocks))))
+
+    def look_ahead(self) -> None:
+        """Walks the blocks ahead of the wait for the mask, after which the GPU would be idle meanwhile."""
+        _ = self.not_ragged(), self._is_sharded
+
     def not_ragged(self) -> str:
-        return self.state.skip_reason or screens.ragged_reason(self.model)
+        return self.state.skip_reason or self._ragged_reason
 
     def _of_reader(self, is_shown: Tensor) -> str:
         unpad, labels = getattr(self.model, UNPAD, None), self.call.labels
@@ -34,12 +51,12 @@ class Reasons:
         return "a hidden position is scored" if scored is None or (scored & ~is_shown).any() else ""
 
     def _of_blocks(self, is_shown: Tensor) -> str:
-        state, blocks = self.state, screens.blocks_of(self.model)
+        state, blocks = self.state, self.blocks
         if state.flat_skip_reason is None or (
             state.flat_skip_reason.endswith("is hooked") and not any(map(hooked_part, blocks))
         ):
             state.flat_skip_reason = screens.structure_reason(self.model)
-        if state.flat_skip_reason or not any(is_fully_sharded(type(block)) for block in blocks):
+        if state.flat_skip_reason or not self._is_sharded:
             return state.flat_skip_reason
         # Should a later block decline, it finds zeros at hidden positions. No earlier token can see those.
         self.may_restart = bool((is_shown[:, 1:] & ~is_shown[:, :-1]).any())
