@@ -17,7 +17,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine_torch as te
-from transformer_engine_torch._fuse import allowance, dynamo
+from transformer_engine_torch._fuse import allowance, dynamo, dynamo_guards
 
 pytestmark = pytest.mark.portable
 
@@ -348,3 +348,16 @@ def test_a_global_that_was_also_a_child_is_followed(monkeypatch):
     monkeypatch.setitem(globals(), "SHARED", nn.Sigmoid())
     assert_matches(model, original)
     assert runs_fused(model)
+
+
+def test_guards_that_others_imply_are_left_out(monkeypatch):
+    kept, needed = [], dynamo_guards._needed
+    monkeypatch.setattr(dynamo_guards, "_needed", lambda *given: kept.extend(needed(*given)) or kept)
+    model, x = convert(fresh(Block)()), torch.randn(2, 6, WIDTH)
+    assert runs_fused(model, x)
+    names = [guard.name for guard in kept]
+    assert sum(name.endswith("['_te_is_unfused']") for name in names) == 1
+    assert not any(name.endswith("_with_kwargs") for name in names)
+    model.mlp[2].register_forward_pre_hook(lambda *_: 1 / 0, with_kwargs=True)
+    with pytest.raises(ZeroDivisionError):
+        model(x)

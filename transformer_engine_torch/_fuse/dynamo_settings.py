@@ -31,6 +31,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import symbolic_shapes
 from torch.utils import _python_dispatch
 
+from .dynamo_guards import without_implied_guards
 from .graphs import is_zero_linear
 from .marks import KNOWN_PACKAGES, OWN_CALLS, Trace
 
@@ -262,6 +263,7 @@ def as_front_end(trace: Trace, may_break: bool) -> Iterator[None]:
         # Only AOTAutograd takes saved-tensor hooks into a graph.
         mock.patch.object(guards.GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", _do_nothing),
         contextlib.nullcontext() if trace.either_way is None else _with_or_without_gradient(trace.either_way),
+        without_implied_guards(),
         _keeping_calls_whole(),
         _answering_as_eager(),
         _leaving_no_weak_references(),

@@ -126,7 +126,7 @@ def run_backbone(
     given = {} if ones is None else {"attention_mask": ones}
     masks = Masks(model, arguments | given, call.copies, Reasons(model, arguments, call, state))
     masks.ones, reason = ones, ""
-    if call.copies.arrival is not None:
+    if call.copies.pending is not None:
         masks.reasons.look_ahead()
     try:
         output = _try_ragged(masks, forward, args, kwargs | given)

@@ -27,7 +27,7 @@ class HostCopies:
 
     def __init__(self) -> None:
         self._copies: list[tuple[Tensor, int, Tensor]] = []
-        self.arrival: torch.cuda.Event | None = None  # Until the host has waited for it.
+        self.pending: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None  # The copy under way.
 
     def _copy_of(self, tensor: Any) -> Tensor | None:
         return next(
@@ -38,22 +38,25 @@ class HostCopies:
         """None unless it is on the host or has been read. The first use of a copy waits for them all."""
         if (copy := self._copy_of(tensor)) is None:
             return _as_numbers(tensor) if is_readable(tensor) and tensor.is_cpu else None
-        if self.arrival is not None:
-            self.arrival.synchronize()
-            self.arrival = None
+        self._wait()
         return copy
+
+    def _wait(self) -> None:
+        if self.pending is not None:
+            (stream, event), self.pending = self.pending, None
+            (stream if torch.cuda.get_sync_debug_mode() else event).synchronize()  # That mode sees no event.
 
     def read(self, tensors: Sequence[Any]) -> None:
         """It does not wait, so the host's next work overlaps what the GPU has left of the last step."""
         unknown = [x for x in tensors if is_readable(x) and x.is_cuda and self._copy_of(x) is None]
         unknown = [tensor for tensor in unknown if tensor.device == unknown[0].device]
         if unknown:
-            if self.arrival is not None:  # It may be of another device.
-                self.arrival.synchronize()
+            self._wait()  # The last copy may be from another device.
             joined = torch.cat([_as_numbers(tensor).flatten() for tensor in unknown]).to(
                 "cpu", non_blocking=True
             )
-            self.arrival = torch.cuda.current_stream(unknown[0].device).record_event()
+            stream = torch.cuda.current_stream(unknown[0].device)
+            self.pending = stream, stream.record_event()
             for tensor, copy in zip(unknown, joined.split([x.numel() for x in unknown]), strict=True):
                 self._copies.append((tensor, version(tensor), copy.view(tensor.shape)))
 
