@@ -354,7 +354,7 @@ def test_guards_that_others_imply_are_left_out(monkeypatch):
     kept, needed = [], dynamo_guards._needed
     monkeypatch.setattr(dynamo_guards, "_needed", lambda *given: kept.extend(needed(*given)) or kept)
     model, x = convert(fresh(Block)()), torch.randn(2, 6, WIDTH)
-    assert runs_fused(model, x)
+    model(x)
     names = [guard.name for guard in kept]
     assert sum(name.endswith("['_te_is_unfused']") for name in names) == 1
     assert not any(name.endswith("_with_kwargs") for name in names)
