@@ -69,5 +69,6 @@ def test_what_it_cannot_take_goes_to_the_next_engine():
         assert_product(result, expected, 1e-5)
     assert_product(gemm(a, b, bias=bias)[0], expected + bias, 1e-5)
     assert_product(gemm(a[:1].expand_as(a), b)[0], expected[:1].expand_as(expected), 1e-5)
+    assert not gemm(random_matrix(16384, 200), a)[1]
     assert gemm(a[:0], b)[0].shape == (0, 16)
     assert torch.equal(gemm(a[:, :0], b[:, :0])[0], torch.zeros(72, 16, device="cuda"))

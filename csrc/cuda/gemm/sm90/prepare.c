@@ -4,7 +4,7 @@
 #include "core/emulation.h"
 #include "cuda/gemm/sm90/launch.h"
 
-enum { WHOLE_AXIS_SHIFT = 31, WIDEST_THIN = 256 };
+enum { WHOLE_AXIS_SHIFT = 31, WIDEST_THIN = 256, LARGE_OUTPUT = 1 << 20 };
 
 static bool takes_scales(const te_quantized *q) {
   return (q->format.block_rows & (q->format.block_rows - 1)) == 0 && te_scales_follow_tiles(q) &&
@@ -118,11 +118,17 @@ static bool is_thin_operand(const te_quantized *q) {
          (has_loadable_rows(q->data) || has_loadable_rows(te_transposed(q->data)));
 }
 
+/* Past one box, the wide operand is read again for each. That pays only while K must be split to fill the
+ * device, which cuBLASLt often fails to do. */
+static bool is_thin(const te_tensor *out) {
+  const int64_t side = te_min(out->shape[1], out->shape[2]);
+  return out->shape[0] == 1 && side <= (te_elements(out) < LARGE_OUTPUT ? WIDEST_THIN : TE_SM90_THIN_BOX);
+}
+
 bool te_sm90_takes_thin(const te_context *context, const te_gemm_args *args, const te_gemm_config *config) {
-  const int64_t *out = args->out.shape;
   const bool adds = config->accumulate || te_present(&args->bias) || te_present(&args->residual);
-  return te_cuda_device(context).capability == 90 && args->grouping == TE_DENSE && out[0] == 1 && !adds &&
-         te_min(out[1], out[2]) <= WIDEST_THIN && args->a.data.shape[2] > 0 && is_thin_operand(&args->a) &&
+  return te_cuda_device(context).capability == 90 && args->grouping == TE_DENSE && !adds &&
+         is_thin(&args->out) && args->a.data.shape[2] > 0 && is_thin_operand(&args->a) &&
          is_thin_operand(&args->b);
 }
 
