@@ -60,7 +60,7 @@ def scaled_by(node: Any) -> tuple[Any, float] | None:
 
 def times_one(editor: Editor, node: Node) -> None:
     """A copy of a layer's output that nothing else reads is as good as that output."""
-    y, factor = scaled_by(node) or (None, None)
+    y, factor = scaled_by(node) or (node, None)
     if factor == 1 and lone_layer(y) and len(y.users) == 1 and y.meta["segment"] == node.meta["segment"]:
         editor.take_over([node], [y])
 

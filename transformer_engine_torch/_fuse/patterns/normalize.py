@@ -49,7 +49,7 @@ def before_layers(editor: Editor, node: Node) -> None:
 def _dtype_to_store(node: Node) -> torch.dtype:
     """Autocast widens a norm's result, and each GEMM that reads it would round it again."""
     steps, own = [step_of(user, Projections, Mlp) for user in node.users], value_of(node).dtype
-    dtypes = {
+    dtypes: set[Any] = {
         step and step.norm is None and step.residual is not node and step.precision.dtype for step in steps
     }
     return dtypes.pop() if own == torch.float32 and len(dtypes) == 1 and all(dtypes) else own
