@@ -351,7 +351,8 @@ class Call {
   }
 
   te_context enter() {
-    te_context context{sizeof context, te_cpu_backend(), device(), nullptr, lend_scratch, lend_threads, this};
+    te_context context{sizeof context, te_cpu_backend(), device(), nullptr,
+                       alloc_scratch,  run_on_threads,   this};
     if (device() == kHost) return context;
 #if TE_WITH_CUDA
     guard(guard_, device());
@@ -375,7 +376,7 @@ class Call {
     held_.push_back({std::move(owner), memory, false});
   }
 
-  static void *lend_scratch(void *user, size_t bytes) noexcept {
+  static void *alloc_scratch(void *user, size_t bytes) noexcept {
     auto *call = static_cast<Call *>(user);
     return call->attempt([&] { call->hold_scratch(bytes); }) ? call->held_.back().memory : nullptr;
   }
@@ -407,7 +408,7 @@ class Call {
     });
   }
 
-  static void lend_threads(int64_t count, int64_t grain, te_task task, void *argument) {
+  static void run_on_threads(int64_t count, int64_t grain, te_task task, void *argument) {
     parallel_for(count, grain, [=](int64_t begin, int64_t end) { task(begin, end, argument); });
   }
 

@@ -6,10 +6,10 @@
 te_status te_check_norm(te_norm *norm, int64_t rows, int64_t columns) {
   const unsigned dtypes = norm->kind ? TE_FLOATS | TE_OPTIONAL : TE_OPTIONAL;
   TE_REQUIRE((unsigned)norm->kind <= TE_LAYER_NORM, "unknown kind of norm %d", (int)norm->kind);
-  TE_REQUIRE(te_present(&norm->gain) || norm->gain_offset == 0, "a norm without a weight has no offset");
-  TE_TRY(te_check_shared_rows("the norm's weight", &norm->gain, dtypes, rows, columns));
-  norm->run_length = te_runs(&norm->gain) == 1 ? 0 : (uint32_t)te_run_length(&norm->gain, rows);
-  return te_check_tensor("the norm's bias", &norm->shift, dtypes, 1, te_runs(&norm->gain), columns);
+  TE_REQUIRE(te_present(&norm->weight) || norm->weight_offset == 0, "a norm without a weight has no offset");
+  TE_TRY(te_check_shared_rows("the norm's weight", &norm->weight, dtypes, rows, columns));
+  norm->run_length = te_runs(&norm->weight) == 1 ? 0 : (uint32_t)te_run_length(&norm->weight, rows);
+  return te_check_tensor("the norm's bias", &norm->bias, dtypes, 1, te_runs(&norm->weight), columns);
 }
 
 te_status te_check_moments(te_tensor *moments, unsigned dtypes, int64_t rows) {
@@ -19,10 +19,10 @@ te_status te_check_moments(te_tensor *moments, unsigned dtypes, int64_t rows) {
 }
 
 te_status te_check_norm_gradients(const te_norm *norm, te_norm_gradients *gradients, int64_t columns) {
-  const int64_t runs = te_runs(&norm->gain);
-  TE_TRY(
-      te_check_output("the weight's gradient", &gradients->gain, TE_FLOATS | TE_OPTIONAL, 1, runs, columns));
-  return te_check_output("the bias's gradient", &gradients->shift, TE_FLOATS | TE_OPTIONAL, 1, runs, columns);
+  const int64_t runs = te_runs(&norm->weight);
+  TE_TRY(te_check_output("the weight's gradient", &gradients->weight, TE_FLOATS | TE_OPTIONAL, 1, runs,
+                         columns));
+  return te_check_output("the bias's gradient", &gradients->bias, TE_FLOATS | TE_OPTIONAL, 1, runs, columns);
 }
 
 static te_status check_input(te_norm *norm, te_tensor *x) {
@@ -52,6 +52,6 @@ te_status te_normalize_gradient(const te_context *caller, te_norm_gradient_args 
   TE_TRY(te_check_tensor("carried", &args.carried, TE_FLOATS | TE_OPTIONAL, 1, shape[1], shape[2]));
   TE_TRY(te_check_output("dx", &args.dx, TE_FLOATS | TE_OPTIONAL, 1, shape[1], shape[2]));
   TE_TRY(te_check_norm_gradients(&args.norm, &args.gradients, shape[2]));
-  return shape[2] && te_runs(&args.norm.gain) ? context.backend->normalize_gradient(&context, &args)
-                                              : te_ok();
+  return shape[2] && te_runs(&args.norm.weight) ? context.backend->normalize_gradient(&context, &args)
+                                                : te_ok();
 }

@@ -9,22 +9,22 @@
 extern "C" {
 #endif
 
-/* y = (x - mean) * inverse_deviation * (gain + gain_offset) + shift. The mean of an RMS norm is 0. */
+/* y = (x - mean) * rstd * (weight + weight_offset) + bias. The mean of an RMS norm is 0. */
 typedef struct {
   te_norm_kind kind;
-  float epsilon, gain_offset;
-  te_tensor gain, shift; /* Optional, [G, columns] as in te_norm_spec. Without a gain the factor is 1. */
-  uint32_t run_length;   /* te_check_norm sets it: the rows that share a row of those, or 0 if all do. */
+  float eps, weight_offset;
+  te_tensor weight, bias; /* Optional, [G, columns] as in te_norm_spec. Without a weight the factor is 1. */
+  uint32_t run_length;    /* te_check_norm sets it: the rows that share a row of those, or 0 if all do. */
 } te_norm;
 
-/* The row of the gain and the shift that this row of x takes. */
+/* The row of the weight and the bias that this row of x takes. */
 TE_INLINE uint32_t te_run_of(const te_norm *norm, int64_t row) {
   return norm->run_length ? (uint32_t)row / norm->run_length : 0;
 }
 
 /* What a row's normalising comes down to. Tensors of these are dense float32 [rows, 2], 8-byte aligned. */
 typedef struct {
-  float mean, inverse_deviation;
+  float mean, rstd;
 } te_moments;
 
 /* out = norm(x) + residual, on [rows, columns]. The residual and both outputs are optional. */
@@ -38,7 +38,7 @@ te_status te_normalize(const te_context *context, te_norm_args args);
 
 /* Optional outputs, [G, columns], summed over each run of rows in a fixed order. */
 typedef struct {
-  te_tensor gain, shift;
+  te_tensor weight, bias;
 } te_norm_gradients;
 
 /* dx is optional, and includes `carried`: what x gets along a path that goes round the norm. */

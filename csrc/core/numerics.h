@@ -97,8 +97,8 @@ TE_INLINE int32_t te_history_cursor(const float *history, int32_t length) {
 TE_INLINE float te_with_margin(float amax, int margin) { return fminf(ldexpf(amax, margin), FLT_MAX); }
 
 /* The deviation comes last, so that a row can be measured before that is known. */
-TE_INLINE float te_normalized(float x, te_moments moments, float gain, float shift) {
-  return (x - moments.mean) * gain * moments.inverse_deviation + shift;
+TE_INLINE float te_normalized(float x, te_moments moments, float weight, float bias) {
+  return (x - moments.mean) * weight * moments.rstd + bias;
 }
 
 /* Each activation is g * factor(g), with a factor of one of these families. */

@@ -18,7 +18,7 @@ static te_status check_heads(const te_rotary_args *args, te_heads *part) {
   TE_TRY(te_check_dense("out", &part->out));
   TE_TRY(te_check_tensor("x", &part->x, needs_x ? TE_FLOATS : TE_OPTIONAL, shape[0], shape[1], shape[2]));
   TE_TRY(te_check_norm(&part->norm, 1, shape[2]));
-  TE_REQUIRE(needs_x || !(te_present(&part->gradients.gain) || te_present(&part->gradients.shift)),
+  TE_REQUIRE(needs_x || !(te_present(&part->gradients.weight) || te_present(&part->gradients.bias)),
              "only the backward of a norm has its gradients");
   return te_check_norm_gradients(&part->norm, &part->gradients, shape[2]);
 }

@@ -4,10 +4,10 @@
 
 enum { SPAN = 512 };
 
-static void load_gains(const te_norm *norm, int64_t row, int64_t column, int64_t count, float *gains) {
-  const bool given = te_present(&norm->gain);
-  if (given) te_cpu_load(&norm->gain, 0, te_run_of(norm, row), column, count, gains);
-  for (int64_t i = 0; i < count; i++) gains[i] = given ? gains[i] + norm->gain_offset : 1.0F;
+static void load_weights(const te_norm *norm, int64_t row, int64_t column, int64_t count, float *weights) {
+  const bool given = te_present(&norm->weight);
+  if (given) te_cpu_load(&norm->weight, 0, te_run_of(norm, row), column, count, weights);
+  for (int64_t i = 0; i < count; i++) weights[i] = given ? weights[i] + norm->weight_offset : 1.0F;
 }
 
 /* The mean of (x - centre), or of its square. */
@@ -27,20 +27,20 @@ static double mean_about(const te_tensor *x, int64_t row, float centre, bool squ
 
 te_moments te_cpu_moments(const te_norm *norm, const te_tensor *x, int64_t row) {
   const float mean = norm->kind == TE_LAYER_NORM ? (float)mean_about(x, row, 0.0F, false) : 0.0F;
-  return (te_moments){mean, 1.0F / sqrtf((float)mean_about(x, row, mean, true) + norm->epsilon)};
+  return (te_moments){mean, 1.0F / sqrtf((float)mean_about(x, row, mean, true) + norm->eps)};
 }
 
 void te_cpu_apply_norm(const te_norm *norm, int64_t row, te_moments moments, int64_t first, int64_t columns,
                        float *values) {
   for (int64_t done = 0; done < columns; done += SPAN) {
     const int64_t count = te_min(SPAN, columns - done);
-    float gains[SPAN];
-    float shifts[SPAN] = {0};
-    load_gains(norm, row, first + done, count, gains);
-    if (te_present(&norm->shift))
-      te_cpu_load(&norm->shift, 0, te_run_of(norm, row), first + done, count, shifts);
+    float weights[SPAN];
+    float biases[SPAN] = {0};
+    load_weights(norm, row, first + done, count, weights);
+    if (te_present(&norm->bias))
+      te_cpu_load(&norm->bias, 0, te_run_of(norm, row), first + done, count, biases);
     for (int64_t i = 0; i < count; i++)
-      values[done + i] = te_normalized(values[done + i], moments, gains[i], shifts[i]);
+      values[done + i] = te_normalized(values[done + i], moments, weights[i], biases[i]);
   }
 }
 
@@ -82,21 +82,21 @@ static void load_span(const te_norm_gradient_args *args, int64_t row, int64_t co
   for (int64_t i = 0; i < s->count; i++) s->unit[i] = te_normalized(s->unit[i], moments, 1.0F, 0.0F);
 }
 
-static void load_gained_span(const te_norm_gradient_args *args, int64_t row, int64_t column, span *s) {
-  float gains[SPAN];
+static void load_weighted_span(const te_norm_gradient_args *args, int64_t row, int64_t column, span *s) {
+  float weights[SPAN];
   load_span(args, row, column, args->x.shape[2], s);
-  load_gains(&args->norm, row, column, s->count, gains);
-  for (int64_t i = 0; i < s->count; i++) s->dy[i] *= gains[i];
+  load_weights(&args->norm, row, column, s->count, weights);
+  for (int64_t i = 0; i < s->count; i++) s->dy[i] *= weights[i];
 }
 
 static void differentiate_row(const te_norm_gradient_args *args, int64_t row) {
   const int64_t columns = args->x.shape[2];
-  const float inverse_deviation = ((const te_moments *)args->moments.data)[row].inverse_deviation;
+  const float rstd = ((const te_moments *)args->moments.data)[row].rstd;
   double sum = 0;
   double projection = 0;
   span s;
   for (int64_t column = 0; column < columns; column += SPAN) {
-    load_gained_span(args, row, column, &s);
+    load_weighted_span(args, row, column, &s);
     for (int64_t i = 0; i < s.count; i++) {
       sum += s.dy[i];
       projection += s.dy[i] * s.unit[i];
@@ -105,8 +105,8 @@ static void differentiate_row(const te_norm_gradient_args *args, int64_t row) {
   const float mean = args->norm.kind == TE_LAYER_NORM ? (float)(sum / (double)columns) : 0.0F;
   const float slope = (float)(projection / (double)columns);
   for (int64_t column = 0; column < columns; column += SPAN) {
-    load_gained_span(args, row, column, &s);
-    for (int64_t i = 0; i < s.count; i++) s.dy[i] = (s.dy[i] - mean - s.unit[i] * slope) * inverse_deviation;
+    load_weighted_span(args, row, column, &s);
+    for (int64_t i = 0; i < s.count; i++) s.dy[i] = (s.dy[i] - mean - s.unit[i] * slope) * rstd;
     te_cpu_store_sum(&args->dx, &args->carried, row, column, s.count, s.dy);
   }
 }
@@ -123,24 +123,24 @@ static void store_rounded(const te_tensor *out, int64_t run, int64_t column, int
 }
 
 static void sum_span(const te_norm_gradient_args *args, int64_t run, int64_t column, int64_t end) {
-  const int64_t length = te_run_length(&args->norm.gain, args->x.shape[1]);
-  double of_gain[SPAN] = {0};
-  double of_shift[SPAN] = {0};
+  const int64_t length = te_run_length(&args->norm.weight, args->x.shape[1]);
+  double of_weight[SPAN] = {0};
+  double of_bias[SPAN] = {0};
   span s;
   for (int64_t row = run * length; row < (run + 1) * length; row++) {
     load_span(args, row, column, end, &s);
     for (int64_t i = 0; i < s.count; i++) {
-      of_gain[i] += s.dy[i] * s.unit[i];
-      of_shift[i] += s.dy[i];
+      of_weight[i] += s.dy[i] * s.unit[i];
+      of_bias[i] += s.dy[i];
     }
   }
-  store_rounded(&args->gradients.gain, run, column, te_min(SPAN, end - column), of_gain);
-  store_rounded(&args->gradients.shift, run, column, te_min(SPAN, end - column), of_shift);
+  store_rounded(&args->gradients.weight, run, column, te_min(SPAN, end - column), of_weight);
+  store_rounded(&args->gradients.bias, run, column, te_min(SPAN, end - column), of_bias);
 }
 
 static void sum_columns(int64_t begin, int64_t end, void *argument) {
   const te_norm_gradient_args *args = argument;
-  for (int64_t run = 0; run < te_runs(&args->norm.gain); run++) {
+  for (int64_t run = 0; run < te_runs(&args->norm.weight); run++) {
     for (int64_t column = begin; column < end; column += SPAN) sum_span(args, run, column, end);
   }
 }
@@ -148,7 +148,7 @@ static void sum_columns(int64_t begin, int64_t end, void *argument) {
 te_status te_cpu_normalize_gradient(const te_context *context, const te_norm_gradient_args *args) {
   const int64_t *shape = args->x.shape;
   te_norm_gradient_args job = *args;
-  if (te_present(&args->gradients.gain) || te_present(&args->gradients.shift))
+  if (te_present(&args->gradients.weight) || te_present(&args->gradients.bias))
     te_parallel(context, shape[2], 2 * shape[1], sum_columns, &job);
   if (te_present(&args->dx)) te_parallel(context, shape[1], 4 * shape[2], differentiate_rows, &job);
   return te_ok();

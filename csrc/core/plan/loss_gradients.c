@@ -75,7 +75,7 @@ static te_source centred(const te_head *head, te_tensor slab) {
   if (!centre->mean) return (te_source){.args.input = slab};
   return (te_source){
       .args.input = slab,
-      .norm = {.kind = TE_RMS_NORM, .shift = te_matrix(centre->shift, TE_F32, 1, slab.shape[2])},
+      .norm = {.kind = TE_RMS_NORM, .bias = te_matrix(centre->shift, TE_F32, 1, slab.shape[2])},
       .moments = te_matrix(centre->moments, TE_F32, slab.shape[1], 2),
       .has_moments = true};
 }

@@ -65,14 +65,14 @@ static inline te_tensor te_carried(const te_call *call) { return call->gradients
 static inline te_norm te_norm_at(const te_call *call, int index) {
   const te_norm_spec *norm = &call->node->norms[index];
   return (te_norm){norm->kind, norm->eps, norm->weight_offset, call->values[norm->weight],
-                   .shift = call->values[norm->bias]};
+                   .bias = call->values[norm->bias]};
 }
 
 /* Those of a norm's weight, which is `operand`, and of its bias. */
 static inline te_status te_new_norm_gradients(te_run *run, int operand, const te_norm *norm, int64_t width,
                                               te_norm_gradients *gradients) {
-  TE_TRY(te_new_gradient(run, operand, 1, te_runs(&norm->gain), width, &gradients->gain));
-  return te_new_gradient(run, operand + 1, 1, te_runs(&norm->gain), width, &gradients->shift);
+  TE_TRY(te_new_gradient(run, operand, 1, te_runs(&norm->weight), width, &gradients->weight));
+  return te_new_gradient(run, operand + 1, 1, te_runs(&norm->weight), width, &gradients->bias);
 }
 
 #endif

@@ -46,7 +46,7 @@ static void *alloc_block(te_run *run, te_block_list *list, size_t bytes) {
   return memory;
 }
 
-static void *lend(void *user, size_t bytes) {
+static void *alloc_borrowed(void *user, size_t bytes) {
   te_run *run = user;
   return alloc_block(run, &run->borrowed, bytes);
 }
@@ -56,7 +56,7 @@ te_status te_begin_run(te_run *run, const te_context *context, te_allocator allo
   TE_TRY(te_enter(&run->caller, context));
   TE_REQUIRE(run->caller.scratch, "this call needs scratch memory, but context.scratch is NULL");
   run->context = run->caller;
-  run->context.scratch = lend;
+  run->context.scratch = alloc_borrowed;
   run->context.user = run;
   return te_ok();
 }

@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
   const int index = table.find(blockIdx.x);
   const Entry entry = table.entries[index];
   const unsigned tile = blockIdx.x - table.first_tile[index];
-  await_turn();
+  pdl_wait();
   const float own =
       entry.is_float32 ? sum_columns<float>(entry, tile) : sum_columns<__nv_bfloat16>(entry, tile);
   const float sum = sum_block_pairwise<kThreads>(own);
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(TE_SQUARES_LANES)
     adamw_sum_tiles(const float *tile_sums, int64_t tiles, float *out) {
-  await_turn();
+  pdl_wait();
   double own = 0.0;
 #pragma unroll 8
   for (int64_t tile = threadIdx.x; tile < tiles; tile += TE_SQUARES_LANES) own += tile_sums[tile];
@@ -116,8 +116,8 @@ te_status square_tiles(const te_context *context, const te_adamw_parameter *para
               te_squares_tiles(&vector));
     if (!table.is_full() && i + 1 < count) continue;
     if (table.tiles > 0) {
-      TE_TRY(launch_chained(context, "adamw_square_tiles", adamw_square_tiles, {table.tiles, kThreads},
-                            tile_sums, table));
+      TE_TRY(launch_pdl(context, "adamw_square_tiles", adamw_square_tiles, {table.tiles, kThreads}, tile_sums,
+                        table));
     }
     tile_sums += table.tiles;
     table.clear();
@@ -137,6 +137,6 @@ te_status te_cuda_sum_squares(const te_context *context, const te_adamw_paramete
   TE_TRY(te_scratch(context, tiles, sizeof(float), &memory));
   auto *tile_sums = static_cast<float *>(memory);
   TE_TRY(square_tiles(context, parameters, count, tile_sums));
-  return launch_chained(context, "adamw_sum_tiles", adamw_sum_tiles, {1, TE_SQUARES_LANES}, tile_sums, tiles,
-                        out);
+  return launch_pdl(context, "adamw_sum_tiles", adamw_sum_tiles, {1, TE_SQUARES_LANES}, tile_sums, tiles,
+                    out);
 }

@@ -2,7 +2,7 @@
 // device, and a CUDA graph keeps it.
 #pragma once
 
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 
 namespace te {
 

@@ -25,7 +25,7 @@ struct Scalars {
 __global__ void __launch_bounds__(kTableLength)
     adamw_begin(Step *steps, int count, bool reports, const __grid_constant__ te_adamw_clipping clipping,
                 const __grid_constant__ Scalars scalars) {
-  await_turn();
+  pdl_wait();
   const te_clip clip = te_clip_of(&clipping);
   if (reports && threadIdx.x == 0) te_report_clip(&clipping, clip);
   if (static_cast<int>(threadIdx.x) >= count) return;
@@ -41,8 +41,8 @@ te_status begin_steps(const te_context *context, const te_adamw_parameter *param
   for (int64_t first = 0; first < te_max(count, 1); first += kTableLength) {
     const int length = static_cast<int>(te_min(count - first, kTableLength));
     for (int i = 0; i < length; i++) scalars.of[i] = te_adamw_scalars_of(&parameters[first + i]);
-    TE_TRY(launch_chained(context, "adamw_begin", adamw_begin, {1, kTableLength}, steps + first, length,
-                          first == 0, clipping, scalars));
+    TE_TRY(launch_pdl(context, "adamw_begin", adamw_begin, {1, kTableLength}, steps + first, length,
+                      first == 0, clipping, scalars));
   }
   return te_ok();
 }
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t first = int64_t{blockIdx.x - table.first_tile[index]} * kTile<T>;
   const int length = static_cast<int>(te_min(entry.length - first, kTile<T>));
   const int in_vectors = entry.is_aligned ? length / kCount * kCount : 0;
-  await_turn();
+  pdl_wait();
   const Step step = *entry.step;
   if (step.skips) return;
 #pragma unroll 1
@@ -146,8 +146,7 @@ te_status update(const te_context *context, const te_adamw_parameter *parameters
     if (parameter.weight.dtype == kDtype<T> && parameter.gradient.dtype == kDtype<Gradient> && tiles > 0)
       table.add(entry_of<T, Gradient>(parameter, steps + i), tiles);
     if (table.is_full() || (i + 1 == count && table.count > 0)) {
-      TE_TRY(
-          launch_chained(context, "adamw_update", adamw_update<T, Gradient>, {table.tiles, kThreads}, table));
+      TE_TRY(launch_pdl(context, "adamw_update", adamw_update<T, Gradient>, {table.tiles, kThreads}, table));
       table.clear();
     }
   }

@@ -1,6 +1,6 @@
 // Several copies of floating tensors in one launch, each with its own range of blocks.
-#include "cuda/common/chain.cuh"
 #include "cuda/common/kernels.h"
+#include "cuda/common/pdl.cuh"
 #include "cuda/common/pieces.cuh"
 
 namespace te {
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) copy_pieces(const __grid_constant__ 
   const int64_t across = job.out.shape[2] / Piece::kCount;
   const int64_t pieces = job.out.shape[0] * job.out.shape[1] * across;
   const int64_t step = int64_t{copies.first_block[own + 1] - copies.first_block[own]} * kThreads;
-  await_turn();
+  pdl_wait();
   for (int64_t index = int64_t{blockIdx.x - copies.first_block[own]} * kThreads + threadIdx.x; index < pieces;
        index += step) {
     const int64_t line = index / across;
@@ -61,8 +61,8 @@ te_status launch(const te_context *context, Copies &copies) {
     const int64_t work = te_ceil_div(te_elements(&copies.each[i].out), Piece::kCount * kThreads);
     copies.first_block[i + 1] = copies.first_block[i] + te_cuda_grid(context, work);
   }
-  return launch_chained(context, "copy_pieces", copy_pieces<Piece>,
-                        {copies.first_block[copies.count], kThreads}, copies);
+  return launch_pdl(context, "copy_pieces", copy_pieces<Piece>, {copies.first_block[copies.count], kThreads},
+                    copies);
 }
 
 bool is_chunked(const te_copy_job &job) {

@@ -9,7 +9,7 @@
 #include "cuda/common/device.h"
 
 // It promises that memory does not change while the kernel runs, so the compiler moves it ahead of
-// `await_turn`.
+// `pdl_wait`.
 #pragma GCC poison __ldg
 
 namespace te {

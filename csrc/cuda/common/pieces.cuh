@@ -125,26 +125,26 @@ __device__ __forceinline__ void prefetch(const te_tensor &t, int64_t offset) {
   if (te_present(&t)) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A norm's gain, with its offset, and its shift, for one run of rows.
+// A norm's weight, with its offset, and its bias, for one run of rows.
 template <int kCount>
 struct Affine {
-  Floats<kCount> gain, shift;
+  Floats<kCount> weight, bias;
 };
 
 template <typename Piece>
-__device__ __forceinline__ Floats<Piece::kCount> load_gain(const te_norm &norm, uint32_t run, int64_t column,
-                                                           bool valid) {
-  auto gain = load_piece<Piece>(norm.gain, run, column, valid).floats(norm.gain.dtype);
+__device__ __forceinline__ Floats<Piece::kCount> load_norm_weight(const te_norm &norm, uint32_t run,
+                                                                  int64_t column, bool valid) {
+  auto weight = load_piece<Piece>(norm.weight, run, column, valid).floats(norm.weight.dtype);
 #pragma unroll
-  for (float &each : gain.values) each += te_present(&norm.gain) ? norm.gain_offset : 1.0F;
-  return gain;
+  for (float &each : weight.values) each += te_present(&norm.weight) ? norm.weight_offset : 1.0F;
+  return weight;
 }
 
 template <typename Piece>
 __device__ __forceinline__ Affine<Piece::kCount> load_affine(const te_norm &norm, uint32_t run,
                                                              int64_t column, bool valid) {
-  return {load_gain<Piece>(norm, run, column, valid),
-          load_piece<Piece>(norm.shift, run, column, valid).floats(norm.shift.dtype)};
+  return {load_norm_weight<Piece>(norm, run, column, valid),
+          load_piece<Piece>(norm.bias, run, column, valid).floats(norm.bias.dtype)};
 }
 
 __device__ __forceinline__ te_moments load_moments(const void *moments, int64_t row, bool valid) {

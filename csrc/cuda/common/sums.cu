@@ -1,7 +1,7 @@
 // Adds up the partial sums that the blocks of other kernels leave behind. The order is fixed, so runs repeat
 // bit for bit.
-#include "cuda/common/chain.cuh"
 #include "cuda/common/kernels.h"
+#include "cuda/common/pdl.cuh"
 
 namespace te {
 namespace {
@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kWarps *kWarp)
   __shared__ float sums[kWarps][kWarp];
   const int64_t columns = out.shape[2];
   const int64_t stripes = te_ceil_div(columns, kWarp);
-  await_turn();
+  pdl_wait();
   for (int64_t index = blockIdx.x; index < out.shape[1] * stripes; index += gridDim.x) {
     const int64_t owner = index / stripes;
     const int64_t column = index % stripes * kWarp + threadIdx.x;
@@ -43,6 +43,6 @@ te_status te_cuda_sum_partials(const te_context *context, const float *partials,
                                const te_groups *groups, const te_tensor *out) {
   using namespace te;
   const unsigned blocks = te_cuda_grid(context, out->shape[1] * te_ceil_div(out->shape[2], kWarp));
-  return launch_chained(context, "sum_partials", sum_partials, {blocks, dim3(kWarp, kWarps)}, partials,
-                        rows_each, *groups, *out);
+  return launch_pdl(context, "sum_partials", sum_partials, {blocks, dim3(kWarp, kWarps)}, partials, rows_each,
+                    *groups, *out);
 }

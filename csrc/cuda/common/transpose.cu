@@ -1,8 +1,8 @@
 // Transposing FP8 codes or 16-bit floats in registers, an 8x8 patch to a thread. A warp's patches lie 4 by 8,
 // so that it reads and writes whole sectors without shared memory.
 #include "cuda/common/bytes.cuh"
-#include "cuda/common/chain.cuh"
 #include "cuda/common/kernels.h"
+#include "cuda/common/pdl.cuh"
 
 namespace te {
 namespace {
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t row = int64_t{blockIdx.x % down} * TE_TILE + (warp % kQuad * kQuad + lane % kQuad) * kChunk;
   const int64_t column =
       int64_t{blockIdx.x / down % across} * TE_TILE + (warp / kQuad * kChunk + lane / kQuad) * kChunk;
-  await_turn();
+  pdl_wait();
   if (row >= out.shape[1] || column >= out.shape[2]) return;
   Row patch[kChunk];
 #pragma unroll
@@ -93,8 +93,8 @@ te_status te_cuda_copy_bits(const te_context *context, const te_tensor *input, c
   if (size <= 2 && te::has_whole_patches(stored, *out, size * te::kChunk) && tiles <= INT32_MAX) {
     const auto kernel =
         size == 1 ? te::transpose_patches<uint8_t, uint2> : te::transpose_patches<uint16_t, uint4>;
-    return te::launch_chained(context, "transpose_patches", kernel,
-                              {static_cast<unsigned>(tiles), te::kThreads}, stored, *out);
+    return te::launch_pdl(context, "transpose_patches", kernel, {static_cast<unsigned>(tiles), te::kThreads},
+                          stored, *out);
   }
   if (te::is_one_run(*input) && te::is_one_run(*out) && te_elements(input) == te_elements(out)) {
     const auto bytes = static_cast<size_t>(te_elements(out) * size);

@@ -1,7 +1,8 @@
-// A norm's backward in one read of its operands. Each thread keeps its columns, and so the sums for the gain
-// and the shift, while its block walks down the rows. A row that is wider than a block is cut into spans,
-// whose blocks each read all of it for its two means. A modulated norm has its own blocks for each run.
-#include "cuda/common/chain.cuh"
+// A norm's backward in one read of its operands. Each thread keeps its columns, and so the sums for the
+// weight and the bias, while its block walks down the rows. A row that is wider than a block is cut into
+// spans, whose blocks each read all of it for its two means. A modulated norm has its own blocks for each
+// run.
+#include "cuda/common/pdl.cuh"
 #include "cuda/norm/partials.cuh"
 
 namespace te {
@@ -17,18 +18,18 @@ struct Job {
   int64_t run_length;
 };
 
-// What a thread does with the terms of the gain's and the shift's gradients. With a gain for each row, it
+// What a thread does with the terms of the weight's and the bias's gradients. With a weight for each row, it
 // stores them as they are, and all rows count as one run.
-enum class Sums { kGain, kGainAndShift, kNone };
+enum class Sums { kWeight, kWeightAndBias, kNone };
 
-// Of dy * gain, and of that times the normalised x.
+// Of dy * weight, and of that times the normalised x.
 struct Means {
   float plain, weighted;
 };
 
 template <int kCount>
 struct Terms {
-  Floats<kCount> unit, dy;  // `unit` is x normalised, without gain and shift.
+  Floats<kCount> unit, dy;  // `unit` is x normalised, without weight and bias.
 };
 
 template <typename Piece>
@@ -37,18 +38,19 @@ __device__ __forceinline__ Terms<Piece::kCount> load_terms(const te_norm_gradien
   const Piece x = Piece::load(args.x, piece_offset<Piece>(args.x, row, column), valid);
   const Piece dy = Piece::load(args.dy, piece_offset<Piece>(args.dy, row, column), valid);
   Terms<Piece::kCount> terms{x.floats(args.x.dtype), dy.floats(args.dy.dtype)};
-  const float factor = valid ? moments.inverse_deviation : 0.0F;
+  const float factor = valid ? moments.rstd : 0.0F;
 #pragma unroll
   for (float &each : terms.unit.values) each = (each - moments.mean) * factor;
   return terms;
 }
 
-// Also multiplies dy by the gain.
+// Also multiplies dy by the weight.
 template <int kCount>
-__device__ __forceinline__ void add_to_means(const Floats<kCount> &gain, Terms<kCount> &terms, Means &sums) {
+__device__ __forceinline__ void add_to_means(const Floats<kCount> &weight, Terms<kCount> &terms,
+                                             Means &sums) {
 #pragma unroll
   for (int i = 0; i < kCount; i++) {
-    terms.dy[i] *= gain[i];
+    terms.dy[i] *= weight[i];
     sums.plain += terms.dy[i];
     sums.weighted += terms.dy[i] * terms.unit[i];
   }
@@ -61,7 +63,7 @@ __device__ __noinline__ Means other_spans(const Job &job, int64_t row, uint32_t 
     const int column = (span * blockDim.x + threadIdx.x) * Piece::kCount;
     const bool valid = span != blockIdx.y && column < job.args.x.shape[2];
     auto terms = load_terms<Piece>(job.args, row, column, moments, valid);
-    add_to_means(load_gain<Piece>(job.args.norm, run, column, valid), terms, sums);
+    add_to_means(load_norm_weight<Piece>(job.args.norm, run, column, valid), terms, sums);
   }
   return sums;
 }
@@ -88,11 +90,11 @@ __device__ __forceinline__ Means row_means(const Job &job, Means own, int turn) 
 template <typename Piece>
 __device__ __forceinline__ void store_dx(const te_norm_gradient_args &args, int64_t row, int64_t column,
                                          const Terms<Piece::kCount> &terms, Piece carried, Means means,
-                                         float inverse_deviation) {
+                                         float rstd) {
   auto dx = carried.floats(args.carried.dtype);
 #pragma unroll
   for (int i = 0; i < Piece::kCount; i++)
-    dx[i] += inverse_deviation * (terms.dy[i] - means.plain - terms.unit[i] * means.weighted);
+    dx[i] += rstd * (terms.dy[i] - means.plain - terms.unit[i] * means.weighted);
   Piece::store(args.dx, piece_offset<Piece>(args.dx, row, column), dx);
 }
 
@@ -110,8 +112,8 @@ __device__ __forceinline__ void store_terms(const te_norm_gradients &gradients, 
                                             Terms<Piece::kCount> terms) {
 #pragma unroll
   for (int i = 0; i < Piece::kCount; i++) terms.unit[i] *= terms.dy[i];
-  store_piece<OfAnyType<Piece>>(gradients.gain, row, column, terms.unit);
-  store_piece<OfAnyType<Piece>>(gradients.shift, row, column, terms.dy);
+  store_piece<OfAnyType<Piece>>(gradients.weight, row, column, terms.unit);
+  store_piece<OfAnyType<Piece>>(gradients.bias, row, column, terms.dy);
 }
 
 // A block is whole warps across a row, by the rows that it takes at once. Only bfloat16 leaves the registers
@@ -122,9 +124,9 @@ __global__ void __launch_bounds__(kThreads, 1) differentiate_rows(const __grid_c
   const unsigned step = job.run_blocks * blockDim.y, own_run = blockIdx.x / job.run_blocks;
   const int column = (blockIdx.y * blockDim.x + threadIdx.x) * Piece::kCount;
   const int64_t end = (own_run + 1) * job.run_length;
-  Floats<Piece::kCount> d_gain{}, d_shift{};
+  Floats<Piece::kCount> d_weight{}, d_bias{};
   int turn = 0;
-  await_turn();
+  pdl_wait();
   for (int64_t first = end - job.run_length + blockIdx.x % job.run_blocks * blockDim.y; first < end;
        first += step, turn ^= 1) {
     const int64_t row = first + threadIdx.y;
@@ -138,26 +140,26 @@ __global__ void __launch_bounds__(kThreads, 1) differentiate_rows(const __grid_c
     if (kSums == Sums::kNone && valid) store_terms<Piece>(args.gradients, row, column, terms);
 #pragma unroll
     for (int i = 0; i < Piece::kCount; i++) {
-      d_gain[i] += terms.dy[i] * terms.unit[i];
-      d_shift[i] += terms.dy[i];
+      d_weight[i] += terms.dy[i] * terms.unit[i];
+      d_bias[i] += terms.dy[i];
     }
     if (!te_present(&args.dx)) continue;
-    add_to_means(load_gain<OfAnyType<Piece>>(args.norm, run, column, valid), terms, sums);
+    add_to_means(load_norm_weight<OfAnyType<Piece>>(args.norm, run, column, valid), terms, sums);
     const Means means = row_means(job, sums, turn);
     if (!kIsBfloat16<Piece>) carried = load_piece<Piece>(args.carried, row, column, valid);
-    if (valid) store_dx(args, row, column, terms, carried, means, moments.inverse_deviation);
+    if (valid) store_dx(args, row, column, terms, carried, means, moments.rstd);
   }
   if (kSums != Sums::kNone)
-    store_partial<kThreads>(job.partials.gain, blockIdx.x, args.x.shape[2], column, blockDim.x, d_gain);
-  if (kSums == Sums::kGainAndShift)
-    store_partial<kThreads>(job.partials.shift, blockIdx.x, args.x.shape[2], column, blockDim.x, d_shift);
+    store_partial<kThreads>(job.partials.weight, blockIdx.x, args.x.shape[2], column, blockDim.x, d_weight);
+  if (kSums == Sums::kWeightAndBias)
+    store_partial<kThreads>(job.partials.bias, blockIdx.x, args.x.shape[2], column, blockDim.x, d_bias);
 }
 
 template <typename Piece>
 auto kernel_for(const Partials &partials, bool is_per_row) {
   if (is_per_row) return differentiate_rows<Piece, Sums::kNone>;
-  return partials.shift ? differentiate_rows<Piece, Sums::kGainAndShift>
-                        : differentiate_rows<Piece, Sums::kGain>;
+  return partials.bias ? differentiate_rows<Piece, Sums::kWeightAndBias>
+                       : differentiate_rows<Piece, Sums::kWeight>;
 }
 
 }  // namespace
@@ -169,22 +171,22 @@ te_status te_cuda_normalize_gradient(const te_context *context, const te_norm_gr
   const Tensors tensors{&args->x, &args->dy, &args->carried, &args->dx};
   const bool is_per_row = args->norm.run_length == 1;
   const te_norm_gradients summed = is_per_row ? te_norm_gradients{} : args->gradients;
-  const bool chunked = are_chunked(tensors) && are_chunked({&args->norm.gain}) &&
-                       (!is_per_row || are_chunked({&args->gradients.gain, &args->gradients.shift}));
+  const bool chunked = are_chunked(tensors) && are_chunked({&args->norm.weight}) &&
+                       (!is_per_row || are_chunked({&args->gradients.weight, &args->gradients.bias}));
   const int64_t pieces = args->x.shape[2] / (chunked ? kChunk : 1);
   const int64_t spans = te_ceil_div(pieces, kThreads);
   if (spans > UINT16_MAX) return TE_FAIL(TE_UNSUPPORTED, "too many columns for a norm on CUDA");
   const unsigned lanes = spans > 1 ? kThreads : te_round_up(pieces, kWarp);
   const dim3 threads(lanes, te_max(kThreads / 2 / lanes, 1));
   const int64_t resident = kThreads / (threads.x * threads.y) * te_cuda_device(context).multiprocessors;
-  const int64_t runs = is_per_row ? 1 : te_runs(&args->norm.gain), run_length = args->x.shape[1] / runs;
+  const int64_t runs = is_per_row ? 1 : te_runs(&args->norm.weight), run_length = args->x.shape[1] / runs;
   const unsigned run_blocks = te_max(te_min(te_ceil_div(run_length, threads.y), resident / spans / runs), 1);
   const dim3 blocks(runs * run_blocks, spans);
   Job job{*args, {}, 1.0F / static_cast<float>(args->x.shape[2]), run_blocks, run_length};
-  TE_TRY(lend_partials(context, summed, blocks.x, &job.partials));
+  TE_TRY(alloc_partials(context, summed, blocks.x, &job.partials));
   TE_TRY(with_piece(chunked, spans == 1 && are_bfloat16(tensors), [&](auto piece) {
-    return launch_chained(context, "differentiate_rows",
-                          kernel_for<decltype(piece)>(job.partials, is_per_row), {blocks, threads}, job);
+    return launch_pdl(context, "differentiate_rows", kernel_for<decltype(piece)>(job.partials, is_per_row),
+                      {blocks, threads}, job);
   }));
   return sum_partials(context, job.partials, run_blocks, summed);
 }

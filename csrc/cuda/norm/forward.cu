@@ -1,6 +1,6 @@
 // A norm's forward, a warp to each row. The mean, the deviation and the result are a pass each, and all but
 // the first find the row in cache. An RMS norm that is only measured needs a single pass.
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/norm/partials.cuh"
 
 namespace te {
@@ -37,7 +37,7 @@ __device__ __forceinline__ float row_mean(const te_tensor &x, int64_t row, const
 }
 
 __device__ __forceinline__ te_moments moments_from(const te_norm &norm, float mean, float variance) {
-  return {mean, 1.0F / sqrtf(variance + norm.epsilon)};
+  return {mean, 1.0F / sqrtf(variance + norm.eps)};
 }
 
 template <typename Piece>
@@ -48,22 +48,22 @@ __device__ __forceinline__ te_moments moments_of(const te_norm_args &args, int64
                       row_mean<Piece>(args.x, row, [=](float x) { return (x - mean) * (x - mean); }));
 }
 
-// Without a mean or a shift, the deviation only scales the row, and so its amax.
+// Without a mean or a bias, the deviation only scales the row, and so its amax.
 template <typename Piece>
 __device__ __forceinline__ te_moments measure_rms(const te_norm_args &args, int64_t row, uint32_t &amax) {
   const uint32_t run = te_run_of(&args.norm, row);
   float sum = 0.0F, largest = 0.0F;
   for_pieces<Piece, 96 - 32 * kIsBfloat16<Piece>>(args.x, row, [&](int64_t column, const auto &values) {
-    const auto gain = load_gain<Piece>(args.norm, run, column, true);
+    const auto weight = load_norm_weight<Piece>(args.norm, run, column, true);
 #pragma unroll
     for (int i = 0; i < Piece::kCount; i++) {
       sum += values[i] * values[i];
-      largest = larger_or_nan(largest, fabsf(values[i] * gain[i]));
+      largest = larger_or_nan(largest, fabsf(values[i] * weight[i]));
     }
   });
   const te_moments moments =
       moments_from(args.norm, 0.0F, sum_over_lanes(sum) / static_cast<float>(args.x.shape[2]));
-  amax = max(amax, te_magnitude(largest * moments.inverse_deviation));
+  amax = max(amax, te_magnitude(largest * moments.rstd));
   return moments;
 }
 
@@ -76,7 +76,7 @@ __device__ __forceinline__ uint32_t apply(const te_norm_args &args, int64_t row,
     const auto affine = load_affine<Piece>(args.norm, run, column, true);
 #pragma unroll
     for (int i = 0; i < Piece::kCount; i++) {
-      values[i] = te_normalized(values[i], moments, affine.gain[i], affine.shift[i]);
+      values[i] = te_normalized(values[i], moments, affine.weight[i], affine.bias[i]);
       largest = larger_or_nan(largest, fabsf(values[i]));
     }
     if (!te_present(&args.out)) return;
@@ -108,9 +108,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     normalize_rows(const __grid_constant__ te_norm_args args, AmaxCells cells) {
   const bool writes = te_present(&args.out);
   const bool one_pass =
-      cells.first && !writes && args.norm.kind == TE_RMS_NORM && !te_present(&args.norm.shift);
+      cells.first && !writes && args.norm.kind == TE_RMS_NORM && !te_present(&args.norm.bias);
   uint32_t amax = 0;
-  cells.first ? await_turn_and_admit_next() : await_turn();
+  cells.first ? pdl_wait_and_launch_dependents() : pdl_wait();
   for (int64_t row = blockIdx.x * kWarp + threadIdx.x / kWarp; row < args.x.shape[1];
        row += gridDim.x * kWarp) {
     prefetch_row(args.residual, row);
@@ -128,12 +128,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 te_status te_cuda_normalize_and_measure(const te_context *context, const te_norm_args *args, uint32_t *cells,
                                         int count) {
   using namespace te;
-  const Tensors tensors{&args->x, &args->residual, &args->out, &args->norm.gain, &args->norm.shift};
+  const Tensors tensors{&args->x, &args->residual, &args->out, &args->norm.weight, &args->norm.bias};
   const int most = te_min(te_cuda_device(context).multiprocessors, cells ? count : INT32_MAX);
   const unsigned blocks = te_min(te_ceil_div(args->x.shape[1], kWarp), most);
   return with_piece(are_chunked(tensors), are_bfloat16(tensors), [&](auto piece) {
-    return launch_chained(context, "normalize_rows", normalize_rows<decltype(piece)>, {blocks, kThreads},
-                          *args, AmaxCells{cells, static_cast<unsigned>(count), blocks});
+    return launch_pdl(context, "normalize_rows", normalize_rows<decltype(piece)>, {blocks, kThreads}, *args,
+                      AmaxCells{cells, static_cast<unsigned>(count), blocks});
   });
 }
 

@@ -11,7 +11,7 @@ extern "C" {
 te_status te_cuda_normalize(const te_context *context, const te_norm_args *args);
 
 /* Also leaves the amax of the result, rounded to the type of x, as the largest of `count` cells, unless
- * `cells` is NULL. A chained kernel that follows may then read x ahead of its turn. */
+ * `cells` is NULL. The next kernel may then read x ahead of its pdl_wait. */
 te_status te_cuda_normalize_and_measure(const te_context *context, const te_norm_args *args, uint32_t *cells,
                                         int count);
 

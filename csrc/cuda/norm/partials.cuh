@@ -1,4 +1,4 @@
-// The gradients of a norm's gain and shift: each block sums its own rows, and te_cuda_sum_partials the
+// The gradients of a norm's weight and bias: each block sums its own rows, and te_cuda_sum_partials the
 // blocks.
 #pragma once
 
@@ -13,17 +13,17 @@ namespace te {
 
 // [blocks, columns] each; null where the gradient is not wanted.
 struct Partials {
-  float *gain, *shift;
+  float *weight, *bias;
 };
 
-inline te_status lend_partials(const te_context *context, const te_norm_gradients &gradients, int64_t blocks,
-                               Partials *partials) {
-  void *gain = nullptr, *shift = nullptr;
-  if (te_present(&gradients.gain))
-    TE_TRY(te_scratch(context, blocks * gradients.gain.shape[2], sizeof(float), &gain));
-  if (te_present(&gradients.shift))
-    TE_TRY(te_scratch(context, blocks * gradients.shift.shape[2], sizeof(float), &shift));
-  *partials = {static_cast<float *>(gain), static_cast<float *>(shift)};
+inline te_status alloc_partials(const te_context *context, const te_norm_gradients &gradients, int64_t blocks,
+                                Partials *partials) {
+  void *weight = nullptr, *bias = nullptr;
+  if (te_present(&gradients.weight))
+    TE_TRY(te_scratch(context, blocks * gradients.weight.shape[2], sizeof(float), &weight));
+  if (te_present(&gradients.bias))
+    TE_TRY(te_scratch(context, blocks * gradients.bias.shape[2], sizeof(float), &bias));
+  *partials = {static_cast<float *>(weight), static_cast<float *>(bias)};
   return te_ok();
 }
 
@@ -31,10 +31,10 @@ inline te_status lend_partials(const te_context *context, const te_norm_gradient
 inline te_status sum_partials(const te_context *context, Partials partials, int64_t blocks,
                               const te_norm_gradients &gradients) {
   const te_groups ungrouped{};
-  if (partials.gain)
-    TE_TRY(te_cuda_sum_partials(context, partials.gain, blocks, &ungrouped, &gradients.gain));
-  return partials.shift ? te_cuda_sum_partials(context, partials.shift, blocks, &ungrouped, &gradients.shift)
-                        : te_ok();
+  if (partials.weight)
+    TE_TRY(te_cuda_sum_partials(context, partials.weight, blocks, &ungrouped, &gradients.weight));
+  return partials.bias ? te_cuda_sum_partials(context, partials.bias, blocks, &ungrouped, &gradients.bias)
+                       : te_ok();
 }
 
 // Threads that are `period` apart hold the same columns, from `column` on. Stores their sums in the block's

@@ -1,6 +1,6 @@
 // A gated residual, or its backward. A block takes a warp's width of a few rows that share their gate, and
 // leaves its own sums of the gate's gradient. With a gate for each row, those need no summing.
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/norm/partials.cuh"
 
 namespace te {
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kWarps *kWarp) gate_residual(const __grid_cons
   const int64_t end = column < args.input.shape[2] ? (run + 1) * job.run_length : 0;
   Operands<Piece> operands[kRowsInFlight];
   Floats<Piece::kCount> sums{};
-  await_turn();
+  pdl_wait();
 #pragma unroll
   for (int k = 0; k < kRowsInFlight; k++) {
     const int64_t row = first + k * kWarps;
@@ -105,13 +105,13 @@ te_status te_cuda_gate_residual(const te_context *context, const te_residual_arg
     return TE_FAIL(TE_UNSUPPORTED, "too many rows to gate at once");
   const te_norm_gradients gradients{is_per_row ? te_tensor{} : args->gate_gradient, {}};
   Partials partials;
-  TE_TRY(lend_partials(context, gradients, runs * run_blocks, &partials));
-  const Job job{*args,      rows / runs,  static_cast<unsigned>(stripes), static_cast<unsigned>(run_blocks),
-                is_per_row, partials.gain};
+  TE_TRY(alloc_partials(context, gradients, runs * run_blocks, &partials));
+  const Job job{*args,      rows / runs,    static_cast<unsigned>(stripes), static_cast<unsigned>(run_blocks),
+                is_per_row, partials.weight};
   const unsigned blocks = stripes * runs * run_blocks;
   TE_TRY(with_piece(chunked, are_bfloat16(tensors), [&](auto piece) {
-    return launch_chained(context, "gate_residual", gate_residual<decltype(piece)>,
-                          {blocks, dim3(kWarp, kWarps)}, job);
+    return launch_pdl(context, "gate_residual", gate_residual<decltype(piece)>, {blocks, dim3(kWarp, kWarps)},
+                      job);
   }));
   return sum_partials(context, partials, run_blocks, gradients);
 }

@@ -1,7 +1,7 @@
 // Rotary embedding of queries and keys in one launch, with their norms. A thread takes two pieces, which
 // hold whole pairs, of a few heads of one token. The threads of a head that has a norm are neighbours in a
 // warp.
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/norm/partials.cuh"
 
 namespace te {
@@ -106,7 +106,7 @@ struct Turn {
 };
 
 // A head of which each of `lanes` threads has a share. All lanes of a warp must call its functions. The
-// bfloat16 kernels take only an RMS norm without a shift. A `Table` is a piece of a table or a weight.
+// bfloat16 kernels take only an RMS norm without a bias. A `Table` is a piece of a table or a weight.
 template <typename Piece, typename Table>
 struct Normed {
   static constexpr int kCount = Piece::kCount;
@@ -126,11 +126,10 @@ struct Normed {
     return sum_over_lanes(sum, lanes) * inverse_width;
   }
 
-  // Normalises x without gain and shift, and returns the inverse deviation.
+  // Normalises x without weight and bias, and returns the rstd.
   __device__ __forceinline__ float standardise(Pair<kCount> &x) const {
     const float centre = centres() ? mean([&](int i) { return x[i]; }) : 0.0F;
-    const float inverse =
-        rsqrtf(mean([&](int i) { return (x[i] - centre) * (x[i] - centre); }) + norm.epsilon);
+    const float inverse = rsqrtf(mean([&](int i) { return (x[i] - centre) * (x[i] - centre); }) + norm.eps);
 #pragma unroll
     for (int i = 0; i < 2 * kCount; i++) x[i] = (x[i] - centre) * inverse;
     return inverse;
@@ -143,21 +142,21 @@ struct Normed {
       const Affine<kCount> affine = load_affine<Table>(norm, 0, share.channels[side], share.exists[side]);
 #pragma unroll
       for (int i = 0; i < kCount; i++)
-        x.sides[side][i] = x.sides[side][i] * affine.gain[i] + (kIsGeneral ? affine.shift[i] : -0.0F);
+        x.sides[side][i] = x.sides[side][i] * affine.weight[i] + (kIsGeneral ? affine.bias[i] : -0.0F);
     }
   }
 
   // Replaces dy by dx. A head that is not `live` adds nothing to the sums.
-  __device__ __forceinline__ void backward(Pair<kCount> x, bool live, Pair<kCount> &dy, Pair<kCount> &d_gain,
-                                           Pair<kCount> &d_shift) const {
+  __device__ __forceinline__ void backward(Pair<kCount> x, bool live, Pair<kCount> &dy,
+                                           Pair<kCount> &d_weight, Pair<kCount> &d_bias) const {
     const float inverse = standardise(x);
-    const Pair<kCount> gain{load_gain<Table>(norm, 0, share.channels[0], share.exists[0]),
-                            load_gain<Table>(norm, 0, share.channels[1], share.exists[1])};
+    const Pair<kCount> weight{load_norm_weight<Table>(norm, 0, share.channels[0], share.exists[0]),
+                              load_norm_weight<Table>(norm, 0, share.channels[1], share.exists[1])};
 #pragma unroll
     for (int i = 0; i < 2 * kCount; i++) {
-      d_gain[i] += live ? dy[i] * x[i] : 0.0F;
-      if (kIsGeneral) d_shift[i] += dy[i];
-      dy[i] *= gain[i];
+      d_weight[i] += live ? dy[i] * x[i] : 0.0F;
+      if (kIsGeneral) d_bias[i] += dy[i];
+      dy[i] *= weight[i];
     }
     const float plain = centres() ? mean([&](int i) { return dy[i]; }) : 0.0F;
     const float weighted = mean([&](int i) { return dy[i] * x[i]; });
@@ -177,7 +176,7 @@ __device__ __forceinline__ void store_pair(const te_tensor &t, int64_t row, cons
 
 template <int kCount>
 struct Sums {
-  Pair<kCount> gain, shift;
+  Pair<kCount> weight, bias;
 };
 
 template <typename Piece, typename Table, bool kBackward, bool kNorms>
@@ -202,7 +201,7 @@ __device__ __forceinline__ void rotate_bundle(const te_rotary_args &args, const 
     if (norms && !kBackward) normed.forward(values);
     if (share.rotates) values = turn.template apply<kBackward>(args, values);
     if (norms && kBackward)
-      normed.backward(xs[k].floats(part.x.dtype), k < live, values, sums.gain, sums.shift);
+      normed.backward(xs[k].floats(part.x.dtype), k < live, values, sums.weight, sums.bias);
     if (k < live && te_present(&part.out))
       store_pair<Piece>(part.out, int64_t{token * heads + first + k} * part.input.shape[2], share, values);
   }
@@ -221,7 +220,7 @@ __global__ void __launch_bounds__(kThreads, 2) rotate_heads(const __grid_constan
   const Normed<Piece, Table> normed{part.norm, share, static_cast<int>(plan.lanes),
                                     1.0F / static_cast<float>(width)};
   Sums<Piece::kCount> sums{};
-  await_turn();
+  pdl_wait();
   for (unsigned first = block * kThreads; first < threads; first += plan.blocks * kThreads) {
     const unsigned index = (first + threadIdx.x) / plan.lanes;
     rotate_bundle<Piece, Table, kBackward, kNorms>(job.args, part, normed, index / plan.bundles,
@@ -231,10 +230,10 @@ __global__ void __launch_bounds__(kThreads, 2) rotate_heads(const __grid_constan
   if constexpr (kNorms && kBackward) {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-      store_partial<kThreads>(plan.partials.gain, block, width, share.channels[side], plan.lanes,
-                              sums.gain.sides[side]);
-      store_partial<kThreads>(plan.partials.shift, block, width, share.channels[side], plan.lanes,
-                              sums.shift.sides[side]);
+      store_partial<kThreads>(plan.partials.weight, block, width, share.channels[side], plan.lanes,
+                              sums.weight.sides[side]);
+      store_partial<kThreads>(plan.partials.bias, block, width, share.channels[side], plan.lanes,
+                              sums.bias.sides[side]);
     }
   }
 }
@@ -242,7 +241,7 @@ __global__ void __launch_bounds__(kThreads, 2) rotate_heads(const __grid_constan
 bool is_chunked(const te_rotary_args &args, const te_heads &part) {
   return args.cos.shape[2] % (2 * kChunk) == 0 && part.input.shape[2] % (2 * kChunk) == 0 &&
          are_chunked(
-             {&args.cos, &args.sin, &part.input, &part.out, &part.x, &part.norm.gain, &part.norm.shift});
+             {&args.cos, &args.sin, &part.input, &part.out, &part.x, &part.norm.weight, &part.norm.bias});
 }
 
 bool is_chunked(const te_rotary_args &args) {
@@ -251,7 +250,7 @@ bool is_chunked(const te_rotary_args &args) {
 
 bool suits_bfloat16(const te_heads &part) {
   return are_bfloat16({&part.input, &part.out, &part.x}) && part.norm.kind != TE_LAYER_NORM &&
-         !te_present(&part.norm.shift) && !te_present(&part.gradients.shift);
+         !te_present(&part.norm.bias) && !te_present(&part.gradients.bias);
 }
 
 int64_t count_shares(const te_heads &part, bool chunked) {
@@ -272,7 +271,7 @@ te_status plan_part(const te_context *context, const te_heads &part, bool chunke
   plan->lanes = lanes;
   plan->bundles = bundles;
   plan->blocks = te_min(te_ceil_div(threads, kThreads), most);
-  return lend_partials(context, part.gradients, plan->blocks, &plan->partials);
+  return alloc_partials(context, part.gradients, plan->blocks, &plan->partials);
 }
 
 template <typename Piece, typename Table, bool kBackward, bool kNorms>
@@ -282,8 +281,8 @@ te_status launch(const te_context *context, Job &job) {
                      kBackward && kNorms >, &job.plans[i]));
   }
   const unsigned blocks = job.plans[0].blocks + job.plans[1].blocks;
-  return launch_chained(context, "rotate_heads", rotate_heads<Piece, Table, kBackward, kNorms>,
-                        {blocks, kThreads}, job);
+  return launch_pdl(context, "rotate_heads", rotate_heads<Piece, Table, kBackward, kNorms>,
+                    {blocks, kThreads}, job);
 }
 
 template <typename Piece, typename Table>
@@ -303,7 +302,7 @@ te_status te_cuda_rotate(const te_context *context, const te_rotary_args *args) 
   using namespace te;
   const bool bfloat16 = suits_bfloat16(args->parts[0]) && suits_bfloat16(args->parts[1]);
   const bool narrow_tables =
-      are_bfloat16({&args->cos, &args->sin, &args->parts[0].norm.gain, &args->parts[1].norm.gain});
+      are_bfloat16({&args->cos, &args->sin, &args->parts[0].norm.weight, &args->parts[1].norm.weight});
   const bool norms = args->parts[0].norm.kind || args->parts[1].norm.kind;
   Job job{*args, {}};
   TE_TRY(with_piece(is_chunked(*args), bfloat16, [&](auto piece) {

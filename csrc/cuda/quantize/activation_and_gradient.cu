@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 1
   const int first_half = threadIdx.x / kPatchesAcross % 2;
   Worker<T, kGated, kSums> worker{plan, tile};
   worker.load(first_half);
-  await_turn();
+  pdl_wait();
   worker.activation_multiplier =
       scaling_for(plans.activation, te_offered_amax(&plans.activation.args, 0)).multiplier;
   worker.gradient_multiplier = scaling_for(plan, measured_amax(plan, 0)).multiplier;
@@ -165,6 +165,6 @@ te_status te_cuda_cast_activation_and_gradient(const te_context *context, const 
   const auto kernel = with_float_type(gradient->args.input.dtype, [&](auto type) {
     return gated ? kernel_for<decltype(type), true>(sums) : kernel_for<decltype(type), false>(sums);
   });
-  return launch_chained(context, "cast_activation_and_gradient", kernel, {gradient->tiles, kTileThreads},
-                        Plans{{*activation}, {*gradient}});
+  return launch_pdl(context, "cast_activation_and_gradient", kernel, {gradient->tiles, kTileThreads},
+                    Plans{{*activation}, {*gradient}});
 }

@@ -67,8 +67,8 @@ te_status te_cuda_align_source(const te_context *context, te_tile_plan *plan) {
   if (plan->parts.count) return align_parts(context, plan);
   TE_TRY(store_straddling_gate(context, plan));
   TE_TRY(realign(context, &plan->args.input));
-  TE_TRY(realign(context, &plan->norm.gain));
-  TE_TRY(realign(context, &plan->norm.shift));
+  TE_TRY(realign(context, &plan->norm.weight));
+  TE_TRY(realign(context, &plan->norm.bias));
   TE_TRY(realign(context, &plan->args.gate.up));
   return realign(context, &plan->args.gate.gradient);
 }

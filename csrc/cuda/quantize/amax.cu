@@ -1,5 +1,5 @@
 // The measuring pass of flat plans.
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/quantize/amax.cuh"
 
 namespace te {
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads, 1) measure_flat(const __grid_constan
   int which = 0;
   while (block >= arrays.each[which].cells.blocks) block -= arrays.each[which++].cells.blocks;
   const Array array = arrays.each[which];
-  await_turn_and_admit_next();
+  pdl_wait_and_launch_dependents();
   measure_array<T, kThreads>(array, block);
 }
 
@@ -54,5 +54,5 @@ te_status te_cuda_measure_flat(const te_context *context, const te_tile_plan *pl
   }
   if (blocks == 0) return te_ok();
   const auto kernel = with_float_type(dtype, [](auto type) { return measure_flat<decltype(type)>; });
-  return launch_chained(context, "measure_flat", kernel, {blocks, kThreads}, arrays);
+  return launch_pdl(context, "measure_flat", kernel, {blocks, kThreads}, arrays);
 }

@@ -1,13 +1,13 @@
 // Delayed scaling's history, updated by one warp so that the host never reads an amax.
-#include "cuda/common/chain.cuh"
 #include "cuda/common/elements.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/quantize/quantize.h"
 
 namespace te {
 namespace {
 
 __global__ void record_amax(const __grid_constant__ te_history_args args) {
-  await_turn();
+  pdl_wait();
   const uint32_t measured = te_magnitude(static_cast<const float *>(args.amax.data)[args.amax.stride[2]]);
   if (measured >= TE_INFINITY_BITS) return;
   float *history = static_cast<float *>(args.history.data);
@@ -31,5 +31,5 @@ __global__ void record_amax(const __grid_constant__ te_history_args args) {
 }  // namespace te
 
 te_status te_cuda_record_amax(const te_context *context, const te_history_args *args) {
-  return te::launch_chained(context, "record_amax", te::record_amax, {1, te::kWarp}, *args);
+  return te::launch_pdl(context, "record_amax", te::record_amax, {1, te::kWarp}, *args);
 }

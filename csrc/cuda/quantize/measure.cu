@@ -24,7 +24,7 @@ template <typename T, te_source_kind kSource>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kSource>)
     measure_tiles(const __grid_constant__ te_tile_plan plan) {
   __shared__ Amaxes amaxes;
-  await_turn_and_admit_next();
+  pdl_wait_and_launch_dependents();
   for (uint32_t index = blockIdx.x; index < plan.tiles; index += gridDim.x) {
     const Tile first = locate_tile(plan, index);
     if (!first.live || te_offered_amax(&plan.args, first.matrix)) continue;
@@ -42,8 +42,8 @@ te_status te_cuda_measure_tiles(const te_context *context, const te_tile_plan *p
   const unsigned blocks =
       plan->observes ? te_min(plan->tiles, 4 * te_cuda_device(context).multiprocessors) : plan->tiles;
   return te::with_source(*plan, [&](auto type, auto source) {
-    return te::launch_chained(context, "measure_tiles",
-                              te::measure_tiles<decltype(type), decltype(source)::value>,
-                              {blocks, te::kTileThreads}, *plan);
+    return te::launch_pdl(context, "measure_tiles",
+                          te::measure_tiles<decltype(type), decltype(source)::value>,
+                          {blocks, te::kTileThreads}, *plan);
   });
 }

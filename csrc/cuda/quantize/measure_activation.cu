@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kTileThreads, 8 / sizeof(T))
   const Tile tile = locate_tile(plan, blockIdx.x);
   const int64_t top = tile.first_row + patch_row(), column = tile.first_column + patch_column();
   const int rows = readable_rows(plan, tile, column);
-  await_turn_and_admit_next();
+  pdl_wait_and_launch_dependents();
   const uint32_t found = threadIdx.x == 0 && !plan.flat ? __ldcg(plan.cells) : 0;
   const float bound = kMargin * (kGradient ? bound_gradient<T>(plan, top, column, rows)
                                            : bound_activation<T>(plan, tile, top, column, rows));
@@ -159,5 +159,5 @@ te_status te_cuda_measure_activation(const te_context *context, const te_tile_pl
     using T = decltype(type);
     return plan->source == TE_SOURCE_GATE ? measure_activation<T, false> : measure_activation<T, true>;
   });
-  return launch_chained(context, "measure_activation", kernel, {plan->tiles, kTileThreads}, *plan);
+  return launch_pdl(context, "measure_activation", kernel, {plan->tiles, kTileThreads}, *plan);
 }

@@ -66,7 +66,7 @@ static bool is_flat(const te_tile_plan *plan) {
          !te_present(&args->groups.plan) && !te_present(&args->gather) && plan->source == TE_SOURCE_PLAIN;
 }
 
-static te_status lend_flat_cells(const te_context *context, te_tile_plan *plan) {
+static te_status alloc_flat_cells(const te_context *context, te_tile_plan *plan) {
   void *cells;
   TE_TRY(te_scratch(context, TE_FLAT_CELLS, sizeof *plan->cells, &cells));
   plan->cells = cells;
@@ -83,7 +83,7 @@ static te_status find_moments(const te_context *context, te_tile_plan *plan) {
   if (plan->source != TE_SOURCE_NORM || plan->has_moments || te_elements(x) == 0) return te_ok();
   const te_norm_args args = {plan->norm, *x, .moments = te_matrix(plan->moments, TE_F32, x->shape[1], 2)};
   if (plan->block == TE_BLOCK_MATRIX && te_is_fp8(te_element_type(&plan->args)))
-    TE_TRY(lend_flat_cells(context, plan));
+    TE_TRY(alloc_flat_cells(context, plan));
   return te_cuda_normalize_and_measure(context, &args, plan->cells, TE_FLAT_CELLS);
 }
 
@@ -97,7 +97,7 @@ static bool has_bounds(const te_tile_plan *plan) {
 
 static te_status measure_activation(const te_context *context, te_tile_plan *plan) {
   plan->measured = true;
-  TE_TRY(plan->tiles <= TE_FLAT_CELLS ? lend_flat_cells(context, plan)
+  TE_TRY(plan->tiles <= TE_FLAT_CELLS ? alloc_flat_cells(context, plan)
                                       : te_cuda_zeroed_words(context, 1, &plan->cells));
   return te_cuda_measure_activation(context, plan);
 }
@@ -116,7 +116,7 @@ static te_status measure(const te_context *context, te_tile_plan *plan) {
   if (has_bounds(plan)) return measure_activation(context, plan);
   if (plan->block == TE_BLOCK_MATRIX && !args->trust_amax) {
     plan->observes = te_present(&args->amax_in);
-    if (is_flat(plan)) return lend_flat_cells(context, plan);
+    if (is_flat(plan)) return alloc_flat_cells(context, plan);
     TE_TRY(te_cuda_zeroed_words(context, extent.owners, &plan->cells));
   } else if (plan->block == TE_BLOCK_ROW) {
     TE_TRY(note_reach(context, *plan));
@@ -138,7 +138,7 @@ static te_status partials_for(const te_context *context, const te_tensor *sums, 
   return te_ok();
 }
 
-static te_status lend_partials(const te_context *context, te_tile_plan *plan) {
+static te_status alloc_partials(const te_context *context, te_tile_plan *plan) {
   TE_TRY(partials_for(context, &plan->args.column_sums, plan->extent.batch * plan->row_tiles,
                       &plan->column_partials));
   return partials_for(context, &plan->args.gate.row_weight_gradient, plan->column_tiles, &plan->row_partials);
@@ -158,11 +158,12 @@ static te_status finish(const te_context *context, const te_tile_plan *plan) {
                               &args->gate.row_weight_gradient);
 }
 
-/* Nothing may come between the last measuring pass and the cast, which reads its input before its turn. */
+/* Nothing may come between the last measuring pass and the cast, which reads its input before its pdl_wait.
+ */
 static te_status run_plans(const te_context *context, te_tile_plan *plans, int count) {
   for (int i = 0; i < count; i++) TE_TRY(measure(context, &plans[i]));
   TE_TRY(te_cuda_measure_flat(context, plans, count));
-  for (int i = 0; i < count; i++) TE_TRY(lend_partials(context, &plans[i]));
+  for (int i = 0; i < count; i++) TE_TRY(alloc_partials(context, &plans[i]));
   TE_TRY(te_cuda_cast_tiles(context, plans, count));
   for (int i = 0; i < count; i++) TE_TRY(finish(context, &plans[i]));
   return te_ok();
@@ -176,7 +177,7 @@ static te_status prepare(const te_context *context, te_tile_plan *plan) {
 static te_status run_store(const te_context *context, te_tile_plan plan) {
   TE_TRY(prepare(context, &plan));
   TE_TRY(find_moments(context, &plan));
-  TE_TRY(lend_partials(context, &plan));
+  TE_TRY(alloc_partials(context, &plan));
   TE_TRY(te_cuda_store_tiles(context, &plan));
   return finish(context, &plan);
 }
@@ -238,7 +239,7 @@ static bool share_a_read(const te_quantize_job *first, const te_quantize_job *se
 static te_status run_on_one_read(const te_context *context, te_tile_plan activation, te_tile_plan gradient) {
   TE_TRY(prepare(context, &gradient));
   TE_TRY(measure_activation(context, &gradient));
-  TE_TRY(lend_partials(context, &gradient));
+  TE_TRY(alloc_partials(context, &gradient));
   TE_TRY(te_cuda_cast_activation_and_gradient(context, &activation, &gradient));
   return finish(context, &gradient);
 }

@@ -81,7 +81,7 @@ struct Row {
     const float mean =
         plan.norm.kind == TE_LAYER_NORM ? mean_of([](float x) { return x; }, shared.sums) : 0.0F;
     const float variance = mean_of([=](float x) { return (x - mean) * (x - mean); }, shared.squares);
-    const te_moments moments = {mean, 1.0F / sqrtf(variance + plan.norm.epsilon)};
+    const te_moments moments = {mean, 1.0F / sqrtf(variance + plan.norm.eps)};
     if (threadIdx.x == 0 && exists())
       reinterpret_cast<float2 *>(plan.moments)[index] = bit_cast<float2>(moments);
     return moments;
@@ -99,7 +99,7 @@ struct Row {
       float values[kChunk];
 #pragma unroll
       for (int j = 0; j < kChunk; j++)
-        values[j] = te_normalized(chunks[k][j], moments, affine.gain[j], affine.shift[j]);
+        values[j] = te_normalized(chunks[k][j], moments, affine.weight[j], affine.bias[j]);
       chunks[k] = Chunk<T>::of(values);
       if (sizeof(T) == 4) asm volatile("" ::: "memory");  // Loading the next weights early would spill.
     }
@@ -186,7 +186,7 @@ struct Plans {
 template <typename T, te_source_kind kSource, typename Weight>
 __global__ void __launch_bounds__(kMostThreads, 1) cast_rows(const __grid_constant__ Plans plans) {
   __shared__ Shared shared;
-  plans.input.cells || plans.weight.cells ? await_turn_and_admit_next() : await_turn();
+  plans.input.cells || plans.weight.cells ? pdl_wait_and_launch_dependents() : pdl_wait();
   if (blockIdx.x < plans.input_blocks) return cast_block<T, kSource>(plans.input, blockIdx.x, shared);
   cast_block<Weight, TE_SOURCE_PLAIN>(plans.weight, blockIdx.x - plans.input_blocks, shared);
 }
@@ -204,7 +204,7 @@ struct AllLineAmaxes {
 __global__ void __launch_bounds__(kMostThreads, 1) report_amaxes(const __grid_constant__ AllLineAmaxes all) {
   __shared__ uint32_t slots[kWarp];
   const LineAmaxes &lines = all.each[blockIdx.y];
-  await_turn();
+  pdl_wait();
   if (!te_present(&lines.out)) return;
   uint32_t own = 0;
 #pragma unroll 8
@@ -239,7 +239,7 @@ te_status te_cuda_cast_rows(const te_context *context, const te_tile_plan *plans
     return plans->source == TE_SOURCE_NORM ? kernel_for<T, TE_SOURCE_NORM>(weight)
                                            : kernel_for<T, TE_SOURCE_PLAIN>(weight);
   });
-  return launch_chained(context, "cast_rows", kernel, {blocks, {team, teams}}, joined);
+  return launch_pdl(context, "cast_rows", kernel, {blocks, {team, teams}}, joined);
 }
 
 te_status te_cuda_report_row_amaxes(const te_context *context, const te_tile_plan *plans, int count) {
@@ -255,5 +255,5 @@ te_status te_cuda_report_row_amaxes(const te_context *context, const te_tile_pla
   }
   if (!is_wanted) return te_ok();
   const dim3 blocks(plans->extent.batch, count);
-  return launch_chained(context, "report_amaxes", report_amaxes, {blocks, kMostThreads}, all);
+  return launch_pdl(context, "report_amaxes", report_amaxes, {blocks, kMostThreads}, all);
 }

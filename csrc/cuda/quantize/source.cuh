@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/common/pieces.cuh"
 #include "cuda/common/reduce.cuh"
 #include "cuda/common/schedule.h"
@@ -122,13 +122,13 @@ __device__ __forceinline__ void read_plain(const te_tile_plan &plan, const Tile 
   }
 }
 
-// The gain is zero past the last column.
+// The weight is zero past the last column.
 __device__ __forceinline__ Affine<kChunk> patch_affine(const te_tile_plan &plan, uint32_t run, int64_t column,
                                                        bool valid) {
   Affine<kChunk> affine = load_affine<AnyChunk>(plan.norm, run, column, valid);
 #pragma unroll
   for (int j = 0; j < kChunk; j++) {
-    if (column + j >= plan.extent.columns) affine.gain[j] = 0.0F;
+    if (column + j >= plan.extent.columns) affine.weight[j] = 0.0F;
   }
   return affine;
 }
@@ -137,7 +137,7 @@ template <typename T>
 __device__ __forceinline__ Chunk<T> normalized(Chunk<T> x, te_moments moments, const Affine<kChunk> &affine) {
   float values[kChunk];
 #pragma unroll
-  for (int j = 0; j < kChunk; j++) values[j] = te_normalized(x[j], moments, affine.gain[j], affine.shift[j]);
+  for (int j = 0; j < kChunk; j++) values[j] = te_normalized(x[j], moments, affine.weight[j], affine.bias[j]);
   return Chunk<T>::of(values);
 }
 
@@ -156,7 +156,7 @@ __device__ __forceinline__ void read_normed_by_row(const te_tile_plan &plan, int
   }
 }
 
-// The moments come from the kernel before. Awaiting that first lets all loads be in flight together.
+// The moments come from the kernel before. Waiting for that first lets all loads be in flight together.
 template <typename T>
 __device__ __forceinline__ void read_normed(const te_tile_plan &plan, const Tile &tile, Patch<T> &patch) {
   const int64_t top = tile.first_row + patch_row();
@@ -164,7 +164,7 @@ __device__ __forceinline__ void read_normed(const te_tile_plan &plan, const Tile
   const int rows = readable_rows(plan, tile, column);
   const uint32_t run = te_run_of(&plan.norm, top);
   te_moments moments[kChunk];
-  await_turn();
+  pdl_wait();
   if (run != te_run_of(&plan.norm, top + kChunk - 1))
     return read_normed_by_row(plan, top, column, rows, patch);
 #pragma unroll

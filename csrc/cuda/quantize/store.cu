@@ -23,7 +23,7 @@ __device__ __forceinline__ void store_patch(const te_tensor &out, const Tile &ti
 template <typename T, te_source_kind kSource>
 __global__ void __launch_bounds__(kTileThreads) store_tiles(const __grid_constant__ te_tile_plan plan) {
   __shared__ WarpSums sums;
-  await_turn();
+  pdl_wait();
   with_patches<kSource, T>(plan, locate_tile(plan, blockIdx.x), [&](const Tile &tile, Patch<T> &patch) {
     const te_tensor by_tile = te_transposed(plan.args.data_t);
     const int64_t first_depth = int64_t{tile.row_tile} * TE_TILE;
@@ -42,6 +42,6 @@ __global__ void __launch_bounds__(kTileThreads) store_tiles(const __grid_constan
 te_status te_cuda_store_tiles(const te_context *context, const te_tile_plan *plan) {
   return te::with_source(*plan, [&](auto type, auto source) {
     const auto kernel = te::store_tiles<decltype(type), decltype(source)::value>;
-    return te::launch_chained(context, "store_tiles", kernel, {plan->tiles, te::kTileThreads}, *plan);
+    return te::launch_pdl(context, "store_tiles", kernel, {plan->tiles, te::kTileThreads}, *plan);
   });
 }

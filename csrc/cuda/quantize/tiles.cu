@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/quantize/amax.cuh"
 #include "cuda/quantize/column_sums.cuh"
 #include "cuda/quantize/fp8_cast.cuh"
@@ -98,7 +98,7 @@ __device__ __forceinline__ void cast_patch(const Plan &plan, const Tile &tile, P
 template <typename T, typename Plan>
 __device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Patch<T> &patch,
                                           Shared &shared) {
-  if (plan.measured) await_turn();
+  if (plan.measured) pdl_wait();
   if (plan.block == TE_BLOCK_1X128 && plan.unscaled.data) write_unscaled(plan.unscaled, tile, patch);
   if (plan.block == TE_BLOCK_1X128 || plan.block == TE_BLOCK_1X32) {
     share_line_amaxes(plan, patch, shared.amaxes);
@@ -125,10 +125,10 @@ __device__ __forceinline__ void cast_tile(const Plan &plan, const Tile &tile, Pa
     atomicMax(plan.cells + (plan.flat ? blockIdx.x % TE_FLAT_CELLS : tile.owner), tile_amax(shared.amaxes));
 }
 
-// After a measuring pass only the amaxes are new, so a block reads its tile before it awaits its turn.
+// After a measuring pass only the amaxes are new, so a block reads its tile before its pdl_wait.
 template <typename T, te_source_kind kSource, typename Plan>
 __device__ __forceinline__ void cast_block(const Plan &plan, uint32_t block, Shared &shared) {
-  if (!plan.measured) await_turn();
+  if (!plan.measured) pdl_wait();
   const Tile first = locate_tile(plan, plan.measured ? plan.tiles - 1 - block : block);
   with_patches<kSource, T>(plan, first,
                            [&](const Tile &tile, Patch<T> &patch) { cast_tile(plan, tile, patch, shared); });
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kFir
   while (block >= joined.plans[which].tiles) block -= joined.plans[which++].tiles;
   const Plan &plan = joined.plans[which];
   if (measures_itself(plan)) {
-    await_turn();
+    pdl_wait();
     measure_array<T, kTileThreads>(array_of(plan, plan.args.input, sizeof(T)), 0);
     __syncthreads();
   }
@@ -170,14 +170,13 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerMultiprocessor<T, kFir
 }
 
 __global__ void write_scales(const __grid_constant__ te_tile_plan plan) {
-  await_turn();
+  pdl_wait();
   store_outer_scales(plan, 0, 1);
 }
 
 template <typename T, te_source_kind kSource, typename Plan>
 te_status launch_cast(const te_context *context, const Plan &plan) {
-  return launch_chained(context, "cast_tiles", cast_tiles<T, kSource, Plan>, {plan.tiles, kTileThreads},
-                        plan);
+  return launch_pdl(context, "cast_tiles", cast_tiles<T, kSource, Plan>, {plan.tiles, kTileThreads}, plan);
 }
 
 // The block of a plan that a UsualPlan can stand for; else the general one.
@@ -217,8 +216,8 @@ te_status launch_joined(const te_context *context, const te_tile_plan *plans, in
     joined.plans[i] = Plan{plans[i]};
     blocks += plans[i].tiles;
   }
-  return launch_chained(context, "cast_joined_tiles", cast_joined_tiles<T, kFirst, Plan>,
-                        {blocks, kTileThreads}, joined);
+  return launch_pdl(context, "cast_joined_tiles", cast_joined_tiles<T, kFirst, Plan>, {blocks, kTileThreads},
+                    joined);
 }
 
 bool is_usual_per_tensor(const te_tile_plan &plan) {
@@ -251,5 +250,5 @@ te_status te_cuda_cast_tiles(const te_context *context, const te_tile_plan *plan
 }
 
 te_status te_cuda_write_scales(const te_context *context, const te_tile_plan *plan) {
-  return te::launch_chained(context, "write_scales", te::write_scales, {1, te::kTileThreads}, *plan);
+  return te::launch_pdl(context, "write_scales", te::write_scales, {1, te::kTileThreads}, *plan);
 }

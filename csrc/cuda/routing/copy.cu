@@ -30,7 +30,7 @@ struct Segment {
 
 template <int kUnroll, bool kPacked>
 __global__ void __launch_bounds__(TE_ROUTING_THREADS) permute(const __grid_constant__ te_row_job job) {
-  await_turn();
+  pdl_wait();
   if (blockIdx.x < job.grid.fillers) return zero_unowned_rows<kPacked>(job.grid, job.map, job.rows);
   const te_row_work work = te_locate_work(&job.grid, blockIdx.x, threadIdx.x);
   if (work.row >= job.grid.rows) return;
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(TE_ROUTING_THREADS) permute(const __grid_const
 template <int kUnroll, bool kPacked>
 __global__ void __launch_bounds__(TE_ROUTING_THREADS, 4)
     take_rows(const __grid_constant__ te_row_job job, const int32_t *index) {
-  await_turn();
+  pdl_wait();
   const te_row_work work = te_locate_work(&job.grid, blockIdx.x, threadIdx.x);
   if (work.row >= job.grid.rows) return;
   const int32_t row = index[work.row];
@@ -72,7 +72,7 @@ __device__ void visit_entries(const te_row_grid &grid, const te_row_map &map, in
 
 __global__ void __launch_bounds__(TE_ROUTING_THREADS)
     permute_probs(const __grid_constant__ te_move_args args, const __grid_constant__ te_row_grid grid) {
-  await_turn();
+  pdl_wait();
   const te_tensor &out = args.out;
   if (blockIdx.x < grid.fillers) {
     return fill_gaps(grid, args.map, out.shape[2], [&](int64_t row) {
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(TE_ROUTING_THREADS)
 
 __global__ void __launch_bounds__(TE_ROUTING_THREADS)
     unpermute_probs(const __grid_constant__ te_move_args args, const __grid_constant__ te_row_grid grid) {
-  await_turn();
+  pdl_wait();
   const te_tensor &input = args.input;
   const int64_t token = te_locate_work(&grid, blockIdx.x, threadIdx.x).row;
   if (token >= grid.rows) return;

@@ -1,9 +1,8 @@
-// Launching a routing kernel on exactly the grid that its work needs. All are chained, so each begins by
-// awaiting its turn.
+// Launching a routing kernel on exactly the grid that its work needs. Each begins with pdl_wait.
 #pragma once
 
-#include "cuda/common/chain.cuh"
 #include "cuda/common/elements.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/routing/routing.h"
 
 namespace te {
@@ -14,7 +13,7 @@ te_status launch_routing(const te_context *context, void (*kernel)(Parameters...
   if (blocks == 0) return te_ok();
   TE_REQUIRE(blocks <= INT32_MAX, "the tensors are too large for one routing launch");
   const Grid grid{static_cast<unsigned>(blocks), static_cast<unsigned>(threads)};
-  return launch_chained(context, "a routing kernel", kernel, grid, arguments...);
+  return launch_pdl(context, "a routing kernel", kernel, grid, arguments...);
 }
 
 }  // namespace te

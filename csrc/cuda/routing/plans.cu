@@ -18,7 +18,7 @@ __device__ int bits_below(uint32_t bits, int position) { return __popc(bits & ((
 
 // A block to a bin.
 __global__ void __launch_bounds__(kThreads) scan_tiles(const te_tally tally) {
-  await_turn();
+  pdl_wait();
   int32_t *cells = tally.ahead + blockIdx.x * tally.tiles;
   int64_t total = 0;
   for (int64_t first = 0; first < tally.tiles; first += kThreads) {
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) scan_tiles(const te_tally tally) {
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     count_mask(const te_tensor mask, const te_tally tally, uint32_t *bits) {
-  await_turn_and_admit_next();
+  pdl_wait_and_launch_dependents();
   const int64_t tile = thread_in_grid() / tally.bins;
   const int64_t expert = thread_in_grid() - tile * tally.bins;
   if (tile >= tally.tiles) return;
@@ -79,7 +79,7 @@ __device__ int append_experts(const te_route_args &args, const Columns &columns,
 // A block to a tile. Tokens past the last have no bits, so nothing is appended for them.
 __global__ void __launch_bounds__(kThreads)
     place_mask(const __grid_constant__ te_route_args args, const te_tally tally, const uint32_t *bits) {
-  await_turn();
+  pdl_wait();
   __shared__ Columns columns;
   int lengths[kTokensPerWarp] = {};
   int64_t total = 0;
@@ -146,7 +146,7 @@ __device__ int digit_of(const te_sort_pass &pass, Item item) {
 
 __global__ void __launch_bounds__(kThreads)
     count_digits(const __grid_constant__ te_route_args args, const __grid_constant__ te_sort_pass pass) {
-  await_turn_and_admit_next();
+  pdl_wait_and_launch_dependents();
   __shared__ int32_t counts[TE_SORT_BINS];
   Item items[kRounds];
   read_items(args, pass, items);
@@ -217,7 +217,7 @@ __device__ void finish_map(const te_route_args &args, int64_t total) {
 
 __global__ void __launch_bounds__(kThreads)
     place_digits(const __grid_constant__ te_route_args args, const __grid_constant__ te_sort_pass pass) {
-  await_turn();
+  pdl_wait();
   __shared__ int32_t cells[kWarps][TE_SORT_BINS];
   int32_t *mine = cells[warp()];
   Item items[kRounds];
@@ -243,7 +243,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void __launch_bounds__(kThreads) count_ids(const __grid_constant__ te_route_args args) {
-  await_turn();
+  pdl_wait();
   if (thread_in_grid() >= te_elements(&args.routing)) return;
   const Item item = read_item(args, static_cast<uint32_t>(thread_in_grid()));
   if (item.expert >= 0) atomicAdd(static_cast<int32_t *>(args.counts.data) + item.expert, 1);
@@ -265,7 +265,7 @@ __device__ void scan_chunks(int32_t *starts, int64_t chunks, int64_t rows, const
 // One block.
 __global__ void __launch_bounds__(kThreads)
     plan_chunks(const __grid_constant__ te_chunk_args args, const __grid_constant__ te_chunk_plan plan) {
-  await_turn_and_admit_next();
+  pdl_wait_and_launch_dependents();
   for (int64_t i = threadIdx.x; i < plan.chunks; i += kThreads) plan.place[i] = plan.chunks;
   scan_chunks(plan.input_start, plan.chunks, args.rows,
               [&](int64_t i) { return te_integer(&args.split_sizes, 0, i); });
@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void __launch_bounds__(kThreads)
     order_rows(const __grid_constant__ te_chunk_args args, const __grid_constant__ te_chunk_plan plan) {
-  await_turn();
+  pdl_wait();
   if (thread_in_grid() < args.rows) te_order_row(&args, &plan, static_cast<int32_t>(thread_in_grid()));
 }
 

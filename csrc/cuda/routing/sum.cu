@@ -36,7 +36,7 @@ __device__ __forceinline__ bool add_batch(const te_row_job &job, te_row_work wor
 template <typename T, int kUnroll, bool kPacked>
 __global__ void __launch_bounds__(TE_ROUTING_THREADS, kPacked ? 3 : 1)
     unpermute(const __grid_constant__ te_row_job job) {
-  await_turn();
+  pdl_wait();
   constexpr int kBatch = TE_LOADS_IN_FLIGHT / kUnroll;
   const te_row_grid &grid = job.grid;
   const te_row_work work = te_locate_work(&grid, blockIdx.x, threadIdx.x);
@@ -102,7 +102,7 @@ template <typename T, bool kPacked>
 __global__ void __launch_bounds__(TE_ROUTING_THREADS, kPacked ? 3 : 1)
     unpermute_gradient(const __grid_constant__ te_row_job job, const __grid_constant__ te_rows rows_gradient,
                        const __grid_constant__ te_tensor weights_gradient) {
-  await_turn();
+  pdl_wait();
   const te_row_grid &grid = job.grid;
   if (blockIdx.x < grid.fillers) return zero_unowned_rows<kPacked>(grid, job.map, rows_gradient);
   const int64_t token = te_locate_work(&grid, blockIdx.x, threadIdx.x).row;

@@ -1,5 +1,5 @@
 // The mean of a sample of rows, a block to each stripe of columns and in a fixed order.
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/softmax/softmax.h"
 
 namespace te {
@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads) find_centre(const __grid_constant__ 
   const int64_t column = int64_t{blockIdx.x} * kWarp + lane;
   const int64_t rows = column < sample.shape[2] ? sample.shape[1] : 0;
   float sum = 0.0F;
-  await_turn();
+  pdl_wait();
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < args.count;
        i += int64_t{gridDim.x} * kThreads)
     args.moments[i] = {0.0F, 1.0F};
@@ -36,5 +36,5 @@ __global__ void __launch_bounds__(kThreads) find_centre(const __grid_constant__ 
 te_status te_cuda_centre(const te_context *context, const te_centre_args *args) {
   using namespace te;
   const auto blocks = static_cast<unsigned>(te_ceil_div(args->sample.shape[2], kWarp));
-  return launch_chained(context, "find_centre", find_centre, {blocks, kThreads}, *args);
+  return launch_pdl(context, "find_centre", find_centre, {blocks, kThreads}, *args);
 }

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 && !kBends ? 3 : 
   const int column = tile.first_column + patch_column();
   const Place place{tile.first_row + patch_row(), column, static_cast<int>(args.logits.shape[2]) - column};
   Patch<T> patch;
-  await_turn();
+  pdl_wait();
 #pragma unroll
   for (int i = 0; i < kChunk; i++)
     patch[i] = load_chunk<T>(args.logits, 0, place.row + i, column, i < readable_rows(plan, tile, column));
@@ -158,7 +158,7 @@ te_status te_cuda_softmax_gradient(const te_context *context, const te_softmax_g
     using T = decltype(type);
     return te_bends(&args->form) ? kernel_for<T, true>(args->in_place) : kernel_for<T, false>(args->in_place);
   });
-  TE_TRY(launch_chained(context, "softmax_gradient", kernel, {plan.tiles, kTileThreads}, plan, *args));
+  TE_TRY(launch_pdl(context, "softmax_gradient", kernel, {plan.tiles, kTileThreads}, plan, *args));
   if (!partials) return te_ok();
   return te_cuda_sum_partials(context, plan.column_partials, plan.row_tiles, &plan.args.groups,
                               &args->column_sums);

@@ -1,7 +1,7 @@
 // Each token's loss from one read of its logits, a block to each row; and the sum of the losses. A thread
 // keeps its exponentials relative to the largest logit that it has seen so far.
 #include "core/softmax_numerics.h"
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/common/reduce.cuh"
 #include "cuda/softmax/softmax.h"
 
@@ -101,7 +101,7 @@ __device__ __forceinline__ te_rivals find_rivals(const te_loss_form &form, const
 template <typename T, bool kBends, bool kMetrics>
 __global__ void __launch_bounds__(kRowThreads) softmax_rows(const __grid_constant__ te_softmax_args args) {
   const int64_t row = blockIdx.x;
-  await_turn();
+  pdl_wait();
   if (__syncthreads_or(threadIdx.x == 0 && te_admit_token(&args, row))) {
     const int target = te_integer(&args.target, 0, row);
     const int64_t offset = row * args.logits.stride[1];
@@ -120,7 +120,7 @@ auto kernel_for(bool has_metrics) {
 
 __global__ void __launch_bounds__(kTallyThreads) tally_losses(const __grid_constant__ te_tally_args args) {
   double sum = 0, count = 0;
-  await_turn();
+  pdl_wait();
 #pragma unroll 4
   for (int64_t token = threadIdx.x; token < args.target.shape[2]; token += kTallyThreads) {
     count += te_integer(&args.target, 0, token) != args.ignore_index;
@@ -143,9 +143,9 @@ te_status te_cuda_softmax(const te_context *context, const te_softmax_args *args
   TE_TRY(te_cuda_check(cudaMemsetAsync(args->amax, 0, sizeof *args->amax, te_cuda_stream(context)),
                        "cudaMemsetAsync"));
   const auto rows = static_cast<unsigned>(args->logits.shape[1]);
-  return launch_chained(context, "softmax_rows", kernel, {rows, kRowThreads}, *args);
+  return launch_pdl(context, "softmax_rows", kernel, {rows, kRowThreads}, *args);
 }
 
 te_status te_cuda_tally(const te_context *context, const te_tally_args *args) {
-  return te::launch_chained(context, "tally_losses", te::tally_losses, {1, te::kTallyThreads}, *args);
+  return te::launch_pdl(context, "tally_losses", te::tally_losses, {1, te::kTallyThreads}, *args);
 }

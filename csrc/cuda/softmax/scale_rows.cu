@@ -1,6 +1,6 @@
 // Scaling and converting rows, a warp to each stretch of one. A row that would stay as it is is not touched,
 // so that the usual upstream gradient of 1 costs no pass.
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/common/pieces.cuh"
 #include "cuda/softmax/softmax.h"
 
@@ -39,7 +39,7 @@ template <typename Piece>
 __global__ void __launch_bounds__(kThreads) scale_rows(const __grid_constant__ te_scale_rows_args args) {
   const int64_t stretches = te_ceil_div(args.out.shape[2], kStretch<Piece>);
   const bool in_place = args.input.data == args.out.data && !args.accumulate;
-  await_turn();
+  pdl_wait();
   for (int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarp;
        index < args.out.shape[1] * stretches; index += int64_t{gridDim.x} * kWarps) {
     const int64_t row = index / stretches;
@@ -53,7 +53,7 @@ template <typename Piece>
 te_status launch(const te_context *context, const te_scale_rows_args &args) {
   const int64_t stretches = args.out.shape[1] * te_ceil_div(args.out.shape[2], kStretch<Piece>);
   const unsigned blocks = te_cuda_grid(context, te_ceil_div(stretches, kWarps));
-  return launch_chained(context, "scale_rows", scale_rows<Piece>, {blocks, kThreads}, args);
+  return launch_pdl(context, "scale_rows", scale_rows<Piece>, {blocks, kThreads}, args);
 }
 
 }  // namespace

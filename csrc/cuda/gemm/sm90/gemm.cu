@@ -10,7 +10,7 @@
 // gradient after any change.
 #include <atomic>
 
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/gemm/sm90/consumer.cuh"
 #include "cuda/gemm/sm90/producer.cuh"
 
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ 
     Barrier::publish_inits();
   }
   __syncthreads();
-  await_turn();
+  pdl_wait();
   if (warp < kConsumerWarps) {
     grow_registers<Storage::kConsumerRegisters>();
     Consumer<Storage, kA, kB>(params, shared, warp).run();
@@ -66,7 +66,7 @@ te_status launch(const te_context *context, const te_sm90_params &params, te_dty
   }
   const int64_t tiles = te_count_work(&params.schedule, te_row_tile_bound(&params.schedule));
   const unsigned blocks = te_min(tiles, te_cuda_device(context).multiprocessors);
-  return launch_chained(context, "fp8_gemm", kernel, {blocks, kThreads, kSharedBytes}, params);
+  return launch_pdl(context, "fp8_gemm", kernel, {blocks, kThreads, kSharedBytes}, params);
 }
 
 }  // namespace

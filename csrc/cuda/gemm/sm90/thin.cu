@@ -7,7 +7,7 @@
 
 #include <atomic>
 
-#include "cuda/common/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/gemm/sm90/pipeline.cuh"
 
 namespace te::sm90 {
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kWarpgroup) thin_gemm(const __grid_constant__ 
     Barrier::publish_inits();
   }
   __syncthreads();
-  await_turn();
+  pdl_wait();
   for (int index = 0; index < kStages; index++)
     load_k_tile<kWideTransposed, kThinTransposed>(params, tile, index, shared);
   SlabSums sums[kSlabs] = {};
