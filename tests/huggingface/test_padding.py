@@ -26,6 +26,7 @@ from tiny_models import SIZES, TOKENS, build, convert, transformers
 
 import transformer_engine_torch as te
 from transformer_engine_torch._fuse import capture
+from transformer_engine_torch._ops import attention as cudnn
 from transformer_engine_torch._ops import loss as loss_ops
 
 # The oldest transformers records results by replacing the forward of each block, which then stays padded.
@@ -114,6 +115,19 @@ def test_sixteen_bit_heads(family, make_batch, device):
     with torch.autocast(device, torch.bfloat16):
         assert_same_step(model, plain, make_batch(device=device), tolerance=0.03)
         assert ("variable-length kernel" in note(model)) == (device == "cuda")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("make_batch", [padded, packed])
+def test_heads_that_cudnn_takes(make_batch, reentrant, monkeypatch):
+    monkeypatch.setattr(cudnn, "SHORT", 0)
+    model, plain = pair("llama", "cuda", head_dim=64)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with torch.autocast("cuda", torch.bfloat16):
+        assert_same_step(model, plain, make_batch(device="cuda"), tolerance=0.03)
+    assert ("in cuDNN's" in note(model)) == cudnn.supports(torch.device("cuda"), torch.bfloat16, 64)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

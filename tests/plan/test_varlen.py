@@ -5,7 +5,9 @@ import itertools
 import pytest
 import torch
 from common import relative_error
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from transformer_engine_torch._ops import attention as cudnn
 from transformer_engine_torch._plan import varlen
 
 WINDOWS = [varlen.CAUSAL, varlen.FULL, (4, 0), (0, 0), (3, 3), (500, 0)]
@@ -25,9 +27,9 @@ def reference(q, k, v, lengths, window):
     return (scores.softmax(-1) @ value).unflatten(1, (len(q), -1)).transpose(0, 1)
 
 
-def problem(lengths, window, device, dtype, sizes):
-    """Two rows, with grouped keys. Returns the heads, their output's gradient, the sequences and results."""
-    shapes = zip((4, 2, 2, 4), (sizes[0], sizes[0], sizes[1], sizes[1]), strict=True)
+def problem(lengths, window, device, dtype, sizes, kv_heads=2):
+    """Two rows of four heads. Returns the heads, their output's gradient, the sequences and results."""
+    shapes = zip((4, kv_heads, kv_heads, 4), (sizes[0], sizes[0], sizes[1], sizes[1]), strict=True)
     *heads, d_out = (
         torch.randn(2, sum(lengths) // 2, count, size).to(device, dtype).transpose(1, 2)
         for count, size in shapes
@@ -45,17 +47,21 @@ def assert_near(results, expected):
         assert relative_error(actual, wanted) < bound if wanted.norm() > 1e-6 else actual.abs().max() < bound
 
 
+@torch.no_grad()
+def both_passes(tokens, d_out, sequences):
+    q, k, v = tokens
+    results = varlen.forward(q, k, v, sequences, None)
+    gradients = varlen.backward(varlen.as_tokens(d_out), [q, k, v, *results], sequences, None)
+    return [varlen.as_heads(x, 2) for x in (results[0], *gradients)]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("lengths", LENGTHS, ids=str)
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_in_a_plan(window, lengths, dtype, device):
     heads, d_out, sequences, expected = problem(lengths, window, device, dtype, (32, 32))
-    tokens = [varlen.as_tokens(x) for x in heads]
-    with torch.no_grad():
-        results = varlen.forward(*tokens, sequences, None)
-        gradients = varlen.backward(varlen.as_tokens(d_out), [*tokens, *results], sequences, None)
+    assert_near(both_passes(map(varlen.as_tokens, heads), d_out, sequences), expected)
     assert (not varlen.skip_reason_of(sequences)) == (device == "cuda" and dtype == torch.bfloat16)
-    assert_near([varlen.as_heads(x, 2) for x in (results[0], *gradients)], expected)
 
 
 @pytest.mark.parametrize("sizes", [(32, 32), (24, 16), (10, 10), (264, 264)], ids=str)
@@ -64,3 +70,70 @@ def test_under_autograd_with_any_head_size(window, sizes, device):
     heads, d_out, sequences, expected = problem([3, 20, 9], window, device, torch.bfloat16, sizes)
     out = varlen.attention(*[x.requires_grad_() for x in heads], *sequences, None)
     assert_near([out.detach(), *torch.autograd.grad(out, heads, d_out)], expected)
+
+
+@pytest.fixture
+def hopper():
+    if not cudnn.supports(torch.device("cuda"), torch.bfloat16, 64):
+        pytest.skip("needs Hopper and cuDNN 9.19")
+    return "cuda"
+
+
+def among_nans(heads):
+    """Slices of one projection, with NaN before the first token and after the last."""
+    joined = torch.cat([varlen.as_tokens(x) for x in heads], 1)
+    framed = torch.nn.functional.pad(joined, (0, 0, 0, 0, 256, 256), value=torch.nan)
+    return framed[256:-256].split([x.shape[1] for x in heads], 1)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("windows", "dtype", "head_dim", "kv_heads"),
+    [
+        ([varlen.CAUSAL], torch.bfloat16, 128, 2),
+        ([varlen.FULL], torch.float16, 64, 4),
+        ([(4, 0), (0, 0), (500, 0)], torch.bfloat16, 64, 1),
+    ],
+    ids=str,
+)
+def test_in_cudnn(windows, dtype, head_dim, kv_heads, hopper, monkeypatch):
+    """The first batch's plan serves all but the last."""
+    monkeypatch.setattr(cudnn, "SHORT", 0)
+    for window, lengths in itertools.product(windows, [[704, 1, 193, 2], *LENGTHS, [2], [3] * 70 + [1100]]):
+        heads, d_out, sequences, expected = problem(lengths, window, hopper, dtype, [head_dim] * 2, kv_heads)
+        assert_near(both_passes(among_nans(heads), d_out, sequences), expected)
+        assert varlen.kernel_of(sequences).startswith("cuDNN's")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("misaligned", ["q", "d_out"])
+def test_a_pass_that_cudnn_refuses_runs_in_torch(misaligned, hopper, monkeypatch):
+    heads, d_out, sequences, expected = problem([30, 270], varlen.CAUSAL, hopper, torch.bfloat16, (128, 128))
+    attend, index = cudnn._attend, {"q": 0, "d_out": 5}[misaligned]
+
+    def shifted(*arguments):
+        x = arguments[index]
+        x = x if x is None else x.new_empty(x.numel() + 1)[1:].view(x.shape)
+        attend(*arguments[:index], x, *arguments[index + 1 :])
+
+    monkeypatch.setattr(cudnn, "_attend", shifted)
+    assert_near(both_passes(among_nans(heads), d_out, sequences), expected)
+    assert "torch's variable-length kernel, since cuDNN takes only" in varlen.kernel_of(sequences)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+        lambda: torch.backends.cudnn.flags(True, deterministic=True),
+    ],
+    ids=["flash", "deterministic"],
+)
+def test_a_setting_that_rules_out_cudnn_holds_for_the_whole_batch(setting, hopper):
+    with setting():
+        heads, d_out, sequences, expected = problem(
+            [30, 270], varlen.CAUSAL, hopper, torch.bfloat16, (64, 64)
+        )
+    assert_near(both_passes(map(varlen.as_tokens, heads), d_out, sequences), expected)
+    assert varlen.kernel_of(sequences) == "torch's variable-length kernel"

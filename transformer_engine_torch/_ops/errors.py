@@ -6,6 +6,7 @@ import warnings
 import torch
 
 _INVALID = re.compile(r"\[invalid\] (.*)")
+_UNSUPPORTED = re.compile(r"\[unsupported\] (.*)")
 _ALLOCATION = re.compile(r"\[allocation on (\S+)\] out of memory\. Tried to (allocate (\d+) .*)\n?(.*)")
 _SHORTAGE = re.compile("out of memory|can't allocate memory|bad_alloc")  # The allocators' own words.
 
@@ -33,9 +34,11 @@ def _allocation_error(device: str, request: str, size: str, cause: str) -> Excep
 
 
 def typed(error: RuntimeError) -> Exception:
-    """By the tag that csrc/torch_backend.h puts on its message."""
+    """By the tag that csrc/torch_backend.h or a binding puts on its message."""
     if found := _INVALID.search(str(error)):
         return ValueError(found[1])
+    if found := _UNSUPPORTED.search(str(error)):
+        return NotImplementedError(found[1])
     found = _ALLOCATION.search(str(error))
     return _allocation_error(*found.groups()) if found else error
 

@@ -1,13 +1,13 @@
 """Attention within each of several sequences that lie end to end, with no mask.
 
 q is [tokens, heads, head_dim], and k and v may have fewer heads. A batch's rows count as one long row.
-On a GPU it runs torch's variable-length FlashAttention, or whichever version of that is registered with
-torch. That kernel plans nothing, so a new length costs no time.
+On Hopper, a plan runs cuDNN's kernel. Otherwise a GPU runs torch's variable-length FlashAttention, or
+whichever version of that is registered with torch.
 """
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,32 +15,40 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._base.torch_internals import VARLEN_KERNEL, no_autocast
+from .._ops import attention as cudnn
 
 UNLIMITED = -1
 Window = tuple[int, int]  # How many tokens a query sees before itself, and after itself.
 CAUSAL, FULL = (UNLIMITED, 0), (UNLIMITED, UNLIMITED)
 
 _MOST_CHANNELS, _CHANNEL_STEP = 256, 8
-_NOTE = "_te_skip_reason"
+_NOTE, _KERNEL = "_te_skip_reason", "_te_kernel"
+_TORCH, _CUDNN = "torch's variable-length kernel", "cuDNN's variable-length kernel"
 
 
 class Sequences(NamedTuple):
     """The window is data too, so that layers with and without one share a plan."""
 
     starts: Tensor  # On the device, in int32: each sequence's first token, and then the count of tokens.
-    layout: Tensor  # On the host: the window, a bound on the lengths, and `starts` again.
+    layout: Tensor  # On the host: the window, a bound on the lengths, whether cuDNN may run, and `starts`.
 
 
 def describe(starts: Tensor, numbers: Sequence[int], window: Window) -> Sequences:
     """`numbers` are those in `starts`. No sequence is empty."""
     # The kernel takes a bound of 1 for decoding, and then lays out its results in another way.
     longest = max(2, *[end - start for start, end in itertools.pairwise(numbers)])
-    return Sequences(starts, torch.tensor([*window, longest, *numbers], device="cpu"))
+    # It is settled here, since a checkpoint's replay may run outside the caller's `sdpa_kernel`.
+    may_use_cudnn = (window == FULL or window[1] == 0) and longest > cudnn.SHORT and cudnn.is_allowed()
+    return Sequences(starts, torch.tensor([*window, longest, may_use_cudnn, *numbers], device="cpu"))
 
 
 def skip_reason_of(sequences: Sequences) -> str:
     """Why some attention within these has taken one at a time, or ""."""
     return getattr(sequences.layout, _NOTE, "")
+
+
+def kernel_of(sequences: Sequences) -> str:
+    return getattr(sequences.layout, _KERNEL, _TORCH)
 
 
 @functools.cache
@@ -96,7 +104,7 @@ def _one_by_one(
     q: Tensor, k: Tensor, v: Tensor, layout: Tensor, scale: float | None, dropout: float
 ) -> Tensor:
     """The plain twin of the kernel."""
-    left, right, _, *starts = layout.tolist()
+    left, right, _, _, *starts = layout.tolist()
     window, lengths = (left, right), [end - start for start, end in itertools.pairwise(starts)]
     options: dict[str, Any] = {
         "is_causal": window == CAUSAL,
@@ -134,8 +142,31 @@ def attention(
     return as_heads(_differentiable(*tokens, Sequences(starts, layout), scale, dropout), len(q))
 
 
+def _in_cudnn(
+    run: Callable[..., tuple[Tensor, ...]],
+    tensors: Sequence[Tensor],
+    sequences: Sequences,
+    scale: float | None,
+) -> tuple[Tensor, ...]:
+    """The results of one of its passes, or none."""
+    first, (left, right, longest, may_use_cudnn, *_) = tensors[0], sequences.layout.tolist()
+    head_dim = first.shape[2]
+    if not (may_use_cudnn and cudnn.supports(first.device, first.dtype, head_dim)):
+        return ()
+    scale = head_dim**-0.5 if scale is None else scale
+    try:
+        results = run(*tensors, (sequences.starts, longest, left, right == 0, scale))
+    except NotImplementedError as refusal:
+        setattr(sequences.layout, _KERNEL, f"{_TORCH}, since {refusal}")
+        return ()
+    vars(sequences.layout).setdefault(_KERNEL, _CUDNN)
+    return results
+
+
 def forward(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float | None) -> tuple[Tensor, ...]:
     """With gradient mode off: the output, and then what else `backward` needs. All heads have one size."""
+    if results := _in_cudnn(cudnn.forward, (q, k, v), sequences, scale):
+        return results
     if q.shape[2] % _CHANNEL_STEP or _skip_reason(q, q.shape[2]):
         return (_differentiable(q, k, v, sequences, scale, 0.0),)
     return _flash(q, k, v, sequences, scale, 0.0)
@@ -145,7 +176,9 @@ def backward(
     d_out: Tensor, saved: Sequence[Tensor], sequences: Sequences, scale: float | None
 ) -> Sequence[Tensor]:
     """The gradients of q, k and v. `saved` has those three, and then what `forward` returned."""
-    if len(saved) == 4:
+    if len(saved) == 5 and (gradients := _in_cudnn(cudnn.backward, (d_out, *saved), sequences, scale)):
+        return gradients
+    if len(saved) <= 5:
         q, k, v = (x.detach().requires_grad_() for x in saved[:3])
         with torch.enable_grad():
             return torch.autograd.grad(_differentiable(q, k, v, sequences, scale, 0.0), (q, k, v), d_out)

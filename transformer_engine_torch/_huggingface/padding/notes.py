@@ -1,6 +1,6 @@
 """Saying what became of a call's padding, for `report`."""
 
-from ..._plan.varlen import skip_reason_of
+from ..._plan.varlen import kernel_of, skip_reason_of
 from .masks import Masks
 from .ragged import Flat, Packed
 
@@ -9,7 +9,8 @@ NO_PADDING = "none in the last batch"
 
 def _kernel_note(batch: Packed) -> str:
     reason = next(filter(None, map(skip_reason_of, batch.sequences)), "")
-    return f"one at a time, since {reason}" if reason else "in torch's variable-length kernel"
+    kernels = " and ".join(sorted(set(map(kernel_of, batch.sequences))))
+    return f"one at a time, since {reason}" if reason else f"in {kernels}"
 
 
 def note_of(masks: Masks) -> str:
