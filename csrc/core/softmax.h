@@ -23,12 +23,6 @@ typedef struct {
   float sum, bounded_sum; /* Of the values, and of the gradient. Without a cap both are 0. */
 } te_token;
 
-/* What a trainer logs of a token. All are 0 if it is ignored, and NaN if it is invalid. */
-typedef struct {
-  float loss, entropy;
-  float is_top1; /* 1 if the target is the first of the largest logits, as for argmax, and otherwise 0. */
-} te_metrics;
-
 /* out = the sum of `losses` in a fixed order, or 1 without them. With `mean`, over the tokens not ignored. */
 typedef struct {
   te_tensor target;
@@ -45,8 +39,7 @@ typedef struct {
   te_tensor weights; /* Optional, float32: the gradient of each token's loss. */
   float *losses;     /* Outputs, one for each token. */
   te_token *tokens;
-  te_metrics *metrics; /* Optional. */
-  uint32_t *amax;      /* Output: the largest magnitude among the bounds. */
+  uint32_t *amax; /* Output: the largest magnitude among the bounds. */
 } te_softmax_args;
 
 /* The gradient of some columns of those logits, from a multiple of 8 on. Every output is optional. */

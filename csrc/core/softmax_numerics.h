@@ -33,23 +33,7 @@ typedef struct {
   float exponentials; /* The sum of exp(logit - top). */
   float sum;
   float sloped_exponentials, slopes; /* Sums with each term times its slope. Only a cap needs them. */
-  /* Only the metrics need these two. */
-  float gaps;        /* The sum of exp(logit - top) * (top - logit). */
-  float earlier_top; /* The largest ahead of the target, or -infinity. */
 } te_rivals;
-
-/* A term of `gaps`. It is 0 for an infinite gap. */
-TE_INLINE float te_weighted_gap(float exponential, float gap) { return exponential * fminf(gap, FLT_MAX); }
-
-/* The same sums, relative to a top that is no lower. */
-TE_INLINE te_rivals te_raise_top(te_rivals rivals, float top) {
-  const float factor = te_exp(rivals.top - top);
-  rivals.gaps = rivals.gaps * factor + rivals.exponentials * te_weighted_gap(factor, top - rivals.top);
-  rivals.exponentials *= factor;
-  rivals.sloped_exponentials *= factor;
-  rivals.top = top;
-  return rivals;
-}
 
 /* Whether a token's row is read. If not, this writes its loss and its record. */
 TE_INLINE bool te_admit_token(const te_softmax_args *args, int64_t row) {
@@ -59,8 +43,6 @@ TE_INLINE bool te_admit_token(const te_softmax_args *args, int64_t row) {
   const te_token token = {0, 0, 0, 0, ignored ? 0.0F : te_float(TE_NAN_BITS), -1, 0, 0};
   args->tokens[row] = token;
   args->losses[row] = token.bound;
-  const te_metrics metrics = {token.bound, token.bound, token.bound};
-  if (args->metrics) args->metrics[row] = metrics;
   return false;
 }
 
@@ -92,12 +74,6 @@ TE_INLINE void te_finish_token(const te_softmax_args *args, int64_t row, te_logi
                           sum * bound};
   args->tokens[row] = token;
   args->losses[row] = loss;
-  if (!args->metrics) return;
-  const float gaps =
-      te_raise_top(rivals, top).gaps + te_weighted_gap(te_exp(own.value - top), top - own.value);
-  const bool is_top1 = own.value >= rivals.top && own.value > rivals.earlier_top;
-  const te_metrics metrics = {loss, log_all + gaps / all, is_top1 ? 1.0F : 0.0F};
-  args->metrics[row] = metrics;
 }
 
 TE_INLINE float te_rival_value(const te_token *token, te_logit logit) {

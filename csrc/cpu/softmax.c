@@ -21,9 +21,8 @@ static te_status tally(const te_context *context, const te_tally_args *args) {
 static te_rivals find_rivals(const te_softmax_args *args, int64_t row, int64_t target) {
   const int64_t words = args->logits.shape[2];
   float top = -FLT_MAX;
-  float earlier_top = -INFINITY;
   struct {
-    double exponentials, logits, sloped_exponentials, slopes, gaps;
+    double exponentials, logits, sloped_exponentials, slopes;
   } sums = {0};
   for (int64_t first = 0; first < words; first += SPAN) {
     const int64_t count = te_min(SPAN, words - first);
@@ -35,27 +34,18 @@ static te_rivals find_rivals(const te_softmax_args *args, int64_t row, int64_t t
       logits[i] = first + i == target ? (te_logit){-INFINITY, 0} : te_logit_of(&args->form, products[i]);
       if (first + i != target) sums.logits += logits[i].value;
       if (logits[i].value > top) top = logits[i].value;
-      if (first + i < target) earlier_top = top;
     }
-    const float factor = te_exp(top_before - top);
-    sums.gaps = sums.gaps * factor + sums.exponentials * te_weighted_gap(factor, top - top_before);
-    sums.exponentials *= factor;
-    sums.sloped_exponentials *= factor;
+    sums.exponentials *= te_exp(top_before - top);
+    sums.sloped_exponentials *= te_exp(top_before - top);
     for (int64_t i = 0; i < count; i++) {
       const double exponential = te_exp(logits[i].value - top);
       sums.exponentials += exponential;
       sums.sloped_exponentials += exponential * logits[i].slope;
       sums.slopes += logits[i].slope;
-      if (args->metrics) sums.gaps += te_weighted_gap((float)exponential, top - logits[i].value);
     }
   }
-  return (te_rivals){top,
-                     (float)sums.exponentials,
-                     (float)sums.logits,
-                     (float)sums.sloped_exponentials,
-                     (float)sums.slopes,
-                     (float)sums.gaps,
-                     earlier_top};
+  return (te_rivals){top, (float)sums.exponentials, (float)sums.logits, (float)sums.sloped_exponentials,
+                     (float)sums.slopes};
 }
 
 static void softmax_rows(int64_t begin, int64_t end, void *argument) {

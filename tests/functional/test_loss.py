@@ -101,32 +101,6 @@ def test_the_loss_is_exact_and_the_gradients_are_fp8(engine_device, recipe, dtyp
     assert relative_error(ours[3], exact[3]) < 1e-5 + torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("words", "scale", "cap"), [(1, 1, 0), (13, 1, 0), (9001, 1, 0), (2500, -0.5, 8)])
-def test_the_metrics_of_each_token(device, dtype, words, scale, cap, small_chunks):
-    """Small whole logits are exact in each dtype, and many tie for the largest."""
-    x, weight = torch.randint(-1, 2, (200, 8)), torch.randint(-1, 2, (words, 8))
-    bias = torch.zeros(words).index_fill(0, torch.arange(words)[5::7], -torch.inf if scale > 0 else 0)
-    logits = scale * ((x @ weight.T).double() + bias)
-    logits = cap * torch.tanh(logits / cap) if cap else logits
-    first, last = logits.argmax(1), words - 1 - logits.flip(1).argmax(1)
-    target = torch.stack([first, last, first * 0, first * 0 - 100])[torch.arange(200) % 4, torch.arange(200)]
-    losses = functional.cross_entropy(logits, target, reduction="none")
-    entropy = torch.special.entr(logits.softmax(1)).sum(1) * (target >= 0)
-
-    leaves = [each.to(device, dtype).requires_grad_() for each in (x, weight, bias)]
-    form = implementation.checked_form(-100, "sum", 0.0, cap or None)._replace(scale=float(scale))
-    arguments = *leaves, target.to(device), form, te.Float8CurrentScaling(), False
-    loss, metrics = implementation.run_loss(*arguments, with_metrics=True)
-    expected = torch.stack([losses, entropy, first == target], 1).float()
-    torch.testing.assert_close(metrics.cpu(), expected, rtol=1e-5, atol=1e-5)
-    assert not metrics.requires_grad
-    alone = implementation.run_loss(*arguments)
-    torch.testing.assert_close(loss, alone, rtol=1e-6, atol=0)
-    for with_metrics, without in zip(*(torch.autograd.grad(y, leaves) for y in (loss, alone)), strict=True):
-        torch.testing.assert_close(with_metrics, without)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("words", [5, 512, 517])
 def test_a_16_bit_bias(engine_device, dtype, words):

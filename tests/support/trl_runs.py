@@ -28,14 +28,14 @@ def new_data(*columns):
     return datasets.Dataset.from_dict(dict(zip(columns, texts, strict=True)))
 
 
-def new_trainer(method, folder, model, adapts=False, extras=None, device="cpu", cls=None, **changes):
+def new_trainer(method, folder, model, adapts=False, extras=None, device="cpu", **changes):
     """With TRL's own optimizer, precision and checkpointing."""
     quiet = {"use_cpu": device == "cpu", "report_to": [], "save_strategy": "no", "disable_tqdm": True}
     steps = {"max_steps": 1, "per_device_train_batch_size": 4, "logging_steps": 1}
     settings = getattr(trl, f"{method}Config")(str(folder), **quiet | steps | changes)
     columns = {"SFT": ["completion"], "GRPO": []}.get(method, ["chosen", "rejected"])
     torch.manual_seed(0)
-    return (cls or getattr(trl, f"{method}Trainer"))(
+    return getattr(trl, f"{method}Trainer")(
         model,
         args=settings,
         train_dataset=new_data("prompt", *columns),

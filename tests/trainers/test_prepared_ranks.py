@@ -65,7 +65,6 @@ def case(mesh, folder, sharding, is_sft):
     assert trainer.args.world_size == 2
     assert isinstance(trainer.model.model.layers[0].mlp.up_proj.weight, DTensor) == (sharding != "DDP")
     assert isinstance(trainer.optimizer.optimizer, te.optim.AdamW)
-    assert not is_sft or "; fused: TRL's loss" in te.report(trainer.model)[-1].reason
     for key in ["loss", "grad_norm"] + ["entropy", "mean_token_accuracy", "num_tokens"] * is_sft:
         assert logged(trainer, key) == pytest.approx(logged(plain, key), rel=1e-3), key
     moved = whole_weights(plain.model) - start

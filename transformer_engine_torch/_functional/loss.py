@@ -60,19 +60,15 @@ class _EarlyLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        loss, metrics, *gradients = ops.loss_forward(
-            x, weight, bias, target, None, call.wanted, *call.setup[1]
-        )
+    ) -> Tensor:
+        loss, *gradients = ops.loss_forward(x, weight, bias, target, None, call.wanted, *call.setup[1])
         if True in call.wanted:
             ctx.save_for_backward(*gradients)
             ctx.call, ctx.is_private = call, saves_privately()
-            if metrics is not None:
-                ctx.mark_non_differentiable(metrics)
-        return loss if metrics is None else (loss, metrics)
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         gradients, is_last_use = take_saved(ctx)
         return None, *_finished(ctx, gradients, upstream, is_last_use and ctx.is_private), None
@@ -93,7 +89,7 @@ class _LateLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         call, (x, weight, bias, target) = ctx.call, ctx.saved_tensors
-        _, _, *gradients = ops.loss_forward(x, weight, bias, target, upstream, call.wanted, *call.setup[1])
+        _, *gradients = ops.loss_forward(x, weight, bias, target, upstream, call.wanted, *call.setup[1])
         return None, *_finished(ctx, gradients, None, not is_traced()), None
 
 
@@ -105,12 +101,7 @@ def run_loss(
     form: LossForm,
     recipe: Recipe,
     fp8_logits: bool,
-    with_metrics: bool = False,
-) -> Any:
-    """The loss. `with_metrics`, which a sum or a mean may have, it is paired with a float32 [tokens, 3].
-
-    That holds each token's loss, its entropy and whether its target is the argmax, without a gradient.
-    """
+) -> Tensor:
     refuse_transforms(())
     dtype = check_layer(x, weight, bias, 2)
     check_tensor("target", target, INDICES)
@@ -121,7 +112,7 @@ def run_loss(
     options = DTYPES.index(dtype), *cast_codes(casts, dtype)
     in_chunks = True if target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
     is_large = types[_WEIGHT] is not None and is_worthwhile(weight)
-    setup = types, (in_chunks, with_metrics, *form, chunk, options), is_large
+    setup = types, (in_chunks, *form, chunk, options), is_large
     call = Call(tuple([wanted is not None for wanted in types]), setup)
     is_late = ops.REDUCTIONS[form.reduction] == "none" and True in call.wanted[1:]
     return run_layer(_LateLoss if is_late else _EarlyLoss, call, x, weight, bias, target)

@@ -112,11 +112,6 @@ def _scored_rows(labels: Tensor, ignore_index: int, device: torch.device) -> Ten
     return upload(scored.flatten().nonzero()[:, 0], device)
 
 
-def fused_note(subject: str, recipe: Recipe) -> str:
-    precision = "in high precision" if recipe._choice == "emulated" else f"under {type(recipe).__name__}"
-    return f"fused: {subject}, with gradients {precision}"
-
-
 class _LazyHead(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         head, step = self._te_module, self._te_owner
@@ -193,7 +188,9 @@ class _Step:
         uses = [call.used_by for call in self.head_calls if call.used_by]
         use = f"the model's forward needs its logits ({uses[0]})" if uses else ""
         if self.is_fused:
-            fused = fused_note("the loss", self.recipe)
+            is_emulated = self.recipe._choice == "emulated"
+            precision = "in high precision" if is_emulated else f"under {type(self.recipe).__name__}"
+            fused = f"fused: the loss, with gradients {precision}"
             return f"{fused}, but {use}" if use else fused
         return f"unfused: {self.skip_reason or use or 'the model computes its loss in its own way'}"
 
@@ -206,9 +203,6 @@ class _Running(threading.local):
 
 _running = _Running()
 _logit_readers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # The models whose last step needed logits.
-trl_notes: weakref.WeakKeyDictionary[Any, str] = (
-    weakref.WeakKeyDictionary()
-)  # By `trl_forward`, for `report`.
 
 
 @contextlib.contextmanager
@@ -266,14 +260,13 @@ def _run_step(model: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str
     return output
 
 
-def trl_forward(model: Any) -> Any:
-    """The function, or None. A trainer of TRL's wraps `forward`, and in training calls only the backbone."""
+def is_scored_by_trl(model: Any) -> bool:
+    """TRL's trainers wrap `forward`, and in training call only the model's backbone."""
 
     def is_trls(function: Any) -> bool:
         return getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
 
-    method = inspect.unwrap(model.forward, stop=is_trls)
-    return getattr(method, "__func__", method) if is_trls(method) else None
+    return is_trls(inspect.unwrap(model.forward, stop=is_trls))
 
 
 def _is_causal_model(module: Any) -> bool:
@@ -333,9 +326,9 @@ class LossRule(FusionRule):
 
     def note(self, model: Any, will_be_gathered: bool) -> str:
         """How a model that the rule `is_applied` to computes its loss."""
-        if function := trl_forward(model):
-            return trl_notes.get(function, "unfused: TRL computes the loss itself")
-        if kind_of(own_class(model)) != self.kind:
+        if is_scored_by_trl(model):
+            reason = "TRL computes the loss itself"
+        elif kind_of(own_class(model)) != self.kind:
             reason = f"the model {self.obstacle(model) or 'was not fused when it was converted'}"
         elif not forward_runs(model):
             reason = "the model's forward is patched"

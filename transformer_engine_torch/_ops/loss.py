@@ -9,7 +9,6 @@ from .._base import settings
 from .registry import native_op, traceable
 
 REDUCTIONS = ("none", "sum", "mean")  # te_reduction
-_METRICS = 3  # The fields of te_metrics.
 
 _forward = native_op("loss_forward")
 _backward = native_op("loss_backward")
@@ -25,8 +24,8 @@ def _new_gradient(operand: Any, is_wanted: bool, is_sum: bool) -> Tensor | None:
 
 @traceable(
     "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? upstream, bool[] wanted, bool in_chunks, "
-    "bool with_metrics, float scale, float softcap, float smoothing, int ignore_index, int reduction, "
-    "SymInt chunk_tokens, int[] options) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "float scale, float softcap, float smoothing, int ignore_index, int reduction, SymInt chunk_tokens, "
+    "int[] options) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 def loss_forward(
     x: Tensor,
@@ -36,16 +35,14 @@ def loss_forward(
     upstream: Tensor | None,
     wanted: tuple[bool, ...],
     in_chunks: bool,
-    with_metrics: bool,
     *form: Any,
 ) -> tuple[Any, ...]:
-    """The loss, any metrics, and the wanted gradients of x, weight and bias, in their dtypes or float32."""
+    """The loss, and the wanted gradients of x, the weight and the bias, each in its dtype or in float32."""
     loss = x.new_empty(target.shape if REDUCTIONS[form[4]] == "none" else (), dtype=torch.float32)
-    metrics = loss.new_empty(target.numel(), _METRICS) if with_metrics else None
     gradients = tuple(map(_new_gradient, (x, weight, bias), wanted, (False, in_chunks, in_chunks)))
     tensors = x, weight, bias, target.reshape(-1), None if upstream is None else upstream.reshape(-1)
-    _forward(loss.view(-1), metrics, *gradients, *tensors, *form, settings.fast_forward, settings.engine)
-    return loss, metrics, *gradients
+    _forward(loss.view(-1), *gradients, *tensors, *form, settings.fast_forward, settings.engine)
+    return loss, *gradients
 
 
 @traceable("(Tensor gradient, Tensor? upstream, ScalarType dtype, bool may_overwrite) -> Tensor")

@@ -6,7 +6,6 @@
 
 /* Kernels count words in 32 bits, with room to step past the last. */
 enum { MOST_WORDS = 1 << 30, MOST_CHUNK_TOKENS = 1 << 16 };
-enum { METRICS = sizeof(te_metrics) / sizeof(float) };
 
 static te_status check_form(const te_loss *loss) {
   const te_loss_form *form = &loss->form;
@@ -38,8 +37,6 @@ static te_status check_tensors(te_loss *loss) {
       te_check_tensor("upstream", &loss->upstream, TE_OPTIONAL | (reduces ? 0 : TE_ONLY_F32), 1, 1, tokens));
   TE_TRY(te_check_output("the loss", &loss->out, TE_ONLY_F32, 1, 1, reduces ? 1 : tokens));
   TE_TRY(te_check_dense("the loss", &loss->out));
-  TE_TRY(te_check_output("metrics", &loss->metrics, TE_ONLY_F32 | TE_OPTIONAL, 1, tokens, METRICS));
-  TE_TRY(te_check_dense("metrics", &loss->metrics));
   TE_TRY(te_check_output("dx", &loss->dx, optional, 1, tokens, width));
   TE_TRY(te_check_output("dw", &loss->dw, sums, 1, words, width));
   return te_check_output("db", &loss->db, sums, 1, 1, words);
@@ -103,7 +100,6 @@ static te_chunk chunk_at(const te_loss *loss, te_softmax_args all, int64_t first
   chunk.softmax.target = te_some_columns(all.target, first, count);
   chunk.softmax.weights = te_some_columns(all.weights, first, count);
   chunk.softmax.losses += first;
-  chunk.softmax.metrics = te_some_rows(loss->metrics, first, count).data;
   return chunk;
 }
 

@@ -21,7 +21,6 @@ typedef struct {
   te_loss_form form;
   int64_t chunk_tokens; /* The most whose logits exist at once. */
   te_tensor out;        /* Dense float32, [T] or [1]. */
-  te_tensor metrics;    /* Optional, dense float32 [T, 3]: a te_metrics for each token. */
   te_tensor dx, dw, db;
   te_gemm_config config;
   te_recipe recipe;

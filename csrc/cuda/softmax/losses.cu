@@ -31,8 +31,14 @@ __device__ Value sum_over_block(Value value) {
   return over_block<kThreads>(value, [](Value a, Value b) { return a + b; });
 }
 
-// `target` counts from the chunk's first word, and `words` are left from there on. A thread meets its chunks
-// in order. The compiler drops the sums that `find_rivals` does not return.
+__device__ __forceinline__ void raise_top(te_rivals &rivals, float top) {
+  const float factor = te_exp(rivals.top - top);
+  rivals.exponentials *= factor;
+  rivals.sloped_exponentials *= factor;
+  rivals.top = top;
+}
+
+// `target` counts from the chunk's first word, and `words` are left from there on.
 template <bool kBends, typename T>
 __device__ __forceinline__ void add_rivals(const te_loss_form &form, const Chunk<T> &chunk, int target,
                                            int words, te_rivals &rivals) {
@@ -46,7 +52,6 @@ __device__ __forceinline__ void add_rivals(const te_loss_form &form, const Chunk
       const bool is_rival = j != target && j < words;
       rivals.sum += is_rival ? logits[j].value : 0.0F;
       if (!is_rival) logits[j] = {-INFINITY, 0.0F};
-      if (j < target) rivals.earlier_top = fmaxf(rivals.earlier_top, logits[j].value);
     }
   } else {
 #pragma unroll
@@ -55,24 +60,22 @@ __device__ __forceinline__ void add_rivals(const te_loss_form &form, const Chunk
   float top = rivals.top;
 #pragma unroll
   for (const te_logit each : logits) top = fmaxf(top, each.value);
-  if (target >= kChunk) rivals.earlier_top = top;
-  rivals = te_raise_top(rivals, top);
+  raise_top(rivals, top);
 #pragma unroll
   for (const te_logit each : logits) {
     const float exponential = te_exp(each.value - top);
     rivals.exponentials += exponential;
     rivals.sloped_exponentials += exponential * each.slope;
     rivals.slopes += each.slope;
-    rivals.gaps += te_weighted_gap(exponential, top - each.value);
   }
 }
 
-template <bool kBends, bool kMetrics, typename T>
+template <bool kBends, typename T>
 __device__ __forceinline__ te_rivals find_rivals(const te_loss_form &form, const T *row, int words,
                                                  int target) {
   constexpr int kAtOnce = kBytesInFlight / sizeof(Chunk<T>);
   constexpr int kStep = kRowThreads * kChunk;
-  te_rivals own{-FLT_MAX, 0.0F, 0.0F, 0.0F, 0.0F, 0.0F, -INFINITY};
+  te_rivals own{-FLT_MAX, 0.0F, 0.0F, 0.0F, 0.0F};
   for (int first = threadIdx.x * kChunk; first < words; first += kAtOnce * kStep) {
     Chunk<T> chunks[kAtOnce];
 #pragma unroll
@@ -84,21 +87,13 @@ __device__ __forceinline__ te_rivals find_rivals(const te_loss_form &form, const
       if (word < words) add_rivals<kBends>(form, chunks[k], target - word, words - word, own);
     }
   }
-  const auto largest = [](float value) {
-    return over_block<kRowThreads>(value, [](float a, float b) { return fmaxf(a, b); });
-  };
+  raise_top(own, over_block<kRowThreads>(own.top, [](float a, float b) { return fmaxf(a, b); }));
   const auto sum = [](float value) { return sum_over_block<kRowThreads>(value); };
-  own = te_raise_top(own, largest(own.top));
-  return {own.top,
-          sum(own.exponentials),
-          sum(own.sum),
-          kBends ? sum(own.sloped_exponentials) : 0.0F,
-          kBends ? sum(own.slopes) : 0.0F,
-          kMetrics ? sum(own.gaps) : 0.0F,
-          kMetrics ? largest(own.earlier_top) : 0.0F};
+  return {own.top, sum(own.exponentials), sum(own.sum), kBends ? sum(own.sloped_exponentials) : 0.0F,
+          kBends ? sum(own.slopes) : 0.0F};
 }
 
-template <typename T, bool kBends, bool kMetrics>
+template <typename T, bool kBends>
 __global__ void __launch_bounds__(kRowThreads) softmax_rows(const __grid_constant__ te_softmax_args args) {
   const int64_t row = blockIdx.x;
   pdl_wait();
@@ -107,15 +102,10 @@ __global__ void __launch_bounds__(kRowThreads) softmax_rows(const __grid_constan
     const int64_t offset = row * args.logits.stride[1];
     const te_logit own = te_logit_of(&args.form, load_float(args.logits, offset + target));
     const T *logits = static_cast<const T *>(args.logits.data) + offset;
-    const te_rivals rivals = find_rivals<kBends, kMetrics>(args.form, logits, args.logits.shape[2], target);
+    const te_rivals rivals = find_rivals<kBends>(args.form, logits, args.logits.shape[2], target);
     if (threadIdx.x == 0) te_finish_token(&args, row, own, rivals);
   }
   if (threadIdx.x == 0) atomicMax(args.amax, te_magnitude(args.tokens[row].bound));
-}
-
-template <typename T, bool kBends>
-auto kernel_for(bool has_metrics) {
-  return has_metrics ? softmax_rows<T, kBends, true> : softmax_rows<T, kBends, false>;
 }
 
 __global__ void __launch_bounds__(kTallyThreads) tally_losses(const __grid_constant__ te_tally_args args) {
@@ -137,8 +127,7 @@ __global__ void __launch_bounds__(kTallyThreads) tally_losses(const __grid_const
 te_status te_cuda_softmax(const te_context *context, const te_softmax_args *args) {
   using namespace te;
   const auto kernel = with_float_type(args->logits.dtype, [&](auto type) {
-    using T = decltype(type);
-    return te_bends(&args->form) ? kernel_for<T, true>(args->metrics) : kernel_for<T, false>(args->metrics);
+    return te_bends(&args->form) ? softmax_rows<decltype(type), true> : softmax_rows<decltype(type), false>;
   });
   TE_TRY(te_cuda_check(cudaMemsetAsync(args->amax, 0, sizeof *args->amax, te_cuda_stream(context)),
                        "cudaMemsetAsync"));

@@ -14,9 +14,8 @@ from ..._convert.convert import convert, set_fuse_loss
 from ..._convert.rollback import all_or_nothing
 from ..._convert.table import FUSION_RULES
 from ...recipe import Float8Backward, Recipe
-from ..causal_loss import only_the_loss, trl_forward
+from ..causal_loss import is_scored_by_trl, only_the_loss
 from ..level import compares_scores, level
-from . import sft_loss
 from .resuming import load_checkpoint
 from .stock import log, overridden
 
@@ -39,21 +38,13 @@ def _innermost(trainer: Any, model: nn.Module) -> nn.Module:
     return bare.get_base_model() if hasattr(bare, "get_base_model") else bare
 
 
-def _trl_loss_line(trainer: Any) -> str:
-    if not sft_loss.is_sft_trainer(trainer):
-        return "TRL computes the loss"
-    if reason := sft_loss.skip_reason(trainer):
-        return f"TRL computes the loss, since {reason}"
-    return "the loss is fused, with TRL's metrics, where the head allows"
-
-
 def _loss_choice(trainer: Any, model: nn.Module) -> tuple[bool | None, str]:
-    """`fuse_loss`, and what the log says of it. Where TRL's loss stays, it lets padding be skipped."""
+    """`fuse_loss`, and what the log says of it. Under TRL's `forward` it only lets padding be skipped."""
     causal = FUSION_RULES["loss"].models_in(model)
     if not causal:
         return False, "the model computes its own loss, since it is no causal language model"
-    if all(map(trl_forward, causal)):
-        return True, f"{_trl_loss_line(trainer)}; padding is skipped where the batch allows"
+    if all(map(is_scored_by_trl, causal)):
+        return True, "TRL computes the loss, and padding is skipped where the batch allows"
     if reader := _logits_reader(trainer):
         return False, f"the loss is not fused, since {reader} may read the logits"
     if causal != [_innermost(trainer, model)]:
@@ -149,8 +140,6 @@ def _wrap_methods(trainer: Any) -> None:
         )
     if _loss_choice(trainer, trainer.model)[0] and not overridden(trainer, "prediction_step", "compute_loss"):
         trainer.prediction_step = functools.partial(_predict, trainer.prediction_step)
-    if sft_loss.is_sft_trainer(trainer) and trl_forward(model := _innermost(trainer, trainer.model)):
-        trainer.compute_loss = functools.partial(sft_loss.compute_loss, trainer, model, trainer.compute_loss)
 
 
 def _check(trainer: Any, options: dict[str, Any]) -> None:
