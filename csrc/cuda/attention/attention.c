@@ -87,29 +87,39 @@ static const te_attention_plan *find_plan(const te_attention_form *form, int64_t
   return plan;
 }
 
-/* The ports that are on the device. cuDNN clears what it needs of them. */
+/* The ports that are on the device, and the workspace. cuDNN clears what it needs of them. They are cut from
+ * one allocation, since each costs the host as much as a launch. */
 static te_status find_data(const te_context *context, const te_attention *a, const te_attention_plan *plan,
-                           void **data) {
+                           void **data, void **workspace) {
   const te_attention_form *f = &plan->form;
-  const int64_t rows = a->tensors[TE_Q].shape[0] * f->heads, pitch = te_round_up(plan->sequences + 1, 2);
-  if (f->is_backward) {
-    TE_TRY(te_scratch(context, rows, sizeof(float), &data[PORT_ROW_SUMS]));
-    TE_TRY(te_scratch(context, rows * f->head_dim, sizeof(float), &data[PORT_DQ_SUMS]));
-    for (int port = PORT_DK_HEADS; port <= PORT_DV_HEADS && f->heads != f->kv_heads; port++)
-      TE_TRY(te_scratch(context, rows * f->head_dim, sizeof(uint16_t), &data[port]));
-  }
-  void *table = NULL;
-  TE_TRY(te_scratch(context, (TE_ATTENTION_TENSORS + 1) * pitch, sizeof(int64_t), &table));
+  const int64_t rows = f->is_backward ? a->tensors[TE_Q].shape[0] * f->heads : 0;
+  const int64_t grouped = f->heads != f->kv_heads ? rows * f->head_dim : 0;
+  const int64_t pitch = te_round_up(plan->sequences + 1, 2);
+  const struct {
+    void **place;
+    int64_t bytes;
+  } parts[] = {{workspace, plan->workspace_bytes},
+               {&data[PORT_ROW_SUMS], rows * (int64_t)sizeof(float)},
+               {&data[PORT_DQ_SUMS], rows * f->head_dim * (int64_t)sizeof(float)},
+               {&data[PORT_DK_HEADS], grouped * (int64_t)sizeof(uint16_t)},
+               {&data[PORT_DV_HEADS], grouped * (int64_t)sizeof(uint16_t)},
+               {&data[PORT_OFFSETS], (TE_ATTENTION_TENSORS + 1) * pitch * (int64_t)sizeof(int64_t)}};
+  enum { PARTS = sizeof parts / sizeof *parts, ALIGNMENT = 512 };
+  int64_t starts[PARTS + 1] = {0};
+  void *memory = NULL;
+  for (int i = 0; i < PARTS; i++) starts[i + 1] = starts[i] + te_round_up(parts[i].bytes, ALIGNMENT);
+  TE_TRY(te_scratch(context, starts[PARTS], 1, &memory));
+  for (int i = 0; i < PARTS; i++) *parts[i].place = (char *)memory + starts[i];
+  int64_t *table = data[PORT_OFFSETS];
   for (int i = 0; i < TE_ATTENTION_TENSORS; i++) data[i] = a->tensors[i].data;
-  for (int i = 0; i <= TE_ATTENTION_TENSORS; i++) data[PORT_OFFSETS + i] = (int64_t *)table + i * pitch;
+  for (int i = 0; i <= TE_ATTENTION_TENSORS; i++) data[PORT_OFFSETS + i] = table + i * pitch;
   return te_cuda_ragged_offsets(context, a, plan->sequences, table, pitch);
 }
 
 static te_status execute(const te_context *context, const te_attention *a, const te_attention_plan *plan) {
   float scalars[] = {a->scale, 1, -INFINITY, (float)(a->window + 1)};
   void *data[PORT_COUNT] = {0}, *pointers[TE_MOST_BOUND], *workspace = NULL;
-  TE_TRY(te_scratch(context, plan->workspace_bytes + 1, 1, &workspace));
-  TE_TRY(find_data(context, a, plan, data));
+  TE_TRY(find_data(context, a, plan, data, &workspace));
   for (int port = PORT_SCALE; port < PORT_COUNT; port++) data[port] = &scalars[port - PORT_SCALE];
   for (int i = 0; i < plan->bound; i++) pointers[i] = data[plan->ports[i]];
   int error = 0;
