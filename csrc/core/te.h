@@ -434,7 +434,7 @@ typedef struct {
   size_t size;
   const te_tensor *tensors; /* The saved slots and the histories. Other inputs need only their shapes. */
   /* The given gradients, of any slots that want one and are no parameters. That of an input is added to what
-   * the plan finds for it. One for the weight of a linear kind is instead added to in place. */
+   * the plan finds for it. One for a layer's weight is instead added to in place. */
   const te_tensor *gradients;
   const te_buffer *buffers;
   bool frees_saved; /* Backward will not run again, so it passes `freed_buffers` to the allocator's `free`. */

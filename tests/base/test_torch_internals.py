@@ -271,10 +271,12 @@ def test_no_other_module_uses_a_private_api():
         "_apply_post_expert_norm",
         "_keep_in_fp32_modules",
         "_keys_to_ignore_on_save",
-    }  # Of NamedTuple and transformers.
+        "_hf_hook",
+        "_old_forward",
+    }  # Of NamedTuple, transformers and accelerate.
     uses = {path: set(private_uses(tree, own_names)) for path, tree in trees.items()}
     assert uses.pop("_base/torch_internals.py")
-    assert all(uses.pop(f"_fuse/dynamo{part}.py") for part in ("", "_settings", "_trace"))
+    assert all(uses.pop(f"_fuse/dynamo{part}.py") for part in ("", "_guards", "_settings", "_trace"))
     assert {path: names for path, names in uses.items() if names} == {}
 
 
