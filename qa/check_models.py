@@ -148,7 +148,10 @@ def _table(family: str, rows: dict[str, Row | None]) -> str:
         marks = ["yes" if column in row.marks else "" for column in columns]
         lines.append(f"| {' | '.join([row.name, row.layers, *marks])} |")
     if unbuilt := ", ".join(name for name, row in rows.items() if row is None):
-        lines += ["", f"Not checked, because the original does not run from a small config: {unbuilt}."]
+        lines += [
+            "",
+            f"Not checked, because the original does not run from the script's config and inputs: {unbuilt}.",
+        ]
     return "\n".join(lines)
 
 
@@ -178,6 +181,7 @@ def main() -> None:
         row = None if outcome.exception() else outcome.result()
         print(row or f"{name}: {outcome.exception() or 'does not build'!r}", flush=True)
         failed += [name] if outcome.exception() or (row and not row.error < TOLERANCE) else []
+    pool.shutdown()
     if failed:
         sys.exit(f"These differ once converted: {', '.join(failed)}")
     if not options.names:

@@ -114,8 +114,20 @@ def test_tokens_ahead_of_the_patches_are_not_rotated(device, kept, is_one_pass):
 
 class SeesStrides(Vit):
     def forward(self, x):
+        offset = x.new_zeros(WIDTH)
+        offset[0] = 1
         x = x + self.attend(self.first(x))
-        return x + self.mlp(self.second(x)) + x.mT.view(len(x), -1)[:, :WIDTH, None].mT
+        return x + self.mlp(self.second(x)) + x.mT.view(len(x), -1)[:, :WIDTH, None].mT + offset
+
+
+class WritesToInput(Vit):
+    def forward(self, x):
+        x[:, 0] = 0
+        return super().forward(x)
+
+
+def test_a_write_to_transposed_patches_is_seen(device):
+    checked(WritesToInput, device, torch.randn(4, WIDTH, 6, device=device).mT)
 
 
 @pytest.mark.parametrize("make", [Vit, SeesStrides])

@@ -18,8 +18,10 @@ from .graphs import (
     cast_source,
     is_barrier,
     is_elementwise,
+    is_in_place,
     is_plain,
     is_same,
+    memory_of,
     name_of,
     operands,
     value_of,
@@ -63,6 +65,12 @@ def _followers(graph: fx.Graph, inputs: list[Node]) -> tuple[set[Node], set[Node
     return stream, readers
 
 
+def _spares(barrier: Node, stream: set[Node]) -> bool:
+    """Whether it is a write to some other tensor, and so no change of mode either."""
+    touched = set(map(memory_of, barrier.all_input_nodes))
+    return is_in_place(barrier) and touched.isdisjoint(map(memory_of, stream))
+
+
 def _call_after(source: Node, last: Node, method: str, *args: Any) -> Node:
     with source.graph.inserting_after(last):
         node = source.graph.call_method(method, (source, *args))
@@ -89,6 +97,8 @@ def keep_row_major(graph: fx.Graph) -> None:
     placeholders = [node for node in graph.nodes if node.op == "placeholder"]
     inputs = [node for node in placeholders if _has_tokens_last(node)]
     stream, readers = _followers(graph, inputs)
-    if any(operands(node, "add") for node in stream) and not any(map(is_barrier, graph.nodes)):
+    if any(operands(node, "add") for node in stream) and all(
+        _spares(node, stream) for node in graph.nodes if is_barrier(node)
+    ):
         for node in sorted(stream):
             _make_row_major(node, readers, placeholders[-1])
