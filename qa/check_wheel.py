@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from run_tests import ROOT, environment, pytest_command
+from run_tests import ROOT, environment, pytest_command  # type: ignore[import-not-found]
 
 PACKAGE = "transformer_engine_torch"
 MAX_WHEEL_BYTES = 15_000_000

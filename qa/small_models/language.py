@@ -135,7 +135,7 @@ def encoder(model_type: str, device: str = "cpu", **changes: Any) -> Sample:
     """One of `ENCODERS` without a head, and with its decoder if it has one."""
     config = next(_configs(model_type, False, _ENCODERS[model_type] | changes))
     torch.manual_seed(0)
-    model = perturbed(transformers.AutoModel.from_config(config, dtype=torch.float32)).to(device)
+    model: Any = perturbed(transformers.AutoModel.from_config(config, dtype=torch.float32)).to(device)
     choices = {
         "input_ids": tokens(),
         "pixel_values": torch.randn(2, 3, 32, 32),

@@ -50,7 +50,7 @@ def unbound(editor: Editor, node: Node) -> None:
     views = list(walk(node.users, users))
     if not all(_is_view(view, node) for view in views):
         return
-    found = {view: channels for view in views if (channels := _channels(view, node))}
+    found = {view: held for view in views if (held := _channels(view, node))}
     tiled = sorted(channel for channels, _ in found.values() for channel in channels)
     if len(found) > MAX_PARTS or tiled != list(range(width_of(node))):
         return

@@ -49,7 +49,7 @@ def _last_part(node: Any) -> Any:
 
 def _takes_pairs_apart(node: Any) -> bool:
     """Whether it joins two halves, of which the first is computed from every second channel of a tensor."""
-    if _last_part(node) is None or len({width_of(half) for half in node.args[0]}) > 1:
+    if _last_part(node) is None or len({*node.args[0]}) < 2 or len({*map(width_of, node.args[0])}) > 1:
         return False
     factors = [factor for term in node.args[0][0].all_input_nodes for factor in term.all_input_nodes]
     return any(piece[1].step == 2 for piece in map(piece_of, factors) if piece)
@@ -78,6 +78,6 @@ def channels_in_pairs(editor: Editor, node: Node) -> None:
     if any(halves.meta["segment"] != node.meta["segment"] for halves, _ in (q, k)):
         return
     for halves, user in q, k:
-        pairs = editor.add(halves, torch.stack, list(halves.args[0]), -1)
+        pairs = editor.add(halves, torch.stack, halves.all_input_nodes, -1)
         user.replace_input_with(halves, editor.add(halves, "flatten", pairs, -2))
         editor.erase([halves])

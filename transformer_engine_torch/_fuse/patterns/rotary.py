@@ -168,11 +168,11 @@ def rotated_tail(editor: Editor, node: Node) -> None:
     start = _size_node(editor, tail.start, node)
     if start is not None and (tail.axis != 3 or (turn.interleaved and is_same(tail.start % 2, 0))):
         padding = (start, 0) if tail.axis == 3 else (0, 0, start, 0)
-        cos, sin = [
+        tables: list[Any] = [
             editor.add(node, torch.constant_pad_nd, table, padding, value)
             for table, value in zip(_tables(editor, node, turn, axis), (1, 0), strict=True)
         ]
-        _rotate(editor, node, tail.whole, Rotary((), cos, sin, turn.interleaved), axis)
+        _rotate(editor, node, tail.whole, Rotary((), tables[0], tables[1], turn.interleaved), axis)
 
 
 def _streams(step: Any) -> tuple[list[Any], int]:

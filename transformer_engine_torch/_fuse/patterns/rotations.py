@@ -182,7 +182,7 @@ def _cut_from(part: Any) -> Any:
 
 
 def tail_of(node: Any, casts: Casts) -> Tail | None:
-    parts, dim = call(node, "cat", "tensors", dim=0) or ((), 0)
+    parts, dim = call(node, "cat", "tensors", dim=0) or [(), 0]
     is_pair = isinstance(parts, (list, tuple)) and len(parts) == 2 and type(dim) is int
     found = rotation_of(parts[1], casts) if is_pair and value_of(node).dim() == 4 and dim % 4 else None
     whole = found and _cut_from(found[0].x)
