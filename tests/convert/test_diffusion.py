@@ -136,7 +136,7 @@ def test_dropout_draws_in_the_order_that_is_written():
 @pytest.mark.parametrize("name", ["WAN", "FLUX", "SD3", "QWEN_IMAGE", "DIT"])
 def test_the_blocks_of_diffusers_fuse_whole(device, name):
     pytest.importorskip("diffusers")
-    from small_models import diffusion, sample
+    from qa.small_models import diffusion, sample
 
     changes = {"qk_norm": "rms_norm"} if name == "SD3" else {}
     original, inputs = diffusion.build(getattr(diffusion, name), device, **changes)
