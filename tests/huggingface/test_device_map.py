@@ -26,9 +26,9 @@ def dispatch(model, device, **moved):
     ]
     places = {part: moved.get(part, device) for part in parts}
     accelerate.hooks.attach_align_device_hook_on_blocks(
-        model, places | {"": device}, skip_keys="past_key_values"
+        model, places | {"": device}, dict.fromkeys(places, False), skip_keys="past_key_values"
     )
-    assert hasattr(model.model.layers[1].mlp.up_proj, "_hf_hook")
+    assert model.model.layers[1].mlp.up_proj._hf_hook.execution_device == places["model.layers.1"]
     return model
 
 

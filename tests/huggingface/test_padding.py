@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import itertools
 import random
+import warnings
 
 import pytest
 import torch
@@ -366,6 +367,7 @@ def test_a_forward_waits_for_the_gpu_once(family, recwarn):
         padded(["1" * 9] * 2, "cuda"),
         scoring_a_hidden_position(),
     ]
+    warnings.simplefilter("always")  # Or a line that has warned would not again.
     for batch, mode in itertools.product(batches, ["default", "warn"]):
         on_gpu = {name: x.cuda() if torch.is_tensor(x) else x for name, x in batch.items()}
         recwarn.clear()
