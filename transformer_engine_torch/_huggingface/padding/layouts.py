@@ -84,7 +84,7 @@ class FlatLayout(Layout):
         if not is_near or tensor.shape[:2] not in (self.shape, (1, self.shape[1])):
             return Unflattenable()
         if tensor.shape[0] == 1 and not tensor.requires_grad:  # Its gradient would be summed in any order.
-            return tensor.index_select(1, self.columns)
+            return tensor.index_select(1, self.columns.to(tensor.device))
         padded = tensor if len(tensor) == self.shape[0] else tensor.expand(self.shape[0], *tensor.shape[1:])
         return _Move.apply(padded, self.rows.to(tensor.device), None)
 
