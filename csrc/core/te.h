@@ -320,6 +320,7 @@ typedef enum {
 enum { TE_DOWN = 3, TE_NODE_LAYERS, TE_RANK_STEP = 8 };
 
 /* Only x, `k`, `probs` and `residual` may be written by a node, or be read more than once in a plan. */
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it grows only at its end. */
 typedef struct {
   size_t size;
   te_node_kind kind;
