@@ -26,6 +26,7 @@ class Job:
     latent: tuple[int, ...] = ()  # A video's frames, height and width; or an image's, in tokens.
     microbatches: int = 1
     checkpointing: bool = False
+    cudnn_attention: bool = True  # Otherwise every contender gets torch's next choice, FlashAttention.
 
     @property
     def is_diffusion(self) -> bool:
@@ -74,6 +75,9 @@ _FLUX = {"num_layers": 4, "num_single_layers": 8, "num_attention_heads": 24, "at
 _FLUX_INPUTS = {"in_channels": 64, "joint_attention_dim": 4096, "pooled_projection_dim": 768}
 _FLUX_ROTARY = {"axes_dims_rope": (16, 56, 56)}
 _real = partial(Job, real=True)
+# With cuDNN's attention, plain Flux ends in an illegal memory access under torch 2.11. Its two kinds of block
+# lay out the output's gradient differently, which torch's cache of cuDNN plans does not tell apart.
+_flux = partial(_real, "flux", _FLUX | _FLUX_INPUTS | _FLUX_ROTARY, cudnn_attention=False)
 _chat = partial(_real, rows=8, length=1024, layout="padded", checkpointing=True)
 
 REAL_JOBS = {
@@ -103,7 +107,7 @@ STATIC_JOBS = {
 }
 # In neither mean. The last three are narrower than `min_features`, and are fused without FP8.
 OTHER_JOBS = {
-    "flux-blocks": _real("flux", _FLUX | _FLUX_INPUTS | _FLUX_ROTARY, 2, length=512, latent=(64, 64)),
+    "flux-blocks": _flux(2, length=512, latent=(64, 64)),
     "qwen-moe-lora": replace(STATIC_JOBS["qwen-moe"], lora=True),
     "qwen-0.5b": Job("qwen2", _QWEN_HALF_B, 4),
     "gpt2": Job("gpt2", _GPT2, 16, length=1024, dtype=torch.float32),

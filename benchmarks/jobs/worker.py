@@ -105,6 +105,7 @@ def main() -> None:
     contender = CONTENDERS[arguments.contender]
     for module in (*job.modules, contender.package):
         importlib.import_module(module)
+    torch.backends.cuda.enable_cudnn_sdp(job.cudnn_attention)
     if arguments.rehearse:
         _try_to_rehearse(arguments.job, job, contender)
     _reply({})

@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import inspect
+import io
 import statistics
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -77,6 +79,20 @@ def test_each_job_trains_converted(name):
 def test_the_peers_change_both_kinds_of_flux_block():
     model = definitions.build_model(tiny("flux-blocks"), "cpu", layers=2)
     assert list(compiling.blocks_of(model)) == [*model.transformer_blocks, *model.single_transformer_blocks]
+
+
+@pytest.mark.parametrize(("name", "has_cudnn"), [("flux-blocks", False), ("wan-1.3b", True)])
+@pytest.mark.parametrize("contender", ["compiled", "ours"])
+def test_all_contenders_of_a_job_get_the_same_attention(name, has_cudnn, contender, monkeypatch, request):
+    pytest.importorskip(JOBS[name].modules[0])
+    flags, seen = torch.backends.cuda, []
+    request.addfinalizer(partial(flags.enable_cudnn_sdp, flags.cudnn_sdp_enabled()))
+    for stage in ("rehearse", "measure"):
+        monkeypatch.setattr(worker, stage, lambda *_: seen.append(flags.cudnn_sdp_enabled()) or {})
+    monkeypatch.setattr(sys, "argv", ["worker", name, contender, "--rehearse"])
+    monkeypatch.setattr(sys, "stdin", io.StringIO(worker.GO))
+    worker.main()
+    assert seen == [has_cudnn, has_cudnn]
 
 
 def test_a_step_averages_its_microbatches_and_clips(monkeypatch):
