@@ -47,12 +47,20 @@ def assert_near(results, expected):
         assert relative_error(actual, wanted) < bound if wanted.norm() > 1e-6 else actual.abs().max() < bound
 
 
+def merged(heads):
+    return heads.transpose(1, 2).flatten(2)
+
+
 @torch.no_grad()
-def both_passes(tokens, d_out, sequences):
-    q, k, v = tokens
-    results = varlen.forward(q, k, v, sequences, None)
-    gradients = varlen.backward(varlen.as_tokens(d_out), [q, k, v, *results], sequences, None)
-    return [varlen.as_heads(x, 2) for x in (results[0], *gradients)]
+def both_passes(heads, d_out, sequences):
+    head_dim = d_out.shape[3]
+    results = varlen.forward(heads, head_dim, sequences, None)
+    gradients = varlen.backward(merged(d_out), [*heads, *results], head_dim, sequences, None)
+    assert [x.shape for x in gradients] == [x.shape for x in heads]
+    return [
+        x if x.dim() == 4 else x.unflatten(2, (-1, head_dim)).transpose(1, 2)
+        for x in (results[0], *gradients)
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -60,7 +68,7 @@ def both_passes(tokens, d_out, sequences):
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
 def test_in_a_plan(window, lengths, dtype, device):
     heads, d_out, sequences, expected = problem(lengths, window, device, dtype, (32, 32))
-    assert_near(both_passes(map(varlen.as_tokens, heads), d_out, sequences), expected)
+    assert_near(both_passes([*heads[:2], merged(heads[2])], d_out, sequences), expected)
     assert (not varlen.skip_reason_of(sequences)) == (device == "cuda" and dtype == torch.bfloat16)
 
 
@@ -83,7 +91,7 @@ def among_nans(heads):
     """Slices of one projection, with NaN before the first token and after the last."""
     joined = torch.cat([varlen.as_tokens(x) for x in heads], 1)
     framed = torch.nn.functional.pad(joined, (0, 0, 0, 0, 256, 256), value=torch.nan)
-    return framed[256:-256].split([x.shape[1] for x in heads], 1)
+    return [varlen.as_heads(x, 2) for x in framed[256:-256].split([x.shape[1] for x in heads], 1)]
 
 
 @pytest.mark.cuda
@@ -105,20 +113,46 @@ def test_in_cudnn(windows, dtype, head_dim, kv_heads, hopper, monkeypatch):
         assert varlen.kernel_of(sequences).startswith("cuDNN's")
 
 
+def misaligned(x):
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize("misaligned", ["q", "d_out"])
-def test_a_pass_that_cudnn_refuses_runs_in_torch(misaligned, hopper, monkeypatch):
+@pytest.mark.parametrize("form", [merged, torch.Tensor.contiguous, lambda x: misaligned(merged(x))])
+def test_cudnn_takes_heads_in_any_layout(form, hopper):
     heads, d_out, sequences, expected = problem([30, 270], varlen.CAUSAL, hopper, torch.bfloat16, (128, 128))
-    attend, index = cudnn._attend, {"q": 0, "d_out": 5}[misaligned]
+    assert_near(both_passes(list(map(form, heads)), misaligned(d_out), sequences), expected)
+    assert varlen.kernel_of(sequences).startswith("cuDNN's")
 
-    def shifted(*arguments):
-        x = arguments[index]
-        x = x if x is None else x.new_empty(x.numel() + 1)[1:].view(x.shape)
-        attend(*arguments[:index], x, *arguments[index + 1 :])
 
-    monkeypatch.setattr(cudnn, "_attend", shifted)
+@pytest.mark.cuda
+@pytest.mark.parametrize("form", [merged, torch.Tensor.detach])
+def test_the_fake_kernel_describes_cudnns_results(form, hopper):
+    heads, d_out, sequences, _ = problem([30, 270], varlen.CAUSAL, hopper, torch.bfloat16, (128, 128))
+    tensors, options = list(map(form, heads)), (128, 270, -1, True, 1.0)
+    for _ in "forward", "backward":
+        real = cudnn.attend([*tensors, sequences.starts], *options)
+        fake = cudnn.attend([x.to("meta") for x in (*tensors, sequences.starts)], *options)
+        assert [(x.shape, x.stride(), x.dtype) for x in real] == [
+            (x.shape, x.stride(), x.dtype) for x in fake
+        ]
+        tensors += [*real, merged(d_out)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("refused", [4, 7], ids=["forward", "backward"])
+def test_a_pass_that_cudnn_refuses_runs_in_torch(refused, hopper, monkeypatch):
+    heads, d_out, sequences, expected = problem([30, 270], varlen.CAUSAL, hopper, torch.bfloat16, (128, 128))
+    attend = cudnn.attend
+
+    def too_large(tensors, *options):
+        if len(tensors) == refused:
+            tensors = [tensors[0][:1, :, :1].expand(-1, -1, 1 << 22, -1), *tensors[1:]]
+        return attend(tensors, *options)
+
+    monkeypatch.setattr(cudnn, "attend", too_large)
     assert_near(both_passes(among_nans(heads), d_out, sequences), expected)
-    assert "torch's variable-length kernel, since cuDNN takes only" in varlen.kernel_of(sequences)
+    assert "torch's variable-length kernel, since the batch is too large" in varlen.kernel_of(sequences)
 
 
 @pytest.mark.cuda
@@ -135,5 +169,5 @@ def test_a_setting_that_rules_out_cudnn_holds_for_the_whole_batch(setting, hoppe
         heads, d_out, sequences, expected = problem(
             [30, 270], varlen.CAUSAL, hopper, torch.bfloat16, (64, 64)
         )
-    assert_near(both_passes(map(varlen.as_tokens, heads), d_out, sequences), expected)
+    assert_near(both_passes(heads, d_out, sequences), expected)
     assert varlen.kernel_of(sequences) == "torch's variable-length kernel"

@@ -1,6 +1,6 @@
 """cuDNN's attention within sequences; te_attention in csrc/cuda/attention/attention.h is its contract.
 
-Both passes raise `NotImplementedError` if cuDNN cannot run them.
+It raises `NotImplementedError` if cuDNN cannot run a call.
 """
 
 import functools
@@ -12,11 +12,21 @@ from torch.nn.attention import current_flash_attention_impl
 
 from .registry import native_op
 
-Options = tuple[Tensor, int, int, bool, float]  # starts, longest, window, is_causal and scale.
-
 SHORT = 256  # FlashAttention is quicker on short sequences, so some must be longer than this.
 
-_attend = native_op("attend")
+
+def _fake_attend(tensors: list[Tensor], head_dim: int, *options: object) -> list[Tensor]:
+    def dense_like(x: Tensor) -> Tensor:
+        return x.new_empty(x.shape) if x.dim() == 3 else x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
+
+    if len(tensors) > 4:
+        return [dense_like(x) for x in tensors[:3]]
+    q = tensors[0] if tensors[0].dim() == 3 else tensors[0].transpose(1, 2).flatten(2)
+    rows, length, width = q.shape
+    return [dense_like(q), q.new_empty((rows * length, width // head_dim, 1), dtype=torch.float32)]
+
+
+attend = native_op("attend", _fake_attend, takes_list=True)  # See csrc/bindings/attention.cpp.
 
 
 def is_allowed() -> bool:
@@ -35,24 +45,3 @@ def supports(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     except RuntimeError:  # The library that torch found is older than the one it was built for.
         return False
     return 9_19_00 <= version < 10_00_00 and torch.cuda.get_device_capability(device) == (9, 0)
-
-
-def _packed(x: Tensor) -> Tensor:
-    """With each token's heads together."""
-    return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
-
-
-def forward(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """The output and the logsumexp."""
-    tokens, heads, _ = shape = q.shape
-    out, logsumexp = q.new_empty(shape), q.new_empty((tokens, heads, 1), dtype=torch.float32)
-    _attend(_packed(q), _packed(k), _packed(v), out, logsumexp, None, None, None, None, *options)
-    return out, logsumexp
-
-
-def backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, logsumexp: Tensor, options: Options
-) -> tuple[Tensor, ...]:
-    gradients = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    _attend(*[x.contiguous() for x in (q, k, v, out, logsumexp, d_out)], *gradients, *options)
-    return gradients

@@ -94,31 +94,22 @@ class NativeStage(NamedTuple):
             gradients[slot] = gradient if gradients[slot] is None else gradients[slot] + gradient
 
 
-def _split_heads(tensor: Tensor, head_dim: int) -> Tensor:
-    if tensor.dim() == 4:
-        return tensor
-    batch, tokens, width = tensor.shape
-    return tensor.view(batch, tokens, width // head_dim, head_dim).transpose(1, 2)
+def _split_heads(x: Tensor, head_dim: int) -> Tensor:
+    """As [B, heads, S, head_dim]. One view takes half the host time of two."""
+    if x.dim() == 4:
+        return x
+    (rows, length, width), (row, token, channel) = x.shape, x.stride()
+    return x.as_strided(
+        (rows, width // head_dim, length, head_dim), (row, head_dim * channel, token, channel)
+    )
 
 
-def _merge_heads(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2).flatten(2)
-
-
-def _as_tokens(x: Tensor, head_dim: int) -> Tensor:
-    """One view takes half the host time of two."""
-    shape = x.shape
-    if len(shape) == 3:
-        return x.reshape(-1, shape[2] // head_dim, head_dim)
-    (rows, heads, length, _), (row, head, token, channel) = shape, x.stride()
-    if rows > 1 and row != length * token:
-        return varlen.as_tokens(x)
-    return x.as_strided((rows * length, heads, head_dim), (token, head, channel))
-
-
-def _as_heads(x: Tensor, rows: int, length: int) -> Tensor:
-    (_, heads, head_dim), (token, head, channel) = x.shape, x.stride()
-    return x.as_strided((rows, heads, length, head_dim), (length * token, head, token, channel))
+def _merge_heads(x: Tensor) -> Tensor:
+    rows, heads, length, head_dim = x.shape
+    width = heads * head_dim
+    if x.stride() == (length * width, head_dim, width, 1):
+        return x.as_strided((rows, length, width), (length * width, width, 1))
+    return x.transpose(1, 2).flatten(2)
 
 
 class AttentionStage(NamedTuple):
@@ -143,25 +134,18 @@ class AttentionStage(NamedTuple):
 
     def _forward_within(self, sequences: Sequences, values: list[Any], saved: list[Any] | None) -> Sequences:
         node = self.node
-        q, k, v = [_as_tokens(values[slot], node.head_dim) for slot in node[:3]]
-        results = varlen.forward(q, k, v, sequences, node.scale)
-        values[node.output] = (
-            results[0].view(values[node.q].shape[0], -1, q.shape[1] * node.head_dim).detach()
-        )
+        heads = [values[slot] for slot in node[:3]]
+        results = varlen.forward(heads, node.head_dim, sequences, node.scale)
+        values[node.output] = results[0]
         if saved is not None:
-            saved.extend((q, k, v, *results))
+            saved.extend((*heads, *results))
         return sequences
 
-    def _gradients(self, d_out: Tensor, saved: list[Any], state: State | Sequences) -> list[Tensor]:
+    def _gradients(self, d_out: Tensor, saved: list[Any], state: State | Sequences) -> Sequence[Tensor]:
         """Of q, k and v, each in the form in which it came."""
-        head_dim, (rows, length, _) = self.node.head_dim, d_out.shape
+        head_dim = self.node.head_dim
         if isinstance(state, Sequences):
-            results = varlen.backward(_as_tokens(d_out, head_dim), saved, state, self.node.scale)
-            pairs = zip(results, self.are_merged, strict=True)
-            return [
-                x.reshape(rows, length, -1) if is_merged else _as_heads(x, rows, length)
-                for x, is_merged in pairs
-            ]
+            return varlen.backward(d_out, saved, head_dim, state, self.node.scale)
         q, k, v, out, *others = saved
         results = attend_backward(_split_heads(d_out, head_dim), q, k, v, out, tuple(others), state)
         return [

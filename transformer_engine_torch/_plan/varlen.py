@@ -1,13 +1,13 @@
 """Attention within each of several sequences that lie end to end, with no mask.
 
-q is [tokens, heads, head_dim], and k and v may have fewer heads. A batch's rows count as one long row.
+k and v may have fewer heads than q. A batch's rows count as one long row.
 On Hopper, a plan runs cuDNN's kernel. Otherwise a GPU runs torch's variable-length FlashAttention, or
 whichever version of that is registered with torch.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +70,7 @@ def _skip_reason(q: Tensor, head_dim: int) -> str:
 
 
 def as_tokens(heads: Tensor) -> Tensor:
-    """From [B, heads, S, head_dim]."""
+    """[B, heads, S, head_dim] as [tokens, heads, head_dim]."""
     return heads.transpose(1, 2).flatten(0, 1)
 
 
@@ -88,7 +88,7 @@ def _options(layout: Tensor, scale: float | None) -> tuple[int, bool, dict[str, 
 def _flash(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float | None, dropout: float
 ) -> tuple[Tensor, ...]:
-    """The output, and what else backward needs. All heads have one size, a multiple of `_CHANNEL_STEP`."""
+    """The output, and what else backward needs. Each is [tokens, heads, a multiple of `_CHANNEL_STEP`]."""
     starts, (longest, is_causal, options) = sequences.starts, _options(sequences.layout, scale)
     return VARLEN_KERNEL.forward(
         q, k, v, starts, starts, longest, longest, dropout, is_causal, False, **options
@@ -143,45 +143,68 @@ def attention(
 
 
 def _in_cudnn(
-    run: Callable[..., tuple[Tensor, ...]],
-    tensors: Sequence[Tensor],
-    sequences: Sequences,
-    scale: float | None,
-) -> tuple[Tensor, ...]:
+    tensors: Sequence[Tensor], head_dim: int, sequences: Sequences, scale: float | None
+) -> list[Tensor]:
     """The results of one of its passes, or none."""
     first, (left, right, longest, may_use_cudnn, *_) = tensors[0], sequences.layout.tolist()
-    head_dim = first.shape[2]
     if not (may_use_cudnn and cudnn.supports(first.device, first.dtype, head_dim)):
-        return ()
+        return []
     scale = head_dim**-0.5 if scale is None else scale
     try:
-        results = run(*tensors, (sequences.starts, longest, left, right == 0, scale))
+        results = cudnn.attend([*tensors, sequences.starts], head_dim, longest, left, right == 0, scale)
     except NotImplementedError as refusal:
         setattr(sequences.layout, _KERNEL, f"{_TORCH}, since {refusal}")
-        return ()
+        return []
     vars(sequences.layout).setdefault(_KERNEL, _CUDNN)
     return results
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float | None) -> tuple[Tensor, ...]:
-    """With gradient mode off: the output, and then what else `backward` needs. All heads have one size."""
-    if results := _in_cudnn(cudnn.forward, (q, k, v), sequences, scale):
-        return results
-    if q.shape[2] % _CHANNEL_STEP or _skip_reason(q, q.shape[2]):
-        return (_differentiable(q, k, v, sequences, scale, 0.0),)
-    return _flash(q, k, v, sequences, scale, 0.0)
+def _tokens_of(x: Tensor, head_dim: int) -> Tensor:
+    """From either form."""
+    return as_tokens(x) if x.dim() == 4 else x.reshape(-1, x.shape[2] // head_dim, head_dim)
 
 
-def backward(
-    d_out: Tensor, saved: Sequence[Tensor], sequences: Sequences, scale: float | None
+def forward(
+    heads: Sequence[Tensor], head_dim: int, sequences: Sequences, scale: float | None
 ) -> Sequence[Tensor]:
-    """The gradients of q, k and v. `saved` has those three, and then what `forward` returned."""
-    if len(saved) == 5 and (gradients := _in_cudnn(cudnn.backward, (d_out, *saved), sequences, scale)):
-        return gradients
-    if len(saved) <= 5:
-        q, k, v = (x.detach().requires_grad_() for x in saved[:3])
+    """With gradient mode off: the output, as [B, S, heads * head_dim], and then what else `backward` needs.
+
+    Each of q, k and v has that form too, or else is [B, heads, S, head_dim].
+    """
+    if results := _in_cudnn(heads, head_dim, sequences, scale):
+        return results
+    q, k, v = [_tokens_of(x, head_dim) for x in heads]
+    if head_dim % _CHANNEL_STEP or _skip_reason(q, head_dim):
+        out, others = _differentiable(q, k, v, sequences, scale, 0.0), []
+    else:
+        out, *others = _flash(q, k, v, sequences, scale, 0.0)
+    # A view could not be written to once it is returned.
+    return out.view(len(heads[0]), -1, q.shape[1] * head_dim).detach(), *others
+
+
+def _backward_in_torch(
+    d_out: Tensor,
+    tokens: Sequence[Tensor],
+    others: Sequence[Tensor],
+    sequences: Sequences,
+    scale: float | None,
+) -> Sequence[Tensor]:
+    """`tokens` are q, k, v and the output. Only FlashAttention's forward leaves several `others`."""
+    if len(others) <= 1:
+        q, k, v = (x.detach().requires_grad_() for x in tokens[:3])
         with torch.enable_grad():
             return torch.autograd.grad(_differentiable(q, k, v, sequences, scale, 0.0), (q, k, v), d_out)
     starts, (longest, is_causal, options) = sequences.starts, _options(sequences.layout, scale)
     bounds = starts, starts, longest, longest
-    return VARLEN_KERNEL.backward(d_out, *saved[:5], *bounds, 0.0, is_causal, *saved[5:], **options)
+    return VARLEN_KERNEL.backward(d_out, *tokens, others[0], *bounds, 0.0, is_causal, *others[1:], **options)
+
+
+def backward(
+    d_out: Tensor, saved: Sequence[Tensor], head_dim: int, sequences: Sequences, scale: float | None
+) -> Sequence[Tensor]:
+    """The gradients of q, k and v, in their forms. `saved` has those three, then what `forward` returned."""
+    if len(saved) == 5 and (gradients := _in_cudnn((*saved, d_out), head_dim, sequences, scale)):
+        return gradients
+    d_out, *tokens = [_tokens_of(x, head_dim) for x in (d_out, *saved[:4])]
+    pairs = zip(_backward_in_torch(d_out, tokens, saved[4:], sequences, scale), saved, strict=False)
+    return [as_heads(dx, len(x)) if x.dim() == 4 else dx.reshape(x.shape) for dx, x in pairs]

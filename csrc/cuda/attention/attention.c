@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/plan/run.h"
 #include "cuda/attention/graph.h"
+#include "cuda/common/kernels.h"
 
 /* A new bucket takes a tenth of a second to plan. An empty sequence costs a call under a microsecond, and
  * room for longer sequences costs nothing. */
@@ -24,6 +26,74 @@ static int64_t bucket(int64_t size, int64_t least) {
   return least;
 }
 
+static bool is_backward(const te_attention *a) { return te_present(&a->tensors[TE_D_OUT]); }
+static int first_result(const te_attention *a) { return is_backward(a) ? TE_DQ : TE_OUT; }
+
+/* The type and shape that q and k imply for a tensor. */
+static te_tensor dense_view(const te_attention *a, int port) {
+  const te_tensor *q = &a->tensors[TE_Q];
+  const int64_t heads = a->tensors[te_has_kv_heads(port) ? TE_K : TE_Q].shape[1];
+  return port == TE_LOGSUMEXP ? te_dense_view(TE_F32, q->shape[0], heads, 1)
+                              : te_dense_view(q->dtype, q->shape[0], heads, q->shape[2]);
+}
+
+static te_status check(const te_attention *a) {
+  const te_tensor *q = &a->tensors[TE_Q];
+  const int64_t kv_heads = a->tensors[TE_K].shape[1];
+  TE_REQUIRE((q->dtype == TE_BF16 || q->dtype == TE_F16) && kv_heads > 0 && q->shape[1] % kv_heads == 0,
+             "attention takes 16-bit heads, and as many of q for each one of k");
+  TE_REQUIRE(a->starts.dtype == TE_I32 && a->starts.shape[2] > 1 && a->starts.stride[2] == 1 &&
+                 a->longest > 0 && a->longest <= INT32_MAX,
+             "attention takes the starts of its sequences in contiguous int32, and a bound on their lengths");
+  for (int port = 0; port < first_result(a); port++) {
+    const te_tensor *t = &a->tensors[port];
+    const te_tensor dense = dense_view(a, port);
+    TE_REQUIRE(t->dtype == dense.dtype && !memcmp(t->shape, dense.shape, sizeof t->shape),
+               "the type or shape of attention's tensor %d does not match those of q and k", port);
+    /* Some of its kernels take 32-bit sizes, and dq's sums have four bytes to an element. */
+    if (te_times(t->shape[0], te_max(t->stride[0], dense.stride[0])) > INT32_MAX / 2)
+      return TE_FAIL(TE_UNSUPPORTED, "the batch is too large for cuDNN");
+  }
+  return te_ok();
+}
+
+/* Forward may have gaps between tokens. In backward, cuDNN 9.19 adds to dq's sums at the offsets of q, so it
+ * would write out of bounds. */
+static bool is_packed(const te_tensor *t, bool may_have_gaps) {
+  const int64_t width = t->shape[1] * t->shape[2];
+  const bool has_dense_tokens = t->stride[2] == 1 && (t->shape[1] == 1 || t->stride[1] == t->shape[2]);
+  const bool has_safe_gaps = may_have_gaps && t->stride[0] > width && t->stride[0] % TE_CHUNK == 0;
+  return has_dense_tokens && (t->stride[0] == width || has_safe_gaps) && (uintptr_t)t->data % 16 == 0;
+}
+
+/* Replaces each input that cuDNN cannot read as it is by a copy. */
+static te_status pack_inputs(const te_context *context, te_attention *a) {
+  _Static_assert((int)TE_DQ <= (int)TE_MAX_COPIES, "one launch copies them all");
+  te_copy_job jobs[TE_DQ];
+  int count = 0;
+  for (int port = 0; port < first_result(a); port++) {
+    te_tensor *t = &a->tensors[port];
+    if (is_packed(t, !is_backward(a))) continue;
+    te_tensor copy = dense_view(a, port);
+    TE_TRY(te_scratch(context, te_view_bytes(&copy), 1, &copy.data));
+    jobs[count++] = (te_copy_job){*t, copy, .factor = 1};
+    *t = copy;
+  }
+  return te_cuda_copy(context, jobs, count);
+}
+
+static te_status alloc_results(const te_context *context, te_allocator allocator, te_attention *a) {
+  const int first = first_result(a);
+  const int end = is_backward(a) ? TE_ATTENTION_TENSORS : TE_D_OUT;
+  for (int port = first; port < end; port++) {
+    te_tensor *result = &a->tensors[port];
+    *result = dense_view(a, port);
+    if (!allocator.alloc_result(context->user, port - first, port, result))
+      return te_out_of_memory((double)te_view_bytes(result), "results");
+  }
+  return te_ok();
+}
+
 static te_attention_form form_of(const te_context *context, const te_attention *a) {
   const te_tensor *t = a->tensors;
   te_attention_form form = {.device = context->device,
@@ -31,42 +101,11 @@ static te_attention_form form_of(const te_context *context, const te_attention *
                             .heads = t[TE_Q].shape[1],
                             .kv_heads = t[TE_K].shape[1],
                             .head_dim = t[TE_Q].shape[2],
-                            .is_backward = t[TE_D_OUT].dtype != TE_NONE,
+                            .is_backward = is_backward(a),
                             .is_causal = a->is_causal,
                             .has_window = a->is_causal && a->window >= 0};
   for (int i = 0; i < TE_ATTENTION_TENSORS; i++) form.token_strides[i] = t[i].stride[0];
   return form;
-}
-
-static te_status check_tensor(const te_attention *a, const te_attention_form *f, int port) {
-  const te_tensor *t = &a->tensors[port];
-  const bool is_heads = port != TE_LOGSUMEXP;
-  const int64_t tokens = a->tensors[TE_Q].shape[0], heads = te_has_kv_heads(port) ? f->kv_heads : f->heads;
-  const int64_t columns = is_heads ? f->head_dim : 1;
-  TE_REQUIRE(t->dtype == (is_heads ? f->dtype : TE_F32) && t->shape[0] == tokens && t->shape[1] == heads &&
-                 t->shape[2] == columns,
-             "the type or shape of attention's tensor %d does not match those of q and k", port);
-  /* cuDNN 9.19 adds to dq's sums at the offsets of q, so it writes out of bounds if their strides differ. */
-  const bool may_have_gaps = port <= TE_V && !f->is_backward;
-  const bool is_packed = t->stride[2] == 1 && (heads == 1 || t->stride[1] == columns) &&
-                         (may_have_gaps ? t->stride[0] >= heads * columns : t->stride[0] == heads * columns);
-  if (!is_packed || (uintptr_t)t->data % 16 || (is_heads && t->stride[0] % 8))
-    return TE_FAIL(TE_UNSUPPORTED, "cuDNN takes only heads that are packed and 16-byte aligned");
-  /* Some of its kernels take 32-bit sizes, and dq's sums have four bytes to an element. */
-  if (tokens * t->stride[0] > INT32_MAX / 2)
-    return TE_FAIL(TE_UNSUPPORTED, "the batch is too large for cuDNN");
-  return te_ok();
-}
-
-static te_status check(const te_attention *a, const te_attention_form *f) {
-  TE_REQUIRE((f->dtype == TE_BF16 || f->dtype == TE_F16) && f->kv_heads > 0 && f->heads % f->kv_heads == 0,
-             "attention takes 16-bit heads, and as many of q for each one of k");
-  TE_REQUIRE(a->starts.dtype == TE_I32 && a->starts.shape[2] > 1 && a->starts.stride[2] == 1 &&
-                 a->longest > 0 && a->longest <= INT32_MAX,
-             "attention takes the starts of its sequences in contiguous int32, and a bound on their lengths");
-  for (int port = 0; port < (f->is_backward ? TE_ATTENTION_TENSORS : TE_D_OUT); port++)
-    TE_TRY(check_tensor(a, f, port));
-  return te_ok();
 }
 
 /* The oldest that is large enough, so that a call which is repeated gets the same kernel. */
@@ -135,11 +174,14 @@ static te_status execute(const te_context *context, const te_attention *a, const
   return error ? TE_FAIL(TE_DEVICE_ERROR, "cuDNN's attention failed with status %d", error) : te_ok();
 }
 
-te_status te_cuda_attend(const te_context *context, const te_attention *a) {
+te_status te_cuda_attend(const te_context *context, te_allocator allocator, te_attention attention) {
+  te_attention *a = &attention;
   TE_TRY(te_cuda_enter(context));
   if (!te_cudnn_library()) return TE_FAIL(TE_UNSUPPORTED, "torch has loaded no cuDNN 9.19 or later");
+  TE_TRY(check(a));
+  TE_TRY(pack_inputs(context, a));
+  TE_TRY(alloc_results(context, allocator, a));
   const te_attention_form form = form_of(context, a);
-  TE_TRY(check(a, &form));
   pthread_mutex_lock(&lock);
   const te_attention_plan *plan = find_plan(&form, a->starts.shape[2] - 1, a->longest);
   pthread_mutex_unlock(&lock);

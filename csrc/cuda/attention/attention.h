@@ -9,8 +9,7 @@ extern "C" {
 #endif
 
 /* Each is [tokens, heads, head_dim] in one 16-bit type, but for the logsumexp: FP32 [tokens, heads, 1].
- * Forward lacks the gradients. All are contiguous, except that forward's q, k and v may have gaps between
- * their tokens. */
+ * Forward is given those before TE_OUT, and backward those before TE_DQ. */
 enum { TE_Q, TE_K, TE_V, TE_OUT, TE_LOGSUMEXP, TE_D_OUT, TE_DQ, TE_DK, TE_DV, TE_ATTENTION_TENSORS };
 
 typedef struct {
@@ -22,8 +21,10 @@ typedef struct {
   bool is_causal;
 } te_attention;
 
-/* Backward if there is a d_out, and otherwise forward. TE_UNSUPPORTED comes before anything is written. */
-te_status te_cuda_attend(const te_context *context, const te_attention *attention);
+/* Backward if there is a d_out, and otherwise forward. The results are dense, and each is `like` its place
+ * above: the output and the logsumexp, or the three gradients. TE_UNSUPPORTED means that cuDNN cannot run it.
+ */
+te_status te_cuda_attend(const te_context *context, te_allocator allocator, te_attention attention);
 
 /* Row i of `table` gets each sequence's offset in tensor i, and then the end. The last row gets the lengths,
  * in int32. Empty sequences follow the real ones, to make up `sequences`. */
