@@ -1,4 +1,4 @@
-"""Quantize, dense products and the dense layer."""
+"""Quantize, dense GEMMs and the dense layer."""
 
 from collections.abc import Iterator
 from functools import partial

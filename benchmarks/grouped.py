@@ -1,4 +1,4 @@
-"""Grouped products and layers."""
+"""Grouped GEMMs and layers."""
 
 from collections.abc import Iterator
 from functools import partial

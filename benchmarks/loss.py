@@ -21,9 +21,9 @@ def plain_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 class Head:
-    def __init__(self, tokens: int, hidden: int, words: int) -> None:
-        self.leaves = [random(tokens, hidden), random(words, hidden) * 2 * hidden**-0.5]
-        self.target = torch.randint(words, (tokens,), device="cuda")
+    def __init__(self, tokens: int, hidden: int, vocabulary: int) -> None:
+        self.leaves = [random(tokens, hidden), random(vocabulary, hidden) * 2 * hidden**-0.5]
+        self.target = torch.randint(vocabulary, (tokens,), device="cuda")
         for each in self.leaves:
             each.requires_grad_()
 

@@ -45,7 +45,7 @@ def _cpu_ms(work: Work, calls: int) -> float:
 def race(*contenders: Work, on_gpu: bool = True, rounds: int = ROUNDS) -> list[float]:
     """Median milliseconds a call.
 
-    Large products are limited by power, so contenders take turns in bursts. A burst inherits its clock rate
+    Large GEMMs are limited by power, so contenders take turns in bursts. A burst inherits its clock rate
     from the one before, so the order changes with every round.
     """
     clock = gpu_ms if on_gpu else _cpu_ms

@@ -60,8 +60,10 @@ def setting() -> dict[str, Any]:
 
 
 def summary(results: list[Result], counts: dict[str, int]) -> dict[str, Any]:
-    by_row = {name: [each for each in results if each.row == name] for name in TARGETS}
-    rows = [_summarise(name, each) for name, each in by_row.items() if each]
+    by_row: dict[str, list[Result]] = {name: [] for name in TARGETS}
+    for result in results:
+        by_row[result.row].append(result)
+    rows = [_summarise(name, shapes) for name, shapes in by_row.items() if shapes]
     return {**setting(), "rows": rows, "counts": counts}
 
 

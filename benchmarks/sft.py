@@ -62,10 +62,10 @@ class Clock(transformers.TrainerCallback):  # type: ignore[misc]
 def new_data(job: Job, steps: int) -> Any:
     import datasets
 
-    rng, words = random.Random(SEED), range(job.config["vocab_size"])
+    rng, vocabulary = random.Random(SEED), range(job.config["vocab_size"])
     lengths = [chat_length(job.length, rng) for _ in range(steps * job.rows)]
     masks = [[int(100 * place >= PROMPT_PERCENT * length) for place in range(length)] for length in lengths]
-    ids = [rng.choices(words, k=length) for length in lengths]
+    ids = [rng.choices(vocabulary, k=length) for length in lengths]
     return datasets.Dataset.from_dict({"input_ids": ids, "completion_mask": masks})
 
 
@@ -73,8 +73,8 @@ def new_tokenizer() -> Any:
     """The chats are token ids already, so it only names the padding."""
     import tokenizers
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0, "end": 1}, "pad"))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0, "end": 1}, "pad"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="pad", eos_token="end")
 
 
 def figures(clock: Clock, trainer: Any) -> dict[str, float]:

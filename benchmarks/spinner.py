@@ -4,7 +4,7 @@ import triton
 from triton import language
 from triton.language.extra.cuda import globaltimer
 
-WARPS = 32  # So many that no product's block fits beside them.
+WARPS = 32  # So many that no GEMM's block fits beside them.
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -61,6 +61,8 @@ TARGETS = {
     "Host time, AdamW": Target("1 ms", 1, 1),
     "Host time, AdamW (torch)": Target("fused AdamW and clip_grad_norm_"),
     "generate, frozen weights": Target("bfloat16, eager"),
+    "generate, default recipe, eval mode": Target("bfloat16, eager"),
+    "generate, Float8Backward, training mode": Target("bfloat16, eager"),
     "CPU gemm": Target("float32 torch.mm", 0.50, 0.80),
     "Llama step, memory": Target("bfloat16, eager", 0.85, 0.70, is_memory=True),
     "Llama step, memory (fused norms)": Target("bfloat16 with nn.RMSNorm, eager", is_memory=True),

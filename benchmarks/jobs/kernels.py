@@ -10,10 +10,10 @@ from ..measure import Work
 
 # The first pattern that a kernel's name matches gives its kind. In cuBLASLt's names, q and r are FP8 types.
 KINDS = {
-    "FP8 products": r"fp8_gemm|portable_gemm<__nv_fp8|nvjet_(sm\d+_)?[qr][qr]|gemm_e[45]m[23]",
-    "quantize and routing": r"^(?!.*\badamw_).*\bte::(?!portable|.*thin_gemm)",
+    "FP8 GEMMs": r"fp8_gemm|portable_gemm<__nv_fp8|nvjet_(sm\d+_)?[qr][qr]|gemm_e[45]m[23]",
+    "our other kernels": r"^(?!.*\badamw_).*\bte::(?!portable|.*thin_gemm)",
     "attention": r"sdpa|flash|fmha|cudnn::fusion",
-    "16-bit products": r"nvjet|gemm|cutlass|splitkreduce|cudnn",
+    "16-bit GEMMs": r"nvjet|gemm|cutlass|splitkreduce|cudnn",
     "softmax": r"softmax|nll_loss|cross_entropy",
     "optimizer": r"multi_tensor_apply|\badamw_",
     "the rest": r"",
@@ -27,7 +27,7 @@ def kind_of(kernel: str) -> str:
 def kernel_times(work: Work, steps: int = 1) -> dict[str, float]:
     """Milliseconds a step by kernel name, the longest first, for work of that many steps.
 
-    A chained kernel starts while the one before it still runs, so each counts from when that one ends.
+    A dependent launch starts while the kernel before it still runs, so each counts from when that one ends.
     """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()

@@ -328,7 +328,7 @@ def test_the_chart_sets_ours_beside_the_plain_script_and_the_best_peer():
 @pytest.mark.cuda
 def test_kernel_times_name_the_kernels():
     x = torch.randn(256, 256, device="cuda", dtype=torch.bfloat16)
-    assert kernels.by_kind(kernels.kernel_times(lambda: x @ x))["16-bit products"] > 0
+    assert kernels.by_kind(kernels.kernel_times(lambda: x @ x))["16-bit GEMMs"] > 0
 
 
 def test_the_fusions_contender_fuses_and_has_no_fp8():
@@ -347,15 +347,15 @@ def test_the_fusions_contender_fuses_and_has_no_fp8():
 @pytest.mark.parametrize(
     ("kernel", "kind"),
     [
-        ("void te::sm90::(anonymous namespace)::fp8_gemm<te::sm90::Shared<2>>", "FP8 products"),
-        ("void te::portable::(anonymous namespace)::portable_gemm<__nv_fp8_e4m3>", "FP8 products"),
-        ("void te::portable::(anonymous namespace)::portable_gemm<__half, __half>", "16-bit products"),
-        ("nvjet_sm90_qrtst_128x128_128x6_2x1_v_bz_TNT", "FP8 products"),
-        ("nvjet_sm90_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "16-bit products"),
-        ("void te::sm90::(anonymous namespace)::thin_gemm<false, true>", "16-bit products"),
-        ("void te::(anonymous namespace)::cast_tiles<__nv_bfloat16>", "quantize and routing"),
+        ("void te::sm90::(anonymous namespace)::fp8_gemm<te::sm90::Shared<2>>", "FP8 GEMMs"),
+        ("void te::portable::(anonymous namespace)::portable_gemm<__nv_fp8_e4m3>", "FP8 GEMMs"),
+        ("void te::portable::(anonymous namespace)::portable_gemm<__half, __half>", "16-bit GEMMs"),
+        ("nvjet_sm90_qrtst_128x128_128x6_2x1_v_bz_TNT", "FP8 GEMMs"),
+        ("nvjet_sm90_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "16-bit GEMMs"),
+        ("void te::sm90::(anonymous namespace)::thin_gemm<false, true>", "16-bit GEMMs"),
+        ("void te::(anonymous namespace)::cast_tiles<__nv_bfloat16>", "our other kernels"),
         ("void te::(anonymous namespace)::adamw_update<float>(te::Table<te::Entry<float>>)", "optimizer"),
-        ("void cutlass::device_kernel<cute::tuple<>>", "16-bit products"),
+        ("void cutlass::device_kernel<cute::tuple<>>", "16-bit GEMMs"),
         ("void at::native::vectorized_elementwise_kernel<4>", "the rest"),
     ],
 )
