@@ -9,7 +9,7 @@
 //
 // whose arguments are int64_t, bool, double, or of the types below. In its schema a lone tensor is optional
 // (`Tensor?`, or `Tensor(a!)?` if it is written). The facade turns tensors into the core's views, checks that
-// they share a device, guards it, lends the call its stream, memory and threads, and raises a failed status.
+// they share a device, guards it, gives the call its stream, memory and threads, and raises a failed status.
 //
 // Torch keeps no exception's type on its way to Python, so a message begins with a tag where the type
 // matters. _ops/errors.py reads those.
@@ -99,7 +99,7 @@ struct Host {
 namespace detail {
 
 constexpr int kHost = -1;  // In place of a CUDA device index.
-constexpr size_t kUsualLoans = 16;
+constexpr size_t kUsualAllocations = 16;
 constexpr int64_t kSmallestFreed = 1 << 20;  // A smaller buffer is not worth the host time of emptying it.
 
 // The message of the exception that a shim has just caught. It is empty before torch 2.13, which only logs
@@ -257,16 +257,16 @@ using CudaMemory = std::unique_ptr<void, int32_t (*)(void *)>;
 
 // From torch's allocator, for the current device and stream. It takes less than half a tensor's host time.
 inline CudaMemory allocate_on_cuda(size_t bytes) {
-  static const auto take = cuda_shim<uint64_t, void **>("aoti_torch_cuda_caching_allocator_raw_alloc");
-  static const auto give_back = cuda_shim<void *>("aoti_torch_cuda_caching_allocator_raw_delete");
+  static const auto raw_alloc = cuda_shim<uint64_t, void **>("aoti_torch_cuda_caching_allocator_raw_alloc");
+  static const auto raw_delete = cuda_shim<void *>("aoti_torch_cuda_caching_allocator_raw_delete");
   void *memory = nullptr;
-  if (take(bytes, &memory) != 0) throw std::runtime_error(swallowed_message());
-  return {memory, give_back};
+  if (raw_alloc(bytes, &memory) != 0) throw std::runtime_error(swallowed_message());
+  return {memory, raw_delete};
 }
 
-// One operator call: its device, its results, and the memory that it holds until it returns or gives that
-// back. Freeing memory while kernels still use it is safe because torch's allocator reuses a block only on
-// the stream that took it.
+// One operator call: its device, its results, and the memory that it holds until it returns or frees that.
+// Freeing memory while kernels still use it is safe because torch's allocator reuses a block only on the
+// stream that allocated it.
 class Call {
  public:
   // Notes the device of a tensor argument, and says whether there is one.
@@ -367,7 +367,7 @@ class Call {
   }
 
   void hold_scratch(size_t bytes) {
-    held_.reserve(kUsualLoans);
+    held_.reserve(kUsualAllocations);
     const auto size = static_cast<int64_t>(bytes);
     const int64_t stride = 1;
     if (device() == kHost) return hold(allocate(kHost, ScalarType::Byte, 1, &size, &stride), false);

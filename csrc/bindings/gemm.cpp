@@ -1,4 +1,4 @@
-// The operator for products.
+// The operator for GEMMs.
 #include "bindings/options.h"
 #include "core/backend.h"
 #include "torch_backend.h"

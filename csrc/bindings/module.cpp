@@ -29,7 +29,7 @@ pybind11::dict path_counts() {
 }
 
 // None, except for the first call after there is a cause. Every operator's caller asks, so this skips the
-// microsecond that pybind11 takes to dispatch, and also warns of any engine that has failed its self-check.
+// time that pybind11 takes to dispatch, and also warns of any engine that has failed its self-check.
 PyObject *untold_emulation(PyObject * /*module*/, PyObject * /*arguments*/) {
 #if TE_WITH_CUDA
   while (const char *failure = te_cuda_untold_failure()) {

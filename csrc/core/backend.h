@@ -1,4 +1,4 @@
-/* What a back end implements, and what the core lends it.
+/* What a back end implements, and the services that the core gives it.
  *
  * A back end sees only validated arguments, in which the stride of every axis of length 1 is 0: an index
  * along such an axis is harmless, which is how scales and biases broadcast. */
@@ -20,13 +20,13 @@ typedef struct {
   int64_t owners; /* Sets of whole-matrix scales and column sums: the batch, or the groups. */
 } te_extent;
 
-enum { TE_MAX_PARTS = 3, TE_REACH_SPAN = 64 };
+enum { TE_MAX_PARTS = 3, TE_SLOPE_BOUND_SPAN = 64 };
 
 /* Matrices that count as one, each under the last or side by side. A part without data is zeros. */
 typedef struct {
   int count;
   bool side_by_side;
-  te_tensor each[TE_MAX_PARTS];
+  te_tensor tensors[TE_MAX_PARTS];
 } te_parts;
 
 /* One of several independent te_quantize calls, which a back end may serve with the same launches. It can do
@@ -41,12 +41,12 @@ typedef struct {
   te_quantize_args args;
   te_parts parts; /* `args.input` then has their joint shape and type, and no data. */
   te_norm norm;
-  te_tensor moments; /* The norm's, which the job works out unless it `has_moments`. */
+  te_tensor moments; /* The norm's mean and rstd, which the job computes unless it `has_moments`. */
   bool has_moments, ungated;
   /* Optional, for an ungrouped activation that is measured as a whole or by rows: two bytes for each
-   * TE_REACH_SPAN elements of a row. The activation's job may note there what saves its gradient's job from
-   * reading it all to measure. */
-  void *reach;
+   * TE_SLOPE_BOUND_SPAN elements of a row. The activation's job may store bounds on its slope there, so that
+   * its gradient's job need not read all of it to find an amax. */
+  void *slope_bound;
   /* Optional, for one ungrouped matrix in blocks of 1x128. The cast also stores it here, as it would in a
    * `data` of the input's type. */
   te_tensor unscaled;
@@ -89,11 +89,11 @@ typedef struct {
   bool accumulate;
 } te_copy_job;
 
-/* A product of two thin matrices of floats, a [M, R] and b [N, R], that is added to a dense product. With
+/* LoRA's term a b^T, which is added to a GEMM's result. Both are floats: a [M, rank] and b [N, rank]. With
  * grouped rows, b is [G, N, R]. */
 typedef struct {
   te_tensor a, b;
-} te_update;
+} te_lora_term;
 
 /* `route` sees a capacity of 1 to INT32_MAX. The others are called only if there is something to write. */
 typedef struct {
@@ -116,12 +116,12 @@ struct te_backend {
   te_status (*dequantize)(const te_context *, const te_quantized *, const te_tensor *out);
   te_status (*copy)(const te_context *, const te_copy_job *, int count); /* No output is empty. */
   te_status (*record_amax)(const te_context *, const te_history_args *);
-  /* A grouped product leaves the rows past the last group alone, and `zero_tail` zeroes them. */
+  /* A grouped GEMM leaves the rows past the last group alone, and `zero_tail` zeroes them. */
   te_status (*gemm)(const te_context *, const te_gemm_args *, const te_gemm_config *);
   te_status (*zero_tail)(const te_context *, const te_groups *, const te_tensor *out);
-  /* Optional. A product and its update in one pass; or else TE_UNSUPPORTED, with nothing written. */
-  te_status (*updated_gemm)(const te_context *, const te_gemm_args *, const te_update *,
-                            const te_gemm_config *);
+  /* Optional. A GEMM and its LoRA term in one pass; or else TE_UNSUPPORTED, with nothing written. */
+  te_status (*lora_gemm)(const te_context *, const te_gemm_args *, const te_lora_term *,
+                         const te_gemm_config *);
   bool (*is_native)(const te_context *, te_format); /* Optional. */
   te_status (*normalize)(const te_context *, const te_norm_args *);
   te_status (*normalize_gradient)(const te_context *, const te_norm_gradient_args *); /* Also with no rows. */

@@ -1,4 +1,4 @@
-/* What a GPU's FP8 units can take, and why a product could not go to them. */
+/* What a GPU's FP8 units can take, and why a GEMM could not go to them. */
 #ifndef TE_CORE_EMULATION_H
 #define TE_CORE_EMULATION_H
 
@@ -16,8 +16,8 @@ static inline bool te_scales_follow_tiles(const te_quantized *q) {
   return q->format.block_columns == 0 || q->format.block_columns == TE_TILE;
 }
 
-/* For a checked product that is about to be dequantized on a device of this capability (90 for Hopper), with
- * the search begun at `engine`. NULL unless it is a product of two FP8 operands with something to sum. */
+/* For a checked GEMM that is about to be dequantized on a device of this capability (90 for Hopper), with
+ * the search begun at `engine`. NULL unless it is a GEMM of two FP8 operands with something to sum. */
 const char *te_emulation_cause(const te_gemm_args *args, te_engine engine, int capability);
 
 /* Keeps the first cause that is not NULL, for te_first_emulation. */

@@ -40,7 +40,7 @@ static te_status check_operands(te_gemm_args *args) {
   return te_check_output("out", &args->out, TE_FLOATS, out_batch, a[1], n);
 }
 
-static te_status check_product(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
+static te_status check_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
   TE_TRY(check_groups(context, args));
   TE_TRY(check_operands(args));
   TE_REQUIRE(!config->accumulate || !te_present(&args->residual),
@@ -49,7 +49,7 @@ static te_status check_product(const te_context *context, te_gemm_args *args, co
 }
 
 te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_gemm_config *config) {
-  TE_TRY(check_product(context, args, config));
+  TE_TRY(check_gemm(context, args, config));
   return te_elements(&args->out) ? context->backend->gemm(context, args, config) : te_ok();
 }
 
@@ -62,10 +62,10 @@ static te_status one_after_another(const te_context *context, const te_gemm_args
   return context->backend->gemm(context, second, &adding);
 }
 
-/* cuBLASLt rounds a product before it adds that to its output, but not before it adds a residual. It reads
+/* cuBLASLt rounds its result before it adds that to its output, but not before it adds a residual. It reads
  * one fastest that lies as the output does. */
-static te_status update_as_residual(const te_context *context, te_gemm_args args, te_gemm_args thin,
-                                    const te_gemm_config *config) {
+static te_status lora_as_residual(const te_context *context, te_gemm_args args, te_gemm_args thin,
+                                  const te_gemm_config *config) {
   const int64_t pitch = te_max(args.out.stride[1], args.out.shape[2]);
   TE_TRY(te_scratch_tensor(context, args.out.dtype, args.out.shape, pitch, &thin.out));
   args.residual = thin.out;
@@ -74,9 +74,9 @@ static te_status update_as_residual(const te_context *context, te_gemm_args args
 }
 
 /* A GEMM adds to its output or to a residual, not to both. So the two GEMMs' sum waits in float32: it is
- * rounded once, and an update of zeros changes no bit. */
-static te_status update_beside_residual(const te_context *context, te_gemm_args args, te_gemm_args thin,
-                                        const te_gemm_config *config) {
+ * rounded once, and a LoRA term of zeros changes no bit. */
+static te_status lora_beside_residual(const te_context *context, te_gemm_args args, te_gemm_args thin,
+                                      const te_gemm_config *config) {
   te_copy_job residual = {args.residual, args.out, .factor = 1};
   te_copy_job sum = {.out = args.out, .factor = 1, .accumulate = true};
   TE_TRY(te_scratch_tensor(context, TE_F32, args.out.shape, te_round_up(args.out.shape[2], 8), &sum.input));
@@ -87,29 +87,29 @@ static te_status update_beside_residual(const te_context *context, te_gemm_args 
   return te_run_copies(context, &sum, 1);
 }
 
-te_status te_run_updated_gemm(const te_context *context, te_gemm_args *args, te_update update,
-                              const te_gemm_config *config) {
-  if (!te_present(&update.a)) return te_run_gemm(context, args, config);
+te_status te_run_lora_gemm(const te_context *context, te_gemm_args *args, te_lora_term lora_term,
+                           const te_gemm_config *config) {
+  if (!te_present(&lora_term.a)) return te_run_gemm(context, args, config);
   const te_backend *backend = context->backend;
   te_gemm_args thin = {.size = sizeof thin,
-                       .a.data = update.a,
-                       .b.data = update.b,
+                       .a.data = lora_term.a,
+                       .b.data = lora_term.b,
                        .out = args->out,
                        .grouping = args->grouping,
                        .groups = args->groups};
-  TE_TRY(check_product(context, args, config));
-  TE_TRY(check_product(context, &thin, config));
+  TE_TRY(check_gemm(context, args, config));
+  TE_TRY(check_gemm(context, &thin, config));
   if (!te_elements(&args->out)) return te_ok();
-  if (backend->updated_gemm) {
+  if (backend->lora_gemm) {
     const te_status status =
-        backend->updated_gemm(context, args, &(te_update){thin.a.data, thin.b.data}, config);
+        backend->lora_gemm(context, args, &(te_lora_term){thin.a.data, thin.b.data}, config);
     if (status.code != TE_UNSUPPORTED) return status;
   }
   if (args->out.dtype == TE_F32) return one_after_another(context, args, &thin, config);
-  /* The update can be far below the last bit of a 16-bit output, so it must be there before the rounding. */
+  /* The LoRA term can be far below the last bit of a 16-bit output, so it is added before the rounding. */
   if (args->grouping != TE_DENSE) return one_after_another(context, &thin, args, config);
-  return (te_present(&args->residual) ? update_beside_residual : update_as_residual)(context, *args, thin,
-                                                                                     config);
+  return (te_present(&args->residual) ? lora_beside_residual : lora_as_residual)(context, *args, thin,
+                                                                                 config);
 }
 
 te_status te_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out) {

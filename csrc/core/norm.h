@@ -22,7 +22,7 @@ TE_INLINE uint32_t te_run_of(const te_norm *norm, int64_t row) {
   return norm->run_length ? (uint32_t)row / norm->run_length : 0;
 }
 
-/* What a row's normalising comes down to. Tensors of these are dense float32 [rows, 2], 8-byte aligned. */
+/* A row's statistics. Tensors of these are dense float32 [rows, 2], 8-byte aligned. */
 typedef struct {
   float mean, rstd;
 } te_moments;

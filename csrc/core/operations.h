@@ -22,8 +22,8 @@ te_status te_run_gemm(const te_context *context, te_gemm_args *args, const te_ge
 /* Zeroes those rows of a checked output. */
 te_status te_zero_tail(const te_context *context, const te_groups *groups, const te_tensor *out);
 
-/* te_run_gemm plus `update`, unless that is absent. With an update it does not accumulate. */
-te_status te_run_updated_gemm(const te_context *context, te_gemm_args *args, te_update update,
-                              const te_gemm_config *config);
+/* te_run_gemm plus `lora_term`, unless that is absent. With one it does not accumulate. */
+te_status te_run_lora_gemm(const te_context *context, te_gemm_args *args, te_lora_term lora_term,
+                           const te_gemm_config *config);
 
 #endif

@@ -4,13 +4,13 @@
 #include "core/operations.h"
 
 te_quantize_job te_job_of_parts(te_parts parts) {
-  te_quantize_job job = {.args.input = parts.each[0]};
-  if (parts.count == 1 && (parts.each[0].data || te_elements(&parts.each[0]) == 0)) return job;
+  te_quantize_job job = {.args.input = parts.tensors[0]};
+  if (parts.count == 1 && (parts.tensors[0].data || te_elements(&parts.tensors[0]) == 0)) return job;
   te_tensor *whole = &job.args.input;
   const int axis = parts.side_by_side ? 2 : 1;
   for (int i = 1; i < parts.count; i++) {
-    whole->shape[axis] += parts.each[i].shape[axis];
-    if (parts.each[i].dtype != whole->dtype) whole->dtype = TE_F32;
+    whole->shape[axis] += parts.tensors[i].shape[axis];
+    if (parts.tensors[i].dtype != whole->dtype) whole->dtype = TE_F32;
   }
   *whole = te_matrix(NULL, whole->dtype, whole->shape[1], whole->shape[2]);
   job.parts = parts;
@@ -50,7 +50,8 @@ static te_status check_parts(te_parts *parts, const te_tensor *whole) {
   const int64_t rows = parts->side_by_side ? whole->shape[1] : TE_ANY;
   const int64_t columns = parts->side_by_side ? TE_ANY : whole->shape[2];
   for (int i = 0; i < parts->count; i++) {
-    if (parts->each[i].data) TE_TRY(te_check_tensor("a part", &parts->each[i], TE_FLOATS, 1, rows, columns));
+    if (parts->tensors[i].data)
+      TE_TRY(te_check_tensor("a part", &parts->tensors[i], TE_FLOATS, 1, rows, columns));
   }
   return te_ok();
 }

@@ -5,7 +5,7 @@
 
 #include "core/norm.h"
 
-/* A product z becomes the logit scale * z, or softcap * tanh(scale * z / softcap) unless `softcap` is 0. */
+/* A raw logit z becomes scale * z, or softcap * tanh(scale * z / softcap) unless `softcap` is 0. */
 typedef struct {
   float scale, softcap, smoothing;
   int64_t ignore_index;
@@ -46,7 +46,7 @@ typedef struct {
 typedef struct {
   te_loss_form form;
   te_tensor logits;
-  int64_t first_word;
+  int64_t vocab_offset;
   const te_token *tokens;
   const uint32_t *amax;
   /* In E5M2 with one scale, and rows padded to 16 bytes: the values without their bounds, and the transposed

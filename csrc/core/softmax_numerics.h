@@ -15,7 +15,9 @@ typedef struct {
   float slope; /* Of the cap alone. */
 } te_logit;
 
-TE_INLINE bool te_bends(const te_loss_form *form) { return form->scale != 1 || form->softcap != 0; }
+TE_INLINE bool te_transforms_logits(const te_loss_form *form) {
+  return form->scale != 1 || form->softcap != 0;
+}
 
 TE_INLINE te_logit te_logit_of(const te_loss_form *form, float product) {
   te_logit logit = {form->scale * product, 1.0F};
@@ -33,7 +35,7 @@ typedef struct {
   float exponentials; /* The sum of exp(logit - top). */
   float sum;
   float sloped_exponentials, slopes; /* Sums with each term times its slope. Only a cap needs them. */
-} te_rivals;
+} te_other_logits;
 
 /* Whether a token's row is read. If not, this writes its loss and its record. */
 TE_INLINE bool te_admit_token(const te_softmax_args *args, int64_t row) {
@@ -47,25 +49,27 @@ TE_INLINE bool te_admit_token(const te_softmax_args *args, int64_t row) {
 }
 
 /* Writes the loss and the record of an admitted token. A loss of NaN makes the bound NaN too. */
-TE_INLINE void te_finish_token(const te_softmax_args *args, int64_t row, te_logit own, te_rivals rivals) {
+TE_INLINE void te_finish_token(const te_softmax_args *args, int64_t row, te_logit own,
+                               te_other_logits other_logits) {
   const float smoothing = args->form.smoothing;
-  const float words = (float)args->logits.shape[2];
-  const float top = fmaxf(rivals.top, own.value);
-  const float best_rival = te_exp(rivals.top - top);
-  const float rest = rivals.exponentials * best_rival;
+  const float vocab = (float)args->logits.shape[2];
+  const float top = fmaxf(other_logits.top, own.value);
+  const float best_other = te_exp(other_logits.top - top);
+  const float rest = other_logits.exponentials * best_other;
   const float all = te_exp(own.value - top) + rest;
-  const float log_all = own.value >= rivals.top ? log1pf(rest) : logf(all);
+  const float log_all = own.value >= other_logits.top ? log1pf(rest) : logf(all);
   float loss = top - own.value + log_all;
   if (smoothing != 0)
-    loss = (1.0F - smoothing) * loss + smoothing * (top + log_all - (rivals.sum + own.value) / words);
-  const float floor = smoothing / words;
+    loss = (1.0F - smoothing) * loss + smoothing * (top + log_all - (other_logits.sum + own.value) / vocab);
+  const float floor = smoothing / vocab;
   const float at_target = (smoothing - floor - rest / all) * own.slope;
-  const float largest = fmaxf(fmaxf(fabsf(at_target), best_rival / all), fmaxf(floor, 0x1p-100F));
+  const float largest = fmaxf(fmaxf(fabsf(at_target), best_other / all), fmaxf(floor, 0x1p-100F));
   const float bound = largest * args->form.scale * te_factor_at(&args->weights, row);
-  const float sloped = rivals.sloped_exponentials * best_rival / all - floor * rivals.slopes + at_target;
+  const float sloped =
+      other_logits.sloped_exponentials * best_other / all - floor * other_logits.slopes + at_target;
   const float sum = args->form.softcap != 0 ? sloped / largest : 0.0F;
-  const te_token token = {rivals.top,
-                          best_rival / all / largest,
+  const te_token token = {other_logits.top,
+                          best_other / all / largest,
                           floor / largest,
                           at_target / largest,
                           isnan(loss) ? loss : bound,
@@ -76,7 +80,7 @@ TE_INLINE void te_finish_token(const te_softmax_args *args, int64_t row, te_logi
   args->losses[row] = loss;
 }
 
-TE_INLINE float te_rival_value(const te_token *token, te_logit logit) {
+TE_INLINE float te_off_target_value(const te_token *token, te_logit logit) {
   return (te_exp(logit.value - token->top) * token->gain - token->floor) * logit.slope;
 }
 

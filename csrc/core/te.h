@@ -181,7 +181,7 @@ typedef struct {
 
 te_status te_record_amax(const te_context *context, const te_history_args *args);
 
-/* ---- Products ---- */
+/* ---- GEMMs ---- */
 
 typedef enum {
   TE_DENSE = 0,    /* a [B, M, K], b [B, N, K], out [B, M, N]. */
@@ -189,7 +189,7 @@ typedef enum {
   TE_GROUPED_DEPTH /* a [M, P], b [N, P], out [G, M, N]: operands are grouped data_t of te_quantize. */
 } te_grouping;
 
-/* A CUDA product runs on the first engine that takes it, beginning at the one asked for. */
+/* A CUDA GEMM runs on the first engine that takes it, beginning at the one asked for. */
 typedef enum {
   TE_ENGINE_AUTO = 0,
   TE_ENGINE_CUBLASLT,    /* FP8 tensor cores through cuBLASLt. */
@@ -205,8 +205,7 @@ typedef struct {
   te_engine engine;
 } te_gemm_config;
 
-/* out = a * b^T + bias + residual. In grouped products a scale of batch G holds one set of scales per group.
- */
+/* out = a * b^T + bias + residual. In grouped GEMMs a scale of batch G holds one set of scales per group. */
 typedef struct {
   size_t size;
   te_quantized a, b;
@@ -214,14 +213,13 @@ typedef struct {
   te_tensor out;
   te_grouping grouping;
   te_groups groups;
-  te_tensor
-      residual; /* Optional, in the shape of `out`. Only for a dense product that does not accumulate. */
+  te_tensor residual; /* Optional, in the shape of `out`. Only for a dense GEMM that does not accumulate. */
 } te_gemm_args;
 
 /* `config` may be NULL. */
 te_status te_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config);
 
-/* Whether dense products of this format run on the device's FP8 units. */
+/* Whether dense GEMMs of this format run on the device's FP8 units. */
 te_status te_is_native(const te_context *context, te_format format, bool *native);
 
 /* ---- Plans: layers, one call each way ----
@@ -548,7 +546,7 @@ typedef enum {
   TE_PATH_GEMM_SM90,
   TE_PATH_GEMM_DEQUANTIZED,
   TE_PATH_GEMM_PORTABLE,
-  TE_PATH_GEMM_FLOAT32,     /* A dequantized product needed float32 operands, so no tensor cores. */
+  TE_PATH_GEMM_FLOAT32,     /* A dequantized GEMM needed float32 operands, so no tensor cores. */
   TE_PATH_REALIGNED,        /* An operand was copied because it was strided or not 16-byte aligned. */
   TE_PATH_QUANTIZE_GENERAL, /* A CUDA quantize with a block that is not tuned. */
   TE_PATH_ELEMENTWISE,      /* A CUDA norm, rotation, gate or AdamW moved single, unaligned elements. */
@@ -559,7 +557,7 @@ typedef enum {
 const char *te_path_name(te_path path);
 uint64_t te_path_count(te_path path); /* Calls in this process so far. */
 
-/* Why a GPU first had to dequantize an FP8 product in this process, or NULL if none has. */
+/* Why a GPU first had to dequantize an FP8 GEMM in this process, or NULL if none has. */
 const char *te_first_emulation(void);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-/* The CPU product. Both operands are dequantized into float32 panels in the microkernel's order; threads then
+/* The CPU GEMM. Both operands are dequantized into float32 panels in the microkernel's order; threads then
  * take all of K for their outputs, so that the result does not depend on their number. Summing each span of K
  * apart before adding it to the tile keeps long sums accurate. */
 #include <string.h>
@@ -23,7 +23,7 @@ typedef struct {
   te_microkernel kernel;
   operand a, b;
   int64_t out_batch;
-} product;
+} gemm_job;
 
 static void pack_panel(const operand *x, int64_t panel) {
   _Alignas(64) float values[TE_MAX_PANEL_ROWS][TE_PACK_SPAN];
@@ -45,7 +45,7 @@ static int64_t count_panels(const operand *x) { return te_ceil_div(x->rows, x->p
 /* A range of the rows of a and then of b, whose panels differ in height. It packs the panels that begin in
  * it. */
 static void pack_rows(int64_t begin, int64_t end, void *argument) {
-  const product *p = argument;
+  const gemm_job *p = argument;
   for (int64_t row = begin; row < end; row++) {
     const operand *x = row < p->a.rows ? &p->a : &p->b;
     const int64_t own = row < p->a.rows ? row : row - p->a.rows;
@@ -60,7 +60,7 @@ static void add_row(const te_tensor *t, int64_t batch, int64_t row, int64_t colu
   for (int64_t i = 0; i < count; i++) sums[i] += values[i];
 }
 
-static void multiply_tile(const product *p, int64_t top, int64_t rows, int64_t left) {
+static void multiply_tile(const gemm_job *p, int64_t top, int64_t rows, int64_t left) {
   const int64_t columns = te_min(TILE_COLUMNS, p->b.rows - left);
   const int64_t depth = p->a.depth;
   _Alignas(64) float tile[TILE_ROWS][TILE_COLUMNS];
@@ -88,7 +88,7 @@ static void multiply_tile(const product *p, int64_t top, int64_t rows, int64_t l
 /* Threads share the output in strips, one panel high and one tile wide, which balance better than tiles.
  * Each joins those of its strips that lie one under the other into tiles. */
 static void multiply_strips(int64_t begin, int64_t end, void *argument) {
-  const product *p = argument;
+  const gemm_job *p = argument;
   const int64_t height = p->kernel.rows;
   const int64_t panels = count_panels(&p->a);
   for (int64_t strip = begin; strip < end;) {
@@ -99,7 +99,7 @@ static void multiply_strips(int64_t begin, int64_t end, void *argument) {
   }
 }
 
-static void multiply(const te_context *context, product *p) {
+static void multiply(const te_context *context, gemm_job *p) {
   if (p->a.rows == 0) return;
   te_parallel(context, p->a.rows + p->b.rows, p->a.depth, pack_rows, p);
   const int64_t strips = count_panels(&p->a) * te_ceil_div(p->b.rows, TILE_COLUMNS);
@@ -107,7 +107,7 @@ static void multiply(const te_context *context, product *p) {
 }
 
 /* Narrows the whole problem to one matrix of the batch, or one group. */
-static product part_of(product p, int64_t owner) {
+static gemm_job part_of(gemm_job p, int64_t owner) {
   const te_grouping grouping = p.args->grouping;
   p.a.owner = p.b.owner = owner;
   p.a.batch = grouping == TE_DENSE ? owner : 0;
@@ -132,7 +132,7 @@ static operand whole_operand(const te_quantized *source, int panel_rows) {
 
 /* One allocation: glibc would return two of half the size to the system, and fault them in again at each
  * call. */
-static te_status allocate_panels(const te_context *context, product *p) {
+static te_status allocate_panels(const te_context *context, gemm_job *p) {
   const int64_t a_floats = te_round_up(count_panels(&p->a) * p->a.panel_rows * p->a.depth, 16);
   void *panels;
   TE_TRY(te_scratch(context, a_floats + count_panels(&p->b) * p->b.panel_rows * p->b.depth, sizeof(float),
@@ -143,13 +143,13 @@ static te_status allocate_panels(const te_context *context, product *p) {
 }
 
 te_status te_cpu_gemm(const te_context *context, const te_gemm_args *args, const te_gemm_config *config) {
-  product whole = {.args = args, .accumulate = config->accumulate, .kernel = te_cpu_microkernel()};
+  gemm_job whole = {.args = args, .accumulate = config->accumulate, .kernel = te_cpu_microkernel()};
   whole.a = whole_operand(&args->a, whole.kernel.rows);
   whole.b = whole_operand(&args->b, whole.kernel.columns);
   TE_TRY(allocate_panels(context, &whole));
   const int64_t owners = args->grouping == TE_DENSE ? args->out.shape[0] : args->groups.count;
   for (int64_t owner = 0; owner < owners; owner++) {
-    product part = part_of(whole, owner);
+    gemm_job part = part_of(whole, owner);
     multiply(context, &part);
   }
   te_count_path(TE_PATH_GEMM_CPU);

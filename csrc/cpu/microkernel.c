@@ -1,4 +1,4 @@
-/* The register tile of the CPU product (rows of two vectors, the widest that the processor has), and the
+/* The register tile of the CPU GEMM (rows of two vectors, the widest that the processor has), and the
  * layout that it reads. */
 #include <string.h>
 

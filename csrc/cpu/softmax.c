@@ -18,14 +18,14 @@ static te_status tally(const te_context *context, const te_tally_args *args) {
 
 /* ---- Losses ---- */
 
-static te_rivals find_rivals(const te_softmax_args *args, int64_t row, int64_t target) {
-  const int64_t words = args->logits.shape[2];
+static te_other_logits sum_other_logits(const te_softmax_args *args, int64_t row, int64_t target) {
+  const int64_t vocab = args->logits.shape[2];
   float top = -FLT_MAX;
   struct {
     double exponentials, logits, sloped_exponentials, slopes;
   } sums = {0};
-  for (int64_t first = 0; first < words; first += SPAN) {
-    const int64_t count = te_min(SPAN, words - first);
+  for (int64_t first = 0; first < vocab; first += SPAN) {
+    const int64_t count = te_min(SPAN, vocab - first);
     const float top_before = top;
     float products[SPAN];
     te_logit logits[SPAN];
@@ -44,8 +44,8 @@ static te_rivals find_rivals(const te_softmax_args *args, int64_t row, int64_t t
       sums.slopes += logits[i].slope;
     }
   }
-  return (te_rivals){top, (float)sums.exponentials, (float)sums.logits, (float)sums.sloped_exponentials,
-                     (float)sums.slopes};
+  return (te_other_logits){top, (float)sums.exponentials, (float)sums.logits, (float)sums.sloped_exponentials,
+                           (float)sums.slopes};
 }
 
 static void softmax_rows(int64_t begin, int64_t end, void *argument) {
@@ -55,7 +55,7 @@ static void softmax_rows(int64_t begin, int64_t end, void *argument) {
     const int64_t target = te_integer(&args->target, 0, row);
     float own;
     te_cpu_load(&args->logits, 0, row, target, 1, &own);
-    te_finish_token(args, row, te_logit_of(&args->form, own), find_rivals(args, row, target));
+    te_finish_token(args, row, te_logit_of(&args->form, own), sum_other_logits(args, row, target));
   }
 }
 
@@ -68,7 +68,7 @@ static te_status softmax(const te_context *context, const te_softmax_args *args)
   return te_ok();
 }
 
-/* ---- Their gradient, in stripes of TILE words ---- */
+/* ---- Their gradient, in stripes of TILE columns ---- */
 
 /* Zeros past `count`. */
 static void read_values(const te_softmax_gradient_args *args, int64_t row, int64_t first, int64_t count,
@@ -77,8 +77,9 @@ static void read_values(const te_softmax_gradient_args *args, int64_t row, int64
   memset(values, 0, TILE * sizeof *values);
   te_cpu_load(&args->logits, 0, row, first, count, values);
   for (int64_t i = 0; i < count; i++) {
-    const bool is_target = args->first_word + first + i == token->target;
-    values[i] = is_target ? token->at_target : te_rival_value(token, te_logit_of(&args->form, values[i]));
+    const bool is_target = args->vocab_offset + first + i == token->target;
+    values[i] =
+        is_target ? token->at_target : te_off_target_value(token, te_logit_of(&args->form, values[i]));
     if (token->target < 0) values[i] = token->bound;
   }
 }

@@ -30,7 +30,7 @@ static void read_plain_rows(int64_t begin, int64_t end, void *argument) {
 
 static void read_joined_row(const te_parts *parts, int64_t row, float *values) {
   for (int i = 0; i < parts->count; i++) {
-    const te_tensor *part = &parts->each[i];
+    const te_tensor *part = &parts->tensors[i];
     if (row >= 0 && row < part->shape[1]) {
       memset(values, 0, (size_t)part->shape[2] * sizeof *values);
       if (part->data) te_cpu_load(part, 0, row, 0, part->shape[2], values);

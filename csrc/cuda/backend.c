@@ -17,7 +17,7 @@ const te_backend *te_cuda_backend(void) {
                                      .record_amax = te_cuda_record_amax,
                                      .gemm = te_cuda_gemm,
                                      .zero_tail = te_cuda_zero_tail,
-                                     .updated_gemm = te_cuda_updated_gemm,
+                                     .lora_gemm = te_cuda_lora_gemm,
                                      .is_native = te_cuda_is_native,
                                      .normalize = te_cuda_normalize,
                                      .normalize_gradient = te_cuda_normalize_gradient,

@@ -15,7 +15,7 @@ static inline te_tensor integers(int64_t rows, int64_t columns) {
 }
 
 /* out == a * b^T */
-static inline void check_product(te_tensor out, te_tensor a, te_tensor b) {
+static inline void check_gemm(te_tensor out, te_tensor a, te_tensor b) {
   for (int64_t i = 0; i < out.shape[1]; i++) {
     for (int64_t j = 0; j < out.shape[2]; j++) {
       float sum = 0;

@@ -86,7 +86,7 @@ static void test_bad_calls_write_nothing(void) {
   bad[1].form.smoothing = 2;
   bad[2].chunk_tokens = 0;
   bad[3].dw.dtype = TE_BF16;
-  bad[4].reduction = TE_EACH;
+  bad[4].reduction = TE_NO_REDUCTION;
   for (int i = 0; i < LENGTH(bad); i++)
     CHECK(run(bad[i], (te_cast){TE_E5M2}, (te_cast){TE_E4M3}).code == TE_INVALID);
   CHECK(*(const uint8_t *)good.dx.data == POISON && *(const uint8_t *)good.out.data == POISON);

@@ -163,12 +163,12 @@ static void test_linear(te_recipe recipe, int64_t tokens, bool is_stored, bool c
   node->layers[0] = is_stored ? stored_layer(weight) : (te_dense_spec){input(weight, true)};
   graph.specs[node->layers->weight] = (te_slot_spec){TE_F32, true, false, column_major};
   CHECK_OK(forward(true));
-  check_product(graph.tensors[node->outputs[0]], x, weight);
+  check_gemm(graph.tensors[node->outputs[0]], x, weight);
   CHECK_OK(te_plan_saved_bytes(graph.plan, 0, (te_node_sizes){1, tokens, WIDTH}, bytes));
   CHECK(bytes[1] == graph.buffers[bytes[0] >= 0].bytes);
   CHECK_OK(backward(true, true));
-  check_product(graph.gradients[node->x], dy, transposed(weight));
-  check_product(graph.gradients[node->layers->weight], transposed(dy), transposed(x));
+  check_gemm(graph.gradients[node->x], dy, transposed(weight));
+  check_gemm(graph.gradients[node->layers->weight], transposed(dy), transposed(x));
   CHECK((graph.gradients[node->layers->weight].stride[1] == 1) == column_major);
   end_plan();
 }
@@ -217,11 +217,11 @@ static void test_projections_with_a_frozen_weight(te_cast cast) {
     node->outputs[i] = output(transposed(rows_of(dy_t, ends[i], ends[i + 1] - ends[i])));
   }
   CHECK_OK(forward(true));
-  check_product(graph.tensors[node->outputs[0]], x, weight);
+  check_gemm(graph.tensors[node->outputs[0]], x, weight);
   CHECK_OK(backward(true, true));
-  check_product(graph.gradients[node->x], transposed(dy_t), transposed(weight));
-  check_product(graph.gradients[node->layers[2].weight], rows_of(dy_t, FROZEN, FEATURES - FROZEN),
-                transposed(x));
+  check_gemm(graph.gradients[node->x], transposed(dy_t), transposed(weight));
+  check_gemm(graph.gradients[node->layers[2].weight], rows_of(dy_t, FROZEN, FEATURES - FROZEN),
+             transposed(x));
   CHECK(!te_present(&graph.gradients[node->layers[0].weight]));
   end_plan();
 }
@@ -260,12 +260,12 @@ static void test_an_adapter_adds_to_its_weight(bool masked) {
   for (int i = 0; i < SECOND * WIDTH; i++)
     ((float *)weight.data)[FIRST * WIDTH + i] += ((float *)delta.data)[i];
   CHECK_OK(forward(true));
-  check_product(graph.tensors[node->outputs[0]], x, weight);
+  check_gemm(graph.tensors[node->outputs[0]], x, weight);
   CHECK_OK(backward(true, true));
   const te_tensor dw = product(rows_of(dy_t, FIRST, SECOND), transposed(x));
-  check_product(graph.gradients[node->x], transposed(dy_t), transposed(weight));
-  check_product(graph.gradients[adapted->lora_a], transposed(b), transposed(dw));
-  check_product(graph.gradients[adapted->lora_b], dw, a);
+  check_gemm(graph.gradients[node->x], transposed(dy_t), transposed(weight));
+  check_gemm(graph.gradients[adapted->lora_a], transposed(b), transposed(dw));
+  check_gemm(graph.gradients[adapted->lora_b], dw, a);
   end_plan();
 }
 

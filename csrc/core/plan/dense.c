@@ -5,7 +5,7 @@ enum { FEW_TOKENS = 1024, LARGE_WEIGHT = 1 << 22 };
 
 /* A source may need a pass for each orientation. So may the weight, or else another layer's input has one. */
 typedef struct {
-  te_quantize_job each[4];
+  te_quantize_job items[4];
   int count;
 } job_list;
 
@@ -58,8 +58,8 @@ static void set_outputs(te_quantize_args *args, te_pair out) {
 }
 
 static te_quantize_args *add_job(job_list *jobs, const te_source *source, te_pair out) {
-  jobs->each[jobs->count] = *source;
-  te_quantize_args *args = &jobs->each[jobs->count++].args;
+  jobs->items[jobs->count] = *source;
+  te_quantize_args *args = &jobs->items[jobs->count++].args;
   set_outputs(args, out);
   return args;
 }
@@ -99,7 +99,7 @@ static te_source with_amax(const te_run *run, te_source source, te_tensor amax) 
 }
 
 static bool needs_no_cast(const te_weight *weight, te_cast cast) {
-  return weight->parts.count == 1 && weight->parts.each[0].dtype == cast.element;
+  return weight->parts.count == 1 && weight->parts.tensors[0].dtype == cast.element;
 }
 
 static te_operand as_it_is(te_tensor matrix) {
@@ -154,7 +154,7 @@ static te_status add_weight(te_run *run, job_list *jobs, const te_dense *dense, 
   const te_cast cast = run->layer->recipe.forward.b;
   const te_source source = with_amax(run, te_job_of_parts(weight->parts), dense->weight_amax);
   te_pair out = {.columns = dense->w_t};
-  *w = as_it_is(weight->parts.each[0]);
+  *w = as_it_is(weight->parts.tensors[0]);
   if (is_copy_as(&dense->w_t, cast)) {
     *w = as_transposed(dense->w_t);
     out = (te_pair){.rows = *w};
@@ -173,7 +173,7 @@ static te_status add_transposed_weight(te_run *run, job_list *jobs, const te_den
   *w_t = dense->w_t;
   if (te_has(w_t)) return te_ok();
   if (te_is_stored_in_fp8(weight)) return te_stored_transpose(run, weight, w_t);
-  *w_t = as_it_is(te_transposed(weight->parts.each[0]));
+  *w_t = as_it_is(te_transposed(weight->parts.tensors[0]));
   if (needs_no_cast(weight, cast)) return te_ok();
   const te_source source = trusting(te_job_of_parts(weight->parts), dense->weight_amax);
   *w_t = te_plan_columns_of(cast, te_extent_of(&source), &(te_groups){0});
@@ -183,7 +183,7 @@ static te_status add_transposed_weight(te_run *run, job_list *jobs, const te_den
 }
 
 static te_status run_jobs(te_run *run, job_list *jobs) {
-  TE_TRY(te_run_quantize(&run->context, jobs->each, jobs->count));
+  TE_TRY(te_run_quantize(&run->context, jobs->items, jobs->count));
   te_free_borrowed(run);
   return te_ok();
 }
@@ -253,12 +253,12 @@ static te_status multiply(te_run *run, const te_dense *dense, te_grouping groupi
   }
   te_gemm_config config = run->layer->config;
   config.accumulate = epilogue.accumulate;
-  TE_TRY(te_run_updated_gemm(&run->context, &args, epilogue.update, &config));
+  TE_TRY(te_run_lora_gemm(&run->context, &args, epilogue.lora_term, &config));
   te_free_borrowed(run);
   return te_ok();
 }
 
-/* The product of the tokens and a weight, which are then freed. */
+/* The GEMM of the tokens and a weight, which are then freed. */
 static te_status apply_weight(te_run *run, const te_dense *dense, const te_operand *tokens,
                               const te_operand *weight, te_epilogue epilogue) {
   TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, tokens, weight, epilogue));
@@ -274,8 +274,8 @@ static bool runs_by_parts(const te_run *run, const te_dense *dense, int64_t toke
   int64_t elements = 0;
   if (te_is_stored_in_fp8(&dense->weight)) return true;
   for (int i = 0; i < parts->count; i++) {
-    if (parts->each[i].dtype != run->layer->recipe.forward.b.element) return false;
-    elements += te_elements(&parts->each[i]);
+    if (parts->tensors[i].dtype != run->layer->recipe.forward.b.element) return false;
+    elements += te_elements(&parts->tensors[i]);
   }
   return parts->count > 1 && tokens <= FEW_TOKENS && elements >= LARGE_WEIGHT && !te_has(&dense->w_t);
 }
@@ -286,14 +286,14 @@ static te_status apply_parts(te_run *run, const te_dense *dense, const te_operan
   const int at_once = is_stored && dense->weight.joins ? dense->weight.parts.count : 1;
   int64_t first = 0;
   for (int i = 0; i < dense->weight.parts.count; i += at_once) {
-    te_operand part = as_it_is(dense->weight.parts.each[i]);
+    te_operand part = as_it_is(dense->weight.parts.tensors[i]);
     if (is_stored) TE_TRY(te_stored_parts(run, &dense->weight, i, at_once, &part));
     const int64_t count = part.values.data.shape[1];
     const te_epilogue some = {te_some_columns(y.out, first, count),
                               te_some_columns(y.bias, first, count),
                               te_some_columns(y.residual, first, count),
                               y.accumulate,
-                              {y.update.a, te_some_rows(y.update.b, first, count)}};
+                              {y.lora_term.a, te_some_rows(y.lora_term.b, first, count)}};
     TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, tokens, &part, some));
     te_free(run, part.scratch);
     first += count;
@@ -393,7 +393,7 @@ te_status te_quantize_gradient(te_run *run, const te_dense *dense, te_source sou
   jobs.count = 0;
   *gradient = (te_gradient){0};
   if (spreads) TE_TRY(spread_gradient(run, dense, &source));
-  if (beside) jobs.each[jobs.count++] = *beside;
+  if (beside) jobs.items[jobs.count++] = *beside;
   if (delayed) source.args.amax_in = history_row(dense, GRADIENT_ROW);
   if (delayed) TE_TRY(te_alloc_matrix(run, TE_F32, 1, 2, &source.args.amax_out));
   TE_TRY(add_gradient(run, &jobs, dense, &source, for_input, for_weight, &gradient->dy));

@@ -30,7 +30,7 @@ te_dense te_dense_at(const te_saved *saved, int index, te_weight weight, te_tens
 typedef struct {
   te_tensor out, bias, residual;
   bool accumulate;
-  te_update update; /* Optional. */
+  te_lora_term lora_term; /* Optional. */
 } te_epilogue;
 
 /* Q(x) and Q(x^T). */

@@ -8,7 +8,7 @@ te_source te_activated(const te_layer *layer, const te_saved *saved, te_tensor g
                         .joined = true};
   return (te_source){.args = {.input = saved->gate, .gate = gate},
                      .ungated = !te_present(&saved->up),
-                     .reach = saved->reach};
+                     .slope_bound = saved->slope_bound};
 }
 
 te_status te_hidden_gradient(te_run *run, const te_dense *down, te_gradient *gradient, const te_saved *saved,

@@ -7,7 +7,7 @@
 /* The activation or, given its gradient, that of the saved `inner`. */
 te_source te_activated(const te_layer *layer, const te_saved *saved, te_tensor gradient);
 
-/* The activation's gradient, with the update in `d_hidden`, whose `out` it takes from scratch. */
+/* The activation's gradient, with the LoRA term in `d_hidden`, whose `out` it takes from scratch. */
 te_status te_hidden_gradient(te_run *run, const te_dense *down, te_gradient *gradient, const te_saved *saved,
                              te_epilogue *d_hidden);
 

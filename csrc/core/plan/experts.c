@@ -72,7 +72,7 @@ static te_status probs_gradient(te_call *call, te_tensor d_row_weight) {
 static te_status input_gradient(te_sublayer *experts, te_gradient *gradient) {
   te_call *call = experts->call;
   te_run *run = experts->run;
-  te_epilogue rows = {.update = te_update_of_dx(&experts->adapters[0])};
+  te_epilogue rows = {.lora_term = te_lora_term_of_dx(&experts->adapters[0])};
   TE_TRY(te_alloc_matrix(run, run->layer->gradients[TE_X], count_rows(call), call->sizes.width, &rows.out));
   TE_TRY(te_input_gradient(run, &experts->first, gradient, rows));
   te_release_saved(run, &call->saved, TE_SAVED_INPUT);
@@ -114,7 +114,7 @@ static te_status backward(te_call *call) {
   TE_TRY(te_adapter_gradients(run, &experts.adapters[1],
                               te_activated(run->layer, &call->saved, (te_tensor){0}), &rows, goes_on));
   te_free(run, experts.adapters[1].stored_dy);
-  te_epilogue d_hidden = {.update = te_update_of_dx(&experts.adapters[1])};
+  te_epilogue d_hidden = {.lora_term = te_lora_term_of_dx(&experts.adapters[1])};
   if (!goes_on && !te_wants(run->layer, TE_DOWN_WEIGHT)) return te_ok();
   TE_TRY(te_backward_down(run, &experts.down, rows, &call->saved, &d_hidden));
   return goes_on ? backward_gate_up(&experts, d_hidden.out) : te_ok();

@@ -34,7 +34,7 @@ static te_status new_saved(te_execution *execution, int index, void **records) {
 /* Puts the node's results in its output slots. */
 static te_status publish(te_execution *execution, const te_step *step) {
   te_call *call = &execution->call;
-  const int *copy_indices = step->turns[execution->pass].copy_indices;
+  const int *copy_indices = step->by_pass[execution->pass].copy_indices;
   const bool is_cut = step->node.kind != TE_ROTARY;
   int64_t first = 0;
   for (int i = 0; i < TE_MAX_PARTS && step->node.outputs[i]; i++) {
@@ -54,16 +54,16 @@ static te_status publish(te_execution *execution, const te_step *step) {
 
 static te_status run_step(te_execution *execution, int index, void **records) {
   const te_step *step = &execution->plan->steps[index];
-  const te_turn *turn = &step->turns[execution->pass];
+  const te_step_pass *step_pass = &step->by_pass[execution->pass];
   te_run *run = &execution->call.run;
   te_enter_step(execution, index);
   for (int i = 0; i < 2; i++)
-    run->results[i] = (te_result){.index = turn->value_indices[i], .like = step->node.outputs[i]};
+    run->results[i] = (te_result){.index = step_pass->value_indices[i], .like = step->node.outputs[i]};
   TE_TRY(new_saved(execution, index, records));
   TE_TRY(step->kind->forward(&execution->call));
   te_end_node(run);
   if (!te_skips_output(&execution->layer)) TE_TRY(publish(execution, step));
-  for (te_slots rest = turn->dead; rest;) te_set_temporary(execution, te_pop_slot(&rest), NULL);
+  for (te_slots rest = step_pass->dead; rest;) te_set_temporary(execution, te_pop_slot(&rest), NULL);
   return te_ok();
 }
 
@@ -93,7 +93,7 @@ te_status te_plan_replay(const te_context *context, const te_plan *plan, const t
   TE_REQUIRE(te_replays(&plan->steps->layer), "this plan saves its activations, and has no replay");
   TE_TRY(te_check_buffer(records, execution.record_offsets[plan->count]));
   for (int i = 0; i < plan->count; i++) {
-    if (plan->steps[i].turns[TE_REPLAY].runs) TE_TRY(run_step(&execution, i, &records.data));
+    if (plan->steps[i].by_pass[TE_REPLAY].runs) TE_TRY(run_step(&execution, i, &records.data));
   }
   return te_ok();
 }

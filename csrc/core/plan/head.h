@@ -10,19 +10,19 @@
 
 enum { TE_MAX_SLABS = 32 };
 
-/* Part of the vocabulary, as the logits' product takes it. */
+/* Part of the vocabulary, as the logits' GEMM takes it. */
 typedef struct {
   te_operand weight;
   te_tensor bias;
-} te_words;
+} te_vocab_slice;
 
 /* It points at itself, so it is never copied. */
 typedef struct {
   te_run run;
   te_layer layer;
   te_loss loss;
-  te_words body, tail;
-  int64_t slab;                              /* The words in each but the last. */
+  te_vocab_slice body, tail;
+  int64_t slab;                              /* The vocabulary entries in each but the last. */
   te_centre_args centre;                     /* Without a `mean` if the weight is not centred. */
   te_operand transposed_slabs[TE_MAX_SLABS]; /* Of the weight, kept from the first chunk to the last. */
 } te_head;

@@ -16,14 +16,14 @@ static te_status check_adapter(te_adapter *adapter, int64_t tokens, const int64_
 te_status te_check_adapters(const te_adapter *given, const te_weight *weight, int64_t tokens, int rank,
                             te_adapters *adapters) {
   *adapters = (te_adapters){.count = weight->parts.count,
-                            .matrices = weight->parts.each->shape[0],
-                            .width = weight->parts.each->shape[2],
+                            .matrices = weight->parts.tensors->shape[0],
+                            .width = weight->parts.tensors->shape[2],
                             .has_gaps = te_has_gaps(weight)};
   for (int i = 0; i < adapters->count; i++) {
     te_adapter_part *part = &adapters->parts[i];
     part->given = given[i];
-    part->features = (te_range){adapters->features, weight->parts.each[i].shape[1]};
-    TE_TRY(check_adapter(&part->given, tokens, weight->parts.each[i].shape));
+    part->features = (te_range){adapters->features, weight->parts.tensors[i].shape[1]};
+    TE_TRY(check_adapter(&part->given, tokens, weight->parts.tensors[i].shape));
     part->ranks = (te_range){adapters->rank, te_round_up(part->given.a.shape[1], TE_RANK_STEP)};
     adapters->features += part->features.count;
     adapters->rank += part->ranks.count;
@@ -147,11 +147,11 @@ static te_status in_adapter_type(te_run *run, te_source *source, const te_cast *
   return te_ok();
 }
 
-/* ---- The three products with x ---- */
+/* ---- The three GEMMs with x ---- */
 
 /* One of them, for the adapters in `ranks`. `matrix` has the shape of x. */
-typedef te_status (*product_with_x)(te_run *, const te_adapters *, te_range ranks, te_tensor mask,
-                                    te_tensor matrix, te_tensor out);
+typedef te_status (*gemm_with_x)(te_run *, const te_adapters *, te_range ranks, te_tensor mask,
+                                 te_tensor matrix, te_tensor out);
 
 static bool is_masked(const te_adapters *adapters) {
   bool any = false;
@@ -160,13 +160,13 @@ static bool is_masked(const te_adapters *adapters) {
 }
 
 /* Once for all adapters, or once for each if they read x through masks. */
-static te_status for_each_reader(te_run *run, const te_adapters *adapters, product_with_x product,
-                                 te_tensor matrix, te_tensor out) {
+static te_status for_each_reader(te_run *run, const te_adapters *adapters, gemm_with_x gemm, te_tensor matrix,
+                                 te_tensor out) {
   if (!is_masked(adapters))
-    return product(run, adapters, (te_range){0, adapters->rank}, (te_tensor){0}, matrix, out);
+    return gemm(run, adapters, (te_range){0, adapters->rank}, (te_tensor){0}, matrix, out);
   for (int i = 0; i < adapters->count; i++) {
     const te_adapter_part *part = &adapters->parts[i];
-    if (part->ranks.count) TE_TRY(product(run, adapters, part->ranks, part->given.mask, matrix, out));
+    if (part->ranks.count) TE_TRY(gemm(run, adapters, part->ranks, part->given.mask, matrix, out));
   }
   return te_ok();
 }
@@ -227,7 +227,7 @@ te_status te_adapted_forward(te_run *run, const te_dense *dense, te_adapters *ad
     TE_TRY(in_adapter_type(run, &x, casts ? &run->layer->recipe.forward.a : NULL, &matrix, &scratch));
     TE_TRY(for_each_reader(run, adapters, reduce, matrix, adapters->u));
   }
-  y.update = (te_update){adapters->u, adapters->b};
+  y.lora_term = (te_lora_term){adapters->u, adapters->b};
   TE_TRY(te_dense_forward(run, dense, x, x_t, y));
   te_free(run, scratch);
   return te_ok();
@@ -298,9 +298,9 @@ te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, 
   return te_ok();
 }
 
-te_update te_update_of_dx(const te_adapters *adapters) {
-  if (!adapters->rank || is_masked(adapters)) return (te_update){0};
-  return (te_update){adapters->du, te_transposed(adapters->a)};
+te_lora_term te_lora_term_of_dx(const te_adapters *adapters) {
+  if (!adapters->rank || is_masked(adapters)) return (te_lora_term){0};
+  return (te_lora_term){adapters->du, te_transposed(adapters->a)};
 }
 
 te_status te_add_masked_to_dx(te_run *run, const te_adapters *adapters, te_tensor dx) {

@@ -3,7 +3,7 @@
  *
  *     u = x A^T     y += u B^T     du = dy B     dx += du A     dA = du^T x     dB = dy^T u
  *
- * All of that is in te_adapter_type, so x and dy are stored in it for the length of a product. Quantize
+ * All of that is in te_adapter_type, so x and dy are stored in it for the length of a GEMM. Quantize
  * writes those copies as it casts blocks of 1x128, and for other blocks reads them. An adapter with a mask
  * reads its own copy of x. With groups, each has its own A and B.
  */
@@ -59,9 +59,9 @@ te_status te_new_adapter_gradients(te_run *run, te_adapters sets[2]);
 te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, te_source *dy,
                                bool for_input);
 
-/* What the adapters add to dx is an update of its product, unless one of them has a mask. Then that is
+/* What the adapters add to dx is a LoRA term of dgrad, unless one of them has a mask. Then that is
  * absent, and they are added afterwards. */
-te_update te_update_of_dx(const te_adapters *adapters);
+te_lora_term te_lora_term_of_dx(const te_adapters *adapters);
 te_status te_add_masked_to_dx(te_run *run, const te_adapters *adapters, te_tensor dx);
 
 #endif

@@ -4,8 +4,8 @@
 
 #include "core/plan/head.h"
 
-/* Kernels count words in 32 bits, with room to step past the last. */
-enum { MOST_WORDS = 1 << 30, MOST_CHUNK_TOKENS = 1 << 16 };
+/* Kernels index the vocabulary in 32 bits, with room to step past its end. */
+enum { MAX_VOCAB = 1 << 30, MAX_CHUNK_TOKENS = 1 << 16 };
 
 static te_status check_form(const te_loss *loss) {
   const te_loss_form *form = &loss->form;
@@ -15,9 +15,9 @@ static te_status check_form(const te_loss *loss) {
   TE_REQUIRE(form->smoothing >= 0 && form->smoothing <= 1, "label_smoothing is %g; it must be from 0 to 1",
              form->smoothing);
   TE_REQUIRE((unsigned)loss->reduction <= TE_MEAN, "unknown reduction %d", (int)loss->reduction);
-  TE_REQUIRE(loss->chunk_tokens >= 1 && loss->chunk_tokens <= MOST_CHUNK_TOKENS,
+  TE_REQUIRE(loss->chunk_tokens >= 1 && loss->chunk_tokens <= MAX_CHUNK_TOKENS,
              "a chunk has %" PRId64 " tokens; it must have from 1 to %d", loss->chunk_tokens,
-             MOST_CHUNK_TOKENS);
+             MAX_CHUNK_TOKENS);
   return te_ok();
 }
 
@@ -27,30 +27,30 @@ static te_status check_tensors(te_loss *loss) {
   TE_TRY(te_check_tensor("weight", &loss->weight, TE_FLOATS, 1, TE_ANY, loss->x.shape[2]));
   const int64_t tokens = loss->x.shape[1];
   const int64_t width = loss->x.shape[2];
-  const int64_t words = loss->weight.shape[1];
-  const bool reduces = loss->reduction != TE_EACH;
+  const int64_t vocab = loss->weight.shape[1];
+  const bool reduces = loss->reduction != TE_NO_REDUCTION;
   const unsigned sums = tokens > loss->chunk_tokens ? TE_ONLY_F32 | TE_OPTIONAL : optional;
-  TE_REQUIRE(words <= MOST_WORDS, "weight has %" PRId64 " rows; it must have at most 2^30", words);
-  TE_TRY(te_check_tensor("bias", &loss->bias, optional, 1, 1, words));
+  TE_REQUIRE(vocab <= MAX_VOCAB, "weight has %" PRId64 " rows; it must have at most 2^30", vocab);
+  TE_TRY(te_check_tensor("bias", &loss->bias, optional, 1, 1, vocab));
   TE_TRY(te_check_tensor("target", &loss->target, TE_INDICES, 1, 1, tokens));
   TE_TRY(
       te_check_tensor("upstream", &loss->upstream, TE_OPTIONAL | (reduces ? 0 : TE_ONLY_F32), 1, 1, tokens));
   TE_TRY(te_check_output("the loss", &loss->out, TE_ONLY_F32, 1, 1, reduces ? 1 : tokens));
   TE_TRY(te_check_dense("the loss", &loss->out));
   TE_TRY(te_check_output("dx", &loss->dx, optional, 1, tokens, width));
-  TE_TRY(te_check_output("dw", &loss->dw, sums, 1, words, width));
-  return te_check_output("db", &loss->db, sums, 1, 1, words);
+  TE_TRY(te_check_output("dw", &loss->dw, sums, 1, vocab, width));
+  return te_check_output("db", &loss->db, sums, 1, 1, vocab);
 }
 
 /* Reads them on the host. */
 static te_status check_targets(const te_loss *loss) {
-  const int64_t words = loss->weight.shape[1];
+  const int64_t vocab = loss->weight.shape[1];
   for (int64_t token = 0; token < loss->target.shape[2]; token++) {
     const int64_t target = te_integer(&loss->target, 0, token);
-    TE_REQUIRE(target == loss->form.ignore_index || (target >= 0 && target < words),
+    TE_REQUIRE(target == loss->form.ignore_index || (target >= 0 && target < vocab),
                "target is %" PRId64 " at token %" PRId64 "; it must be in [0, %" PRId64
                "), or ignore_index, which is %" PRId64,
-               target, token, words, loss->form.ignore_index);
+               target, token, vocab, loss->form.ignore_index);
   }
   return te_ok();
 }
@@ -78,15 +78,15 @@ static te_status weigh_tokens(te_head *head, te_tensor *weights) {
 /* Scratch for a chunk of this many tokens, with the targets, weights and losses of them all. */
 static te_status prepare_softmax(te_head *head, int64_t tokens, void *losses, te_softmax_args *args) {
   te_run *run = &head->run;
-  const int64_t words = head->loss.weight.shape[1];
+  const int64_t vocab = head->loss.weight.shape[1];
   void *records;
   void *amax;
   *args = (te_softmax_args){.form = head->loss.form, .target = head->loss.target, .losses = losses};
   TE_TRY(te_alloc(run, sizeof *args->amax, &amax));
   TE_TRY(weigh_tokens(head, &args->weights));
   TE_TRY(te_alloc(run, tokens * (int64_t)sizeof *args->tokens, &records));
-  TE_TRY(te_alloc_matrix(run, head->layer.dtype, tokens, te_round_up(words, TE_TILE), &args->logits));
-  args->logits.shape[2] = words;
+  TE_TRY(te_alloc_matrix(run, head->layer.dtype, tokens, te_round_up(vocab, TE_TILE), &args->logits));
+  args->logits.shape[2] = vocab;
   args->tokens = records;
   args->amax = amax;
   return te_ok();
@@ -144,10 +144,10 @@ te_status te_forward_loss(const te_context *context, te_allocator allocator, te_
   head.loss = loss;
   const int64_t tokens = loss.x.shape[1];
   te_tensor losses = loss.out;
-  if (loss.reduction != TE_EACH) TE_TRY(te_alloc_matrix(&head.run, TE_F32, 1, tokens, &losses));
+  if (loss.reduction != TE_NO_REDUCTION) TE_TRY(te_alloc_matrix(&head.run, TE_F32, 1, tokens, &losses));
   if (tokens == 0 || loss.weight.shape[1] == 0) TE_TRY(zero_gradients(&head));
   if (tokens > 0) TE_TRY(run_chunks(&head, losses.data));
-  return loss.reduction == TE_EACH ? te_ok() : tally(&head, losses.data, loss.out.data);
+  return loss.reduction == TE_NO_REDUCTION ? te_ok() : tally(&head, losses.data, loss.out.data);
 }
 
 te_status te_backward_loss(const te_context *caller, te_tensor gradient, te_tensor upstream, te_tensor out,

@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-typedef enum { TE_EACH = 0, TE_SUM, TE_MEAN } te_reduction;
+typedef enum { TE_NO_REDUCTION = 0, TE_SUM, TE_MEAN } te_reduction;
 
 /* The cross-entropy of x [T, H] times weight [V, H]. The recipe's forward casts are the logits'. A target
  * outside the vocabulary fails on the host, and elsewhere gives NaN.
@@ -17,7 +17,7 @@ typedef enum { TE_EACH = 0, TE_SUM, TE_MEAN } te_reduction;
  * the losses' sum. With more tokens than one chunk has, dw and db are running sums, and must be float32. */
 typedef struct {
   te_tensor x, weight, bias, target;
-  te_tensor upstream; /* Optional, for TE_EACH: float32 [T], the weight of each loss in that sum. */
+  te_tensor upstream; /* Optional, for TE_NO_REDUCTION: float32 [T], the weight of each loss in that sum. */
   te_loss_form form;
   int64_t chunk_tokens; /* The most whose logits exist at once. */
   te_tensor out;        /* Dense float32, [T] or [1]. */

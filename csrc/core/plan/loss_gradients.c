@@ -1,17 +1,17 @@
-/* The two gradient products of one chunk of tokens.
+/* The two gradient GEMMs of one chunk of tokens.
  *
  * One scale for the whole gradient would flush a confident token, and E4M3 would flush the small
  * probabilities beside the target's entry. So a recipe whose gradients are E5M2 with one scale gets a scale
  * for each token in dx, for free; any other gets blocks of at most 1x128, for a pass more.
  *
- * A token's gradient sums to zero over the words, so what their weights have in common drops out of dx. Once
- * rounded it does not, and in a pretrained head that common part is large enough to harm training. So dx is
- * computed from the weight less its mean. */
+ * A token's gradient sums to zero over the vocabulary, so what the weight's rows have in common drops out of
+ * dx. Once rounded it does not, and in a pretrained head that common part is large enough to harm training.
+ * So dx is computed from the weight less its mean. */
 #include "core/plan/head.h"
 
 /* A slab is long enough to hide its launches, and its FP8 copies stay small beside the logits. */
-enum { MOST_SLAB_WORDS = 1 << 15, MOST_SLAB_WEIGHTS = 1 << 26 };
-enum { SAMPLED_WORDS = 1024 }; /* For the mean. Any vector gives the right dx, so a rough one will do. */
+enum { MAX_SLAB_VOCAB = 1 << 15, MAX_SLAB_WEIGHTS = 1 << 26 };
+enum { SAMPLED_ROWS = 1024 }; /* For the mean. Any vector gives the right dx, so a rough one will do. */
 
 /* ---- Formats ---- */
 
@@ -34,7 +34,7 @@ static te_format blocked_for_softmax(te_format format) {
   return format;
 }
 
-/* A product whose result is not wanted gets no casts. */
+/* A GEMM whose result is not wanted gets no casts. */
 static te_casts casts_for(const te_head *head, te_casts casts, const te_tensor *result) {
   if (!te_present(result)) return (te_casts){0};
   if (!te_is_fp8(casts.a.element)) {
@@ -50,10 +50,10 @@ static te_casts casts_for(const te_head *head, te_casts casts, const te_tensor *
 te_status te_prepare_gradients(te_head *head) {
   te_run *run = &head->run;
   const te_tensor weight = head->loss.weight;
-  const int64_t words = weight.shape[1];
-  const int64_t wanted = te_min(MOST_SLAB_WORDS, MOST_SLAB_WEIGHTS / te_max(weight.shape[2], 1));
+  const int64_t vocab = weight.shape[1];
+  const int64_t wanted = te_min(MAX_SLAB_VOCAB, MAX_SLAB_WEIGHTS / te_max(weight.shape[2], 1));
   head->slab =
-      te_even_piece(words, te_round_up(te_max(te_max(wanted, 1), te_ceil_div(words, TE_MAX_SLABS)), TE_TILE));
+      te_even_piece(vocab, te_round_up(te_max(te_max(wanted, 1), te_ceil_div(vocab, TE_MAX_SLABS)), TE_TILE));
   if (!te_present(&head->loss.dx) || !te_is_fp8(head->layer.recipe.input_gradient.a.element) ||
       !te_elements(&weight))
     return te_ok();
@@ -63,9 +63,9 @@ te_status te_prepare_gradients(te_head *head) {
   TE_TRY(te_alloc_matrix(run, TE_F32, 1, weight.shape[2], &mean));
   TE_TRY(te_alloc_matrix(run, TE_F32, 1, weight.shape[2], &shift));
   TE_TRY(te_alloc_matrix(run, TE_F32, head->slab, 2, &moments));
-  const int64_t step = te_ceil_div(words, SAMPLED_WORDS);
+  const int64_t step = te_ceil_div(vocab, SAMPLED_ROWS);
   head->centre = (te_centre_args){weight, mean.data, shift.data, moments.data, head->slab};
-  head->centre.sample.shape[1] = te_ceil_div(words, step);
+  head->centre.sample.shape[1] = te_ceil_div(vocab, step);
   head->centre.sample.stride[1] *= step;
   return run->context.backend->softmax->centre(&run->context, &head->centre);
 }
@@ -92,29 +92,29 @@ typedef struct {
   te_tensor dx_sum, column_sums;
 } slab_inputs;
 
-static te_status take_unless_unwanted(te_run *run, te_operand *operand) {
+static te_status alloc_if_wanted(te_run *run, te_operand *operand) {
   if (te_has(operand)) return te_alloc_operand(run, operand);
   *operand = (te_operand){0};
   return te_ok();
 }
 
-static te_status make_gradient(te_head *head, const slab_inputs *in, int64_t first, int64_t words,
+static te_status make_gradient(te_head *head, const slab_inputs *in, int64_t first, int64_t vocab,
                                te_pair *dy) {
   te_run *run = &head->run;
   const te_softmax_args *softmax = &in->chunk->softmax;
   te_softmax_gradient_args args = {.form = softmax->form,
-                                   .logits = te_some_columns(softmax->logits, first, words),
-                                   .first_word = first,
+                                   .logits = te_some_columns(softmax->logits, first, vocab),
+                                   .vocab_offset = first,
                                    .tokens = softmax->tokens,
                                    .amax = softmax->amax,
                                    .in_place = !casts_at_once(&head->layer.recipe),
-                                   .column_sums = te_some_columns(in->column_sums, first, words)};
+                                   .column_sums = te_some_columns(in->column_sums, first, vocab)};
   if (!args.in_place) {
-    const te_extent extent = {1, args.logits.shape[1], words, 1};
+    const te_extent extent = {1, args.logits.shape[1], vocab, 1};
     dy->rows = te_plan_rows_of(in->for_input.a, extent);
     dy->columns = te_plan_columns_of(in->for_weight.a, extent, &(te_groups){0});
-    TE_TRY(take_unless_unwanted(run, &dy->rows));
-    TE_TRY(take_unless_unwanted(run, &dy->columns));
+    TE_TRY(alloc_if_wanted(run, &dy->rows));
+    TE_TRY(alloc_if_wanted(run, &dy->columns));
     args.rows = dy->rows.values;
     args.columns = dy->columns.values;
   }
@@ -139,18 +139,18 @@ static te_status transposed_slab(te_head *head, const slab_inputs *in, int index
 }
 
 static te_status multiply_slab(te_head *head, const slab_inputs *in, int index, int64_t first,
-                               int64_t words) {
+                               int64_t vocab) {
   te_run *run = &head->run;
   const te_dense dense = {0};
   const te_epilogue dx = {.out = in->dx_sum, .accumulate = index > 0 || adds_mean(head)};
-  const te_epilogue dw = {.out = te_some_rows(head->loss.dw, first, words),
+  const te_epilogue dw = {.out = te_some_rows(head->loss.dw, first, vocab),
                           .accumulate = in->chunk->first > 0};
   te_gradient gradient = {0};
-  TE_TRY(make_gradient(head, in, first, words, &gradient.dy));
+  TE_TRY(make_gradient(head, in, first, vocab, &gradient.dy));
   if (te_present(&dw.out)) TE_TRY(te_weight_gradient(run, &dense, &gradient.dy.columns, &in->x_t, dw));
   te_free(run, gradient.dy.columns.scratch);
   if (!te_present(&dx.out)) return te_ok();
-  TE_TRY(transposed_slab(head, in, index, te_some_rows(head->loss.weight, first, words), &gradient.w_t));
+  TE_TRY(transposed_slab(head, in, index, te_some_rows(head->loss.weight, first, vocab), &gradient.w_t));
   return te_input_gradient(run, &dense, &gradient, dx);
 }
 
@@ -173,11 +173,11 @@ static te_status begin_with_mean(te_head *head, const slab_inputs *in) {
 }
 
 static te_status multiply_slabs(te_head *head, const slab_inputs *in) {
-  const int64_t words = head->loss.weight.shape[1];
+  const int64_t vocab = head->loss.weight.shape[1];
   const int64_t slab = head->slab;
   if (adds_mean(head)) TE_TRY(begin_with_mean(head, in));
-  for (int index = 0; index * slab < words; index++)
-    TE_TRY(multiply_slab(head, in, index, index * slab, te_min(slab, words - index * slab)));
+  for (int index = 0; index * slab < vocab; index++)
+    TE_TRY(multiply_slab(head, in, index, index * slab, te_min(slab, vocab - index * slab)));
   return te_ok();
 }
 

@@ -1,15 +1,15 @@
 /* The logits of one chunk of tokens.
  *
- * A product of floats is many times slower unless its output's rows end aligned. So the last few words of
- * such a vocabulary get a product of their own, with a copy of their weights that is padded with zeros. */
+ * A GEMM of floats is many times slower unless its output's rows end aligned. So the last few entries of
+ * such a vocabulary get a GEMM of their own, with a copy of their weights that is padded with zeros. */
 #include "core/plan/head.h"
 
-enum { ALIGNED_WORDS = 8 };
+enum { VOCAB_ALIGNMENT = 8 };
 
 /* Of the rows from `first` on. */
 static te_status padded_copy(te_run *run, te_tensor matrix, int64_t first, te_tensor *copy) {
   const int64_t rows = matrix.shape[1] - first;
-  TE_TRY(te_alloc_matrix(run, matrix.dtype, ALIGNED_WORDS, matrix.shape[2], copy));
+  TE_TRY(te_alloc_matrix(run, matrix.dtype, VOCAB_ALIGNMENT, matrix.shape[2], copy));
   te_copy_job job = {te_some_rows(matrix, first, rows), *copy, .factor = 1};
   return te_run_copies(&run->context, &job, 1);
 }
@@ -20,9 +20,9 @@ te_status te_prepare_logits(te_head *head) {
   te_pair weight;
   TE_TRY(te_cast_matrix(run, (te_source){.args.input = loss->weight}, head->layer.recipe.forward.b,
                         (te_cast){0}, &weight));
-  head->body = (te_words){weight.rows, loss->bias};
+  head->body = (te_vocab_slice){weight.rows, loss->bias};
   const te_tensor all = weight.rows.values.data;
-  const int64_t aligned = all.shape[1] / ALIGNED_WORDS * ALIGNED_WORDS;
+  const int64_t aligned = all.shape[1] / VOCAB_ALIGNMENT * VOCAB_ALIGNMENT;
   if (te_is_fp8(all.dtype) || aligned == all.shape[1]) return te_ok();
   head->body.weight.values.data = te_some_rows(all, 0, aligned);
   head->body.bias = te_some_columns(loss->bias, 0, aligned);
@@ -33,11 +33,11 @@ te_status te_prepare_logits(te_head *head) {
   return te_ok();
 }
 
-static te_status multiply(te_head *head, const te_chunk *chunk, const te_words *words, int64_t first) {
-  const te_dense dense = {.weight = te_single_weight(words->weight.values)};
-  const te_tensor out = te_some_columns(chunk->softmax.logits, first, words->weight.values.data.shape[1]);
+static te_status multiply(te_head *head, const te_chunk *chunk, const te_vocab_slice *slice, int64_t first) {
+  const te_dense dense = {.weight = te_single_weight(slice->weight.values)};
+  const te_tensor out = te_some_columns(chunk->softmax.logits, first, slice->weight.values.data.shape[1]);
   return te_dense_forward(&head->run, &dense, (te_source){.args.input = chunk->x}, &(te_operand){0},
-                          (te_epilogue){.out = out, .bias = words->bias});
+                          (te_epilogue){.out = out, .bias = slice->bias});
 }
 
 te_status te_chunk_logits(te_head *head, const te_chunk *chunk) {

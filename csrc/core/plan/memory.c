@@ -32,16 +32,16 @@ static int add_value(te_pass_layout *layout, te_slots slots, te_slots exported) 
  * copied out of a buffer whose other columns nothing needs. A replay's values do not live that long. */
 static void number_values(te_plan *plan, te_step *step, te_pass pass, te_slots exported) {
   te_pass_layout *layout = pass == TE_FORWARD ? &plan->layout.forward : &plan->layout.replay;
-  te_turn *turn = &step->turns[pass];
+  te_step_pass *step_pass = &step->by_pass[pass];
   const te_slot *outputs = step->node.outputs;
   const bool is_rotary = step->node.kind == TE_ROTARY;
   const bool copies = !is_rotary && !te_replays(&step->layer) && step->writes & plan->wanted &&
                       step->writes & ~exported && !(step->writes & plan->layout.saved);
-  turn->value_indices[0] =
+  step_pass->value_indices[0] =
       add_value(layout, is_rotary ? te_bit(outputs[0]) : step->writes, copies ? 0 : exported);
-  turn->value_indices[1] = add_value(layout, is_rotary ? te_bit(outputs[1]) : 0, exported);
+  step_pass->value_indices[1] = add_value(layout, is_rotary ? te_bit(outputs[1]) : 0, exported);
   for (int i = 0; i < TE_MAX_PARTS; i++)
-    turn->copy_indices[i] = add_value(layout, te_bit(outputs[i]), copies ? exported : 0);
+    step_pass->copy_indices[i] = add_value(layout, te_bit(outputs[i]), copies ? exported : 0);
 }
 
 static void plan_pass(te_plan *plan, te_pass pass, te_slots exported) {
@@ -49,8 +49,8 @@ static void plan_pass(te_plan *plan, te_pass pass, te_slots exported) {
   for (int i = 0; i < plan->count; i++) number_values(plan, &plan->steps[i], pass, exported);
   for (int i = plan->count; i-- > 0;) {
     te_step *step = &plan->steps[i];
-    step->turns[pass].dead = (step->reads | step->writes) & ~live;
-    if (step->turns[pass].runs) live |= step->reads;
+    step->by_pass[pass].dead = (step->reads | step->writes) & ~live;
+    if (step->by_pass[pass].runs) live |= step->reads;
   }
 }
 
@@ -61,10 +61,10 @@ static void choose_replayed(te_plan *plan, te_slots needed) {
     te_saved saved;
     step->layer.replays_output = step->writes & needed;
     te_measure_saved(&step->layer, (te_node_sizes){0}, &saved);
-    step->turns[TE_REPLAY].runs = step->layer.replays_output;
+    step->by_pass[TE_REPLAY].runs = step->layer.replays_output;
     for (int part = TE_SAVED_INPUT; part < TE_SAVED_PARTS; part++)
-      step->turns[TE_REPLAY].runs |= saved.kept[part];
-    if (step->turns[TE_REPLAY].runs) needed |= step->reads;
+      step->by_pass[TE_REPLAY].runs |= saved.kept[part];
+    if (step->by_pass[TE_REPLAY].runs) needed |= step->reads;
   }
 }
 
@@ -79,7 +79,7 @@ void te_plan_memory(te_plan *plan) {
     replayed |= plan->slots[slot].is_replayed ? te_bit(slot) : 0;
   }
   for (te_step *step = plan->steps; step < plan->steps + plan->count; step++) {
-    step->turns[TE_FORWARD].runs = true;
+    step->by_pass[TE_FORWARD].runs = true;
     layout->histories |= te_bit(step->node.histories[0]) | te_bit(step->node.histories[1]);
     if (te_has_backward(&step->layer)) layout->saved |= step->kind->saves(&step->node, &step->layer);
   }

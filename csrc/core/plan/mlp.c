@@ -67,7 +67,7 @@ static te_status backward_down(te_sublayer *mlp, te_source dy, te_gradient *inne
   TE_TRY(te_new_gradient(run, TE_DOWN_BIAS, 1, 1, dy.args.input.shape[2], &dy.args.column_sums));
   if (te_remakes_hidden(run->layer)) return backward_remaking_hidden(mlp, dy, inner);
   TE_TRY(te_adapter_gradients(run, adapters, activated(mlp, (te_tensor){0}), &dy, goes_on));
-  te_epilogue d_hidden = {.update = te_update_of_dx(adapters)};
+  te_epilogue d_hidden = {.lora_term = te_lora_term_of_dx(adapters)};
   if (goes_on || te_wants_any(run->layer, TE_DOWN_WEIGHT, TE_DOWN_BIAS) || run->layer->delayed)
     TE_TRY(te_backward_down(run, &mlp->down, dy, &mlp->call->saved, &d_hidden));
   te_free(run, adapters->stored_dy);

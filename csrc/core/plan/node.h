@@ -12,7 +12,7 @@ typedef struct {
   te_tensor shapes[TE_MAX_SLOTS];    /* Dense views without data. */
   te_tensor values[TE_MAX_SLOTS];    /* Backward has only those that were saved, and the histories. */
   te_tensor gradients[TE_MAX_SLOTS]; /* The sums so far. Those of the node's outputs have the slots' types. */
-  const te_node *node;               /* The one whose turn it is, which the rest describes. */
+  const te_node *node;               /* The current node, which the next two fields describe. */
   te_node_sizes sizes;
   te_saved saved;
 } te_call;

@@ -1,11 +1,11 @@
-/* How a layer lays out one operand of a product. In FP8: rows padded to 16 bytes, and then the scales. In
+/* How a layer lays out one operand of a GEMM. In FP8: rows padded to 16 bytes, and then the scales. In
  * high precision both orientations are a row-major copy of x, and x^T is a view of its copy. */
 #ifndef TE_CORE_PLAN_OPERAND_H
 #define TE_CORE_PLAN_OPERAND_H
 
 #include "core/plan/run.h"
 
-/* Past `depth`, the rows of FP8 data hold zeros, so that a product of any depth runs without a copy. */
+/* Past `depth`, the rows of FP8 data hold zeros, so that a GEMM with any K runs without a copy. */
 typedef struct {
   te_quantized values;
   int64_t depth;

@@ -10,7 +10,7 @@ typedef struct {
   te_slots dead; /* What no later node reads. */
   int value_indices[2];
   int copy_indices[TE_MAX_PARTS]; /* Of outputs that are copied out of a temporary. */
-} te_turn;
+} te_step_pass;
 
 /* A node, and all that follows from it. */
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
   te_layer layer;
   te_slot operands[TE_MAX_OPERANDS]; /* TE_BIASES has the first of them. */
   te_slots reads, writes;
-  te_turn turns[TE_BACKWARD];         /* By pass. */
+  te_step_pass by_pass[TE_BACKWARD];  /* Indexed by te_pass. */
   int buffer_indices[TE_SAVED_PARTS]; /* Among the buffers, or TE_TEMPORARY. All nodes' records share the
                                          first. */
   int64_t padding;                    /* Room to align its records after those of earlier nodes. */

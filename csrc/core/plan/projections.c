@@ -19,7 +19,7 @@ static te_status join_dy(te_call *call, te_source *dy) {
       TE_TRY(te_alloc_matrix(&call->run, shape.dtype, shape.shape[1], shape.shape[2], &zeros.out));
       TE_TRY(te_run_copies(&call->run.context, &zeros, 1));
     }
-    parts.each[parts.count++] = zeros.out;
+    parts.tensors[parts.count++] = zeros.out;
   }
   *dy = te_job_of_parts(parts);
   return te_ok();

@@ -19,11 +19,11 @@ static te_status check_cast(const te_layer *layer, te_cast cast) {
 }
 
 te_status te_check_layer(const te_layer *layer) {
-  const te_casts products[] = {layer->recipe.forward, layer->recipe.input_gradient,
-                               layer->recipe.weight_gradient};
-  for (size_t i = 0; i < sizeof products / sizeof *products; i++) {
-    TE_TRY(check_cast(layer, products[i].a));
-    TE_TRY(check_cast(layer, products[i].b));
+  const te_casts gemms[] = {layer->recipe.forward, layer->recipe.input_gradient,
+                            layer->recipe.weight_gradient};
+  for (size_t i = 0; i < sizeof gemms / sizeof *gemms; i++) {
+    TE_TRY(check_cast(layer, gemms[i].a));
+    TE_TRY(check_cast(layer, gemms[i].b));
   }
   TE_REQUIRE((unsigned)layer->activation <= TE_RELU2, "unknown activation %d", (int)layer->activation);
   return check_dtype("a GEMM's result", layer->dtype, TE_FLOATS);

@@ -8,36 +8,38 @@ typedef struct {
   char *base;
   int64_t bytes;
   bool used, kept;
-} shelf;
+} saved_buffer;
 
-static void *carve(shelf *s, int64_t bytes) {
+static void *carve(saved_buffer *s, int64_t bytes) {
   const int64_t offset = te_round_up(s->bytes, TE_SAVED_ALIGNMENT);
   s->bytes = offset + bytes;
   s->used = true;
   return s->base ? s->base + offset : NULL;
 }
 
-static te_tensor carve_tensor(shelf *s, te_dtype dtype, int64_t matrices, int64_t rows, int64_t columns) {
+static te_tensor carve_tensor(saved_buffer *s, te_dtype dtype, int64_t matrices, int64_t rows,
+                              int64_t columns) {
   te_tensor t = te_dense_view(dtype, matrices, rows, columns);
   t.data = carve(s, te_view_bytes(&t));
   return t;
 }
 
-static te_operand keep_operand(shelf *s, te_operand operand) {
+static te_operand keep_operand(saved_buffer *s, te_operand operand) {
   s->kept = true;
   te_place_operand(&operand, carve(s, te_operand_room(&operand)));
   return operand;
 }
 
-static te_groups carve_groups(shelf *s, int64_t count, int64_t rows) {
+static te_groups carve_groups(saved_buffer *s, int64_t count, int64_t rows) {
   return (te_groups){carve_tensor(s, TE_I32, 1, te_plan_length(count, rows), 4), count};
 }
 
-static te_operand keep_input(shelf *s, const te_layer *layer, te_extent x, const te_groups *groups) {
+static te_operand keep_input(saved_buffer *s, const te_layer *layer, te_extent x, const te_groups *groups) {
   return keep_operand(s, te_plan_columns_of(layer->recipe.weight_gradient.b, x, groups));
 }
 
-static te_tensor carve_weight_amaxes(shelf *s, const te_layer *layer, int64_t weights, int64_t matrices) {
+static te_tensor carve_weight_amaxes(saved_buffer *s, const te_layer *layer, int64_t weights,
+                                     int64_t matrices) {
   const te_cast first = layer->recipe.forward.b;
   const bool is_read =
       te_is_per_tensor(layer->recipe.input_gradient.b) || (te_replays(layer) && te_is_per_tensor(first));
@@ -67,11 +69,12 @@ static bool casts_to_floats(const te_layer *layer, int gemm) {
 
 /* A replay casts the weight of a GEMM that it runs both ways, from one read. Any pass keeps a weight's copy
  * in floats, as autocast does. */
-static void keep_weight(const te_layer *layer, int gemm, te_extent weight, shelf *shelves, te_saved *saved) {
+static void keep_weight(const te_layer *layer, int gemm, te_extent weight, saved_buffer *saved_buffers,
+                        te_saved *saved) {
   const te_cast cast = layer->recipe.input_gradient.b;
   const bool is_kept = (te_replays(layer) && te_is_fp8(cast.element)) || casts_to_floats(layer, gemm);
   if (!is_kept || !serves_backward(layer) || layer->stored[gemm]) return;
-  saved->w_t[gemm] = keep_operand(&shelves[gemm ? TE_SAVED_INNER : TE_SAVED_INPUT],
+  saved->w_t[gemm] = keep_operand(&saved_buffers[gemm ? TE_SAVED_INNER : TE_SAVED_INPUT],
                                   te_plan_columns_of(cast, weight, &(te_groups){0}));
 }
 
@@ -82,23 +85,25 @@ static te_extent weight_extent(te_node_sizes n, int64_t rows, int64_t columns) {
 }
 
 /* Of a node with one GEMM. */
-static void keep_lone_weight(const te_layer *layer, te_node_sizes n, shelf *shelves, te_saved *saved) {
+static void keep_lone_weight(const te_layer *layer, te_node_sizes n, saved_buffer *saved_buffers,
+                             te_saved *saved) {
   if (runs_last_gemm(layer) && te_wants_input(layer))
-    keep_weight(layer, 0, weight_extent(n, n.features, n.width), shelves, saved);
+    keep_weight(layer, 0, weight_extent(n, n.features, n.width), saved_buffers, saved);
 }
 
-static void lay_out_linear(const te_layer *layer, te_node_sizes n, shelf *shelves, te_saved *saved) {
+static void lay_out_linear(const te_layer *layer, te_node_sizes n, saved_buffer *saved_buffers,
+                           te_saved *saved) {
   const bool grouped = layer->kind == TE_GROUPED_LINEAR;
   const te_extent x = {grouped ? 1 : n.matrices, n.tokens, n.width, n.matrices};
-  shelf *records = &shelves[TE_SAVED_RECORDS];
+  saved_buffer *records = &saved_buffers[TE_SAVED_RECORDS];
   if (grouped) saved->groups = carve_groups(records, n.matrices, n.tokens);
   if (notes_amaxes(layer) && records->kept && !grouped)
     saved->x_amaxes = carve_tensor(records, TE_F32, 2, x.batch, 2); /* The second only pads to 16 bytes. */
   if (te_wants(layer, TE_X) || te_replays(layer))
     saved->weight_amaxes = carve_weight_amaxes(records, layer, 1, n.matrices);
   if (te_wants(layer, TE_WEIGHTS) && serves_backward(layer))
-    saved->x_t = keep_input(&shelves[TE_SAVED_INPUT], layer, x, &saved->groups);
-  keep_lone_weight(layer, n, shelves, saved);
+    saved->x_t = keep_input(&saved_buffers[TE_SAVED_INPUT], layer, x, &saved->groups);
+  keep_lone_weight(layer, n, saved_buffers, saved);
 }
 
 bool te_remakes_hidden(const te_layer *layer) {
@@ -110,41 +115,43 @@ bool te_remakes_hidden(const te_layer *layer) {
 }
 
 /* A step of tokens has a byte for each column. */
-static void *keep_reach(shelf *s, te_extent hidden) {
-  _Static_assert(2 * TE_DEPTH_STEP == TE_REACH_SPAN, "a span has two bytes");
+static void *keep_slope_bound(saved_buffer *s, te_extent hidden) {
+  _Static_assert(2 * TE_DEPTH_STEP == TE_SLOPE_BOUND_SPAN, "a span has two bytes");
   s->kept = true;
-  return carve(s, te_times(te_ceil_div(hidden.rows, TE_DEPTH_STEP), hidden.columns + TE_REACH_SPAN - 1));
+  return carve(s,
+               te_times(te_ceil_div(hidden.rows, TE_DEPTH_STEP), hidden.columns + TE_SLOPE_BOUND_SPAN - 1));
 }
 
 /* What lies between the two GEMMs of an MLP, whose activation has `rows`. */
-static void lay_out_inner(const te_layer *layer, te_node_sizes n, int64_t rows, shelf *shelves,
+static void lay_out_inner(const te_layer *layer, te_node_sizes n, int64_t rows, saved_buffer *saved_buffers,
                           te_saved *saved) {
   const te_extent hidden = {1, rows, n.inner, n.matrices};
   const bool gated = layer->kind != TE_MLP;
-  shelves[TE_SAVED_INNER].kept =
+  saved_buffers[TE_SAVED_INNER].kept =
       serves_backward(layer) &&
       (te_wants_inner(layer) || (layer->ranks[1] && te_wants_lora(layer, TE_LORA_A)));
-  saved->inner =
-      carve_tensor(&shelves[TE_SAVED_INNER], layer->dtype, 1, hidden.rows, (1 + gated) * hidden.columns);
+  saved->inner = carve_tensor(&saved_buffers[TE_SAVED_INNER], layer->dtype, 1, hidden.rows,
+                              (1 + gated) * hidden.columns);
   saved->gate = saved->inner;
   saved->gate.shape[2] = hidden.columns;
   if (gated) saved->up = saved->gate;
   if (gated && saved->inner.data && hidden.rows > 0)
     saved->up.data = te_address(&saved->inner, 0, 0, hidden.columns);
   if (te_remakes_hidden(layer)) {
-    saved->reach = keep_reach(&shelves[te_replays(layer) ? TE_SAVED_RECORDS : TE_SAVED_HIDDEN], hidden);
+    saved->slope_bound =
+        keep_slope_bound(&saved_buffers[te_replays(layer) ? TE_SAVED_RECORDS : TE_SAVED_HIDDEN], hidden);
   } else if (te_wants(layer, TE_DOWN_WEIGHT) && serves_backward(layer)) {
-    saved->hidden_t = keep_input(&shelves[TE_SAVED_HIDDEN], layer, hidden, &saved->groups);
+    saved->hidden_t = keep_input(&saved_buffers[TE_SAVED_HIDDEN], layer, hidden, &saved->groups);
   }
   if (te_wants_input(layer))
-    keep_weight(layer, 0, weight_extent(n, (1 + gated) * n.inner, n.width), shelves, saved);
+    keep_weight(layer, 0, weight_extent(n, (1 + gated) * n.inner, n.width), saved_buffers, saved);
   if (te_wants_inner(layer) && runs_last_gemm(layer))
-    keep_weight(layer, 1, weight_extent(n, n.features, n.inner), shelves, saved);
+    keep_weight(layer, 1, weight_extent(n, n.features, n.inner), saved_buffers, saved);
 }
 
-static void carve_reduced(const te_layer *layer, int64_t rows, shelf *shelves, te_saved *saved) {
+static void carve_reduced(const te_layer *layer, int64_t rows, saved_buffer *saved_buffers, te_saved *saved) {
   const bool is_record = layer->recompute != TE_RECOMPUTE_LORA;
-  shelf *s = &shelves[is_record ? TE_SAVED_RECORDS : TE_SAVED_INPUT];
+  saved_buffer *s = &saved_buffers[is_record ? TE_SAVED_RECORDS : TE_SAVED_INPUT];
   if (layer->recompute != TE_RECOMPUTE_GEMMS && !(te_wants_lora(layer, TE_LORA_B) && serves_backward(layer)))
     return;
   for (int i = 0; i < 2; i++) {
@@ -154,51 +161,54 @@ static void carve_reduced(const te_layer *layer, int64_t rows, shelf *shelves, t
   }
 }
 
-static void lay_out_sublayer(const te_layer *layer, te_node_sizes n, shelf *shelves, te_saved *saved) {
+static void lay_out_sublayer(const te_layer *layer, te_node_sizes n, saved_buffer *saved_buffers,
+                             te_saved *saved) {
   const bool has_x = te_has_x(layer);
   const bool reuses_amax = has_x && te_wants_weights(layer) && te_is_per_tensor(layer->recipe.forward.a) &&
                            te_is_per_tensor(layer->recipe.weight_gradient.b);
-  shelf *records = &shelves[TE_SAVED_RECORDS];
+  saved_buffer *records = &saved_buffers[TE_SAVED_RECORDS];
   saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, 1);
   if (records->kept && (notes_amaxes(layer) || reuses_amax || te_remakes_hidden(layer)))
     saved->x_amaxes = carve_tensor(records, TE_F32, 2, 1, 2);
-  carve_reduced(layer, n.tokens, shelves, saved);
+  carve_reduced(layer, n.tokens, saved_buffers, saved);
   if (layer->norm) saved->moments = carve_tensor(records, TE_F32, 1, n.tokens, 2);
   if (te_wants_weights(layer) && (te_replays(layer) ? serves_backward(layer) : !has_x))
-    saved->x_t =
-        keep_input(&shelves[TE_SAVED_INPUT], layer, (te_extent){1, n.tokens, n.width, 1}, &saved->groups);
+    saved->x_t = keep_input(&saved_buffers[TE_SAVED_INPUT], layer, (te_extent){1, n.tokens, n.width, 1},
+                            &saved->groups);
   if (layer->kind == TE_PROJECTIONS) {
-    keep_lone_weight(layer, n, shelves, saved);
+    keep_lone_weight(layer, n, saved_buffers, saved);
   } else {
-    lay_out_inner(layer, n, n.tokens, shelves, saved);
+    lay_out_inner(layer, n, n.tokens, saved_buffers, saved);
   }
 }
 
 /* Experts save x itself, not its top_k gathered copies. */
-static void lay_out_experts(const te_layer *layer, te_node_sizes n, shelf *shelves, te_saved *saved) {
+static void lay_out_experts(const te_layer *layer, te_node_sizes n, saved_buffer *saved_buffers,
+                            te_saved *saved) {
   const int64_t rows = te_times(n.tokens, n.top_k);
-  shelf *records = &shelves[TE_SAVED_RECORDS];
+  saved_buffer *records = &saved_buffers[TE_SAVED_RECORDS];
   saved->groups = carve_groups(records, n.matrices, rows);
-  carve_reduced(layer, rows, shelves, saved);
+  carve_reduced(layer, rows, saved_buffers, saved);
   saved->row_token = carve_tensor(records, TE_I32, 1, 1, rows);
   saved->row_weight = carve_tensor(records, TE_F32, 1, 1, rows);
   saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, n.matrices);
   saved->map = carve_tensor(records, TE_I32, n.tokens + 1, n.top_k, 2);
-  lay_out_inner(layer, n, rows, shelves, saved);
+  lay_out_inner(layer, n, rows, saved_buffers, saved);
 }
 
 /* Finds all that `saved` holds in its `buffers`, which may be NULL. */
-static void lay_out(const te_layer *layer, te_node_sizes n, te_saved *saved, shelf *shelves) {
-  for (int part = 0; part < TE_SAVED_PARTS; part++) shelves[part] = (shelf){.base = saved->buffers[part]};
-  shelves[TE_SAVED_RECORDS].kept = te_has_backward(layer) || te_replays(layer);
+static void lay_out(const te_layer *layer, te_node_sizes n, te_saved *saved, saved_buffer *saved_buffers) {
+  for (int part = 0; part < TE_SAVED_PARTS; part++)
+    saved_buffers[part] = (saved_buffer){.base = saved->buffers[part]};
+  saved_buffers[TE_SAVED_RECORDS].kept = te_has_backward(layer) || te_replays(layer);
   if (layer->kind == TE_EXPERTS) {
-    lay_out_experts(layer, n, shelves, saved);
+    lay_out_experts(layer, n, saved_buffers, saved);
   } else if (layer->kind == TE_NORMALIZE) {
-    if (te_has_backward(layer)) saved->moments = carve_tensor(shelves, TE_F32, 1, n.tokens, 2);
+    if (te_has_backward(layer)) saved->moments = carve_tensor(saved_buffers, TE_F32, 1, n.tokens, 2);
   } else if (layer->kind >= TE_PROJECTIONS && layer->kind <= TE_GATED_MLP) {
-    lay_out_sublayer(layer, n, shelves, saved);
+    lay_out_sublayer(layer, n, saved_buffers, saved);
   } else if (layer->kind <= TE_GROUPED_LINEAR) {
-    lay_out_linear(layer, n, shelves, saved);
+    lay_out_linear(layer, n, saved_buffers, saved);
   }
 }
 
@@ -208,19 +218,19 @@ int64_t te_token_step(te_node_kind kind) {
 }
 
 void te_measure_saved(const te_layer *layer, te_node_sizes sizes, te_saved *saved) {
-  shelf shelves[TE_SAVED_PARTS];
+  saved_buffer saved_buffers[TE_SAVED_PARTS];
   *saved = (te_saved){0};
   sizes.tokens = te_round_up(sizes.tokens, te_token_step(layer->kind));
-  lay_out(layer, sizes, saved, shelves);
+  lay_out(layer, sizes, saved, saved_buffers);
   for (int part = 0; part < TE_SAVED_PARTS; part++) {
-    saved->bytes[part] = shelves[part].used ? shelves[part].bytes : -1;
-    saved->kept[part] = shelves[part].used && shelves[part].kept;
+    saved->bytes[part] = saved_buffers[part].used ? saved_buffers[part].bytes : -1;
+    saved->kept[part] = saved_buffers[part].used && saved_buffers[part].kept;
   }
 }
 
 void te_place_saved(const te_layer *layer, te_node_sizes sizes, te_saved *saved) {
-  shelf shelves[TE_SAVED_PARTS];
-  lay_out(layer, sizes, saved, shelves);
+  saved_buffer saved_buffers[TE_SAVED_PARTS];
+  lay_out(layer, sizes, saved, saved_buffers);
 }
 
 void te_release_saved(te_run *run, const te_saved *saved, te_saved_part part) {

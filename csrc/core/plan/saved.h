@@ -8,7 +8,7 @@ typedef enum {
   TE_SAVED_RECORDS = 0, /* What is small: amaxes, mean and rstd, x A^T, the group plan and the routing. */
   TE_SAVED_INPUT,       /* Q(x^T), and any Q(w^T) of the first GEMM. */
   TE_SAVED_INNER,       /* The gate and up outputs, side by side, and any Q(w^T) of the second GEMM. */
-  TE_SAVED_HIDDEN       /* Q(hidden^T), where hidden is the activation; or only its `reach`. */
+  TE_SAVED_HIDDEN       /* Q(hidden^T), where hidden is the activation; or only its `slope_bound`. */
 } te_saved_part;
 
 enum { TE_SAVED_ALIGNMENT = 16 };
@@ -33,7 +33,7 @@ static inline bool te_has_x(const te_layer *layer) {
          (layer->ranks[0] && te_wants_lora(layer, TE_LORA_A));
 }
 
-/* Of the adapters' GEMMs. While B is small, so are its products, and float16 would flush them to zero. */
+/* Of the adapters' GEMMs. While B is small, so are its results, and float16 would flush them to zero. */
 static inline te_dtype te_adapter_type(const te_layer *layer) {
   return layer->dtype == TE_F16 ? TE_BF16 : layer->dtype;
 }
@@ -45,12 +45,12 @@ bool te_remakes_hidden(const te_layer *layer);
 typedef struct {
   te_tensor weight_amaxes, x_amaxes; /* A matrix for each dense layer, in the order of forward. */
   te_tensor moments;
-  te_tensor reduced[2]; /* Each product's input times A^T, for the gradient of its adapters' B. */
+  te_tensor reduced[2]; /* Each GEMM's input times A^T, for the gradient of its adapters' B. */
   te_groups groups;
   te_tensor map, row_token, row_weight;
   te_operand x_t, hidden_t;
   te_operand w_t[2];         /* For each GEMM that a replay runs. */
-  void *reach;               /* As in te_quantize_job. */
+  void *slope_bound;         /* As in te_quantize_job. */
   te_tensor inner, gate, up; /* The first is the other two, side by side. Without a gate, `up` is absent. */
   void *buffers[TE_SAVED_PARTS];
   int64_t bytes[TE_SAVED_PARTS]; /* Or -1 for a part that is not used. */

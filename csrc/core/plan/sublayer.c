@@ -13,9 +13,9 @@ static te_status compose(te_sublayer *sublayer, int gemm, int64_t columns, int64
   for (int i = 0; i < (gemm ? 1 : TE_MAX_PARTS) && specs[i].weight; i++) {
     te_quantized part = {call->values[specs[i].weight], call->values[specs[i].scale], weight.format};
     TE_TRY(te_check_weight(gemm ? "down_weight" : "weight", &part, call->sizes.matrices, TE_ANY, columns));
-    weight.parts.each[weight.parts.count++] = part.data;
+    weight.parts.tensors[weight.parts.count++] = part.data;
     weight.scales[i] = part.scale;
-    TE_REQUIRE(part.data.dtype == weight.parts.each->dtype ||
+    TE_REQUIRE(part.data.dtype == weight.parts.tensors->dtype ||
                    !(te_present(&part.scale) || te_is_stored_in_fp8(&weight)),
                "weights of one GEMM are all of one FP8 type, or none is FP8");
     adapters[i] = (te_adapter){call->values[specs[i].lora_a], call->values[specs[i].lora_b],
@@ -74,12 +74,14 @@ static te_status join_biases(te_sublayer *sublayer, te_tensor *bias) {
   te_parts parts = {.count = weights->count, .side_by_side = true};
   te_dtype dtype = TE_NONE;
   for (int i = 0; i < parts.count; i++) {
-    parts.each[i] = call->values[call->node->layers[i].bias];
-    TE_TRY(te_check_tensor("bias", &parts.each[i], TE_FLOATS | TE_OPTIONAL, 1, 1, weights->each[i].shape[1]));
-    if (te_present(&parts.each[i])) dtype = parts.each[i].dtype;
+    parts.tensors[i] = call->values[call->node->layers[i].bias];
+    TE_TRY(te_check_tensor("bias", &parts.tensors[i], TE_FLOATS | TE_OPTIONAL, 1, 1,
+                           weights->tensors[i].shape[1]));
+    if (te_present(&parts.tensors[i])) dtype = parts.tensors[i].dtype;
   }
   for (int i = 0; i < parts.count; i++) {
-    if (!te_present(&parts.each[i])) parts.each[i] = te_matrix(NULL, dtype, 1, weights->each[i].shape[1]);
+    if (!te_present(&parts.tensors[i]))
+      parts.tensors[i] = te_matrix(NULL, dtype, 1, weights->tensors[i].shape[1]);
   }
   te_source biases = te_job_of_parts(parts);
   *bias = biases.args.input;
@@ -122,7 +124,7 @@ te_status te_quantize_first(te_sublayer *sublayer, te_source dy, const te_quanti
 }
 
 static te_status dgrad(te_sublayer *sublayer, te_gradient *gradient, te_epilogue dx) {
-  dx.update = te_update_of_dx(&sublayer->adapters[0]);
+  dx.lora_term = te_lora_term_of_dx(&sublayer->adapters[0]);
   TE_TRY(te_input_gradient(sublayer->run, &sublayer->first, gradient, dx));
   return te_add_masked_to_dx(sublayer->run, &sublayer->adapters[0], dx.out);
 }
@@ -187,10 +189,10 @@ static te_status weight_gradients(te_sublayer *sublayer, const te_operand *dy_t)
   if (!te_has(&x_t)) TE_TRY(te_quantize_input_again(sublayer->run, &sublayer->first, sublayer->x, &x_t));
   int64_t first = 0;
   for (int begin = 0, end = 0; begin < weights->count; begin = end) {
-    int64_t count = weights->each[end++].shape[1];
+    int64_t count = weights->tensors[end++].shape[1];
     while (end < weights->count && types[end] == types[begin] &&
            join_sums(&results[begin].sum, &results[end].sum))
-      count += weights->each[end++].shape[1];
+      count += weights->tensors[end++].shape[1];
     if (types[begin]) TE_TRY(rows_gradient(sublayer, dy_t, &x_t, first, count, TE_WEIGHTS + begin));
     first += count;
   }

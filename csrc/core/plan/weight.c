@@ -11,7 +11,7 @@ te_status te_check_weight(const char *name, te_quantized *weight, int64_t matric
 }
 
 static te_quantized part_of(const te_weight *weight, int index) {
-  return (te_quantized){weight->parts.each[index], weight->scales[index], weight->format};
+  return (te_quantized){weight->parts.tensors[index], weight->scales[index], weight->format};
 }
 
 static te_quantized transposed(te_quantized q) {
@@ -22,7 +22,7 @@ static te_quantized transposed(te_quantized q) {
 
 /* The rows that a part takes, among parts that each begin on a block. */
 static int64_t span_of(const te_weight *weight, int index) {
-  const int64_t rows = weight->parts.each[index].shape[1];
+  const int64_t rows = weight->parts.tensors[index].shape[1];
   const int64_t side = weight->format.block_rows;
   return side && index < weight->parts.count - 1 ? te_round_up(rows, side) : rows;
 }
@@ -52,8 +52,8 @@ static te_status copy_parts(te_run *run, const te_weight *weight, int begin, int
 static te_status join(te_run *run, const te_weight *weight, int begin, int end, bool transposes,
                       te_operand *joined) {
   const te_quantized lone = transposes ? transposed(part_of(weight, begin)) : part_of(weight, begin);
-  const int64_t *shape = weight->parts.each[begin].shape;
-  int64_t rows = weight->parts.each[end - 1].shape[1];
+  const int64_t *shape = weight->parts.tensors[begin].shape;
+  int64_t rows = weight->parts.tensors[end - 1].shape[1];
   *joined = (te_operand){.values = lone, .depth = lone.data.shape[2]};
   if (end - begin == 1 && lone.data.stride[2] <= 1) return te_ok();
   for (int i = begin; i < end - 1; i++) rows += span_of(weight, i);
@@ -74,7 +74,7 @@ te_status te_stored_transpose(te_run *run, const te_weight *weight, te_operand *
 bool te_has_gaps(const te_weight *weight) {
   bool any = false;
   for (int i = 0; te_is_stored_in_fp8(weight) && i < weight->parts.count; i++)
-    any |= span_of(weight, i) != weight->parts.each[i].shape[1];
+    any |= span_of(weight, i) != weight->parts.tensors[i].shape[1];
   return any;
 }
 
@@ -86,7 +86,7 @@ te_status te_spread_over_gaps(te_run *run, const te_weight *weight, te_tensor dy
   int64_t from = 0;
   int64_t to = 0;
   for (int i = 0; i < weight->parts.count; i++) {
-    const int64_t rows = weight->parts.each[i].shape[1];
+    const int64_t rows = weight->parts.tensors[i].shape[1];
     const int64_t span = span_of(weight, i);
     jobs[i] = (te_copy_job){te_some_columns(dy, from, rows), te_some_columns(*spread, to, span), .factor = 1};
     from += rows;

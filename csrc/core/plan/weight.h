@@ -1,7 +1,7 @@
 /* A dense layer's weight, and the operands of one that is stored in FP8.
  *
  * Such a weight is never quantized again. A block transposes exactly, so its other orientation is a copy of
- * its codes, made for one product. */
+ * its codes, made for one GEMM. */
 #ifndef TE_CORE_PLAN_WEIGHT_H
 #define TE_CORE_PLAN_WEIGHT_H
 
@@ -13,12 +13,12 @@ typedef struct {
   te_parts parts;
   te_tensor scales[TE_MAX_PARTS];
   te_format format;
-  bool joins; /* FP8 parts are copied into one operand, so that the product is that of plain ones to the bit.
+  bool joins; /* FP8 parts are copied into one operand, so that the result is that of plain ones to the bit.
                */
 } te_weight;
 
 static inline te_weight te_single_weight(te_quantized values) {
-  return (te_weight){{.count = 1, .each = {values.data}}, {values.scale}, .format = values.format};
+  return (te_weight){{.count = 1, .tensors = {values.data}}, {values.scale}, .format = values.format};
 }
 
 /* Of a stored weight, in a node's first GEMM or its second. */

@@ -8,8 +8,8 @@
 #include "cuda/attention/graph.h"
 #include "cuda/common/kernels.h"
 
-/* A new bucket takes a tenth of a second to plan. An empty sequence costs a call under a microsecond, and
- * room for longer sequences costs nothing. */
+/* Buckets are generous: planning a new one is slow, while empty sequences cost a call little, and room for
+ * longer ones nothing. */
 enum { FEWEST_SEQUENCES = 16, SHORTEST = 8192 };
 
 typedef struct entry {

@@ -133,7 +133,7 @@ static te_descriptor reshape(graph *g, te_descriptor x, te_descriptor y) {
   return y;
 }
 
-/* The product's rows count queries, or else keys. The other of the two is its axis `other`. */
+/* The GEMM's rows count queries, or else keys. The other of the two is its axis `other`. */
 static te_descriptor matmul(graph *g, te_descriptor a, te_descriptor b, bool of_queries, int other,
                             te_descriptor y) {
   te_descriptor form =

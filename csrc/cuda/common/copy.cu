@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 256;
 
 struct Copies {
-  te_copy_job each[TE_MAX_COPIES];
+  te_copy_job jobs[TE_MAX_COPIES];
   unsigned first_block[TE_MAX_COPIES + 1];
   int count;
 };
@@ -42,7 +42,7 @@ template <typename Piece>
 __global__ void __launch_bounds__(kThreads) copy_pieces(const __grid_constant__ Copies copies) {
   int own = 0;
   while (blockIdx.x >= copies.first_block[own + 1]) own++;
-  const te_copy_job &job = copies.each[own];
+  const te_copy_job &job = copies.jobs[own];
   const int64_t across = job.out.shape[2] / Piece::kCount;
   const int64_t pieces = job.out.shape[0] * job.out.shape[1] * across;
   const int64_t step = int64_t{copies.first_block[own + 1] - copies.first_block[own]} * kThreads;
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) copy_pieces(const __grid_constant__ 
 template <typename Piece>
 te_status launch(const te_context *context, Copies &copies) {
   for (int i = 0; i < copies.count; i++) {
-    const int64_t work = te_ceil_div(te_elements(&copies.each[i].out), Piece::kCount * kThreads);
+    const int64_t work = te_ceil_div(te_elements(&copies.jobs[i].out), Piece::kCount * kThreads);
     copies.first_block[i + 1] = copies.first_block[i] + te_cuda_grid(context, work);
   }
   return launch_pdl(context, "copy_pieces", copy_pieces<Piece>, {copies.first_block[copies.count], kThreads},
@@ -80,7 +80,7 @@ te_status te_cuda_copy(const te_context *context, const te_copy_job *jobs, int c
     if (te_is_fp8(jobs[i].out.dtype)) {
       TE_TRY(te_cuda_copy_bits(context, &jobs[i].input, &jobs[i].out));
     } else {
-      copies.each[copies.count++] = jobs[i];
+      copies.jobs[copies.count++] = jobs[i];
       chunked = chunked && te::is_chunked(jobs[i]);
     }
   }

@@ -18,7 +18,7 @@ TE_INLINE te_band_position te_walk_bands(uint32_t index, uint32_t width, uint32_
   return position;
 }
 
-/* A product's output, in tiles of TE_TILE rows. Dense and grouped work differ only here. */
+/* A GEMM's output, in tiles of TE_TILE rows. Dense and grouped work differ only here. */
 typedef struct {
   te_grouping grouping;
   te_groups groups;

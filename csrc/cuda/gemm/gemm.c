@@ -1,4 +1,4 @@
-/* Choosing the engine for a product. */
+/* Choosing the engine for a GEMM. */
 #include "cuda/gemm/gemm.h"
 
 #include "core/emulation.h"
@@ -24,9 +24,9 @@ static int64_t count_waves(const te_context *context, const te_tensor *out, int6
   return te_ceil_div(tiles, te_cuda_device(context).multiprocessors);
 }
 
-/* A small product is over in about the time that the host needs for a cuBLASLt call. A large one is some 6%
- * faster in our kernel if b's scales vary along K, unless cuBLASLt's narrower tiles leave less of the device
- * idle, or b has a scale for each row and the stores cannot overlap. */
+/* A small GEMM is over in about the time that the host needs for a cuBLASLt call. A large one is faster in
+ * our kernel, by the ratio below, if b's scales vary along K, unless cuBLASLt's narrower tiles leave less of
+ * the device idle, or b has a scale for each row and the stores cannot overlap. */
 static bool sm90_is_faster(const te_context *context, const te_gemm_args *args) {
   const te_format b = args->b.format;
   const int64_t waves = count_waves(context, &args->out, TE_SM90_TILE_COLUMNS);
@@ -55,7 +55,7 @@ static bool residual_lies_as_output(const te_gemm_args *args) {
          residual->stride[2] == strides[2];
 }
 
-/* Copies the residual into the output, to which the product is then added. */
+/* Copies the residual into the output, to which the GEMM is then added. */
 static te_status fold_residual(const te_context *context, te_gemm_args *args, te_gemm_config *config) {
   if (!te_present(&args->residual)) return te_ok();
   const te_quantized residual = {.data = args->residual};
@@ -85,7 +85,7 @@ static te_status run(const te_context *context, te_gemm_route route, const te_ge
   return counted(traits->path, traits->run(context, args, config));
 }
 
-/* Whether a route gives this product to the FP8 units, in a search that begins at `first`. */
+/* Whether a route gives this GEMM to the FP8 units, in a search that begins at `first`. */
 static bool takes_natively(const te_context *context, te_gemm_route route, const te_gemm_args *args,
                            te_engine first) {
   const bool cublaslt = first <= TE_ENGINE_CUBLASLT;
@@ -117,7 +117,7 @@ static te_status run_on_fp8_units(const te_context *context, te_gemm_args *args,
 /* It is the faster, unless it needs float32 operands where the portable kernel does not. */
 static bool prefers_cublaslt_on_floats(const te_gemm_args *args) {
   const te_dtype dtype = te_dequantized_type(args, te_cublaslt_applies_scale);
-  return te_cublaslt_takes_product_of(dtype, args) &&
+  return te_cublaslt_takes_gemm_of(dtype, args) &&
          (dtype != TE_F32 || te_dequantized_type(args, te_scales_follow_tiles) == TE_F32);
 }
 
@@ -186,20 +186,20 @@ te_status te_cuda_gemm(const te_context *context, const te_gemm_args *given,
   return run_on_floats(context, &args, &config);
 }
 
-te_status te_cuda_updated_gemm(const te_context *context, const te_gemm_args *given, const te_update *update,
-                               const te_gemm_config *config) {
+te_status te_cuda_lora_gemm(const te_context *context, const te_gemm_args *given,
+                            const te_lora_term *lora_term, const te_gemm_config *config) {
   te_gemm_args args = *given;
   const bool fuses = (config->engine == TE_ENGINE_AUTO || config->engine == TE_ENGINE_SM90) &&
                      (!te_present(&args.residual) || residual_lies_as_output(&args)) &&
                      suits_fp8_units(&args) && te_sm90_takes(context, &args) &&
-                     te_sm90_takes_update(&args, update, config);
+                     te_sm90_takes_lora(&args, lora_term, config);
   if (!fuses) return te_status_of(TE_UNSUPPORTED, "no engine takes this product with its update");
   TE_TRY(check_limits(&args));
   TE_TRY(realign_operands(context, &args));
-  return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, &args, update, config));
+  return counted(TE_PATH_GEMM_SM90, te_sm90_gemm(context, &args, lora_term, config));
 }
 
-/* It asks about a dense product of two such operands. A self-check that cannot be set up counts as passed:
+/* It asks about a dense GEMM of two such operands. A self-check that cannot be set up counts as passed:
  * the first GEMM tries it again, and can report the error. */
 bool te_cuda_is_native(const te_context *context, te_format format) {
   if (te_classify_block(format) == TE_BLOCK_GENERAL) return false;

@@ -29,7 +29,7 @@ static te_status store_straddling_gate(const te_context *context, te_tile_plan *
 static bool parts_are_readable(const te_parts *parts, te_dtype dtype) {
   bool readable = true;
   for (int i = 0; i < parts->count; i++) {
-    const te_tensor *part = &parts->each[i];
+    const te_tensor *part = &parts->tensors[i];
     const bool ends_a_patch = parts->side_by_side || i + 1 == parts->count || part->shape[1] % TE_CHUNK == 0;
     readable &= part->dtype == dtype && te_is_chunked(part) && ends_a_patch;
   }
@@ -46,7 +46,7 @@ static te_status concatenate(const te_context *context, const te_parts *parts, t
   whole->stride[1] = pitch;
   int64_t along = 0;
   for (int i = 0; i < parts->count; i++) {
-    const te_quantized part = {.data = parts->each[i]};
+    const te_quantized part = {.data = parts->tensors[i]};
     const int64_t *shape = part.data.shape;
     void *corner = parts->side_by_side ? te_address(whole, 0, 0, along) : te_address(whole, 0, along, 0);
     const te_tensor place = {corner, whole->dtype, {1, shape[1], shape[2]}, {0, pitch, 1}};

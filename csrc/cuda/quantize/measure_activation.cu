@@ -2,9 +2,10 @@
 // and is computed only if that exceeds the largest value that any block has found so far. The result is
 // exact.
 //
-// The activation's pass notes its reach, so the gradient's pass reads little but the gradient itself.
-#include "cuda/quantize/reach.cuh"
+// The activation's pass stores bounds on its slope, so the gradient's pass reads little but the gradient
+// itself.
 #include "cuda/quantize/scales.cuh"
+#include "cuda/quantize/slope_bound.cuh"
 
 namespace te {
 namespace {
@@ -25,7 +26,7 @@ __device__ __forceinline__ Floats<kChunk> row_amaxes(const te_tensor &t, int64_t
 
 // Joins the rows of the lanes that share a cell. Each lane is left with one row, which it returns.
 __device__ __forceinline__ uint32_t share_rows(uint32_t (&rows)[kChunk]) {
-  static_assert(kReachLanes == kChunk);
+  static_assert(kSlopeBoundLanes == kChunk);
 #pragma unroll
   for (int half = kChunk / 2; half > 0; half /= 2) {
     const bool is_upper = threadIdx.x & half;
@@ -47,31 +48,31 @@ __device__ __forceinline__ float bound_activation(const te_tile_plan &plan, cons
   const Floats<kChunk> up = te_present(&gate.up) ? row_amaxes<T>(gate.up, top, column, rows)
                                                  : Floats<kChunk>{{1, 1, 1, 1, 1, 1, 1, 1}};
   float bound = 0.0F;
-  uint32_t reaches[kChunk];
+  uint32_t slope_bounds[kChunk];
 #pragma unroll
   for (int i = 0; i < kChunk; i++) {
     bound = larger_or_nan(bound, peak_of(gate, g[i]) * up[i]);
-    reaches[i] = te_magnitude(i < rows ? reach_of(gate, g[i], up[i]) : 0.0F);
+    slope_bounds[i] = te_magnitude(i < rows ? slope_bound_of(gate, g[i], up[i]) : 0.0F);
   }
-  if (!plan.reach) return bound;
-  const int own = threadIdx.x % kReachLanes;
-  const float reach = te_float(share_rows(reaches));
+  if (!plan.slope_bound) return bound;
+  const int own = threadIdx.x % kSlopeBoundLanes;
+  const float slope_bound = te_float(share_rows(slope_bounds));
   if (own < readable_rows(plan, tile, column - own * kChunk))
-    *reach_cell(plan, top + own, column) = __float2bfloat16_ru(reach);
+    *slope_bound_cell(plan, top + own, column) = __float2bfloat16_ru(slope_bound);
   return bound;
 }
 
 template <typename T>
 __device__ __forceinline__ float bound_gradient(const te_tile_plan &plan, int64_t top, int64_t column,
                                                 int rows) {
-  float reaches[kChunk];
+  float slope_bounds[kChunk];
 #pragma unroll
   for (int i = 0; i < kChunk; i++)
-    reaches[i] = i < rows ? __bfloat162float(*reach_cell(plan, top + i, column)) : 0.0F;
+    slope_bounds[i] = i < rows ? __bfloat162float(*slope_bound_cell(plan, top + i, column)) : 0.0F;
   const Floats<kChunk> gradients = row_amaxes<T>(plan.args.gate.gradient, top, column, rows);
   float bound = 0.0F;
 #pragma unroll
-  for (int i = 0; i < kChunk; i++) bound = larger_or_nan(bound, reaches[i] * gradients[i]);
+  for (int i = 0; i < kChunk; i++) bound = larger_or_nan(bound, slope_bounds[i] * gradients[i]);
   return bound;
 }
 

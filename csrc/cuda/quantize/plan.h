@@ -27,8 +27,8 @@ typedef struct {
   te_norm norm;
   te_tensor unscaled;
   te_moments *moments;
-  uint16_t *reach;  /* As in te_quantize_job: bfloat16, row by row. */
-  bool has_moments; /* Otherwise the pass that works them out comes first. */
+  uint16_t *slope_bound; /* As in te_quantize_job: bfloat16, row by row. */
+  bool has_moments;      /* Otherwise the pass that works them out comes first. */
   te_source_kind source;
   te_extent extent;
   te_block_class block; /* A block that happens to fit in one tile is classed as that tile's. */

@@ -33,8 +33,9 @@ static te_block_class effective_block(const te_tile_plan *plan) {
   const te_block_class block = te_classify_block(plan->args.format);
   const bool one_tile =
       plan->extent.rows <= TE_TILE && plan->extent.columns <= TE_TILE && !te_present(&plan->args.groups.plan);
-  if (one_tile && block == TE_BLOCK_MATRIX && !plan->reach) return TE_BLOCK_128X128;
-  const bool is_all = !te_present(&plan->args.amax_out) && !plan->reach; /* That is asked of the job. */
+  if (one_tile && block == TE_BLOCK_MATRIX && !plan->slope_bound) return TE_BLOCK_128X128;
+  const bool is_all =
+      !te_present(&plan->args.amax_out) && !plan->slope_bound; /* No other output is wanted. */
   return one_tile && block == TE_BLOCK_ROW && is_all ? TE_BLOCK_1X128 : block;
 }
 
@@ -61,7 +62,7 @@ static bool is_dense(const te_tensor *t) { return t->shape[1] <= 1 || t->stride[
 static bool is_flat(const te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
   bool dense = is_dense(&args->input);
-  for (int i = 0; i < plan->parts.count; i++) dense &= is_dense(&plan->parts.each[i]);
+  for (int i = 0; i < plan->parts.count; i++) dense &= is_dense(&plan->parts.tensors[i]);
   return dense && args->input.shape[0] == 1 && te_elements(&args->input) > 0 &&
          !te_present(&args->groups.plan) && !te_present(&args->gather) && plan->source == TE_SOURCE_PLAIN;
 }
@@ -90,7 +91,7 @@ static te_status find_moments(const te_context *context, te_tile_plan *plan) {
 /* Whether the plan is an activation, or its gradient, whose one amax can be narrowed down by bounds. */
 static bool has_bounds(const te_tile_plan *plan) {
   const te_quantize_args *args = &plan->args;
-  return (plan->source == TE_SOURCE_GATE || (plan->source == TE_SOURCE_GATE_GRADIENT && plan->reach)) &&
+  return (plan->source == TE_SOURCE_GATE || (plan->source == TE_SOURCE_GATE_GRADIENT && plan->slope_bound)) &&
          plan->block == TE_BLOCK_MATRIX && !te_present(&args->amax_in) && !te_present(&args->groups.plan) &&
          !te_present(&args->gate.row_weight);
 }
@@ -103,8 +104,8 @@ static te_status measure_activation(const te_context *context, te_tile_plan *pla
 }
 
 /* For rows that only the tiles can take. */
-static te_status note_reach(const te_context *context, te_tile_plan plan) {
-  return plan.reach && plan.source == TE_SOURCE_GATE ? measure_activation(context, &plan) : te_ok();
+static te_status record_slope_bound(const te_context *context, te_tile_plan plan) {
+  return plan.slope_bound && plan.source == TE_SOURCE_GATE ? measure_activation(context, &plan) : te_ok();
 }
 
 /* Leaves a flat plan's pass, if it needs one, to be launched with those of others. */
@@ -119,7 +120,7 @@ static te_status measure(const te_context *context, te_tile_plan *plan) {
     if (is_flat(plan)) return alloc_flat_cells(context, plan);
     TE_TRY(te_cuda_zeroed_words(context, extent.owners, &plan->cells));
   } else if (plan->block == TE_BLOCK_ROW) {
-    TE_TRY(note_reach(context, *plan));
+    TE_TRY(record_slope_bound(context, *plan));
     TE_TRY(te_cuda_zeroed_words(context, extent.batch * extent.rows + extent.owners * extent.columns,
                                 &plan->cells));
     plan->cells_t = plan->cells + extent.batch * extent.rows;
@@ -211,7 +212,7 @@ static te_tile_plan plan_of(const te_quantize_job *job) {
                        .norm = job->norm,
                        .unscaled = job->unscaled,
                        .moments = job->moments.data,
-                       .reach = job->reach,
+                       .slope_bound = job->slope_bound,
                        .has_moments = job->has_moments,
                        .source = source_of(job),
                        .extent = job->extent};
@@ -231,7 +232,7 @@ static bool share_launches(const te_tile_plan *first, const te_tile_plan *second
 
 /* Whether two jobs of one layer are the columns of an activation and its gradient, under current scaling. */
 static bool share_a_read(const te_quantize_job *first, const te_quantize_job *second) {
-  return first->reach && first->reach == second->reach && first->args.trust_amax &&
+  return first->slope_bound && first->slope_bound == second->slope_bound && first->args.trust_amax &&
          first->args.data_t.dtype == TE_E4M3 && source_of(second) == TE_SOURCE_GATE_GRADIENT &&
          te_element_type(&second->args) == TE_E5M2 && !te_cuda_gate_straddles(&second->args);
 }

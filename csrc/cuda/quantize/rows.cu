@@ -3,8 +3,8 @@
 //
 // A team's size depends only on the row's length, so a row's result does not depend on the other rows.
 #include "cuda/quantize/fp8_cast.cuh"
-#include "cuda/quantize/reach.cuh"
 #include "cuda/quantize/scales.cuh"
+#include "cuda/quantize/slope_bound.cuh"
 
 namespace te {
 namespace {
@@ -60,9 +60,9 @@ struct Row {
     if (!plan.parts.count) return read(plan.args.input, index);
     int64_t row = index;
     int which = 0;
-    while (which + 1 < plan.parts.count && row >= plan.parts.each[which].shape[1])
-      row -= plan.parts.each[which++].shape[1];
-    read(plan.parts.each[which], row);
+    while (which + 1 < plan.parts.count && row >= plan.parts.tensors[which].shape[1])
+      row -= plan.parts.tensors[which++].shape[1];
+    read(plan.parts.tensors[which], row);
   }
 
   template <typename Term>
@@ -105,14 +105,15 @@ struct Row {
     }
   }
 
-  __device__ __forceinline__ void note_reach(int k, const Chunk<T> &up) const {
-    const float own = reach_of(plan.args.gate, te_float(chunk_amax(chunks[k])), te_float(chunk_amax(up)));
-    uint32_t reach = te_magnitude(has(k) ? own : 0.0F);
+  __device__ __forceinline__ void record_slope_bound(int k, const Chunk<T> &up) const {
+    const float own =
+        slope_bound_of(plan.args.gate, te_float(chunk_amax(chunks[k])), te_float(chunk_amax(up)));
+    uint32_t slope_bound = te_magnitude(has(k) ? own : 0.0F);
 #pragma unroll
-    for (int distance = 1; distance < kReachLanes; distance *= 2)
-      reach = max(reach, __shfl_xor_sync(kAllLanes, reach, distance));
-    if (has(k) && threadIdx.x % kReachLanes == 0)
-      *reach_cell(plan, index, column(k)) = __float2bfloat16_ru(te_float(reach));
+    for (int distance = 1; distance < kSlopeBoundLanes; distance *= 2)
+      slope_bound = max(slope_bound, __shfl_xor_sync(kAllLanes, slope_bound, distance));
+    if (has(k) && threadIdx.x % kSlopeBoundLanes == 0)
+      *slope_bound_cell(plan, index, column(k)) = __float2bfloat16_ru(te_float(slope_bound));
   }
 
   // Loads for as many chunks as `read_gate` has rows in flight.
@@ -129,7 +130,7 @@ struct Row {
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; i++) {
-        if (plan.reach) note_reach(first + i, up[i]);
+        if (plan.slope_bound) record_slope_bound(first + i, up[i]);
       }
       with_curve(gate, [&](te_gate_curve curve) {
 #pragma unroll
@@ -198,12 +199,12 @@ struct LineAmaxes {
 };
 
 struct AllLineAmaxes {
-  LineAmaxes each[TE_MAX_JOINED];
+  LineAmaxes items[TE_MAX_JOINED];
 };
 
 __global__ void __launch_bounds__(kMostThreads, 1) report_amaxes(const __grid_constant__ AllLineAmaxes all) {
   __shared__ uint32_t slots[kWarp];
-  const LineAmaxes &lines = all.each[blockIdx.y];
+  const LineAmaxes &lines = all.items[blockIdx.y];
   pdl_wait();
   if (!te_present(&lines.out)) return;
   uint32_t own = 0;
@@ -249,8 +250,8 @@ te_status te_cuda_report_row_amaxes(const te_context *context, const te_tile_pla
   for (int i = 0; i < count; i++) {
     const te_tile_plan &plan = plans[i];
     const bool has_rows = te_present(&plan.args.data);
-    all.each[i] = {has_rows ? plan.cells : plan.cells_t, has_rows ? plan.extent.rows : plan.extent.columns,
-                   plan.args.amax_out};
+    all.items[i] = {has_rows ? plan.cells : plan.cells_t, has_rows ? plan.extent.rows : plan.extent.columns,
+                    plan.args.amax_out};
     is_wanted |= te_present(&plan.args.amax_out);
   }
   if (!is_wanted) return te_ok();

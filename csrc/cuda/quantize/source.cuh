@@ -88,9 +88,9 @@ __device__ __forceinline__ void read_parts(const te_parts &parts, int64_t top, i
   const int axis = parts.side_by_side ? 2 : 1;
   int64_t along = parts.side_by_side ? column : top;
   int which = 0;
-  while (which + 1 < parts.count && along >= parts.each[which].shape[axis])
-    along -= parts.each[which++].shape[axis];
-  const te_tensor &part = parts.each[which];
+  while (which + 1 < parts.count && along >= parts.tensors[which].shape[axis])
+    along -= parts.tensors[which++].shape[axis];
+  const te_tensor &part = parts.tensors[which];
 #pragma unroll
   for (int i = 0; i < kChunk; i++) {
     patch[i] = load_chunk<T>(part, 0, (parts.side_by_side ? top : along) + i,

@@ -23,8 +23,8 @@ struct alignas(16) Shared {
   Amaxes amaxes;
 };
 
-// The usual plan, with what would steer the cast at run time hidden behind constants. Its kernel is
-// less than half as long, and some 6% faster.
+// The usual plan, with what would steer the cast at run time hidden behind constants. Its kernel is shorter
+// and faster.
 template <te_block_class kBlock>
 struct UsualPlan : te_tile_plan {
   static constexpr te_block_class block = kBlock;

@@ -20,23 +20,24 @@ struct alignas(16) Shared {
 // This thread's patch: where it lies among the logits, and how many of its columns exist.
 struct Place {
   int64_t row;
-  int column, words;
+  int column, vocab;
 };
 
-template <bool kBends, typename T>
+template <bool kTransforms, typename T>
 __device__ __forceinline__ Floats<kChunk> values_of(const te_softmax_gradient_args &args, const Place &place,
                                                     const te_token &token, const Chunk<T> &chunk) {
   Floats<kChunk> values;
 #pragma unroll
   for (int j = 0; j < kChunk; j++)
-    values[j] = te_rival_value(&token, kBends ? te_logit_of(&args.form, chunk[j]) : te_logit{chunk[j], 1.0F});
-  const int target = token.target - static_cast<int>(args.first_word) - place.column;
-  if (static_cast<unsigned>(target) < kChunk || place.words < kChunk || token.target < 0) {
+    values[j] = te_off_target_value(
+        &token, kTransforms ? te_logit_of(&args.form, chunk[j]) : te_logit{chunk[j], 1.0F});
+  const int target = token.target - static_cast<int>(args.vocab_offset) - place.column;
+  if (static_cast<unsigned>(target) < kChunk || place.vocab < kChunk || token.target < 0) {
 #pragma unroll
     for (int j = 0; j < kChunk; j++) {
       if (j == target) values[j] = token.at_target;
       if (token.target < 0) values[j] = token.bound;
-      if (j >= place.words) values[j] = 0.0F;
+      if (j >= place.vocab) values[j] = 0.0F;
     }
   }
   return values;
@@ -61,11 +62,11 @@ __device__ __forceinline__ void replace_logits(const te_tensor &logits, const Pl
                                                const Floats<kChunk> &gradient) {
   using Stored = std::conditional_t<sizeof(T) == 2, __nv_bfloat16, float>;
   Stored *target = static_cast<Stored *>(logits.data) + (place.row + i) * logits.stride[1] + place.column;
-  if (place.row + i < logits.shape[1] && place.words > 0) Chunk<Stored>::of(gradient.values).store(target);
+  if (place.row + i < logits.shape[1] && place.vocab > 0) Chunk<Stored>::of(gradient.values).store(target);
 }
 
 // Half a patch at a time, so that the unpacked values fit in registers.
-template <bool kBends, bool kInPlace, typename T>
+template <bool kTransforms, bool kInPlace, typename T>
 __device__ __forceinline__ void write_patch(const te_softmax_gradient_args &args, const Place &place,
                                             const Patch<T> &patch, te_gradient_scaling scaling,
                                             Shared &shared) {
@@ -78,7 +79,7 @@ __device__ __forceinline__ void write_patch(const te_softmax_gradient_args &args
     for (int k = 0; k < kRowsInAWord; k++) {
       const int i = word * kRowsInAWord + k;
       const te_token token = shared.tokens[patch_row() + i];
-      const Floats<kChunk> values = values_of<kBends>(args, place, token, patch[i]);
+      const Floats<kChunk> values = values_of<kTransforms>(args, place, token, patch[i]);
       if (kInPlace) replace_logits<T>(args.logits, place, i, times(values, token.bound));
       if (!kInPlace) write_row(args.rows.data, place, i, times(values, scaling.rows.multiplier));
       scaled[k] = times(values, token.bound * scaling.columns.multiplier);
@@ -97,8 +98,8 @@ __device__ __forceinline__ void write_patch(const te_softmax_gradient_args &args
 }
 
 // The logits of an ignored token are loaded like any others, and then masked.
-template <typename T, bool kBends, bool kInPlace>
-__global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 && !kBends ? 3 : 2)
+template <typename T, bool kTransforms, bool kInPlace>
+__global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 && !kTransforms ? 3 : 2)
     softmax_gradient(const __grid_constant__ te_tile_plan plan,
                      const __grid_constant__ te_softmax_gradient_args args) {
   __shared__ Shared shared;
@@ -118,15 +119,15 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(T) == 2 && !kBends ? 3 : 
   const te_gradient_scaling scaling = te_gradient_scaling_of(*args.amax);
   if (blockIdx.x == 0 && threadIdx.x == 0) te_store_gradient_scales(&args, scaling);
   __syncthreads();
-  write_patch<kBends, kInPlace>(args, place, patch, scaling, shared);
+  write_patch<kTransforms, kInPlace>(args, place, patch, scaling, shared);
   __syncthreads();
   if (!kInPlace && te_present(&plan.args.data_t)) write_columns(plan, tile, shared.transposed);
   if (plan.column_partials) write_column_sums(plan, tile, shared.sums);
 }
 
-template <typename T, bool kBends>
+template <typename T, bool kTransforms>
 auto kernel_for(bool in_place) {
-  return in_place ? softmax_gradient<T, kBends, true> : softmax_gradient<T, kBends, false>;
+  return in_place ? softmax_gradient<T, kTransforms, true> : softmax_gradient<T, kTransforms, false>;
 }
 
 // Only what the shared parts of quantize read.
@@ -156,7 +157,8 @@ te_status te_cuda_softmax_gradient(const te_context *context, const te_softmax_g
   plan.column_partials = static_cast<float *>(partials);
   const auto kernel = with_float_type(args->logits.dtype, [&](auto type) {
     using T = decltype(type);
-    return te_bends(&args->form) ? kernel_for<T, true>(args->in_place) : kernel_for<T, false>(args->in_place);
+    return te_transforms_logits(&args->form) ? kernel_for<T, true>(args->in_place)
+                                             : kernel_for<T, false>(args->in_place);
   });
   TE_TRY(launch_pdl(context, "softmax_gradient", kernel, {plan.tiles, kTileThreads}, plan, *args));
   if (!partials) return te_ok();

@@ -31,69 +31,70 @@ __device__ Value sum_over_block(Value value) {
   return over_block<kThreads>(value, [](Value a, Value b) { return a + b; });
 }
 
-__device__ __forceinline__ void raise_top(te_rivals &rivals, float top) {
-  const float factor = te_exp(rivals.top - top);
-  rivals.exponentials *= factor;
-  rivals.sloped_exponentials *= factor;
-  rivals.top = top;
+__device__ __forceinline__ void raise_top(te_other_logits &other_logits, float top) {
+  const float factor = te_exp(other_logits.top - top);
+  other_logits.exponentials *= factor;
+  other_logits.sloped_exponentials *= factor;
+  other_logits.top = top;
 }
 
-// `target` counts from the chunk's first word, and `words` are left from there on.
-template <bool kBends, typename T>
-__device__ __forceinline__ void add_rivals(const te_loss_form &form, const Chunk<T> &chunk, int target,
-                                           int words, te_rivals &rivals) {
+// `target` counts from the chunk's first column, and `vocab` columns are left from there on.
+template <bool kTransforms, typename T>
+__device__ __forceinline__ void add_other_logits(const te_loss_form &form, const Chunk<T> &chunk, int target,
+                                                 int vocab, te_other_logits &other_logits) {
   te_logit logits[kChunk];
 #pragma unroll
   for (int j = 0; j < kChunk; j++)
-    logits[j] = kBends ? te_logit_of(&form, chunk[j]) : te_logit{chunk[j], 1.0F};
-  if (static_cast<unsigned>(target) < kChunk || words < kChunk) {
+    logits[j] = kTransforms ? te_logit_of(&form, chunk[j]) : te_logit{chunk[j], 1.0F};
+  if (static_cast<unsigned>(target) < kChunk || vocab < kChunk) {
 #pragma unroll
     for (int j = 0; j < kChunk; j++) {
-      const bool is_rival = j != target && j < words;
-      rivals.sum += is_rival ? logits[j].value : 0.0F;
-      if (!is_rival) logits[j] = {-INFINITY, 0.0F};
+      const bool is_other = j != target && j < vocab;
+      other_logits.sum += is_other ? logits[j].value : 0.0F;
+      if (!is_other) logits[j] = {-INFINITY, 0.0F};
     }
   } else {
 #pragma unroll
-    for (const te_logit each : logits) rivals.sum += each.value;
+    for (const te_logit each : logits) other_logits.sum += each.value;
   }
-  float top = rivals.top;
+  float top = other_logits.top;
 #pragma unroll
   for (const te_logit each : logits) top = fmaxf(top, each.value);
-  raise_top(rivals, top);
+  raise_top(other_logits, top);
 #pragma unroll
   for (const te_logit each : logits) {
     const float exponential = te_exp(each.value - top);
-    rivals.exponentials += exponential;
-    rivals.sloped_exponentials += exponential * each.slope;
-    rivals.slopes += each.slope;
+    other_logits.exponentials += exponential;
+    other_logits.sloped_exponentials += exponential * each.slope;
+    other_logits.slopes += each.slope;
   }
 }
 
-template <bool kBends, typename T>
-__device__ __forceinline__ te_rivals find_rivals(const te_loss_form &form, const T *row, int words,
-                                                 int target) {
+template <bool kTransforms, typename T>
+__device__ __forceinline__ te_other_logits sum_other_logits(const te_loss_form &form, const T *row, int vocab,
+                                                            int target) {
   constexpr int kAtOnce = kBytesInFlight / sizeof(Chunk<T>);
   constexpr int kStep = kRowThreads * kChunk;
-  te_rivals own{-FLT_MAX, 0.0F, 0.0F, 0.0F, 0.0F};
-  for (int first = threadIdx.x * kChunk; first < words; first += kAtOnce * kStep) {
+  te_other_logits own{-FLT_MAX, 0.0F, 0.0F, 0.0F, 0.0F};
+  for (int first = threadIdx.x * kChunk; first < vocab; first += kAtOnce * kStep) {
     Chunk<T> chunks[kAtOnce];
 #pragma unroll
     for (int k = 0; k < kAtOnce; k++)
-      chunks[k] = Chunk<T>::load(row + first + k * kStep, first + k * kStep < words);
+      chunks[k] = Chunk<T>::load(row + first + k * kStep, first + k * kStep < vocab);
 #pragma unroll
     for (int k = 0; k < kAtOnce; k++) {
-      const int word = first + k * kStep;
-      if (word < words) add_rivals<kBends>(form, chunks[k], target - word, words - word, own);
+      const int column = first + k * kStep;
+      if (column < vocab)
+        add_other_logits<kTransforms>(form, chunks[k], target - column, vocab - column, own);
     }
   }
   raise_top(own, over_block<kRowThreads>(own.top, [](float a, float b) { return fmaxf(a, b); }));
   const auto sum = [](float value) { return sum_over_block<kRowThreads>(value); };
-  return {own.top, sum(own.exponentials), sum(own.sum), kBends ? sum(own.sloped_exponentials) : 0.0F,
-          kBends ? sum(own.slopes) : 0.0F};
+  return {own.top, sum(own.exponentials), sum(own.sum), kTransforms ? sum(own.sloped_exponentials) : 0.0F,
+          kTransforms ? sum(own.slopes) : 0.0F};
 }
 
-template <typename T, bool kBends>
+template <typename T, bool kTransforms>
 __global__ void __launch_bounds__(kRowThreads) softmax_rows(const __grid_constant__ te_softmax_args args) {
   const int64_t row = blockIdx.x;
   pdl_wait();
@@ -102,8 +103,9 @@ __global__ void __launch_bounds__(kRowThreads) softmax_rows(const __grid_constan
     const int64_t offset = row * args.logits.stride[1];
     const te_logit own = te_logit_of(&args.form, load_float(args.logits, offset + target));
     const T *logits = static_cast<const T *>(args.logits.data) + offset;
-    const te_rivals rivals = find_rivals<kBends>(args.form, logits, args.logits.shape[2], target);
-    if (threadIdx.x == 0) te_finish_token(&args, row, own, rivals);
+    const te_other_logits other_logits =
+        sum_other_logits<kTransforms>(args.form, logits, args.logits.shape[2], target);
+    if (threadIdx.x == 0) te_finish_token(&args, row, own, other_logits);
   }
   if (threadIdx.x == 0) atomicMax(args.amax, te_magnitude(args.tokens[row].bound));
 }
@@ -127,7 +129,8 @@ __global__ void __launch_bounds__(kTallyThreads) tally_losses(const __grid_const
 te_status te_cuda_softmax(const te_context *context, const te_softmax_args *args) {
   using namespace te;
   const auto kernel = with_float_type(args->logits.dtype, [&](auto type) {
-    return te_bends(&args->form) ? softmax_rows<decltype(type), true> : softmax_rows<decltype(type), false>;
+    return te_transforms_logits(&args->form) ? softmax_rows<decltype(type), true>
+                                             : softmax_rows<decltype(type), false>;
   });
   TE_TRY(te_cuda_check(cudaMemsetAsync(args->amax, 0, sizeof *args->amax, te_cuda_stream(context)),
                        "cudaMemsetAsync"));

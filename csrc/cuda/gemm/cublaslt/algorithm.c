@@ -16,7 +16,7 @@ enum { BUCKET_STEP = 64, LARGEST_EXACT_SIZE = 256 };
 
 /* ---- Asking the heuristic ---- */
 
-/* With a float32 addend the largest tiles are up to half as slow again, though cuBLASLt ranks them first. */
+/* With a float32 addend the largest tiles are slower, though cuBLASLt ranks them first. */
 static te_status is_overrated(const te_lt_call *call, const cublasLtMatmulAlgo_t *algorithm, bool *is) {
   const te_lt_problem *problem = call->problem;
   uint32_t tile = 0;

@@ -1,4 +1,4 @@
-/* The cuBLASLt engine, for dense products. */
+/* The cuBLASLt engine, for dense GEMMs. */
 #ifndef TE_CUDA_GEMM_CUBLASLT_ENGINE_H
 #define TE_CUDA_GEMM_CUBLASLT_ENGINE_H
 
@@ -10,8 +10,8 @@ bool te_cublaslt_multiplies_fp8(const te_context *context, const te_gemm_args *a
 /* Whether it knows these FP8 types, scales and output, whatever the operands' alignment. */
 bool te_cublaslt_takes_fp8(const te_context *context, const te_gemm_args *args);
 
-/* Whether it knows this product once both operands are floats of this type. */
-bool te_cublaslt_takes_product_of(te_dtype dtype, const te_gemm_args *args);
+/* Whether it knows this GEMM once both operands are floats of this type. */
+bool te_cublaslt_takes_gemm_of(te_dtype dtype, const te_gemm_args *args);
 
 /* Whether it can apply this scale of an operand of floats: there must be just one. */
 bool te_cublaslt_applies_scale(const te_quantized *q);

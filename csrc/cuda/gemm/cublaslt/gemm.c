@@ -1,4 +1,4 @@
-/* Which products cuBLASLt takes, and their translation into its terms. */
+/* Which GEMMs cuBLASLt takes, and their translation into its terms. */
 #include "core/emulation.h"
 #include "cuda/gemm/cublaslt/algorithm.h"
 #include "cuda/gemm/cublaslt/engine.h"
@@ -64,7 +64,7 @@ bool te_cublaslt_takes_mx(const te_context *context, const te_gemm_args *args) {
          te_cublaslt_multiplies_fp8(context, args) && has_version(FIRST_VERSION_WITH_MX);
 }
 
-bool te_cublaslt_takes_product_of(te_dtype dtype, const te_gemm_args *args) {
+bool te_cublaslt_takes_gemm_of(te_dtype dtype, const te_gemm_args *args) {
   return args->grouping == TE_DENSE && args->a.data.shape[2] > 0 && args->bias.shape[1] <= 1 &&
          te_output_is_aligned(&args->out) && (args->out.dtype == dtype || args->out.dtype == TE_F32);
 }
@@ -93,7 +93,7 @@ static int64_t cuda_type(te_dtype dtype) {
   return types[dtype];
 }
 
-/* Operand rows are zero up to a multiple of 16 bytes, and FP8 products need them so. */
+/* Operand rows are zero up to a multiple of 16 bytes, and FP8 GEMMs need them so. */
 static te_lt_matrix matrix_of(const te_tensor *given, int64_t batch) {
   const te_tensor t = as_stored(given);
   const int64_t columns = te_round_up(t.shape[2], 16 / te_traits(t.dtype)->bytes);
@@ -105,7 +105,7 @@ static te_lt_matrix matrix_of(const te_tensor *given, int64_t batch) {
                         .transposed = is_column_major(given)};
 }
 
-/* The bias has the output's type, except that FP8 products with float32 output want bfloat16. */
+/* The bias has the output's type, except that FP8 GEMMs with float32 output want bfloat16. */
 static te_status prepare_bias(const te_context *context, const te_gemm_args *args, te_tensor *bias) {
   *bias = args->bias;
   if (!te_present(bias)) return te_ok();

@@ -41,8 +41,7 @@ typedef union {
 } te_lt_descriptor;
 
 /* One call's descriptors, which live on its stack: nothing is allocated, destroyed or shared between threads.
- * Filling them in takes about 0.15 us. They are not copied from a cache, which NVIDIA allows only for an
- * algorithm. */
+ * Filling them in is cheap. They are not copied from a cache, which NVIDIA allows only for an algorithm. */
 typedef struct {
   const te_cublaslt *lt;
   cublasLtHandle_t handle;

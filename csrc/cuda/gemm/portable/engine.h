@@ -1,4 +1,4 @@
-/* The engine for any GPU and any product. */
+/* The engine for any GPU and any GEMM. */
 #ifndef TE_CUDA_GEMM_PORTABLE_ENGINE_H
 #define TE_CUDA_GEMM_PORTABLE_ENGINE_H
 

@@ -1,4 +1,4 @@
-// From a thread's sums to the output of the portable product.
+// From a thread's sums to the output of the portable GEMM.
 #pragma once
 
 #include "cuda/common/pieces.cuh"

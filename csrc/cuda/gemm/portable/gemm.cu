@@ -1,4 +1,4 @@
-// The product for any GPU from sm_80 on: 128x128 tiles, a ring of cp.async stages, and mma.sync. FP8 operands
+// The GEMM for any GPU from sm_80 on: 128x128 tiles, a ring of cp.async stages, and mma.sync. FP8 operands
 // stay FP8 as far as the registers. Dense and grouped work differ only in the schedule.
 #include "cuda/gemm/portable/engine.h"
 #include "cuda/gemm/portable/epilogue.cuh"

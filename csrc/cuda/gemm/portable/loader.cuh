@@ -1,4 +1,4 @@
-// Filling the stages of the portable product.
+// Filling the stages of the portable GEMM.
 #pragma once
 
 #include "cuda/common/async_copy.cuh"

@@ -1,4 +1,4 @@
-// Summing a tile of the portable product, for any operands and scales. Each stage's products go into fresh
+// Summing a tile of the portable GEMM, for any operands and scales. Each stage's products go into fresh
 // fragments, which are scaled and added in float32, so an FP8 unit's short accumulator never runs long.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The instructions of the portable product.
+// The instructions of the portable GEMM.
 #pragma once
 
 #include <type_traits>

@@ -1,6 +1,7 @@
-// Summing a tile of the portable product from FP8 that is widened to float16. Such an mma accumulates in
+// Summing a tile of the portable GEMM from FP8 that is widened to float16. Such an mma accumulates in
 // float32, so it adds straight into the sums, which are kept in units of the present stage's scales. Without
-// fresh fragments there are registers for all of a step's operands, and each is widened for more products.
+// fresh fragments there are registers for all of a step's operands, and each is widened for more
+// multiplications.
 #pragma once
 
 #include "cuda/gemm/portable/loader.cuh"

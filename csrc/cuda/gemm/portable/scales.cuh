@@ -1,4 +1,4 @@
-// A stage's scales for a thread's sums in the portable product.
+// A stage's scales for a thread's sums in the portable GEMM.
 #pragma once
 
 #include "cuda/gemm/portable/stage.cuh"

@@ -1,4 +1,4 @@
-// The shared memory of the portable product, and how its warps divide a tile.
+// The shared memory of the portable GEMM, and how its warps divide a tile.
 #pragma once
 
 #include "cuda/common/schedule.h"

@@ -1,8 +1,7 @@
-// A consumer warpgroup of the Hopper product: the main loop.
+// A consumer warpgroup of the Hopper GEMM: the main loop.
 //
-// Writing a tile out at once takes some 3000 cycles, in which the tensor cores idle. So where it can, the
-// loop writes each half while it waits for a multiplication anyway, around the turn from one tile to the
-// next.
+// The tensor cores would idle while a whole tile is written out. So where it can, the loop writes each half
+// while it waits for a multiplication anyway, around the turn from one tile to the next.
 #pragma once
 
 #include "cuda/gemm/sm90/epilogue.cuh"
@@ -28,7 +27,7 @@ class Consumer {
   // Of this thread's columns, four to each span of 16; all 1 unless columns have their own scales.
   using ColumnScales = float4[kFragment / 8];
 
-  static constexpr bool kFirst = true, kOfUpdate = true, kUpdates = Storage::kUpdates;
+  static constexpr bool kFirst = true, kOfLora = true, kHasLora = Storage::kHasLora;
   static constexpr bool kWritesEarly = Storage::kScaling == TE_SM90_TILES;
 
   static __device__ void idle(int) {}
@@ -50,7 +49,7 @@ class Consumer {
   }
 
   __device__ void compute_alone(const te_work &work) {
-    if (!has_columns(work)) return skip(update_stages<Storage>(params_) + work.depth_tiles);
+    if (!has_columns(work)) return skip(lora_stages<Storage>(params_) + work.depth_tiles);
     Sums sums = {};
     if constexpr (Storage::kScaling == TE_SM90_FAST) {
       accumulate_directly(work.depth_tiles, sums);
@@ -84,9 +83,9 @@ class Consumer {
   // All of a tile but its first stage. The upper half is written here if there are registers to spare, which
   // gives it longer to drain.
   __device__ void finish_overlapped(const te_work &work, Sums &sums) {
-    add_update<kHalves>(1, sums);
+    add_lora_term<kHalves>(1, sums);
 #pragma unroll 1
-    for (int left = work.depth_tiles - !kUpdates - kWritesEarly; left > 0; left--)
+    for (int left = work.depth_tiles - !kHasLora - kWritesEarly; left > 0; left--)
       add_depth_tile<kHalves>(sums, kWritesEarly || left > 1, idle);
     if constexpr (kWritesEarly) {
       add_depth_tile<kHalves>(sums, false, [&](int half) {
@@ -109,27 +108,27 @@ class Consumer {
       if (half == 1) write_owed(1, lower);
     };
     cursor_.wait_until_full(shared_.stages);
-    add_depth_tile<kHalves, kFirst, kUpdates>(sums, true, idle);
+    add_depth_tile<kHalves, kFirst, kHasLora>(sums, true, idle);
     while (true) {
       finish_overlapped(queue.front(), sums);
       queue.pop();
       if (!can_overlap(queue.front())) break;
       cursor_.wait_until_full(shared_.stages);
-      add_depth_tile<kHalves, kFirst, kUpdates>(sums, true, write_last_tile);
+      add_depth_tile<kHalves, kFirst, kHasLora>(sums, true, write_last_tile);
     }
     write_last_tile(0);
     write_last_tile(1);
   }
 
-  template <bool kIsUpdate = false>
+  template <bool kIsLora = false>
   __device__ void start_half(int half, Fragment &d, bool adds) {
     const uint32_t a =
         operand_start(shared_.a[0]) + (cursor_.slot * kBoxBytes + half * kBoxBytes / kHalves) / 16;
     const uint32_t b = operand_start(shared_.b[0]) + (cursor_.slot * kSides + side()) * (kBoxBytes / 16);
 #pragma unroll
     for (int step = 0; step < TE_TILE / 32; step++)
-      multiply_32<kIsUpdate ? TE_BF16 : kA, kB>(d, describe_operand(a + 2 * step),
-                                                describe_operand(b + 2 * step), adds || step > 0);
+      multiply_32<kIsLora ? TE_BF16 : kA, kB>(d, describe_operand(a + 2 * step),
+                                              describe_operand(b + 2 * step), adds || step > 0);
   }
 
   __device__ void accumulate_directly(int tiles, Sums &sums) {
@@ -185,7 +184,7 @@ class Consumer {
   // Adds the stage at the cursor, which must be full, to the sums; or starts them with it. While the tensor
   // cores work on a half, `meanwhile(half)` is called, scales are read, and the next stage is awaited if
   // `more`.
-  template <int kLiveHalves, bool kStarts = false, bool kIsUpdate = false, typename Meanwhile>
+  template <int kLiveHalves, bool kStarts = false, bool kIsLora = false, typename Meanwhile>
   __device__ void add_depth_tile(Sums &sums, bool more, const Meanwhile &meanwhile) {
     Fragment partial;
     ColumnScales columns;
@@ -195,10 +194,10 @@ class Consumer {
       const bool last = half == kLiveHalves - 1;
       pin(partial);
       begin_multiplies();
-      start_half<kIsUpdate>(half, partial, false);
+      start_half<kIsLora>(half, partial, false);
       commit_multiplies();
       meanwhile(half);
-      const float2 rows = kIsUpdate ? float2{1.0F, 1.0F} : row_scales(half);
+      const float2 rows = kIsLora ? float2{1.0F, 1.0F} : row_scales(half);
       if (half == 0) read_column_scales(columns);
       if (last) cursor_.advance();
       if (last && more) cursor_.wait_until_full(shared_.stages);
@@ -209,20 +208,20 @@ class Consumer {
     }
   }
 
-  // The update's stages from `first` on. K tiles always follow them.
+  // The LoRA term's stages from `first` on. K tiles always follow them.
   template <int kLiveHalves>
-  __device__ void add_update(int first, Sums &sums) {
-    if constexpr (kUpdates) {
+  __device__ void add_lora_term(int first, Sums &sums) {
+    if constexpr (kHasLora) {
 #pragma unroll 1
-      for (int left = params_.update_stages - first; left > 0; left--)
-        add_depth_tile<kLiveHalves, !kFirst, kOfUpdate>(sums, true, idle);
+      for (int left = params_.lora_stages - first; left > 0; left--)
+        add_depth_tile<kLiveHalves, !kFirst, kOfLora>(sums, true, idle);
     }
   }
 
   template <int kLiveHalves>
   __device__ void accumulate_by_tiles(int tiles, Sums &sums) {
     if (tiles > 0) cursor_.wait_until_full(shared_.stages);
-    add_update<kLiveHalves>(0, sums);
+    add_lora_term<kLiveHalves>(0, sums);
     for (int left = tiles; left > 0; left--) add_depth_tile<kLiveHalves>(sums, left > 1, idle);
   }
 

@@ -17,11 +17,12 @@ bool te_sm90_takes(const te_context *context, const te_gemm_args *args);
  */
 bool te_sm90_adds_quickly(const te_gemm_args *args, const te_gemm_config *config);
 
-/* Whether it can add this to a product that it takes. */
-bool te_sm90_takes_update(const te_gemm_args *args, const te_update *update, const te_gemm_config *config);
+/* Whether it can add this LoRA term to a GEMM that it takes. */
+bool te_sm90_takes_lora(const te_gemm_args *args, const te_lora_term *lora_term,
+                        const te_gemm_config *config);
 
-/* Scaled FP8 operands that it takes, and an update that it takes, or NULL. */
-te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_update *update,
+/* Scaled FP8 operands that it takes, and a LoRA term that it takes, or NULL. */
+te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_lora_term *lora_term,
                        const te_gemm_config *config);
 
 /* Whether this is one plain bfloat16 GEMM with a thin output, whose operands it can read as they lie. */

@@ -203,7 +203,7 @@ __device__ __forceinline__ void write_strip(const te_sm90_params &params, const 
                                             StoreBox (&boxes)[Storage::kStoreBoxes]) {
   if constexpr (!Storage::kStagesScales) apply_scales(params, strip, work.owner, sums);
   if (te_present(&params.bias)) add_bias(params.bias, strip, work.b_matrix, sums);
-  if constexpr (Storage::kScaling == TE_SM90_FAST || Storage::kUpdates) {
+  if constexpr (Storage::kScaling == TE_SM90_FAST || Storage::kHasLora) {
     if (params.has_out_map && te_present(&params.addend)) add_residual(params.addend, strip, sums);
   }
   const bool whole = strip.rows >= TE_SM90_STORE_ROWS;

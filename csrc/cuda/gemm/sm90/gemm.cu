@@ -1,12 +1,12 @@
-// The Hopper FP8 product: persistent, warp-specialised, with one main loop for dense and grouped work.
+// The Hopper FP8 GEMM: persistent, warp-specialised, with one main loop for dense and grouped work.
 //
 // A block computes 128x256 tiles. Its producer warpgroup keeps a ring of 128-deep stages full; each of its
 // two consumer warpgroups takes 128 columns, as two halves of 64 rows. Unless accumulation is fast, a half's
 // K tile goes into a fresh fragment, which is scaled and added in float32 while the other warpgroup has the
-// tensor cores. An update is a few more stages, of bfloat16, at the start of each tile.
+// tensor cores. A LoRA term is a few more stages, of bfloat16, at the start of each tile.
 //
 // Splitting by columns lets both halves use one read of the column scales. Where each column has a scale,
-// speed depends by 15% on where the compiler puts the reads of those scales: measure the grouped weight
+// speed depends markedly on where the compiler puts the reads of those scales: measure the grouped weight
 // gradient after any change.
 #include <atomic>
 
@@ -47,13 +47,13 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ 
   }
 }
 
-template <te_sm90_scaling kScaling, bool kUpdates = false>
+template <te_sm90_scaling kScaling, bool kHasLora = false>
 te_status launch(const te_context *context, const te_sm90_params &params, te_dtype a, te_dtype b) {
-  using Storage = Shared<kScaling, kUpdates>;
+  using Storage = Shared<kScaling, kHasLora>;
   constexpr int kSharedBytes = offsetof(Storage, work) + sizeof(Storage::work);
   static_assert(kSharedBytes <= 227 * 1024);
   auto kernel = fp8_gemm<Storage, TE_E4M3, TE_E4M3>;
-  if constexpr (!kUpdates) {
+  if constexpr (!kHasLora) {
     if (a == TE_E5M2) kernel = fp8_gemm<Storage, TE_E5M2, TE_E4M3>;
     if (b == TE_E5M2) kernel = fp8_gemm<Storage, TE_E4M3, TE_E5M2>;
   }
@@ -75,7 +75,7 @@ te_status launch(const te_context *context, const te_sm90_params &params, te_dty
 te_status te_sm90_launch(const te_context *context, const te_sm90_params *params, te_sm90_scaling scaling,
                          te_dtype a, te_dtype b) {
   using te::sm90::launch;
-  if (params->update_stages) return launch<TE_SM90_TILES, true>(context, *params, a, b);
+  if (params->lora_stages) return launch<TE_SM90_TILES, true>(context, *params, a, b);
   switch (scaling) {
     case TE_SM90_FAST:
       return launch<TE_SM90_FAST>(context, *params, a, b);

@@ -12,10 +12,10 @@ extern "C" {
 #endif
 
 enum {
-  TE_SM90_BOX_BYTES = 128,                      /* The width of every TMA box: one swizzle span. */
-  TE_SM90_UPDATE_DEPTH = TE_SM90_BOX_BYTES / 2, /* Of a stage of bfloat16. */
-  TE_SM90_THIN_BOX = TE_SM90_BOX_BYTES / 2,     /* The thin kernel's boxes are squares of bfloat16. */
-  TE_SM90_STORE_ROWS = 16                       /* Each warp stores its own rows. */
+  TE_SM90_BOX_BYTES = 128,                    /* The width of every TMA box: one swizzle span. */
+  TE_SM90_LORA_DEPTH = TE_SM90_BOX_BYTES / 2, /* Of a stage of bfloat16. */
+  TE_SM90_THIN_BOX = TE_SM90_BOX_BYTES / 2,   /* The thin kernel's boxes are squares of bfloat16. */
+  TE_SM90_STORE_ROWS = 16                     /* Each warp stores its own rows. */
 };
 
 /* How scales meet the sums. */
@@ -35,15 +35,15 @@ typedef struct {
 } te_sm90_scales;
 
 typedef struct {
-  CUtensorMap a_map, b_map, out_map, update_a_map, update_b_map;
+  CUtensorMap a_map, b_map, out_map, lora_a_map, lora_b_map;
   te_schedule schedule;
   te_sm90_scales a_scales, b_scales;
   te_tensor bias; /* float32, or absent. */
   te_tensor out;
-  te_tensor addend;      /* The residual, the output itself, or absent. It lies as the output does. */
-  uint32_t *claimed;     /* Counts the tiles that blocks have claimed, from 0; NULL if each block has one. */
-  int32_t update_stages; /* They come ahead of each tile's others, and have no scales. */
-  bool has_out_map;      /* Otherwise elements are stored one by one. */
+  te_tensor addend;     /* The residual, the output itself, or absent. It lies as the output does. */
+  uint32_t *claimed;    /* Counts the tiles that blocks have claimed, from 0; NULL if each block has one. */
+  int32_t lora_stages;  /* They come ahead of each tile's others, and have no scales. */
+  bool has_out_map;     /* Otherwise elements are stored one by one. */
   bool overlaps_stores; /* The output has a map, 16 bits and nothing to add, so the main loop can write it. */
 } te_sm90_params;
 

@@ -1,4 +1,4 @@
-// The shared memory of the Hopper product, and the rings through which its warps hand it to one another.
+// The shared memory of the Hopper GEMM, and the rings through which its warps hand it to one another.
 #pragma once
 
 #include "cuda/gemm/sm90/launch.h"
@@ -15,7 +15,7 @@ constexpr int kBoxBytes = TE_TILE * TE_SM90_BOX_BYTES;
 constexpr int kWorkSlots = 2;
 
 // One lane gives a slot back for its warp. racecheck appears not to follow that through __syncwarp, and
-// reports the other lanes' reads: set this to kWarp to run it, which slows the grouped weight gradient by 5%.
+// reports the other lanes' reads: set this to kWarp to run it, which slows the grouped weight gradient.
 constexpr int kArrivingLanes = 1;
 
 // Slots that a producer fills and consumers empty, in order and without end.
@@ -57,10 +57,10 @@ struct alignas(16) Strip {
   int matrix, first_row, rows, first_column;
 };
 
-template <te_sm90_scaling kScalingMode, bool kHasUpdate = false>
+template <te_sm90_scaling kScalingMode, bool kWithLora = false>
 struct Shared {
   static constexpr te_sm90_scaling kScaling = kScalingMode;
-  static constexpr bool kUpdates = kHasUpdate;
+  static constexpr bool kHasLora = kWithLora;
   static constexpr bool kStagesScales = kScaling == TE_SM90_TILES || kScaling == TE_SM90_COLUMNS;
   static constexpr int kStages = 4;
   // Column scales take the room of the second store box, and need more registers.
@@ -79,8 +79,8 @@ struct Shared {
 };
 
 template <typename Storage>
-__device__ __forceinline__ int update_stages(const te_sm90_params &params) {
-  return Storage::kUpdates ? params.update_stages : 0;
+__device__ __forceinline__ int lora_stages(const te_sm90_params &params) {
+  return Storage::kHasLora ? params.lora_stages : 0;
 }
 
 __device__ __forceinline__ void arrive_as_warp(Barrier &barrier) {

@@ -28,10 +28,10 @@ static te_sm90_scaling scaling_of(const te_gemm_args *args, const te_gemm_config
   return constant ? TE_SM90_PROMOTED : TE_SM90_COLUMNS;
 }
 
-/* Only the fast kernel, and the one with an update, have code for a residual. */
-static bool adds_quickly(const te_gemm_args *args, bool has_update, const te_gemm_config *config) {
+/* Only the fast kernel, and the one with a LoRA term, have code for a residual. */
+static bool adds_quickly(const te_gemm_args *args, bool has_lora_term, const te_gemm_config *config) {
   if (!te_present(&args->residual)) return !config->accumulate;
-  return args->out.dtype == TE_BF16 && (has_update || scaling_of(args, config) == TE_SM90_FAST);
+  return args->out.dtype == TE_BF16 && (has_lora_term || scaling_of(args, config) == TE_SM90_FAST);
 }
 
 bool te_sm90_adds_quickly(const te_gemm_args *args, const te_gemm_config *config) {
@@ -43,10 +43,11 @@ static bool is_loadable_bfloat16(const te_tensor *t) {
 }
 
 /* Each combination is one more kernel to compile, so it has only that of adapters on weights in blocks. */
-bool te_sm90_takes_update(const te_gemm_args *args, const te_update *update, const te_gemm_config *config) {
+bool te_sm90_takes_lora(const te_gemm_args *args, const te_lora_term *lora_term,
+                        const te_gemm_config *config) {
   return args->a.data.dtype == TE_E4M3 && args->b.data.dtype == TE_E4M3 &&
          scaling_of(args, config) == TE_SM90_TILES && adds_quickly(args, true, config) &&
-         is_loadable_bfloat16(&update->a) && is_loadable_bfloat16(&update->b);
+         is_loadable_bfloat16(&lora_term->a) && is_loadable_bfloat16(&lora_term->b);
 }
 
 /* From the runtime rather than the linker, so that the binary loads without a driver. */
@@ -77,13 +78,13 @@ static te_status map_tensor(const te_tensor *t, unsigned box_rows, CUtensorMap *
   return TE_FAIL(TE_DEVICE_ERROR, "cuTensorMapEncodeTiled failed with error %d", (int)result);
 }
 
-static te_status map_update(const te_update *update, te_sm90_params *params) {
-  params->update_stages = (int32_t)te_ceil_div(update->a.shape[2], TE_SM90_UPDATE_DEPTH);
-  TE_TRY(map_tensor(&update->a, TE_TILE, &params->update_a_map));
-  return map_tensor(&update->b, TE_TILE, &params->update_b_map);
+static te_status map_lora_term(const te_lora_term *lora_term, te_sm90_params *params) {
+  params->lora_stages = (int32_t)te_ceil_div(lora_term->a.shape[2], TE_SM90_LORA_DEPTH);
+  TE_TRY(map_tensor(&lora_term->a, TE_TILE, &params->lora_a_map));
+  return map_tensor(&lora_term->b, TE_TILE, &params->lora_b_map);
 }
 
-te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_update *update,
+te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, const te_lora_term *lora_term,
                        const te_gemm_config *config) {
   te_sm90_params params = {.schedule = te_schedule_of(args, TE_SM90_TILE_COLUMNS),
                            .a_scales = scales_of(&args->a),
@@ -91,12 +92,12 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
                            .bias = args->bias,
                            .out = args->out,
                            .addend = config->accumulate ? args->out : args->residual};
-  params.has_out_map = adds_quickly(args, update != NULL, config) && te_output_is_aligned(&args->out);
+  params.has_out_map = adds_quickly(args, lora_term != NULL, config) && te_output_is_aligned(&args->out);
   params.overlaps_stores = params.has_out_map && args->out.dtype != TE_F32 && !te_present(&args->bias) &&
                            !te_present(&params.addend);
   TE_TRY(map_tensor(&args->a.data, TE_TILE, &params.a_map));
   TE_TRY(map_tensor(&args->b.data, TE_TILE, &params.b_map));
-  if (update) TE_TRY(map_update(update, &params));
+  if (lora_term) TE_TRY(map_lora_term(lora_term, &params));
   if (params.has_out_map) TE_TRY(map_tensor(&args->out, TE_SM90_STORE_ROWS, &params.out_map));
   if (te_present(&args->bias) && args->bias.dtype != TE_F32) {
     const te_quantized plain = {.data = args->bias};

@@ -1,4 +1,4 @@
-// The producer warpgroup of the Hopper product: one warp finds tiles, one loads operands, one loads scales.
+// The producer warpgroup of the Hopper GEMM: one warp finds tiles, one loads operands, one loads scales.
 #pragma once
 
 #include "cuda/gemm/sm90/pipeline.cuh"
@@ -26,7 +26,7 @@ __device__ void find_work(const te_sm90_params &params, Storage &shared) {
     shared.work_ring.full[cursor.slot].arrive();
     if (index >= count) return;
     cursor.advance();
-    // A dense product may have few waves. A block that claimed a third tile early could then add one.
+    // A dense GEMM may have few waves. A block that claimed a third tile early could then add one.
     if (params.schedule.grouping == TE_DENSE) cursor.wait_until_empty(shared.work_ring);
   }
 }
@@ -51,9 +51,8 @@ __device__ void load_operands(const te_sm90_params &params, Storage &shared) {
     if (lane() != 0) return;
     const te_work work = queued;
 #pragma unroll 1
-    for (int stage = 0; stage < update_stages<Storage>(params); stage++, cursor.advance())
-      load_stage(params.update_a_map, params.update_b_map, work, stage * TE_SM90_UPDATE_DEPTH, cursor,
-                 shared);
+    for (int stage = 0; stage < lora_stages<Storage>(params); stage++, cursor.advance())
+      load_stage(params.lora_a_map, params.lora_b_map, work, stage * TE_SM90_LORA_DEPTH, cursor, shared);
 #pragma unroll 1
     for (int tile = 0; tile < work.depth_tiles; tile++, cursor.advance())
       load_stage(params.a_map, params.b_map, work, (work.first_depth_tile + tile) * TE_TILE, cursor, shared);
@@ -66,8 +65,7 @@ __device__ __forceinline__ int staged_column(int column) {
 }
 
 // One lane's share of an operand's scales for a tile: kCount rows, a warp apart. Addresses are worked out
-// once a tile, because the warp competes with the consumers for issue slots and must keep up with a stage a
-// microsecond.
+// once a tile, because the warp competes with the consumers for issue slots and must keep up with them.
 template <int kCount>
 class ScaleReader {
  public:
@@ -101,7 +99,7 @@ __device__ void load_scales(const te_sm90_params &params, Storage &shared) {
         params.b_scales, work, work.first_column + lane() * (kColumns ? 1 : TE_TILE),
         params.schedule.columns);
 #pragma unroll 1
-    for (int left = update_stages<Storage>(params); left > 0; left--, cursor.advance()) {
+    for (int left = lora_stages<Storage>(params); left > 0; left--, cursor.advance()) {
       cursor.wait_until_empty(shared.stages);
       shared.stages.full[cursor.slot].arrive_after_copies();
     }
