@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.checks import shape_text
-from .._convert.candidates import Candidate, candidates, obstacle
+from .._convert.candidates import Candidate, candidates, skip_reason
 from .._weights.frozen import CODES, SIDE
 from .files import Files
 from .layout import Pieces, pieces_by_parameter, settle_transposes
@@ -135,7 +135,7 @@ def plan(
             _check_shape(model, files, pieces, plain.shape)
         if is_quantized and not dequantize:
             weight.owner = owners.get(parameter.rpartition(".")[0])
-            weight.skip_reason = obstacle(weight.owner) if weight.owner else ""
+            weight.skip_reason = skip_reason(weight.owner) if weight.owner else ""
             weight.block_scale = (
                 None if weight.skip_reason else _block_scale(model, files, weight, plain.shape)
             )

@@ -34,10 +34,10 @@ class AttentionRule(DerivingRule):
             return False
         return self.is_applied(module) or original_class(module).forward is nn.MultiheadAttention.forward
 
-    def obstacle(self, module: Any) -> str:
-        return super().obstacle(module) or self.lapse(module)
+    def skip_reason(self, module: Any) -> str:
+        return super().skip_reason(module) or self.fp8_skip_reason(module)
 
-    def lapse(self, layer: Any) -> str:
+    def fp8_skip_reason(self, layer: Any) -> str:
         is_stock = layer._te_replaces.is_current() if self.is_applied(layer) else _is_stock(own_class(layer))
         return "" if is_stock else "MultiheadAttention.forward is patched"
 

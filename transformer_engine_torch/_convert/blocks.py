@@ -154,9 +154,11 @@ class BlockRule(FusionRule):
         cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
         return (original,), attributes | {"__classcell__": cells["derived"]}
 
-    def obstacle(self, module: Any) -> str:
+    def skip_reason(self, module: Any) -> str:
         is_plain = plain_forward(original_class(module)) is not None
-        return super().obstacle(module) or ("" if is_plain else "has a forward that is not a plain function")
+        return super().skip_reason(module) or (
+            "" if is_plain else "has a forward that is not a plain function"
+        )
 
 
 class NormRule(BlockRule):

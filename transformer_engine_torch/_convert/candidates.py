@@ -18,7 +18,7 @@ from .._fuse.records import find, forward_id
 from .._modules.detours import is_foreign
 from .._modules.linear import CONVERTED
 from ..recipe import Recipe
-from .class_swap import PINNED_BY, reaches, subclass_obstacle
+from .class_swap import PINNED_BY, reaches, subclass_skip_reason
 from .conventions import adapted_layer, is_adapter
 from .rule import LayerRule
 from .table import LAYER_RULES
@@ -83,7 +83,7 @@ def stored_tensors(layer: nn.Module, names: tuple[str, ...]) -> Iterator[tuple[s
             yield name, tensor
 
 
-def _tensor_obstacle(name: str, tensor: Any) -> str:
+def _tensor_skip_reason(name: str, tensor: Any) -> str:
     if nn.parameter.is_lazy(tensor):
         return "lazy: run it once, then convert"
     if (cls := type(local(tensor))) not in (*PLAIN, FakeTensor):
@@ -93,22 +93,22 @@ def _tensor_obstacle(name: str, tensor: Any) -> str:
     return "" if tensor.layout == torch.strided else f"{name} is sparse"
 
 
-def _obstacles(candidate: Candidate) -> Iterator[str]:
+def _skip_reasons(candidate: Candidate) -> Iterator[str]:
     layer, rule = candidate.layer, candidate.rule
     yield "an adapter, whose products stay in high precision" if any(map(is_adapter, candidate.names)) else ""
-    yield rule.obstacle(layer)
+    yield rule.skip_reason(layer)
     if PINNED_BY in vars(layer):
-        yield f"it {subclass_obstacle(layer)}"
+        yield f"it {subclass_skip_reason(layer)}"
     for name, tensor in stored_tensors(layer, rule.weight_names):
-        yield _tensor_obstacle(name, tensor)
+        yield _tensor_skip_reason(name, tensor)
     if hasattr(layer, "recipe") and CONVERTED not in vars(layer):
         yield "it has its own attribute `recipe`"
 
 
-def obstacle(candidate: Candidate) -> str:
+def skip_reason(candidate: Candidate) -> str:
     """Why a layer cannot be converted safely, whatever the caller asks, or ""."""
     is_applied = candidate.rule.is_applied(candidate.layer)
-    return "" if is_applied else next(filter(None, _obstacles(candidate)), "")
+    return "" if is_applied else next(filter(None, _skip_reasons(candidate)), "")
 
 
 def training_recipe(candidate: Candidate) -> Recipe:
@@ -119,20 +119,20 @@ def training_recipe(candidate: Candidate) -> Recipe:
     return recipe if weight is None else on_device(recipe, weight.device, rule.sides(layer) is None)
 
 
-def _lapses(candidate: Candidate, has_run: bool) -> Iterator[str]:
+def _fp8_skip_reasons(candidate: Candidate, has_run: bool) -> Iterator[str]:
     layer, rule = candidate.layer, candidate.rule
     has_run = has_run or getattr(find(layer), "forward", None) == forward_id(layer)
     if not has_run and not reaches(layer, lambda function: rule.is_fp8_forward(layer, function)):
         yield "its forward was replaced" if "forward" in vars(layer) else "its class is patched or replaced"
-    yield rule.lapse(layer)
+    yield rule.fp8_skip_reason(layer)
     for name, tensor in stored_tensors(layer, rule.weight_names):
         if is_foreign(tensor):
             yield f"{name} is a {type(tensor).__name__}, not a plain tensor"
 
 
-def lapse(candidate: Candidate, has_run: bool = False) -> str:
+def fp8_skip_reason(candidate: Candidate, has_run: bool = False) -> str:
     """Why a converted layer does not run in FP8 now, or "". Behind an opaque wrapper, it must have run."""
-    return next(filter(None, _lapses(candidate, has_run)), "")
+    return next(filter(None, _fp8_skip_reasons(candidate, has_run)), "")
 
 
 def memory_of(weight: Any) -> object:

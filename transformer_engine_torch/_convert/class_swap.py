@@ -145,7 +145,7 @@ def can_derive(cls: type) -> bool:
     return type(cls) in (type, abc.ABCMeta) and not hooked
 
 
-def subclass_obstacle(module: nn.Module) -> str:
+def subclass_skip_reason(module: nn.Module) -> str:
     if not follows_class(module):
         return "has its forward replaced"
     if PINNED_BY in vars(module):

@@ -20,8 +20,8 @@ from .candidates import (
     Candidate,
     candidates,
     check_model,
-    obstacle,
     size_reasons,
+    skip_reason,
     training_recipe,
 )
 from .class_swap import PINNED_BY
@@ -54,7 +54,9 @@ def _check_options(min_features: object, filter_fn: object, fuse: object, **choi
 
 def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: int, fuse: bool) -> list[str]:
     parts = roles(model)
-    reasons = ["" if each.converted else obstacle(each) or parts.get(id(each.layer), "") for each in layers]
+    reasons = [
+        "" if each.converted else skip_reason(each) or parts.get(id(each.layer), "") for each in layers
+    ]
     eligible = [each for each, reason in zip(layers, reasons, strict=True) if not reason]
     sizes = size_reasons(eligible, min_features, fuse)
     return [
@@ -64,7 +66,7 @@ def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: in
 
 
 def _filtered_reason(candidate: Candidate, filter_fn: Filter) -> str:
-    if reason := obstacle(candidate):
+    if reason := skip_reason(candidate):
         return reason
     return (
         "" if all(filter_fn(candidate.listed, name) for name in candidate.names) else "refused by filter_fn"
@@ -91,7 +93,7 @@ def _convert_layer(candidate: Candidate, recipe: Recipe | None, fuse: bool) -> N
     vars(layer).pop(NOTE, None)
     if is_frozen(layer):
         recipe = Float8BlockScaling()
-    if recipe is not None and (unsuited := rule.recipe_obstacle(recipe)):
+    if recipe is not None and (unsuited := rule.recipe_skip_reason(recipe)):
         recipe = Float8CurrentScaling()
         vars(layer)[NOTE] = f"current scaling in place of {unsuited}"
     vars(layer)[CONVERTED] = 0
@@ -115,7 +117,9 @@ def _neighbours(
     found += [(checkpointing, module) for module in checkpointing.models_around(model, changed)]
     found += [(FUSION_RULES[kind], each) for kind, each in modules_around(model, running, changed)]
     taken = {id(each.layer) for each in layers}
-    return [(rule, module) for rule, module in found if id(module) not in taken and not rule.obstacle(module)]
+    return [
+        (rule, module) for rule, module in found if id(module) not in taken and not rule.skip_reason(module)
+    ]
 
 
 def _scored_models(model: nn.Module, fuse_loss: bool | None) -> list[nn.Module]:

@@ -38,7 +38,7 @@ class DenseRule(LayerRule):
     def matches(self, module: nn.Module) -> bool:
         return isinstance(module, self.base())
 
-    def forward_obstacle(self, cls: Any) -> str:
+    def forward_skip_reason(self, cls: Any) -> str:
         base = self.base()
         if cls.forward is not base.forward:
             return f"{cls.__name__} has its own forward"
@@ -48,19 +48,19 @@ class DenseRule(LayerRule):
             else f"{base.__name__}.forward is patched"
         )
 
-    def recipe_obstacle(self, recipe: Recipe) -> str:
+    def recipe_skip_reason(self, recipe: Recipe) -> str:
         return ""
 
-    def lapse(self, layer: Any) -> str:
+    def fp8_skip_reason(self, layer: Any) -> str:
         return f"{layer._te_replaces.cls.__name__}.forward is patched" if follows_patch(layer) else ""
 
-    def skip_reason(self, layer: Any) -> str:
+    def fusion_skip_reason(self, layer: Any) -> str:
         """FSDP2 gathers a sharded weight for the call."""
         return skip_reason(layer, torch.empty(0), None)
 
-    def obstacle(self, layer: Any) -> str:
+    def skip_reason(self, layer: Any) -> str:
         cls = own_class(layer)
-        if why := self.forward_obstacle(cls):
+        if why := self.forward_skip_reason(cls):
             return why
         if not follows_class(layer):
             return "its forward was replaced"

@@ -12,7 +12,7 @@ from .._base.checks import FLOATS, PARTITIONED, PLAIN
 from .._distributed.tensor_parallel import is_distributed
 from .._weights.frozen import FrozenWeight
 from ..recipe import Float8BlockScaling
-from .candidates import NOTE, Candidate, candidates, check_model, count_holders, lapse, memory_of
+from .candidates import NOTE, Candidate, candidates, check_model, count_holders, fp8_skip_reason, memory_of
 from .conventions import forward_slot
 from .frozen_state import allow_saving, frozen_weights, in_fp8, install, is_frozen, thaw
 
@@ -70,7 +70,9 @@ def quantize_frozen(model: Model) -> Model:
     """
     check_model(model)
     layers = [
-        each for each in candidates(model) if each.converted and each.rule.takes_codes and not lapse(each)
+        each
+        for each in candidates(model)
+        if each.converted and each.rule.takes_codes and not fp8_skip_reason(each)
     ]
     holders = count_holders(model)
     chosen = [(each, name) for each in layers for name in _freezable_names(each, holders)]

@@ -17,7 +17,7 @@ from .candidates import (
     candidates,
     check_model,
     count_holders,
-    lapse,
+    fp8_skip_reason,
     memory_of,
     parent_of,
     sibling_groups,
@@ -38,7 +38,7 @@ _OUTPUT_NAME = re.compile(
 
 def _may_merge(candidate: Candidate) -> bool:
     parent = parent_of(candidate)
-    return not (candidate.rule.skip_reason(candidate.layer) or parent is None or hooked_part(parent))
+    return not (candidate.rule.fusion_skip_reason(candidate.layer) or parent is None or hooked_part(parent))
 
 
 def _expected_teams(layers: list[Candidate]) -> Teams:
@@ -175,7 +175,7 @@ def gather_in_fp8(model: Model) -> Model:
     running = _at_rest(model.modules())
     for owner in owners:
         owner.reshard()
-    converted = [layer for layer in candidates(model) if layer.converted and not lapse(layer)]
+    converted = [layer for layer in candidates(model) if layer.converted and not fp8_skip_reason(layer)]
     layers = {id(layer.layer): layer for layer in converted if not is_frozen(layer.layer)}
     teams, holders = _teams(model, converted), count_holders(model)
     planned: dict[int, list[Member] | str] = dict.fromkeys(

@@ -85,7 +85,7 @@ def choice_of(candidate: Candidate, run: Run) -> str:
 
 def uncaptured_reason(parent: Any) -> str:
     """Why a layer's parent is not one of the modules that are captured, or ""."""
-    if why := FUSION_RULES["parent"].obstacle(parent):
+    if why := FUSION_RULES["parent"].skip_reason(parent):
         return f"{type(parent).__name__} {why}"
     is_captured = kind_of(own_class(parent)) == "parent" and follows_class(parent)
     return "" if is_captured else f"{type(parent).__name__} is not captured as a block"

@@ -20,7 +20,7 @@ def in_narrow_blocks(model: nn.Module, layers: list[Candidate], reasons: dict[in
     found: set[int] = set()
     for kind, block in modules_around(model, small | wide, small):
         inside = set(map(id, block.modules()))
-        is_block = kind == BlockRule.kind and not FUSION_RULES[kind].obstacle(block)
+        is_block = kind == BlockRule.kind and not FUSION_RULES[kind].skip_reason(block)
         if is_block and len(inside & small) > 1 and not inside & wide_dense:
             found |= inside & small
     return found

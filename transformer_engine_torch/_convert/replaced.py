@@ -17,14 +17,14 @@ class ReplacedRule(LayerRule):
     def matches(self, module: nn.Module) -> bool:
         return CONVERTED in vars(module)
 
-    def obstacle(self, module: Any) -> str:
+    def skip_reason(self, module: Any) -> str:
         return f"its class was replaced by {type(module).__name__}"
 
     def is_applied(self, module: Any) -> bool:
         return False
 
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
-        raise TypeError(self.obstacle(layer))
+        raise TypeError(self.skip_reason(layer))
 
     def undo(self, module: Any) -> bool:
         return True

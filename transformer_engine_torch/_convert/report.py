@@ -11,7 +11,7 @@ from .._distributed.fsdp import gathered_modules
 from .._functional.recipes import resolve
 from .._fuse.choices import REASONS, WITHOUT_FP8, is_narrow
 from ..recipe import Recipe
-from .candidates import NOTE, Candidate, candidates, check_model, lapse, obstacle, parent_of
+from .candidates import NOTE, Candidate, candidates, check_model, fp8_skip_reason, parent_of, skip_reason
 from .class_swap import follows_class
 from .conventions import output_heads
 from .frozen_state import is_frozen
@@ -113,7 +113,7 @@ def _fusion(candidate: Candidate, run: Run) -> str:
     if not note.is_called:
         return "unfused: it was not called"
     of_parent = "" if parent is None or run.is_captured else uncaptured_reason(parent)
-    whys = candidate.rule.skip_reason(candidate.layer), *reversed(causes), of_parent, _NO_PATTERN
+    whys = candidate.rule.fusion_skip_reason(candidate.layer), *reversed(causes), of_parent, _NO_PATTERN
     return f"unfused: {next(filter(None, whys))}"
 
 
@@ -145,9 +145,9 @@ def _describe(candidate: Candidate, run: Run, loss_note: str | None) -> LayerRep
         return LayerReport(name, False, None, _joined(stored, REASONS["narrow"], _fusion(candidate, run)))
     if not candidate.converted:
         return LayerReport(
-            name, False, None, _joined(obstacle(candidate) or stored or "not converted", loss_note)
+            name, False, None, _joined(skip_reason(candidate) or stored or "not converted", loss_note)
         )
-    if why := lapse(candidate, run.is_captured) or _bypass(candidate, run):
+    if why := fp8_skip_reason(candidate, run.is_captured) or _bypass(candidate, run):
         return LayerReport(name, False, None, _joined(f"not in FP8: {why}", loss_note))
     recipe = resolve(getattr(layer, "recipe", None), candidate.rule.default_recipe)
     said = loss_note or _fusion(candidate, run), candidate.rule.note(layer, candidate.ancestors[0]), stored

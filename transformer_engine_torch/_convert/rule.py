@@ -15,7 +15,7 @@ from .class_swap import (
     original_class,
     own_class,
     set_class,
-    subclass_obstacle,
+    subclass_skip_reason,
 )
 
 
@@ -27,7 +27,7 @@ class Rule(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def obstacle(self, module: Any) -> str:
+    def skip_reason(self, module: Any) -> str:
         """Why the rule cannot be applied safely, or ""."""
 
     def is_applied(self, module: Any) -> bool:
@@ -53,7 +53,7 @@ class LayerRule(Rule):
         """Inputs and outputs. None for a layer that is not dense, so never a head, a router or too small."""
         return None
 
-    def recipe_obstacle(self, recipe: Recipe) -> str:
+    def recipe_skip_reason(self, recipe: Recipe) -> str:
         """Why such layers get current scaling in place of this recipe, or ""."""
         return "DelayedScaling, which needs a dense layer" if isinstance(recipe, DelayedScaling) else ""
 
@@ -68,11 +68,11 @@ class LayerRule(Rule):
         """Whether this is what a call of a converted layer must reach, through any wrappers."""
         return function is vars(own_class(layer)).get("_te_forward")
 
-    def lapse(self, layer: Any) -> str:
+    def fp8_skip_reason(self, layer: Any) -> str:
         """Why that function does not run a converted layer in FP8 now, or ""."""
         return ""
 
-    def skip_reason(self, layer: Any) -> str:
+    def fusion_skip_reason(self, layer: Any) -> str:
         """Why nothing can be fused with a converted layer, where that depends on the layer alone. Or ""."""
         return ""
 
@@ -84,11 +84,11 @@ class LayerRule(Rule):
 class DerivingRule(LayerRule):
     """For a layer that needs no more than a subclass and a recipe."""
 
-    def skip_reason(self, layer: Any) -> str:
+    def fusion_skip_reason(self, layer: Any) -> str:
         return "no pattern takes this kind of layer"
 
-    def obstacle(self, module: Any) -> str:
-        why = subclass_obstacle(module)
+    def skip_reason(self, module: Any) -> str:
+        why = subclass_skip_reason(module)
         return why and f"it {why}"
 
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
@@ -106,8 +106,8 @@ class DerivingRule(LayerRule):
 class FusionRule(Rule):
     """Gives a module near converted layers a subclass whose `forward` does the same work with less."""
 
-    def obstacle(self, module: Any) -> str:
-        return subclass_obstacle(module)
+    def skip_reason(self, module: Any) -> str:
+        return subclass_skip_reason(module)
 
     def apply(self, module: nn.Module, fuse: bool) -> None:
         cls = original_class(module)

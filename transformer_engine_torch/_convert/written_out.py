@@ -92,7 +92,7 @@ class WrittenOutLinearRule(LinearRule):
     def is_applied(self, module: Any) -> bool:
         return kind_of(own_class(module)) == self.kind
 
-    def forward_obstacle(self, cls: Any) -> str:
+    def forward_skip_reason(self, cls: Any) -> str:
         return ""
 
     def is_fp8_forward(self, layer: Any, function: FunctionType) -> bool:

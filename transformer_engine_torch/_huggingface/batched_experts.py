@@ -138,7 +138,7 @@ class BatchedExpertsRule(DerivingRule):
         is_free = "is_transposed" not in vars(module)  # Of transformers' experts interface.
         return is_free and looks_like_experts(module) and _has_bmm_layout(module)
 
-    def lapse(self, layer: Any) -> str:
+    def fp8_skip_reason(self, layer: Any) -> str:
         is_current = layer._te_replaces.is_current()
         return getattr(layer, LAST_CALL) if is_current else f"{type(layer).__name__}.forward is patched"
 

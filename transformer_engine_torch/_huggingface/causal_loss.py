@@ -316,7 +316,7 @@ class LossRule(FusionRule):
     def fuse(self, model: Any, recipe: Recipe) -> None:
         """A model that cannot be subclassed is only marked, so that `report` says why."""
         vars(model)[LOSS_RECIPE] = recipe
-        if not self.obstacle(model):
+        if not self.skip_reason(model):
             self.apply(model, True)
 
     def undo(self, model: Any) -> bool:
@@ -329,7 +329,7 @@ class LossRule(FusionRule):
         if is_scored_by_trl(model):
             reason = "TRL computes the loss itself"
         elif kind_of(own_class(model)) != self.kind:
-            reason = f"the model {self.obstacle(model) or 'was not fused when it was converted'}"
+            reason = f"the model {self.skip_reason(model) or 'was not fused when it was converted'}"
         elif not forward_runs(model):
             reason = "the model's forward is patched"
         else:

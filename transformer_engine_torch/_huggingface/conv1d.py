@@ -31,7 +31,7 @@ class Conv1DRule(DenseRule):
         return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
     def subclass(self, original: Any) -> Subclass:
-        replaced = Replaced(original) if self.forward_obstacle(original) else as_it_is(original)
+        replaced = Replaced(original) if self.forward_skip_reason(original) else as_it_is(original)
         return (original, DenseLayer), {
             "forward": transposed_forward,
             "_te_replaces": replaced,

@@ -109,7 +109,7 @@ class ExpertsRule(LayerRule):
         has_layout = _MOE in sys.modules and all(name in vars(module) for name in _LAYOUT)
         return has_layout or looks_like_experts(module)
 
-    def obstacle(self, module: Any) -> str:
+    def skip_reason(self, module: Any) -> str:
         """Why the module would not call an implementation that we register."""
         if not _dispatches(type(module).forward) or not all(name in vars(module) for name in _LAYOUT):
             return "its forward does not go through transformers' ExpertsInterface"
@@ -121,10 +121,10 @@ class ExpertsRule(LayerRule):
     def is_fp8_forward(self, layer: Any, function: FunctionType) -> bool:
         return _leads_to_interface(function)
 
-    def recipe_obstacle(self, recipe: Any) -> str:
+    def recipe_skip_reason(self, recipe: Any) -> str:
         if grouping_skip_reason(recipe._casts):
             return "a FormatRecipe whose blocks experts cannot take"
-        return super().recipe_obstacle(recipe)
+        return super().recipe_skip_reason(recipe)
 
     def apply(self, layer: Any, recipe: Recipe, fuse: bool) -> None:
         config = layer.config._te_config if self.is_applied(layer) else layer.config
@@ -136,8 +136,8 @@ class ExpertsRule(LayerRule):
         del state["recipe"]
         return True
 
-    def skip_reason(self, layer: Any) -> str:
-        return _fusion_obstacle(layer) or "the activation is not a known one"
+    def fusion_skip_reason(self, layer: Any) -> str:
+        return _fusion_skip_reason(layer) or "the activation is not a known one"
 
     def note(self, layer: Any, ancestors: list[Any]) -> str:
         """How it runs the adapters of its own parameters, if it has any."""
@@ -159,7 +159,7 @@ def _dense_cause(wrapper: Any, adapters: int) -> str:
     return "" if wrapper.num_experts > 1 else "PEFT multiplies out the factors of a single matrix"
 
 
-def _fusion_obstacle(module: Any) -> str:
+def _fusion_skip_reason(module: Any) -> str:
     """Why converted experts cannot run as `moe_mlp` now, or ""."""
     if not module.config._te_fuse:
         return "fuse=False"
@@ -279,7 +279,7 @@ def _with_adapter(projection: _Projection) -> tuple[Tensor, Any]:
 def _experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    is_traced, why = torch.compiler.is_dynamo_compiling(), _fusion_obstacle(module)
+    is_traced, why = torch.compiler.is_dynamo_compiling(), _fusion_skip_reason(module)
     if not is_traced:
         begin_call(module)
     elif why:
