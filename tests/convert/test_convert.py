@@ -405,16 +405,20 @@ def test_converting_keeps_no_class_alive():
             def forward(self, x):
                 return self.w2(functional.silu(self.w1(x)) * self.w3(x))
 
+        class Doubled(nn.Linear):
+            def forward(self, x):
+                return 2 * super().forward(x)  # This function's closure holds its class.
+
         class Tracked(torch.Tensor):
             pass
 
         norm = Norm()
         norm.eps, norm.weight = 1e-6, nn.Parameter(torch.ones(WIDTH))
-        model = convert(nn.Sequential(norm, Layer(WIDTH, WIDTH), Gated()), Recipe())
+        model = convert(nn.Sequential(norm, Layer(WIDTH, WIDTH), Gated(), Doubled(WIDTH, WIDTH)), Recipe())
         model[1](torch.ones(3, WIDTH).as_subclass(Tracked)).sum().backward()
         assert type(model[0]) is not Norm
         assert type(model[2]) is not Gated
-        return [weakref.ref(each) for each in (Layer, Recipe, Norm, Gated, Tracked, Gated.forward)]
+        return [weakref.ref(each) for each in (Layer, Recipe, Norm, Gated, Doubled, Tracked, Gated.forward)]
 
     references = use_local_classes()
     gc.collect()

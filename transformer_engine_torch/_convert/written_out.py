@@ -69,6 +69,8 @@ def _casts_of(cls: type, has_bias: bool) -> Casts | None:
     forward = plain_forward(cls)
     if forward is None or forward is nn.Linear.forward:
         return None
+    if forward.__closure__:  # It cannot be traced, and caching it could keep its class alive.
+        return None
     return _traced_casts(forward, forward.__code__, has_bias)
 
 
