@@ -108,19 +108,21 @@ def loss_gap(result: Run, baseline: Run) -> float:
 
 def print_table(runs: list[Run], memory_title: str) -> None:
     print(f"\n{'':12}{'final loss':>12}{'gap':>9}{'tokens/s':>12}{'speed':>8}{memory_title:>22}")
-    for each in runs:
-        loss = f"{each.final_loss:12.4f}{loss_gap(each, runs[0]):+9.2%}"
-        speed = f"{each.tokens_per_second:12,.0f}{each.tokens_per_second / runs[0].tokens_per_second:7.2f}x"
-        print(f"{each.name:12}{loss}{speed}{each.peak_bytes / 2**30:18.2f} GiB")
+    for result in runs:
+        loss = f"{result.final_loss:12.4f}{loss_gap(result, runs[0]):+9.2%}"
+        speed = (
+            f"{result.tokens_per_second:12,.0f}{result.tokens_per_second / runs[0].tokens_per_second:7.2f}x"
+        )
+        print(f"{result.name:12}{loss}{speed}{result.peak_bytes / 2**30:18.2f} GiB")
 
 
 def plot(runs: list[Run], title: str, output: Path) -> None:
     """The curves nearly coincide, so a second panel shows their gaps."""
     figure = Figure(figsize=(8, 6), layout="constrained")
     curves, gaps = figure.subplots(2, sharex=True, height_ratios=[2, 1])
-    for each in runs:
-        curves.plot(each.losses, linewidth=1, label=f"{each.name}: {each.final_loss:.3f}")
-        gaps.plot(100 * (each.losses / runs[0].losses - 1), linewidth=1)
+    for result in runs:
+        curves.plot(result.losses, linewidth=1, label=f"{result.name}: {result.final_loss:.3f}")
+        gaps.plot(100 * (result.losses / runs[0].losses - 1), linewidth=1)
     curves.set(title=title, ylabel="loss (nats a byte)")
     curves.legend(title="final loss")
     gaps.set(xlabel="step", ylabel="gap to bfloat16 (%)")
@@ -144,7 +146,7 @@ def main() -> None:
         print("These speeds say nothing of a GPU: a CPU emulates FP8, and often bfloat16 too.")
     plot(runs, title, arguments.output)
     print(f"\nThe loss curves are in {arguments.output}.")
-    if apart := [each.name for each in runs[1:] if not abs(loss_gap(each, runs[0])) <= TOLERANCE]:
+    if apart := [result.name for result in runs[1:] if not abs(loss_gap(result, runs[0])) <= TOLERANCE]:
         raise SystemExit(f"{', '.join(apart)} ended more than {TOLERANCE:.0%} from bfloat16")
 
 

@@ -71,7 +71,7 @@ def expert_weight(outputs: int, inputs: int) -> nn.Parameter:
 
 
 class Mixture(nn.Module):
-    """With a `recipe`, runs `te.moe_mlp`. Without, torch's grouped product with our routing kernels."""
+    """With a `recipe`, runs `te.moe_mlp`. Without, torch's grouped GEMM with our routing kernels."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

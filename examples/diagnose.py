@@ -2,7 +2,7 @@
 
     python examples/diagnose.py HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --min-features 512
 
-That layer alone gets row scaling, and then also has its worst product kept in high precision.
+That layer alone gets row scaling, and then also has its worst GEMM kept in high precision.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def read_batch(options: argparse.Namespace) -> Tensor:
     return torch.tensor(ids[:needed], device=options.device).view(options.batch_size, -1)
 
 
-def sparing_worst_product(layer: te.LayerDiagnosis) -> te.FormatRecipe:
+def sparing_worst_gemm(layer: te.LayerDiagnosis) -> te.FormatRecipe:
     errors = [layer.output_error or 0, layer.input_gradient_error or 0, layer.weight_gradient_error or 0]
     return te.FormatRecipe(*[None if error == max(errors) else ROWS for error in errors])
 
@@ -69,10 +69,10 @@ def main(arguments: list[str] | None = None) -> list[te.LayerDiagnosis]:
         layers[: options.worst].plot().savefig(options.plot, dpi=100)
 
     worst, stages = layers[0], layers[:1]
-    recipes = {"row scaling": te.Float8RowScaling(), "and one exact product": sparing_worst_product(worst)}
+    recipes = {"row scaling": te.Float8RowScaling(), "and one exact GEMM": sparing_worst_gemm(worst)}
     for label, recipe in recipes.items():
         te.convert(model, recipe, filter_fn=lambda _, name: name == worst.name)
-        treated = next(each for each in te.diagnose(model, step) if each.name == worst.name)
+        treated = next(layer for layer in te.diagnose(model, step) if layer.name == worst.name)
         stages.append(dataclasses.replace(treated, note=label))
     print(f"\nThe worst layer, treated:\n{stages}")
     return stages

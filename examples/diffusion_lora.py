@@ -50,8 +50,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
 def encode(pipeline: Any, options: argparse.Namespace) -> tuple[Tensor, Tensor]:
     """The images' latents, [images, channels, 1, height, width], and the prompt's embedding."""
     vae, side = pipeline.vae, options.side
-    moments = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=options.device)
-    mean, std = moments[..., None, None, None]
+    statistics = torch.tensor([vae.config.latents_mean, vae.config.latents_std], device=options.device)
+    mean, std = statistics[..., None, None, None]
     latents = []
     for file in options.files:
         pixels = pipeline.video_processor.preprocess(load_image(str(file)), side, side, resize_mode="crop")

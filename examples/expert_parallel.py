@@ -70,7 +70,7 @@ def largest_error(device: torch.device, rank: int, ranks: int) -> float:
     scores = torch.randn(ranks * TOKENS, ranks * EXPERTS_PER_RANK).to(device)
     everyone, ours = Experts(ranks * EXPERTS_PER_RANK).to(device), Experts(EXPERTS_PER_RANK).to(device)
     ours.load_state_dict({name: value.chunk(ranks)[rank] for name, value in everyone.state_dict().items()})
-    expected = [each.chunk(ranks)[rank] for each in step(x, scores, everyone, parallel=False)]
+    expected = [whole.chunk(ranks)[rank] for whole in step(x, scores, everyone, parallel=False)]
     actual = step(x.chunk(ranks)[rank], scores.chunk(ranks)[rank], ours, parallel=True)
     errors = [(got - wanted).norm() / wanted.norm() for got, wanted in zip(actual, expected, strict=True)]
     return torch.stack(errors).max().item()

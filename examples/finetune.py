@@ -97,7 +97,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
         if folder and folder.is_file():
             parser.error(f"{flag} {folder} is a file, not a folder")
     if options.save_fp8 and options.save_fp8.resolve() in [
-        Path(each).resolve() for each in (options.model, options.save) if each
+        Path(folder).resolve() for folder in (options.model, options.save) if folder
     ]:
         parser.error("--save-fp8 needs another folder than the model's and that of --save")
     if options.save_fp8 and holds_other_weights(options.save_fp8):
@@ -195,7 +195,7 @@ def measure(stage: str, model: Any, held_out: list[Tensor]) -> dict[str, float]:
         return {}
     model.eval()
     with torch.no_grad(), torch.autocast(held_out[0].device.type, torch.bfloat16):
-        total = sum(model(input_ids=each, labels=each).loss.item() * len(each) for each in held_out)
+        total = sum(model(input_ids=batch, labels=batch).loss.item() * len(batch) for batch in held_out)
     perplexity = math.exp(total / sum(map(len, held_out)))
     print(f"perplexity {stage}: {perplexity:.2f}", flush=True)
     return {stage: perplexity}

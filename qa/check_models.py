@@ -60,7 +60,7 @@ def _untrue_rows(converted: nn.Module, model: nn.Module, inputs: dict[str, Any])
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, arguments: called.add(module))
     step(model, inputs)
-    called |= {each.out_proj for each in called if isinstance(each, nn.MultiheadAttention)}
+    called |= {module.out_proj for module in called if isinstance(module, nn.MultiheadAttention)}
     untrue = []
     for row in report:
         is_denied = "not called" in row.reason or "uses its weight without calling" in row.reason

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILDS = {"stable": ROOT, "classic": ROOT / "build" / "classic"}
 
 # `python -m pytest` would put the working folder, and so the stable build, ahead of PYTHONPATH.
-PYTEST = "import sys; sys.path = [each for each in sys.path if each]; import pytest; sys.exit(pytest.main())"
+PYTEST = "import sys; sys.path = [path for path in sys.path if path]; import pytest; sys.exit(pytest.main())"
 
 NO_TESTS_SELECTED = 5  # pytest's exit status.
 
@@ -82,7 +82,7 @@ def find_sanitizer() -> str:
 
 def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[str], smoke_only: bool) -> bool:
     command = pytest_command(sys.executable, abi, BUILDS[abi]) + (["-m", "smoke"] if smoke_only else [])
-    inherited = [Path(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
+    inherited = [Path(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     variables = environment(BUILDS[abi], ROOT, ROOT / "qa", *inherited)
     if tool_name:
         tool = TOOLS[tool_name]

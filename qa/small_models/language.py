@@ -80,7 +80,7 @@ def _shrunk(defaults: dict[str, Any], is_decoder: bool) -> dict[str, Any]:
         elif ("drop" in name or "jitter" in name) and isinstance(value, float):
             changes[name] = 0.0
         elif name.endswith("_config") and isinstance(value, dict):
-            kept = {key: each for key, each in value.items() if not key.endswith("layer_types")}
+            kept = {key: item for key, item in value.items() if not key.endswith("layer_types")}
             changes[name] = kept | _shrunk(value, is_decoder)
     if "kv_lora_rank" in defaults:
         changes |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in changes else {})
@@ -93,7 +93,7 @@ def _configs(model_type: str, is_decoder: bool, particulars: dict[str, Any]) -> 
     for left_out in ((), ("head_dim",), ("num_hidden_layers",), ("num_key_value_heads", "head_dim")):
         with contextlib.suppress(Exception):
             yield transformers.AutoConfig.for_model(
-                model_type, **{name: each for name, each in changes.items() if name not in left_out}
+                model_type, **{name: value for name, value in changes.items() if name not in left_out}
             )
 
 
@@ -126,7 +126,9 @@ def small_model(model_type: str, ids: Tensor) -> nn.Module | None:
                     continue
                 torch.manual_seed(0)
                 model = perturbed(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
-                if all(each.isfinite().all() for each in results(copy.deepcopy(model.to(ids.device)), ids)):
+                if all(
+                    result.isfinite().all() for result in results(copy.deepcopy(model.to(ids.device)), ids)
+                ):
                     return model
     return None
 

@@ -31,7 +31,9 @@ def perturbed(model: nn.Module) -> nn.Module:
 
 def gradients(model: nn.Module) -> Tensor:
     """All in one vector."""
-    found = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
+    found = [
+        torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in model.parameters()
+    ]
     return torch.cat([gradient.flatten() for gradient in found])
 
 
