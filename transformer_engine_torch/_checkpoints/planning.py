@@ -105,9 +105,8 @@ def _block_scale(model: Any, files: Files, weight: Weight, shape: torch.Size) ->
                 f"is {dtype}, not {CODES}" if is_fp8(dtype) else f"is not {CODES}, as those joined to it are"
             )
             raise files.fault(key, f"{key} {cause}; {_ROUTE}")
-    if reason := _place_skip_reason(model, weight.owner, pieces.parameter) or pieces.skip_reason(
-        files.outlines
-    ):
+    reason = _place_skip_reason(model, weight.owner, pieces.parameter) or pieces.skip_reason(files.outlines)
+    if reason:
         raise files.fault(first, f"{first} cannot stay in FP8: {reason}; {_ROUTE}")
     if weight.stacked_scale is not None:
         return _in_our_blocks(files, first, weight.stacked_scale, shape)
@@ -136,7 +135,6 @@ def plan(
         if is_quantized and not dequantize:
             weight.owner = owners.get(parameter.rpartition(".")[0])
             weight.skip_reason = skip_reason(weight.owner) if weight.owner else ""
-            weight.block_scale = (
-                None if weight.skip_reason else _block_scale(model, files, weight, plain.shape)
-            )
+            if not weight.skip_reason:
+                weight.block_scale = _block_scale(model, files, weight, plain.shape)
     return found, weights

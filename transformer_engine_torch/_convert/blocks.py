@@ -20,7 +20,7 @@ from .._fuse.checkpointing import NotWhole, current, refuse_unless_whole
 from .._fuse.marks import FLAT, PACKED
 from .._fuse.records import Record, record_of
 from .._modules.linear import DenseLayer, makes_history
-from .class_swap import Subclass, original_class, plain_forward
+from .class_swap import Subclass, named_after, original_class, plain_forward
 from .conventions import adapted_layer, is_hooked_beyond_moves, is_whole_model
 from .rule import FusionRule
 
@@ -30,8 +30,9 @@ EXTENSIONS: list[Callable[[type], dict[str, Any]]] = []  # Each gives attributes
 
 BY_TORCH = "recomputed by torch"
 
-_MOST_LAYERS = 40  # Of a block that holds other blocks.
-_MOST_MODULES, _MODULES_OF_A_LAYER = 16, 8  # With more, capturing takes long and most of it gains nothing.
+_MOST_LAYERS = 40  # In a block that holds other blocks.
+# A block may hold 16 modules, and 8 more for each layer. Capturing a larger one is slow and gains little.
+_MOST_MODULES, _MODULES_OF_A_LAYER = 16, 8
 
 
 class _Request(threading.local):
@@ -147,10 +148,8 @@ class BlockRule(FusionRule):
                 return _checkpointed(entry, self, pending[1], args, kwargs)
             return entry(self, *args, **kwargs)  # type: ignore[misc]
 
-        # torch.compile counts recompilations for each code object, so each class gets its own.
-        forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
         attributes = {name: value for extension in EXTENSIONS for name, value in extension(original).items()}
-        attributes["forward"] = functools.update_wrapper(forward, original.forward, updated=())
+        attributes["forward"] = named_after(original, forward)
         cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))
         return (original,), attributes | {"__classcell__": cells["derived"]}
 
@@ -171,7 +170,8 @@ def _parts(module: nn.Module, layers: set[int]) -> Iterator[nn.Module]:
         while (inner := adapted_layer(child)) is not None:
             child = inner
         yield child
-        yield from () if id(child) in layers else _parts(child, layers)
+        if id(child) not in layers:
+            yield from _parts(child, layers)
 
 
 def _holds(module: nn.Module, layers: set[int]) -> bool:
@@ -195,20 +195,17 @@ def _is_block(module: nn.Module, layers: set[int], is_in_stack: bool) -> bool:
         return False
     if count > _MOST_LAYERS and any(_holds(part, layers) for part in parts):
         return False
-    return is_in_stack or not any(is_stack(each, layers) for each in (module, *parts))
+    return is_in_stack or not any(is_stack(part, layers) for part in (module, *parts))
 
 
 def _looks_like_norm(module: nn.Module) -> bool:
     """Torch's own are one kernel already."""
-    cls, shapes = (
-        original_class(module),
-        [each.shape for each in module.parameters() if not nn.parameter.is_lazy(each)],
-    )
+    cls = original_class(module)
     if cls.forward.__module__.startswith("torch.") or next(module.children(), None) is not None:
         return False
-    return "norm" in cls.__name__.lower() or (
-        0 < len(shapes) <= 2 and all(len(each) == 1 < each[0] for each in shapes)
-    )
+    shapes = [parameter.shape for parameter in module.parameters() if not nn.parameter.is_lazy(parameter)]
+    are_vectors = all(len(shape) == 1 and shape[0] > 1 for shape in shapes)
+    return "norm" in cls.__name__.lower() or (0 < len(shapes) <= 2 and are_vectors)
 
 
 def modules_around(

@@ -61,9 +61,9 @@ def candidates(model: nn.Module) -> list[Candidate]:
     found: dict[int, Candidate] = {}
     stand_ins: set[int] = set()
     for name, module in modules.items():
-        if id(module) not in stand_ins and (
-            rule := next((e for e in LAYER_RULES if e.matches(module)), None)
-        ):
+        if id(module) in stand_ins:
+            continue
+        if rule := next((rule for rule in LAYER_RULES if rule.matches(module)), None):
             candidate = found.setdefault(id(module), Candidate(module, rule))
             path = name.split(".") if name else []
             candidate.names.append(".".join(filter(None, (name, rule.listed_as))))
@@ -78,7 +78,7 @@ def stored_tensors(layer: nn.Module, names: tuple[str, ...]) -> Iterator[tuple[s
         path, _, last = name.rpartition(".")
         owner: Any = layer.get_submodule(path)
         if parametrize.is_parametrized(owner, last):
-            yield from ((name, each) for each in owner.parametrizations[last].parameters(recurse=False))
+            yield from ((name, source) for source in owner.parametrizations[last].parameters(recurse=False))
         elif isinstance(tensor := getattr(owner, last, None), torch.Tensor):
             yield name, tensor
 
@@ -95,7 +95,7 @@ def _tensor_skip_reason(name: str, tensor: Any) -> str:
 
 def _skip_reasons(candidate: Candidate) -> Iterator[str]:
     layer, rule = candidate.layer, candidate.rule
-    yield "an adapter, whose products stay in high precision" if any(map(is_adapter, candidate.names)) else ""
+    yield "an adapter, whose GEMMs stay in high precision" if any(map(is_adapter, candidate.names)) else ""
     yield rule.skip_reason(layer)
     if PINNED_BY in vars(layer):
         yield f"it {subclass_skip_reason(layer)}"
@@ -144,25 +144,27 @@ def memory_of(weight: Any) -> object:
 def count_holders(model: nn.Module) -> Counter[object]:
     """By `memory_of`, how many modules hold each tensor."""
     return Counter(
-        memory_of(each)
+        memory_of(tensor)
         for module in model.modules()
-        for each in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     )
 
 
 def parent_of(candidate: Candidate) -> nn.Module | None:
     """The module whose code calls the layer, outside any adapters."""
-    return next((each for each in reversed(candidate.ancestors[0]) if adapted_layer(each) is None), None)
+    return next(
+        (module for module in reversed(candidate.ancestors[0]) if adapted_layer(module) is None), None
+    )
 
 
 def sibling_groups(layers: Iterable[Candidate]) -> list[list[Candidate]]:
     """Dense layers of one parent that have as many inputs, and so may be called on one tensor."""
     groups: dict[object, list[Candidate]] = {}
-    for each in layers:
-        parent, sides = parent_of(each), each.rule.sides(each.layer)
-        is_alone = parent is None or isinstance(parent, nn.Sequential) or each.rule.listed_as
+    for candidate in layers:
+        parent, sides = parent_of(candidate), candidate.rule.sides(candidate.layer)
+        is_alone = parent is None or isinstance(parent, nn.Sequential) or candidate.rule.listed_as
         if sides is not None:
-            groups.setdefault(id(each) if is_alone else (id(parent), sides[0]), []).append(each)
+            groups.setdefault(id(candidate) if is_alone else (id(parent), sides[0]), []).append(candidate)
     return list(groups.values())
 
 
@@ -170,10 +172,10 @@ def size_reasons(layers: list[Candidate], min_features: int, fuse: bool) -> dict
     """By layer id, why it is too small. Siblings are as wide as they all are together, but for gates."""
     reasons = {}
     for group in sibling_groups(layers):
-        sides: list[Any] = [each.rule.sides(each.layer) for each in group]
-        for each, (inputs, outputs) in zip(group, sides, strict=True):
+        sides: list[Any] = [candidate.rule.sides(candidate.layer) for candidate in group]
+        for candidate, (inputs, outputs) in zip(group, sides, strict=True):
             is_merged = fuse and outputs >= _LEAST_SHARE * min_features
             side = min(inputs, sum(own[1] for own in sides) if is_merged else outputs)
             if side < min_features:
-                reasons[id(each.layer)] = f"{TOO_SMALL} {side} is under min_features={min_features}"
+                reasons[id(candidate.layer)] = f"{TOO_SMALL} {side} is under min_features={min_features}"
     return reasons

@@ -6,6 +6,7 @@ replaced is the one inside theirs.
 
 import abc
 import copyreg
+import functools
 import inspect
 from collections.abc import Callable
 from types import BuiltinMethodType, FunctionType, MethodType
@@ -54,9 +55,9 @@ def original_class(module: nn.Module) -> Any:
     return vars(cls).get("_te_original", cls)
 
 
-def kind_of(cls: type) -> str | None:
-    """The kind that `derived_class` made the class for, if it did."""
-    return vars(cls).get("_te_kind")
+def kind_of(module: nn.Module) -> str | None:
+    """The kind that `derived_class` made the module's class for, if it did."""
+    return vars(own_class(module)).get("_te_kind")
 
 
 def plain_forward(cls: type) -> FunctionType | None:
@@ -75,7 +76,7 @@ def _rebased(cls: type, inner: type) -> type:
         return inner
     bases = (*cls.__bases__[:-1], _rebased(cls.__bases__[-1], inner))
     shared = len(bases) > 1  # A parametrized class holds one module's properties.
-    twins = [each for each in _subclasses(bases[-1]) if shared and each.__bases__ == bases]
+    twins = [twin for twin in _subclasses(bases[-1]) if shared and twin.__bases__ == bases]
     return twins[0] if twins else type(cls.__name__, bases, dict(vars(cls)))
 
 
@@ -153,11 +154,20 @@ def subclass_skip_reason(module: nn.Module) -> str:
     return "" if can_derive(original_class(module)) else "cannot be subclassed safely"
 
 
+def named_after(original: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a subclass's `forward` the original's signature, and a code object of its own.
+
+    torch.compile counts recompilations for each code object.
+    """
+    forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
+    return functools.update_wrapper(forward, original.forward, updated=())
+
+
 def derived_class(kind: str, original: type) -> type:
     """The one subclass of a kind. It has the original's name, by which other tools recognise modules."""
-    for each in _subclasses(original):
-        if kind_of(each) == kind:
-            return each
+    for subclass in _subclasses(original):
+        if vars(subclass).get("_te_kind") == kind:
+            return subclass
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         reduced: Any = object.__reduce_ex__(self, max(protocol, 2))

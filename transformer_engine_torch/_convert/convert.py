@@ -41,36 +41,39 @@ Model = TypeVar("Model", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
 
 
-def _check_options(min_features: object, filter_fn: object, fuse: object, **choices: object) -> None:
+def _check_options(min_features: object, filter_fn: object, fuse: object) -> None:
     check_count("min_features", min_features)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn is {filter_fn!r}; it must be None or a function of (module, name)")
     if not isinstance(fuse, bool):
         raise TypeError(f"fuse is {fuse!r}; it must be True or False")
-    for name, choice in choices.items():
-        if choice is not None and not isinstance(choice, bool):
-            raise TypeError(f"{name} is {choice!r}; it must be True, False or None")
 
 
-def _default_reasons(model: nn.Module, layers: list[Candidate], min_features: int, fuse: bool) -> list[str]:
-    parts = roles(model)
-    reasons = [
-        "" if each.converted else skip_reason(each) or parts.get(id(each.layer), "") for each in layers
-    ]
-    eligible = [each for each, reason in zip(layers, reasons, strict=True) if not reason]
+def _check_choice(name: str, choice: object) -> None:
+    if choice is not None and not isinstance(choice, bool):
+        raise TypeError(f"{name} is {choice!r}; it must be True, False or None")
+
+
+def _default_reasons(
+    model: nn.Module, layers: list[Candidate], min_features: int, fuse: bool
+) -> dict[int, str]:
+    reasons, parts = {}, roles(model)
+    for candidate in layers:
+        key = id(candidate.layer)
+        reasons[key] = "" if candidate.converted else skip_reason(candidate) or parts.get(key, "")
+    eligible = [candidate for candidate in layers if not reasons[id(candidate.layer)]]
     sizes = size_reasons(eligible, min_features, fuse)
-    return [
-        reason or ("" if each.converted else sizes.get(id(each.layer), ""))
-        for each, reason in zip(layers, reasons, strict=True)
-    ]
+    for candidate in eligible:
+        if not candidate.converted:
+            reasons[id(candidate.layer)] = sizes.get(id(candidate.layer), "")
+    return reasons
 
 
 def _filtered_reason(candidate: Candidate, filter_fn: Filter) -> str:
     if reason := skip_reason(candidate):
         return reason
-    return (
-        "" if all(filter_fn(candidate.listed, name) for name in candidate.names) else "refused by filter_fn"
-    )
+    is_chosen = all(filter_fn(candidate.listed, name) for name in candidate.names)
+    return "" if is_chosen else "refused by filter_fn"
 
 
 def _default_recipe(candidate: Candidate) -> Recipe:
@@ -108,15 +111,17 @@ def _neighbours(
     A module has one derived class at most: a layer that holds other layers keeps its own, and otherwise the
     last in this list wins.
     """
-    running = {id(each.layer) for each in layers if each.rule.is_applied(each.layer)} | changed
+    running = {
+        id(candidate.layer) for candidate in layers if candidate.rule.is_applied(candidate.layer)
+    } | changed
     padding = FUSION_RULES["positions"]
     found: list[tuple[FusionRule, Any]] = [
         (padding, module) for module in padding.models_around(model, changed, unpad)
     ]
     checkpointing = FUSION_RULES["checkpointing"]
     found += [(checkpointing, module) for module in checkpointing.models_around(model, changed)]
-    found += [(FUSION_RULES[kind], each) for kind, each in modules_around(model, running, changed)]
-    taken = {id(each.layer) for each in layers}
+    found += [(FUSION_RULES[kind], module) for kind, module in modules_around(model, running, changed)]
+    taken = {id(candidate.layer) for candidate in layers}
     return [
         (rule, module) for rule, module in found if id(module) not in taken and not rule.skip_reason(module)
     ]
@@ -124,10 +129,10 @@ def _neighbours(
 
 def _scored_models(model: nn.Module, fuse_loss: bool | None) -> list[nn.Module]:
     """Those whose loss is to be fused after this call."""
+    if fuse_loss is None:
+        return list(filter(FUSION_RULES["loss"].is_applied, model.modules()))
     if not fuse_loss:
-        return [
-            each for each in model.modules() if fuse_loss is None and FUSION_RULES["loss"].is_applied(each)
-        ]
+        return []
     if found := FUSION_RULES["loss"].models_in(model):
         return found
     raise ValueError(
@@ -144,9 +149,9 @@ def undo_rules(modules: Iterable[tuple[str, nn.Module]], caller: str) -> None:
         state.pop(PINNED_BY, None)
         if not all(rule.undo(module) for rule in all_rules() if rule.is_applied(module)):
             stuck.append(name)
-        elif state.pop(CONVERTED, None) is not None and not any(
-            rule.is_applied(module) for rule in all_rules()
-        ):
+            continue
+        was_converted = state.pop(CONVERTED, None) is not None
+        if was_converted and not any(rule.is_applied(module) for rule in all_rules()):
             for leftover in ("recipe", "_te_own_recipe", "_amax_history"):  # If its class was replaced.
                 state.pop(leftover, None)
     if stuck:
@@ -169,13 +174,13 @@ def _reasons(
     model: nn.Module, layers: list[Candidate], skipped: dict[int, str], choice: Filter | int, fuse: bool
 ) -> dict[int, str]:
     """By layer id, why it is left alone, or "". `choice` is `filter_fn`, or else `min_features`."""
-    kept = [each for each in layers if id(each.layer) not in skipped]
+    kept = [candidate for candidate in layers if id(candidate.layer) not in skipped]
     if callable(choice):
-        reasons = [_filtered_reason(each, choice) for each in kept]
+        reasons = {id(candidate.layer): _filtered_reason(candidate, choice) for candidate in kept}
     else:
         reasons = _default_reasons(model, kept, choice, fuse)
     by_pattern = {key: f"matches skip={pattern!r}" for key, pattern in skipped.items()}
-    return by_pattern | {id(each.layer): reason for each, reason in zip(kept, reasons, strict=True)}
+    return by_pattern | reasons
 
 
 def _apply(
@@ -189,7 +194,7 @@ def _apply(
     in_fp8 = {key for key, reason in reasons.items() if not reason}
     narrow = in_narrow_blocks(model, layers, reasons)
     if recipe is not None or not fuse:  # Those of an earlier call stay, and follow `fuse`.
-        narrow &= {id(each.layer) for each in layers if is_narrow(each.layer)}
+        narrow &= {id(candidate.layer) for candidate in layers if is_narrow(candidate.layer)}
     neighbours = _neighbours(model, layers, in_fp8 | narrow, unpad)
     for candidate in layers:
         if id(candidate.layer) in in_fp8 or id(candidate.layer) in narrow:
@@ -204,10 +209,10 @@ def _apply(
 
 
 def _warn_unless_fp8(layers: list[Candidate], reasons: dict[int, str]) -> None:
-    choices = {training_recipe(each)._choice for each in layers if not reasons[id(each.layer)]}
+    choices = {training_recipe(candidate)._choice for candidate in layers if not reasons[id(candidate.layer)]}
     if not choices.issubset(WITHOUT_FP8):
         return
-    narrow = sum(is_narrow(each.layer) for each in layers)
+    narrow = sum(is_narrow(candidate.layer) for candidate in layers)
     fused = f", though it fused {narrow} narrow ones in high precision" if narrow else ""
     advice = "min_features, filter_fn or skip changes the choice"
     if "emulated" in choices:
@@ -241,7 +246,7 @@ def convert(
     Parameters, ties, hooks and `state_dict` keys stay as they are. Output and task heads, routers, and dense
     layers whose smaller side is under `min_features` are skipped, unless `filter_fn(module, name)` chooses
     instead. So is each module whose full name matches a glob in `skip`, with all inside it; if it was
-    converted, it is reverted. `fuse` runs layers that share an input as one product, and takes norms,
+    converted, it is reverted. `fuse` runs layers that share an input as one GEMM, and takes norms,
     activations, rotary embeddings and residuals into the kernels. `report` says what was done. If this
     function raises, the model is as it was.
 
@@ -260,10 +265,12 @@ def convert(
     check_model(model)
     check_kernels_for(model)
     recipe = None if recipe is None else chosen(resolve(recipe, DENSE_DEFAULT), "")
-    _check_options(min_features, filter_fn, fuse, fuse_loss=fuse_loss, unpad=unpad)
+    _check_options(min_features, filter_fn, fuse)
+    _check_choice("fuse_loss", fuse_loss)
+    _check_choice("unpad", unpad)
     skipped, unmatched = skipped_modules(model, skip, candidates(model))
-    scored = [each for each in _scored_models(model, fuse_loss) if id(each) not in skipped]
-    reverted = [each for each in model.named_modules() if id(each[1]) in skipped]
+    scored = [module for module in _scored_models(model, fuse_loss) if id(module) not in skipped]
+    reverted = [(name, module) for name, module in model.named_modules() if id(module) in skipped]
     # The warnings are inside, since they may be errors.
     with ending_gathering(model, warns=True), thawing(model, reverted), all_or_nothing(model):
         undo_rules(reverted, "te.convert's skip")
@@ -285,7 +292,7 @@ def convert(
 
 def set_fuse_loss(model: nn.Module, fuse_loss: bool) -> None:
     """That option of `convert` alone, for a model whose layers must stay as they are."""
-    _check_options(1, None, True, fuse_loss=fuse_loss)
+    _check_choice("fuse_loss", fuse_loss)
     rule, scored = FUSION_RULES["loss"], _scored_models(model, fuse_loss)
     for module in model.modules():
         if module in scored and not rule.is_applied(module):

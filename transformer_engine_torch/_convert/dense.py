@@ -42,11 +42,8 @@ class DenseRule(LayerRule):
         base = self.base()
         if cls.forward is not base.forward:
             return f"{cls.__name__} has its own forward"
-        return (
-            ""
-            if is_defined_as(base.forward, base.__module__, "forward")
-            else f"{base.__name__}.forward is patched"
-        )
+        is_stock = is_defined_as(base.forward, base.__module__, "forward")
+        return "" if is_stock else f"{base.__name__}.forward is patched"
 
     def recipe_skip_reason(self, recipe: Recipe) -> str:
         return ""
@@ -55,7 +52,7 @@ class DenseRule(LayerRule):
         return f"{layer._te_replaces.cls.__name__}.forward is patched" if follows_patch(layer) else ""
 
     def fusion_skip_reason(self, layer: Any) -> str:
-        """FSDP2 gathers a sharded weight for the call."""
+        """It is asked with a plain weight, since FSDP2 gathers a sharded one for the call."""
         return skip_reason(layer, torch.empty(0), None)
 
     def skip_reason(self, layer: Any) -> str:
@@ -75,7 +72,8 @@ class DenseRule(LayerRule):
             state[_OWN_RECIPE] = None
         state["recipe"] = recipe
         state.pop(_UNFUSED, None)
-        state.update({} if fuse else {_UNFUSED: True})
+        if not fuse:
+            state[_UNFUSED] = True
         state.pop("_amax_history", None)
 
     def set_recipe(self, layer: Any, recipe: Recipe) -> None:

@@ -18,7 +18,7 @@ def _names_beside_type(code: CodeType) -> frozenset[str]:
     if "type" not in code.co_names and "__class__" not in code.co_names:
         return frozenset()
     if code not in _names:
-        loads = [(each.opname, each.argval) for each in dis.get_instructions(code)]
+        loads = [(op.opname, op.argval) for op in dis.get_instructions(code)]
         asked = loads.count(("LOAD_GLOBAL", "type")) + loads.count(("LOAD_ATTR", "__class__"))
         _names[code] = frozenset(code.co_names if asked > loads.count(("LOAD_ATTR", "__name__")) else ())
     return _names[code]

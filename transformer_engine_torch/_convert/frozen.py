@@ -70,16 +70,16 @@ def quantize_frozen(model: Model) -> Model:
     """
     check_model(model)
     layers = [
-        each
-        for each in candidates(model)
-        if each.converted and each.rule.takes_codes and not fp8_skip_reason(each)
+        candidate
+        for candidate in candidates(model)
+        if candidate.converted and candidate.rule.takes_codes and not fp8_skip_reason(candidate)
     ]
     holders = count_holders(model)
-    chosen = [(each, name) for each in layers for name in _freezable_names(each, holders)]
+    chosen = [(candidate, name) for candidate in layers for name in _freezable_names(candidate, holders)]
     for candidate, name in chosen:
         freeze(candidate, name, in_fp8(candidate.layer, name))
     allow_saving(model)
-    if not any(is_frozen(each.layer) for each in layers):
+    if not any(is_frozen(candidate.layer) for candidate in layers):
         warnings.warn(
             f"te.quantize_frozen found no frozen, untied weight among {len(layers)} converted layers; "
             "call it after te.convert, and after requires_grad_(False) or get_peft_model",

@@ -23,9 +23,9 @@ _EARLIER_SCALES = "_te_earlier_scales"  # By name, those of the weights that wer
 def frozen_weights(layer: nn.Module) -> dict[str, Any]:
     """By name, its own parameters that are stored in FP8, whole or sharded."""
     return {
-        name: each
-        for name, each in layer.named_parameters(recurse=False)
-        if type(local(each)) in (FrozenWeight, FrozenShard)
+        name: weight
+        for name, weight in layer.named_parameters(recurse=False)
+        if type(local(weight)) in (FrozenWeight, FrozenShard)
     }
 
 
@@ -58,13 +58,13 @@ def thaw(layer: nn.Module) -> None:
         setattr(layer, name, nn.Parameter(weight.read(), weight.requires_grad))
         if not weight.is_meta:
             vars(layer).setdefault(_EARLIER_SCALES, {})[name] = weight.scale.to("cpu", copy=True)
-        vars(layer).pop(name + SCALE_SUFFIX, None)  # A model that was pickled in format 2 has it.
+        vars(layer).pop(name + SCALE_SUFFIX, None)  # A model that version 0.1.0 pickled has it.
     for handle in vars(layer).pop(_HOOKS, ()):
         handle.remove()
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
-    """A model that was pickled in format 2 has this attribute of the package as its `save_pretrained`."""
+    """A model that version 0.1.0 pickled has this attribute of the package as its `save_pretrained`."""
     raise RuntimeError(
         "save_pretrained is turned off in this model, which an earlier version pickled; call "
         "te.quantize_frozen(model) or te.revert(model) to turn it on, or te.save_fp8(model, directory)"
@@ -146,5 +146,7 @@ def _load_frozen(layer: nn.Module, state: dict[str, Any], prefix: str, *others: 
         key = prefix + name
         if isinstance(state.get(key), Tensor):
             incoming = _incoming(key, state[key], state.pop(key + SCALE_SUFFIX, None), weight)
-            errors += [incoming] if isinstance(incoming, str) else []
-            state[key] = weight if isinstance(incoming, str) else incoming
+            if isinstance(incoming, str):
+                errors.append(incoming)
+                incoming = weight
+            state[key] = incoming

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -53,11 +54,9 @@ def _expected_teams(layers: list[Candidate]) -> Teams:
 def _teams(model: nn.Module, layers: list[Candidate]) -> Teams:
     """By layer id, the layers that are one GEMM with it."""
     teams = _expected_teams(layers)
-    for key, (note, _, scope) in last_runs(layers).items():
-        if note is not None and note.is_called:
-            teams[key] = tuple(
-                id(model.get_submodule(scope or "").get_submodule(path)) for path in note.merged
-            ) or (key,)
+    for key, run in last_runs(layers).items():
+        if run.note is not None and run.note.is_called:
+            teams[key] = tuple(map(id, run.merged_layers(model))) or (key,)
     return teams
 
 
@@ -71,11 +70,12 @@ def _weights_by_layer(
     return found
 
 
-def _skip_reasons(candidate: Candidate, parameters: list[ShardedParameter], holders: Any) -> Iterator[str]:
+def _skip_reasons(
+    candidate: Candidate, parameters: list[ShardedParameter], holders: Counter[object]
+) -> Iterator[str]:
     layer: Any = candidate.layer
-    if not candidate.rule.takes_codes or any(
-        chain and may_read_weight(chain[-1]) for chain in candidate.ancestors
-    ):
+    is_read = any(chain and may_read_weight(chain[-1]) for chain in candidate.ancestors)
+    if is_read or not candidate.rule.takes_codes:
         yield "its weight is read outside its GEMMs"
     yield "it has fuse_wgrad_accumulation" if getattr(layer, "fuse_wgrad_accumulation", False) else ""
     yield recipe_skip_reason(training_recipe(candidate)._casts)
@@ -86,13 +86,17 @@ def _skip_reasons(candidate: Candidate, parameters: list[ShardedParameter], hold
 
 
 def _plan(
-    owner: nn.Module, group: list[ShardedParameter], layers: dict[int, Candidate], teams: Teams, holders: Any
+    owner: nn.Module,
+    group: list[ShardedParameter],
+    layers: dict[int, Candidate],
+    teams: Teams,
+    holders: Counter[object],
 ) -> dict[int, list[Member] | str]:
     """By layer id. The layers of one GEMM travel alike, or they could not stay one."""
     weights, gathering = _weights_by_layer(group, layers), Gathering(owner)
     reasons = {
-        key: next(filter(None, _skip_reasons(layers[key], group, holders)), "")
-        for key, group in weights.items()
+        key: next(filter(None, _skip_reasons(layers[key], parameters, holders)), "")
+        for key, parameters in weights.items()
     }
     numbers = {key: number for number, key in enumerate(weights)}
     planned: dict[int, list[Member] | str] = {}
@@ -114,7 +118,7 @@ def _members(layer: nn.Module) -> list[Member]:
 
 
 def _at_rest(modules: Iterable[nn.Module]) -> list[Gathering]:
-    """Those that these modules are in. It raises unless all can be stopped."""
+    """The gatherings that these modules are in. It raises unless all can be stopped."""
     found = list(dict.fromkeys(member.gathering for module in modules for member in _members(module)))
     for gathering in found:
         gathering.check_at_rest()
@@ -124,16 +128,14 @@ def _at_rest(modules: Iterable[nn.Module]) -> list[Gathering]:
 def _end(gatherings: list[Gathering], modules: Iterable[nn.Module]) -> None:
     for gathering in gatherings:
         gathering.stop()
-    for module in (
-        *modules,
-        *(member.parameter.module for running in gatherings for member in running.members),
-    ):
+    layers = [member.parameter.module for gathering in gatherings for member in gathering.members]
+    for module in (*modules, *layers):
         vars(module).pop(_STATE, None)
 
 
 @contextlib.contextmanager
 def ending_gathering(model: nn.Module, warns: bool) -> Iterator[None]:
-    """Once the body has changed recipes and fusions, on which the bytes that are gathered depend."""
+    """Stops gathering in FP8 once the body has succeeded: the bytes depend on recipes and fusions."""
     running = _at_rest(model.modules())
     yield
     _end(running, model.modules())

@@ -7,8 +7,9 @@ from torch import nn
 
 from .._fuse.records import Note, Record, find, forward_id
 from ..recipe import Recipe
+from .blocks import BlockRule, NormRule
 from .candidates import Candidate, training_recipe
-from .class_swap import follows_class, kind_of, own_class
+from .class_swap import follows_class, kind_of
 from .conventions import checkpoints
 from .table import FUSION_RULES
 
@@ -21,6 +22,11 @@ class Run(NamedTuple):
     @property
     def is_captured(self) -> bool:
         return self.scope is not None
+
+    def merged_layers(self, model: nn.Module) -> list[nn.Module]:
+        """The layers that ran as one GEMM with this one, itself among them. Empty if it ran alone."""
+        paths = self.note.merged if self.note else ()
+        return [model.get_submodule(self.scope or "").get_submodule(path) for path in paths]
 
 
 def _note_in(record: Record, path: str) -> Note | None:
@@ -58,16 +64,20 @@ def last_runs(layers: list[Candidate]) -> dict[int, Run]:
     """By layer id. The user's compiler traces one of several like blocks, and runs that code for all."""
     compiled = {
         name: record.compiled
-        for each in layers
-        if (record := find(each.layer)) and record.compiled
-        for name in (each.names[0], unnumbered(each.names[0]))
+        for candidate in layers
+        if (record := find(candidate.layer)) and record.compiled
+        for name in (candidate.names[0], unnumbered(candidate.names[0]))
     }
     runs = {}
-    for each in layers:
-        found = [_run_at(each.layer, *place) for place in zip(each.names, each.ancestors, strict=True)]
+    for candidate in layers:
+        found = [
+            _run_at(candidate.layer, *place)
+            for place in zip(candidate.names, candidate.ancestors, strict=True)
+        ]
         run = max(found, key=lambda run: (run.note is not None, run.note is not None and run.note.is_called))
-        note = compiled.get(each.names[0]) or compiled.get(unnumbered(each.names[0]))
-        runs[id(each.layer)] = Run(note, [], "") if note and not (run.note and run.note.is_called) else run
+        note = compiled.get(candidate.names[0]) or compiled.get(unnumbered(candidate.names[0]))
+        is_called = run.note is not None and run.note.is_called
+        runs[id(candidate.layer)] = Run(note, [], "") if note and not is_called else run
     has_run = any(run.note for run in runs.values())
     return {
         key: run if run.note or not has_run else Run(Note("", is_called=False), [])
@@ -85,9 +95,9 @@ def choice_of(candidate: Candidate, run: Run) -> str:
 
 def uncaptured_reason(parent: Any) -> str:
     """Why a layer's parent is not one of the modules that are captured, or ""."""
-    if why := FUSION_RULES["parent"].skip_reason(parent):
+    if why := FUSION_RULES[BlockRule.kind].skip_reason(parent):
         return f"{type(parent).__name__} {why}"
-    is_captured = kind_of(own_class(parent)) == "parent" and follows_class(parent)
+    is_captured = kind_of(parent) == BlockRule.kind and follows_class(parent)
     return "" if is_captured else f"{type(parent).__name__} is not captured as a block"
 
 
@@ -109,5 +119,5 @@ def fused_norms(model: nn.Module) -> tuple[str, ...]:
         for path in graph.norms
     }
     return tuple(
-        name for name, module in model.named_modules() if name in ran and kind_of(own_class(module)) == "norm"
+        name for name, module in model.named_modules() if name in ran and kind_of(module) == NormRule.kind
     )

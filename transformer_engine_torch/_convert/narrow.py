@@ -13,10 +13,10 @@ def in_narrow_blocks(model: nn.Module, layers: list[Candidate], reasons: dict[in
 
     `reasons` says by layer id why it is not in FP8, or "".
     """
-    dense = [each for each in layers if isinstance(each.rule, DenseRule)]
-    small = {id(each.layer) for each in dense if reasons[id(each.layer)].startswith(TOO_SMALL)}
+    dense = [candidate for candidate in layers if isinstance(candidate.rule, DenseRule)]
+    small = {id(candidate.layer) for candidate in dense if reasons[id(candidate.layer)].startswith(TOO_SMALL)}
     wide = {key for key, reason in reasons.items() if not reason}
-    wide_dense = wide & {id(each.layer) for each in dense}
+    wide_dense = wide & {id(candidate.layer) for candidate in dense}
     found: set[int] = set()
     for kind, block in modules_around(model, small | wide, small):
         inside = set(map(id, block.modules()))

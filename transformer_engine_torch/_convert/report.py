@@ -96,9 +96,8 @@ def _loss_notes(model: nn.Module) -> dict[int, str]:
     """By the id of each module in a head, how its loss is computed."""
     notes, gathered = {}, gathered_modules(model)
     for module in filter(FUSION_RULES["loss"].is_applied, model.modules()):
-        notes.update(
-            dict.fromkeys(output_heads(module), FUSION_RULES["loss"].note(module, id(module) in gathered))
-        )
+        note = FUSION_RULES["loss"].note(module, id(module) in gathered)
+        notes.update(dict.fromkeys(output_heads(module), note))
     return notes
 
 
@@ -107,14 +106,13 @@ def _fusion(candidate: Candidate, run: Run) -> str:
     if note is None:
         return _UNKNOWN
     if note.fusion:
-        return f"fused: {note.fusion}" + (
-            f"; not with the rest of its block, since {causes[0]}" if causes else ""
-        )
+        apart = f"not with the rest of its block, since {causes[0]}" if causes else ""
+        return _joined(f"fused: {note.fusion}", apart)
     if not note.is_called:
         return "unfused: it was not called"
     of_parent = "" if parent is None or run.is_captured else uncaptured_reason(parent)
-    whys = candidate.rule.fusion_skip_reason(candidate.layer), *reversed(causes), of_parent, _NO_PATTERN
-    return f"unfused: {next(filter(None, whys))}"
+    reasons = candidate.rule.fusion_skip_reason(candidate.layer), *reversed(causes), of_parent, _NO_PATTERN
+    return f"unfused: {next(filter(None, reasons))}"
 
 
 def _bypass(candidate: Candidate, run: Run) -> str:
@@ -167,11 +165,14 @@ def report(model: nn.Module) -> list[LayerReport]:
     check_model(model)
     layers = candidates(model)
     runs, losses, positions = last_runs(layers), _loss_notes(model), FUSION_RULES["positions"]
-    table = _ReportTable(_describe(each, runs[id(each.layer)], losses.get(id(each.layer))) for each in layers)
+    table = _ReportTable(
+        _describe(candidate, runs[id(candidate.layer)], losses.get(id(candidate.layer)))
+        for candidate in layers
+    )
     table.fused_norms = fused_norms(model)
     table.checkpointing = checkpointed_blocks(model)
     table.skips_packing_check = tuple(
-        name for name, each in model.named_modules() if positions.skips_check(each)
+        name for name, module in model.named_modules() if positions.skips_check(module)
     )
     table.padding = positions.note(model)
     return table

@@ -35,7 +35,7 @@ class _Survey:
         self.embeddings = {memory_of(weight) for table in tables for weight in table.parameters()}
         self.vocabularies = {(table.embedding_dim, table.num_embeddings) for table in tables}
         self.is_stack = functools.cache(
-            functools.partial(is_stack, layers={id(each.layer) for each in layers})
+            functools.partial(is_stack, layers={id(layer.layer) for layer in layers})
         )
         self.first_in_block = next(filter(self._is_in_block, self.dense), None)
 

@@ -31,7 +31,7 @@ class Rule(ABC):
         """Why the rule cannot be applied safely, or ""."""
 
     def is_applied(self, module: Any) -> bool:
-        return kind_of(own_class(module)) == self.kind
+        return kind_of(module) == self.kind
 
     @abstractmethod
     def undo(self, module: Any) -> bool:
@@ -43,7 +43,7 @@ class LayerRule(Rule):
 
     default_recipe: ClassVar[Recipe]
     weight_names: ClassVar[tuple[str, ...]]
-    takes_codes: ClassVar[bool] = True  # Whether its products use a weight that is FP8 already as it is.
+    takes_codes: ClassVar[bool] = True  # Whether its GEMMs can take a weight that is FP8 already.
     listed_as: ClassVar[str] = ""  # A child that stands for the layer, in the report and before `filter_fn`.
 
     @abstractmethod

@@ -20,14 +20,14 @@ class Skipped(NamedTuple):
 
 def _checked(skip: object) -> list[str]:
     patterns: list[Any] = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    if not all(isinstance(each, str) for each in patterns):
+    if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip is {skip!r}; it must be a pattern such as '*.o_proj', or several")
     return patterns
 
 
 def skipped_modules(model: nn.Module, skip: object, layers: list[Candidate]) -> Skipped:
     modules = list(model.named_modules(remove_duplicate=False))
-    modules += [(name, each.layer) for each in layers if each.rule.listed_as for name in each.names]
+    modules += [(name, layer.layer) for layer in layers if layer.rule.listed_as for name in layer.names]
     skipped = Skipped({}, [])
     for pattern in _checked(skip):
         matched = [
@@ -35,7 +35,7 @@ def skipped_modules(model: nn.Module, skip: object, layers: list[Candidate]) -> 
             for name, module in modules
             if fnmatchcase(name, pattern) or fnmatchcase(_WRAPPER_PART.sub("", name).lstrip("."), pattern)
         ]
-        skipped.patterns.update({id(each): pattern for module in matched for each in module.modules()})
+        skipped.patterns.update({id(part): pattern for module in matched for part in module.modules()})
         if not matched:
             skipped.unmatched.append(pattern)
     return skipped

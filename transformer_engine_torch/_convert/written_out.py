@@ -92,7 +92,7 @@ class WrittenOutLinearRule(LinearRule):
         return _casts_of(original_class(module), has_bias) is not None
 
     def is_applied(self, module: Any) -> bool:
-        return kind_of(own_class(module)) == self.kind
+        return kind_of(module) == self.kind
 
     def forward_skip_reason(self, cls: Any) -> str:
         return ""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._convert.candidates import Candidate, candidates
+from .._convert.candidates import candidates
 from .._convert.gather import paused_gathering
 from .._convert.last_call import choice_of, last_runs
 from .._convert.rollback import restore_attributes
@@ -29,25 +29,18 @@ class _Layer(NamedTuple):
     name: str
     module: Any
     rule: LayerRule | None  # None for a `GroupedLinear`, which nothing converts or fuses.
-    history: Tensor | None = None  # That of another layer, which this one uses.
-
-
-def _shared_histories(model: nn.Module, layers: list[Candidate]) -> dict[int, Tensor | None]:
-    """By layer id. Layers that ran as one GEMM have used the first one's history."""
-    found = {}
-    for key, (note, _, scope) in last_runs(layers).items():
-        if note is not None and note.merged:
-            found[key] = model.get_submodule(scope or "").get_submodule(note.merged[0])._amax_history
-    return found  # type: ignore[return-value]
+    history: Tensor | None = None  # Layers that ran as one GEMM use the first one's.
 
 
 def _fp8_layers(model: nn.Module) -> list[_Layer]:
-    converted = [layer for layer in candidates(model) if layer.converted]
-    histories, runs = _shared_histories(model, converted), last_runs(converted)
-    converted = [layer for layer in converted if choice_of(layer, runs[id(layer.layer)]) != "broadcast"]
-    layers = [
-        _Layer(layer.names[0], layer.layer, layer.rule, histories.get(id(layer.layer))) for layer in converted
-    ]
+    converted = [candidate for candidate in candidates(model) if candidate.converted]
+    layers, runs = [], last_runs(converted)
+    for candidate in converted:
+        run = runs[id(candidate.layer)]
+        if choice_of(candidate, run) != "broadcast":
+            merged: list[Any] = run.merged_layers(model)
+            history = merged[0]._amax_history if merged else None
+            layers.append(_Layer(candidate.names[0], candidate.layer, candidate.rule, history))
     grouped = [
         _Layer(name, module, None)
         for name, module in model.named_modules()

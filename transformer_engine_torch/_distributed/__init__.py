@@ -1,1 +1,1 @@
-"""What knows of DTensor and FSDP2."""
+"""DTensor, FSDP2, ZeRO-3 and the collective GEMMs."""

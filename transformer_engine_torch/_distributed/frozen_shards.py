@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.callers import is_called_from
+from .._base.formats import block_count
 from .._base.torch_internals import PIN_MEMORY, TO_COPY, local_shard, tree_map_only
 from .._weights.frozen import CODES, FrozenWeight, empty_scale, keeps_codes
 from .._weights.sealed import Arguments, Keywords, Sealed, new_sealed
@@ -66,7 +67,7 @@ class FrozenShard(Sealed):
     ) -> Any:
         if self.shape[1:] != shape[1:]:
             raise ValueError("a weight that is stored in FP8 can be sharded only along its first axis")
-        missing = -(-shape[0] // mesh.size()) - self.shape[0]
+        missing = block_count(shape[0], mesh.size()) - self.shape[0]
         padded = torch.cat([self.codes, self.codes.new_zeros(missing, *shape[1:])]) if missing else self.codes
         return (padded,), shape
 

@@ -37,13 +37,14 @@ def shard_skip_reason(parameter: ShardedParameter, shape: torch.Size, ranks: int
 
 @dataclass(eq=False)
 class Member:
-    """A weight that is gathered in FP8. Those of one `team` are one GEMM, and share a scale for all."""
+    """A weight that is gathered in FP8. Those of one `team` are one GEMM, and share one scale."""
 
     parameter: ShardedParameter
     recipe: Any
     team: int
     gathering: "Gathering"
-    scale: Tensor | None = None  # Unless it travels. It stays: one stream writes it, and another reads it.
+    # Set unless it is gathered with the codes. Never freed: one stream writes it, and another reads it.
+    scale: Tensor | None = None
 
     @property
     def cast(self) -> Cast:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, distributed
 
+from .._base.formats import block_count
 from .._base.torch_internals import placements_of, specs_of
 from .tensor_parallel import is_distributed
 
@@ -40,7 +41,7 @@ def _layout(
         zip(map(_split_axis, placements), ranks, coordinate, strict=False)
     ):
         if axis is not None and count > 1:
-            chunk = -(-sizes[axis] // count)
+            chunk = block_count(sizes[axis], count)
             start = min(rank * chunk, sizes[axis])
             sizes[axis] = min(chunk, sizes[axis] - start)
             first += start * math.prod(shape[axis + 1 :])

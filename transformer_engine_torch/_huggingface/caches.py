@@ -29,11 +29,8 @@ def _past(cache: Any, index: int) -> tuple[Tensor, ...] | None:
         return None
     if not layer.is_initialized or not layer.keys.numel():
         return ()
-    return (
-        None
-        if layer.is_sliding and layer.keys.shape[-2] >= layer.sliding_window
-        else (layer.keys, layer.values)
-    )
+    is_full = layer.is_sliding and layer.keys.shape[-2] >= layer.sliding_window
+    return None if is_full else (layer.keys, layer.values)
 
 
 def _is_among(index: object, indices: list[int]) -> bool:
@@ -200,10 +197,8 @@ def _for_cache(cache: Any, indices: list[int]) -> _Cache | None:
 
 
 def _for_pair(pair: Any, indices: list[int]) -> _Pair | None:
-    own, cross = (
-        _for_cache(pair.self_attention_cache, indices),
-        _for_cache(pair.cross_attention_cache, indices),
-    )
+    own = _for_cache(pair.self_attention_cache, indices)
+    cross = _for_cache(pair.cross_attention_cache, indices)
     if own is None or cross is None or len(indices) > 1:
         return None
     index, full = indices[0], pair.cross_attention_cache
@@ -244,7 +239,9 @@ class _Detour:
 
 def inspect(block: nn.Module, record: Record, arguments: list[Any]) -> str:
     cache_class = getattr(sys.modules.get(_HOME), "Cache", ())
-    caches = [each for each in arguments if isinstance(each, cache_class) and not isinstance(each, _StandIn)]
+    caches = [
+        value for value in arguments if isinstance(value, cache_class) and not isinstance(value, _StandIn)
+    ]
     if caches and _HOME not in record.detours:
         record.detours[_HOME] = _Detour(block)
         raise Retry

@@ -20,7 +20,7 @@ from .._base.checks import FLOATS, PLAIN
 from .._base.layer_checks import autocast_dtype
 from .._base.torch_internals import constant_when_compiled, forward_hooks, forward_pre_hooks, is_hooked
 from .._convert.class_swap import Subclass, forward_runs, kind_of, own_class
-from .._convert.conventions import is_defined_as, is_hooked_beyond_moves, only_moves_inputs
+from .._convert.conventions import is_defined_as, is_hooked_beyond_moves, is_whole_model, only_moves_inputs
 from .._convert.rule import FusionRule
 from .._distributed.fsdp import is_fsdp_hook
 from .._distributed.tensor_parallel import is_distributed
@@ -270,8 +270,7 @@ def is_scored_by_trl(model: Any) -> bool:
 
 
 def _is_causal_model(module: Any) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is None or not isinstance(module, modeling.PreTrainedModel) or not module.can_generate():
+    if not is_whole_model(module) or not module.can_generate():
         return False
     is_decoder = not getattr(module.config, "is_encoder_decoder", False)
     return is_decoder and isinstance(module.get_output_embeddings(), nn.Module)
@@ -307,8 +306,8 @@ class LossRule(FusionRule):
             return step.score if step is not None and function is step.stock_loss else function
 
         stock = original.loss_function
-        door = {"loss_function": stock.getter(loss_function)} if isinstance(stock, property) else {}
-        return wrapping_subclass(original, forward, __getattr__=child, **door)
+        getter = {"loss_function": stock.getter(loss_function)} if isinstance(stock, property) else {}
+        return wrapping_subclass(original, forward, __getattr__=child, **getter)
 
     def is_applied(self, module: Any) -> bool:
         return LOSS_RECIPE in vars(module)
@@ -322,13 +321,13 @@ class LossRule(FusionRule):
     def undo(self, model: Any) -> bool:
         del vars(model)[LOSS_RECIPE]
         vars(model).pop(LAST_CALL, None)
-        return super().undo(model) if kind_of(own_class(model)) == self.kind else True
+        return super().undo(model) if kind_of(model) == self.kind else True
 
     def note(self, model: Any, will_be_gathered: bool) -> str:
         """How a model that the rule `is_applied` to computes its loss."""
         if is_scored_by_trl(model):
             reason = "TRL computes the loss itself"
-        elif kind_of(own_class(model)) != self.kind:
+        elif kind_of(model) != self.kind:
             reason = f"the model {self.skip_reason(model) or 'was not fused when it was converted'}"
         elif not forward_runs(model):
             reason = "the model's forward is patched"

@@ -125,7 +125,7 @@ class _BlockCheckpoint(NamedTuple):
     stored: Callable[..., Any]
 
     def __call__(self, block: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(block, nn.Module) or kind_of(own_class(block)) != BlockRule.kind:
+        if not isinstance(block, nn.Module) or kind_of(block) != BlockRule.kind:
             return self.stored(block, *args, **kwargs)
         is_stock = (
             is_defined_as(self.stored, _DIFFUSERS, _NAME) and torch.utils.checkpoint.checkpoint is _STOCK

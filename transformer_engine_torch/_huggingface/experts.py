@@ -79,8 +79,8 @@ def looks_like_experts(module: nn.Module) -> bool:
     """Whatever its class, since a kernel library may have replaced that."""
     names = {
         name
-        for name, each in module.named_parameters(recurse=False)
-        if not is_lazy(each) and len(whole_shape(each)) == 3
+        for name, weight in module.named_parameters(recurse=False)
+        if not is_lazy(weight) and len(whole_shape(weight)) == 3
     }
     return bool(names) and (
         type(module).__name__.endswith("Experts") or {"gate_up_proj", "down_proj"} <= names
@@ -141,17 +141,17 @@ class ExpertsRule(LayerRule):
 
     def note(self, layer: Any, ancestors: list[Any]) -> str:
         """How it runs the adapters of its own parameters, if it has any."""
-        wrappers = itertools.takewhile(lambda each: adapted_layer(each) is not None, reversed(ancestors))
-        causes = []
-        for wrapper in (each for each in wrappers if hasattr(each, "parameter_name")):
+        wrappers = itertools.takewhile(lambda module: adapted_layer(module) is not None, reversed(ancestors))
+        reasons = []
+        for wrapper in (module for module in wrappers if hasattr(module, "parameter_name")):
             names = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
             if names and not wrapper.disable_adapters and not wrapper.merged:
-                causes.append(_dense_cause(wrapper, len(names)))
-        cause = next(filter(None, causes), "")
-        return f"LoRA runs as a dense 16-bit matrix: {cause}" if cause else "with LoRA" if causes else ""
+                reasons.append(_dense_reason(wrapper, len(names)))
+        reason = next(filter(None, reasons), "")
+        return f"LoRA runs as a dense 16-bit matrix: {reason}" if reason else "with LoRA" if reasons else ""
 
 
-def _dense_cause(wrapper: Any, adapters: int) -> str:
+def _dense_reason(wrapper: Any, adapters: int) -> str:
     if not hasattr(wrapper, "get_delta_factors"):
         return "PEFT before 0.21 multiplies its factors out"
     if adapters > 1:
@@ -243,12 +243,8 @@ def _run_unfused(
 ) -> Tensor:
     row_id_map, counts, _ = route_top_k(index, up.weight.shape[0])
     rows = _project(module, up, permute_rows(x, row_id_map, index.numel()), counts)
-    rows = _project(
-        module,
-        down,
-        module._apply_gate(rows) if getattr(module, "has_gate", True) else module.act_fn(rows),
-        counts,
-    )
+    rows = module._apply_gate(rows) if getattr(module, "has_gate", True) else module.act_fn(rows)
+    rows = _project(module, down, rows, counts)
     if getattr(module, "has_post_expert_norm", False):
         rows = module._apply_post_expert_norm(rows, _row_experts(counts, rows.shape[0]))
     return moe_unpermute(rows, row_id_map, probs, map_type="index")
@@ -284,15 +280,12 @@ def _experts_forward(
         begin_call(module)
     elif why:
         tracing.leave_graph(why)
-    up, down = (
-        _projection(module, "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"),
-        _projection(module, "down_proj"),
-    )
+    up = _projection(module, "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj")
+    down = _projection(module, "down_proj")
     _check_routing(hidden_states, top_k_index)
     if why:
-        return _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down).to(
-            hidden_states.dtype
-        )
+        y = _run_unfused(module, hidden_states, top_k_index, top_k_weights, up, down)
+        return y.to(hidden_states.dtype)
     probs = top_k_weights.float() if top_k_weights.dtype == torch.float64 else top_k_weights
     operands = _matched(hidden_states, up.weight), top_k_index, probs, _with_adapter(up), _with_adapter(down)
     arguments = recipe_for(module, up.weight, is_grouped=True), module.act_fn, *operands

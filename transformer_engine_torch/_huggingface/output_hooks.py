@@ -75,7 +75,7 @@ class _Hook:
         elif self.reads != _NOTHING:
             if isinstance(output, tuple):
                 output = tuple(
-                    [each if i == self.reads % len(output) else None for i, each in enumerate(output)]
+                    [item if i == self.reads % len(output) else None for i, item in enumerate(output)]
                 )  # type: ignore[operator]
             _pending.append((self, module, (), output))
 

@@ -1,41 +1,24 @@
 """Subclasses that run a module's own `forward` under a wrapper, and note what its last call did."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._convert.class_swap import Subclass
+from .._convert.class_swap import Subclass, named_after
 
 LAST_CALL = "_te_last_call"  # The attribute that holds the note, for `report`. Pickles and copies lack it.
 
 # Those that an object must define to stand in for a tensor, since Python does not ask `__getattr__` for them.
 _BINARY = [side + name for name in ("add", "sub", "mul", "truediv", "pow") for side in ("", "r", "i")]
-_OTHERS = [
-    "matmul",
-    "rmatmul",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "neg",
-    "abs",
-    "getitem",
-    "setitem",
-    "iter",
-    "len",
-]
-OPERATORS = [f"__{name}__" for name in _BINARY + _OTHERS]
+_COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
+_OTHERS = ["matmul", "rmatmul", "neg", "abs", "getitem", "setitem", "iter", "len"]
+OPERATORS = [f"__{name}__" for name in _BINARY + _COMPARISONS + _OTHERS]
 
 
 def wrapping_subclass(original: Any, forward: Callable[..., Any], **attributes: object) -> Subclass:
     def state_without_note(self: Any) -> dict[str, Any]:
         return {name: value for name, value in original.__getstate__(self).items() if name != LAST_CALL}
 
-    # torch.compile counts recompilations for each code object, so each class gets its own.
-    forward.__code__ = forward.__code__.replace(co_name=f"{original.__name__}_forward")
-    functools.update_wrapper(forward, original.forward, updated=())
+    forward = named_after(original, forward)
     return (original,), {"forward": forward, "__getstate__": state_without_note, LAST_CALL: "", **attributes}
 
 

@@ -77,7 +77,7 @@ def _try_ragged(masks: Masks, forward: Forward, args: tuple[Any, ...], kwargs: d
         if batch.skip_reason:
             reasons.state.flat_skip_reason = batch.skip_reason
             if reasons.may_restart:
-                return Restart
+                raise Restart(batch.skip_reason)
         output, reasons.call.flat = _restored(output, batch.layout), batch.layout
         reasons.state.has_run_flat = not batch.skip_reason
     return output.to_tuple() if wants_tuple and hasattr(output, "to_tuple") else output
@@ -87,8 +87,8 @@ def _note_call(masks: Masks, arguments: dict[str, Any]) -> None:
     state, model = masks.reasons.state, masks.model
     if masks.mask is None and masks.positions is None:
         use_cache = arguments.get("use_cache")
-        has_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
-        state.skips_check = masks.watch.has_answered or (has_cache and state.skips_check)
+        makes_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
+        state.skips_check = masks.watch.has_answered or (makes_cache and state.skips_check)
         state.makes_ranges = masks.watch.has_answered
     elif not masks.watch.has_seen_builder and masks.mask is not None:
         masks.has_padding = True
@@ -125,7 +125,7 @@ def run_backbone(
     ones = _ones_for_graph(arguments, state) if len(args) <= 1 else None
     given = {} if ones is None else {"attention_mask": ones}
     masks = Masks(model, arguments | given, call.copies, Reasons(model, arguments, call, state))
-    masks.ones, reason = ones, ""
+    masks.ones, reason = ones, None
     if call.copies.pending is not None:
         masks.reasons.look_ahead()
     try:
@@ -133,15 +133,12 @@ def run_backbone(
     except Exception as error:
         if not _is_ours(error, masks):
             raise
-        output, reason = (
-            Restart,
-            str(error) if isinstance(error, Restart) else f"its own code raised {error!r}",
-        )
-    if output is Restart:  # Outside the handler, which would keep the failed call's tensors alive.
+        reason = str(error) if isinstance(error, Restart) else f"its own code raised {error!r}"
+    if reason is not None:  # Outside the handler, which would keep the failed call's tensors alive.
         output = forward(model, *args, **kwargs)
         masks.decline(reason)
         if isinstance(masks.batch, Flat):
-            state.flat_skip_reason = reason or state.flat_skip_reason
+            state.flat_skip_reason = reason
         else:
             state.skip_reason = reason
     _note_call(masks, arguments)

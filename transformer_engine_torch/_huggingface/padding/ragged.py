@@ -96,7 +96,8 @@ class Packed:
         return _run(capture, block, arguments, _with_dense_mask)
 
     def run_block(self, captures: dict[str, Capture], block: nn.Module, arguments: Arguments) -> Any:
-        if not self.skip_reason if self.is_open else id(block) in self.ragged_blocks:
+        is_ragged = (not self.skip_reason) if self.is_open else id(block) in self.ragged_blocks
+        if is_ragged:
             try:
                 result = self._try_ragged(captures[self.kind], block, arguments)
                 self.ragged_blocks.add(id(block))
@@ -122,9 +123,7 @@ class Flat(Packed):
         self.places = {id(block): place for place, block in enumerate(blocks)}
         self.known: dict[int, tuple[Any, Any]] = {}  # By id: an argument of the blocks, and its flat form.
         self.handed_on: tuple[Tensor, int] | None = None  # Between two blocks: the flat hidden states.
-        self.caches: tuple[Any, Any] | None = (
-            None  # The model's, and one that takes the flat keys and values.
-        )
+        self.caches: tuple[Any, Any] | None = None  # The model's, and one for the flat keys and values.
 
     def _flat_cache(self, cache: Any) -> Any:
         home = sys.modules[_CACHES]
@@ -135,13 +134,15 @@ class Flat(Packed):
         return self.caches[1]
 
     def _fill_cache(self) -> None:
-        (cache, flat), self.caches = self.caches or (None, None), None
-        for index, layer in enumerate(flat.layers if flat is not None else ()):
+        if self.caches is None:
+            return
+        (cache, flat), self.caches = self.caches, None
+        for index, layer in enumerate(flat.layers):
             if layer.is_initialized:
                 heads = [
                     self.layout.pad(x.transpose(1, 2)).transpose(1, 2) for x in (layer.keys, layer.values)
                 ]
-                cache.update(*heads, index)  # type: ignore[union-attr]
+                cache.update(*heads, index)
 
     def _changed(self, value: Any) -> Any:
         """Each block is given much the same, such as the rotary tables, so most answers are kept."""

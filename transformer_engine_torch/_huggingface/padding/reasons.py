@@ -10,6 +10,8 @@ from ..._distributed.fsdp import is_fully_sharded
 from . import screens
 from .state import UNPAD, Call, State
 
+_RIGHT_FIRST = "under FSDP2, unlike blocks must first run a batch that is padded on the right"
+
 
 class Reasons:
     """Each method says why a call must not run so, or gives ""."""
@@ -31,7 +33,7 @@ class Reasons:
         return any(map(is_fully_sharded, set(map(type, self.blocks))))
 
     def look_ahead(self) -> None:
-        """Walks the blocks ahead of the wait for the mask, after which the GPU would be idle meanwhile."""
+        """Fills the caches that walk the blocks before the host waits for the mask, while the GPU is busy."""
         _ = self.not_ragged(), self._is_sharded
 
     def not_ragged(self) -> str:
@@ -41,10 +43,10 @@ class Reasons:
         unpad, labels = getattr(self.model, UNPAD, None), self.call.labels
         if unpad is False:
             return "unpad=False"
-        if unpad is None and (labels is None or labels.reader):
-            return (
-                labels.reader if labels else "the call has no labels for a fused loss, and unpad is not True"
-            )
+        if unpad is None and labels is None:
+            return "the call has no labels for a fused loss, and unpad is not True"
+        if unpad is None and labels is not None and labels.reader:
+            return labels.reader
         if labels is None or getattr(labels.values, "shape", None) != is_shown.shape:
             return "" if unpad else "its labels and its mask differ in shape"
         scored = labels.scored(self.call.copies)
@@ -61,7 +63,7 @@ class Reasons:
         # Should a later block decline, it finds zeros at hidden positions. No earlier token can see those.
         self.may_restart = bool((is_shown[:, 1:] & ~is_shown[:, :-1]).any())
         is_risky = self.may_restart and not state.has_run_flat and not screens.are_blocks_alike(self.model)
-        return "under FSDP2, unlike blocks must first run a batch that is padded on the right" * is_risky
+        return _RIGHT_FIRST if is_risky else ""
 
     def not_flat(self, is_shown: Tensor) -> str:
         return (

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._convert.class_swap import Subclass, forward_runs, kind_of, own_class
+from ..._convert.class_swap import Subclass, forward_runs, kind_of
 from ..._convert.conventions import is_whole_model
 from ..._convert.rule import FusionRule
 from ..level import level_callers_models
@@ -69,7 +69,7 @@ class PaddingRule(FusionRule):
     def models_around(self, model: nn.Module, layers: set[int], unpad: bool | None) -> Iterator[nn.Module]:
         """Those that hold one of these layers. Under `unpad=True`, those with heads too."""
         for module in filter(is_whole_model if unpad else _is_backbone, model.modules()):
-            is_free = kind_of(own_class(module)) in (None, self.kind, "loss")
+            is_free = kind_of(module) in (None, self.kind, "loss")
             if is_free and layers & set(map(id, module.modules())):
                 yield module
 
@@ -108,7 +108,8 @@ class PaddingRule(FusionRule):
         for module in models:
             states.pop(module, None)
             vars(module).pop(UNPAD, None)
-            vars(module).update({} if unpad is None else {UNPAD: unpad})
+            if unpad is not None:
+                vars(module)[UNPAD] = unpad
 
     def skips_check(self, module: nn.Module) -> bool:
         """Unless its last call that could have skipped the check for packed sequences did not."""

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..._base.torch_internals import is_compiled, module_hooks, torch_function_modes
-from ..._convert.class_swap import kind_of, original_class, own_class
+from ..._convert.blocks import BlockRule
+from ..._convert.class_swap import kind_of, original_class
 from ..._convert.conventions import is_defined_as, is_whole_model, only_moves_inputs
 from ..._distributed.fsdp import is_fsdp_hook
 from ..output_hooks import is_collecting_hook
@@ -56,7 +57,7 @@ def _block_reason(block: nn.Module) -> str:
         return "its blocks are compiled"
     if _WRAPPED in dict(block.named_children()):
         return _block_reason(getattr(block, _WRAPPED))
-    if kind_of(own_class(block)) != "parent":
+    if kind_of(block) != BlockRule.kind:
         return f"a {name} is not fused"
     is_replaced = "forward" in vars(block) and not only_moves_inputs(block)
     return f"a {name} has its forward replaced" if is_replaced else ""

@@ -19,9 +19,7 @@ class State:
     def __init__(self) -> None:
         self.note = "not skipped: no call with an attention_mask has run yet, outside torch.compile"
         self.skip_reason = ""  # Why its masks must be transformers' own.
-        self.flat_skip_reason: str | None = (
-            None  # Why it must stay padded. None until its blocks are looked at.
-        )
+        self.flat_skip_reason: str | None = None  # Why it must stay padded; None until its blocks are seen.
         self.has_run_flat = False
         self.skips_check = True  # Unless its last call that could have skipped the check for packing did not.
         self.makes_ranges = False  # Whether the last such call showed that its own positions are not packed.
