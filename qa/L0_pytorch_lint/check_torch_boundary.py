@@ -106,13 +106,9 @@ QUOTED = {quote: re.compile(rf"{quote}(?:[^{quote}\\\n]+|\\.)*(?P<closer>{quote}
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 or UTF-32. Any other byte, such as one of Latin-1, stays one character."""
+    """An allowlist may be UTF-16, and a UTF-16 source that was read as UTF-8 would pass as clean."""
     data = path.read_bytes()
-    encoding = json.detect_encoding(
-        data
-    )  # By a byte-order mark, or the zeros around a first ASCII character.
-    text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
 
 
 class Source:
@@ -526,12 +522,6 @@ def allowlist_entries(allowlist: Path) -> Iterator[tuple[int, str]]:
             yield line, posixpath.normpath(entry.replace("\\", "/"))
 
 
-def as_file_name(entry: str) -> str:
-    """Under an ASCII locale, Python lists a name outside ASCII as its escaped bytes."""
-    name = entry.encode(errors="surrogateescape")
-    return os.fsdecode(name) if sys.getfilesystemencoding() == "ascii" else entry
-
-
 def why_stale(path: Path, results: dict[Path, list[Violation]]) -> str | None:
     if path in results:
         return None if results[path] else "is clean"
@@ -545,7 +535,7 @@ def check_allowlist(
     allowed: set[Path] = set()
     stale = []
     for line, entry in allowlist_entries(allowlist):
-        path = root / as_file_name(entry)
+        path = root / os.fsdecode(entry.encode())  # As Python lists the name, under an ASCII locale too.
         reason = "is listed twice" if path in allowed else why_stale(path, results)
         if reason:
             message = f"allowlist entry {entry} {reason}; remove it"

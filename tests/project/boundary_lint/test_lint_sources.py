@@ -108,7 +108,7 @@ def test_reports_exactly_the_marked_places(lint, snippet: str) -> None:
 
 
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "latin-1", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
 )
 def test_encoding_changes_nothing(lint, encoding: str) -> None:
     text = "#include <torch/all.h>\r\n/* café\x85 */ at::Tensor t;\r\n"
@@ -116,6 +116,11 @@ def test_encoding_changes_nothing(lint, encoding: str) -> None:
         "a.cu:1:10: torch include <torch/all.h>",
         "a.cu:2:13: torch namespace used: at::Tensor",
     ]
+
+
+def test_bytes_that_are_not_utf8_hide_nothing(lint) -> None:
+    result = lint({"a.cu": "/* café*/ at::Tensor t;\n".encode("latin-1")})
+    assert result.lines == ["a.cu:1:11: torch namespace used: at::Tensor"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])

@@ -41,6 +41,11 @@ def test_allowlist_excuses_only_its_entries(lint) -> None:
     assert lint({"p/new.c": DIRTY}, "p", "--allowlist", "allow").places == ["new.c:1:1"]
 
 
+def test_allowlist_in_utf16(lint) -> None:
+    files = {"café.c": DIRTY, "allow": "café.c\r\n".encode("utf-16")}
+    assert lint(files, "--allowlist", "allow").status == 0
+
+
 @pytest.mark.parametrize(
     ("entry", "reason"),
     [
