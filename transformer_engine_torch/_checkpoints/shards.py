@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 
 def _header(path: Path) -> tuple[dict[str, Any], int]:
-    """And where the tensors begin. A length that runs past the JSON text stops at the first NUL."""
+    """The header, and where the tensors begin. A length past the JSON text stops at the first NUL."""
     with path.open("rb") as file:
         length, text = int.from_bytes(file.read(_LENGTH_BYTES), "little"), bytearray()
         start = _LENGTH_BYTES + length

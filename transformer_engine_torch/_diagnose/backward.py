@@ -31,7 +31,7 @@ def _nodes_behind(loss: Tensor) -> set[Any]:
 
 
 def mute_accumulation_hooks(stack: contextlib.ExitStack, parameter: Tensor) -> None:
-    """They run even without a gradient, and may step an optimizer."""
+    """Post-accumulate-grad hooks run even without a gradient, and may step an optimizer."""
     with parameter.register_post_accumulate_grad_hook(lambda _: None) as handle:
         hooks = handle.hooks_dict_ref()
     stack.callback(hooks.update, dict(hooks))

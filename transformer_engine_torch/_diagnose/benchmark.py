@@ -19,8 +19,8 @@ from .timings import StepTiming, _TimingTable
 from .variants import running_as
 
 _WARM_UPS = 3  # The first captures the blocks, and the next ones settle the allocator.
-# Of a step. If the GPU ends sooner than this after the host, it had nothing queued but its last kernels.
-# Those alone take a few percent of a short step, since an embedding's gradient is large for any batch.
+# A step is host-bound if the GPU ends within this fraction of a step after the host. Even then the last
+# kernels take a while, since an embedding's gradient is large for any batch.
 _LEAST_WAIT = 0.1
 
 Step = Callable[[], Tensor]
@@ -57,7 +57,7 @@ def _stored_bytes(model: nn.Module) -> int:
 
 
 def _measure(name: str, model: nn.Module, step: Step, steps: int) -> tuple[StepTiming, bool]:
-    """And whether the host was the limit."""
+    """A variant's timing, and whether the host was the limit."""
     parameters: list[Tensor] = list(model.parameters())
     gpus = list({parameter.device for parameter in parameters if parameter.is_cuda})
     unused_bytes = 0 if name == "fp8" else _stored_bytes(model)

@@ -106,7 +106,7 @@ class _Call:
         return run_linear(x, weight, bias, recipe, None if self.history is None else self.history.clone())
 
     def _groups(self, rows: int) -> Iterator[tuple[int, slice]]:
-        """Those that have rows."""
+        """The index and the rows of each group that is not empty."""
         sizes = [rows] if self.sizes is None else torch.as_tensor(self.sizes).clamp(min=0).tolist()
         ends = [min(end, rows) for end in itertools.accumulate(sizes, initial=0)]
         return ((i, slice(*span)) for i, span in enumerate(itertools.pairwise(ends)) if span[0] < span[1])

@@ -37,7 +37,7 @@ def keep_random_state(stack: contextlib.ExitStack, tensors: list[Tensor]) -> Non
 
 
 def keep_values(stack: contextlib.ExitStack, tensor: Tensor) -> None:
-    """On the host. Only what has changed is written, since a tensor may be expanded or read-only."""
+    """Restores it from a host copy, but only if it has changed: a tensor may be expanded or read-only."""
     tensor = local(tensor)
     if type(tensor) not in PLAIN or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
         return
@@ -53,7 +53,7 @@ def keep_values(stack: contextlib.ExitStack, tensor: Tensor) -> None:
 
 
 def _keep_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
-    """With the attributes beside them, which may describe them, as a cached length does a rotary table."""
+    """Also restores the module's attributes, which may describe a buffer, like a rotary table's length."""
     before = dict(module.named_buffers(recurse=False, remove_duplicate=False))
     attributes, known = dict(vars(module)), set(dir(module))
 
@@ -73,7 +73,7 @@ def _keep_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
 
 @contextlib.contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
-    """Meanwhile the parameters have no `.grad`."""
+    """Restores tensors and random state on exit. In the body, the parameters start with no `.grad`."""
     sharded: list[Any] = [module for module in model.modules() if is_fully_sharded(type(module))]
     for module in sharded:
         module.reshard()  # Backward would free the memory of a weight that is gathered now.

@@ -130,7 +130,7 @@ class HeadCall:
     def cross_entropy(
         self, formula: _Formula, target: Tensor, rows: Tensor | None, form: LossForm, recipe: Recipe
     ) -> Tensor:
-        """`target` is flat. Any `rows` are the tokens to score. A converted head keeps its FP8 logits."""
+        """`target` is flat, and `rows` picks tokens to score. A converted head keeps its FP8 logits."""
         head, scale, cap = self.head, formula.scale, formula.cap
         form = form._replace(scale=float(scale * (cap or 1)), softcap=float(abs(cap or 0)))
 

@@ -23,7 +23,7 @@ def is_readable(value: object) -> bool:
 
 
 class HostCopies:
-    """Of one call. A copy is int64, and that of a floating-point mask is 0 or 1."""
+    """One call's tensors, on the host. A copy is int64, and that of a floating-point mask is 0 or 1."""
 
     def __init__(self) -> None:
         self._copies: list[tuple[Tensor, int, Tensor]] = []
@@ -47,14 +47,13 @@ class HostCopies:
             (stream if torch.cuda.get_sync_debug_mode() else event).synchronize()  # That mode sees no event.
 
     def read(self, tensors: Sequence[Any]) -> None:
-        """It does not wait, so the host's next work overlaps what the GPU has left of the last step."""
+        """Starts the copies without waiting, so that the host's next work overlaps the GPU's last step."""
         unknown = [x for x in tensors if is_readable(x) and x.is_cuda and self._copy_of(x) is None]
         unknown = [tensor for tensor in unknown if tensor.device == unknown[0].device]
         if unknown:
             self._wait()  # The last copy may be from another device.
-            joined = torch.cat([_as_numbers(tensor).flatten() for tensor in unknown]).to(
-                "cpu", non_blocking=True
-            )
+            joined = torch.cat([_as_numbers(tensor).flatten() for tensor in unknown])
+            joined = joined.to("cpu", non_blocking=True)
             stream = torch.cuda.current_stream(unknown[0].device)
             self.pending = stream, stream.record_event()
             for tensor, copy in zip(unknown, joined.split([x.numel() for x in unknown]), strict=True):

@@ -16,8 +16,8 @@ from .reasons import Reasons
 from .watch import MASK, POSITIONS, RANGE, Watch
 from .windows import HOME, window_of
 
-# cuDNN is faster on full rows, but takes a tenth of a second to plan each new length. In a ragged stream of
-# batches, it gets only multiples of this.
+# cuDNN is faster on full rows, but slow to plan each new length. When batches vary in length, it gets only
+# multiples of this.
 _PLANNED_LENGTHS = 256
 
 

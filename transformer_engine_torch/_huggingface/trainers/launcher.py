@@ -20,7 +20,10 @@ Runs the script, and calls te.prepare on each transformers Trainer as it starts 
 
 
 class _TrainerWatch:
-    """An import finder. A script may set variables that transformers reads once, so it must import first."""
+    """An import finder that wraps `Trainer.train` once the script has imported it.
+
+    The launcher must not import transformers first: a script may set variables that it reads at import.
+    """
 
     def __init__(self) -> None:
         self.has_prepared = False
@@ -50,7 +53,7 @@ class _TrainerWatch:
 
 
 def _run(arguments: list[str]) -> None:
-    """With the `sys.argv` and `sys.path` that Python itself would give."""
+    """Runs the script with the `sys.argv` and `sys.path` that Python itself would give."""
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
@@ -61,7 +64,7 @@ def _run(arguments: list[str]) -> None:
     runpy.run_path(arguments[0], run_name="__main__")
 
 
-def _mistake(arguments: list[str]) -> str:
+def _usage_error(arguments: list[str]) -> str:
     if arguments in ([], ["-m"]):
         return "name a script or a module"
     if arguments[0].startswith("-"):
@@ -73,8 +76,8 @@ def launch(arguments: list[str]) -> None:
     if arguments[:1] in (["-h"], ["--help"]):
         print(_USAGE)
         return
-    if mistake := _mistake(arguments):
-        print(f"{_USAGE}\n\nerror: {mistake}", file=sys.stderr)
+    if error := _usage_error(arguments):
+        print(f"{_USAGE}\n\nerror: {error}", file=sys.stderr)
         sys.exit(2)
     watch = _TrainerWatch()
     if _HOME in sys.modules:

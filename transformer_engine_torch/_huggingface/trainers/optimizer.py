@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from ..._optim.adamw import TORCH_OPTIONS, AdamW
 from .stock import log, overridden
 
-_CLIPPERS = "_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm"
+_CLIPPING_METHODS = "_inner_training_loop", "_run_epoch", "_clip_grad_norm", "_get_grad_norm"
 
 
 def _splits_model(trainer: Any) -> bool:
@@ -33,7 +33,7 @@ def _trainer_skip_reason(trainer: Any) -> str:
     return "" if trainer.optimizer is None else "it was made before te.prepare"
 
 
-def _like(optimizer: torch.optim.Optimizer) -> AdamW:
+def _adamw_like(optimizer: torch.optim.Optimizer) -> AdamW:
     """Raises `TypeError` or `ValueError`, with the cause, if ours cannot do the same."""
     if type(optimizer) is not torch.optim.AdamW:
         raise TypeError(f"it is a {type(optimizer).__name__}, not torch's AdamW")
@@ -51,15 +51,15 @@ class SkippedSteps(TrainerCallback):  # type: ignore[misc]
         self.watch(None)
 
     def watch(self, optimizer: AdamW | None) -> None:
-        self.optimizer, self.known = optimizer, 0
+        self.optimizer, self.reported = optimizer, 0
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.optimizer is None or not state.is_world_process_zero:
             return
-        known, self.known = self.known, int(self.optimizer.skipped_steps)
-        if self.known > known:
+        earlier, self.reported = self.reported, int(self.optimizer.skipped_steps)
+        if self.reported > earlier:
             warnings.warn(
-                f"te.optim.AdamW has skipped {self.known} of the steps up to step {state.global_step}, "
+                f"te.optim.AdamW has skipped {self.reported} of the steps up to step {state.global_step}, "
                 "because their gradient norm was not finite",
                 stacklevel=1,
             )
@@ -86,7 +86,7 @@ class OptimizerSwap:
         try:
             if getattr(trainer.lr_scheduler, "optimizer", None) is trainer.optimizer:
                 raise ValueError("create_optimizer has given it to a scheduler")
-            trainer.optimizer = _like(trainer.optimizer)
+            trainer.optimizer = _adamw_like(trainer.optimizer)
         except (TypeError, ValueError) as error:
             log(trainer, f"the trainer keeps its optimizer and its clipping, since {error}")
             return created
@@ -97,14 +97,16 @@ class OptimizerSwap:
         trainer = self.trainer
         stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         trained = {id(weight) for weight in trainer.model.parameters() if weight.requires_grad}
-        self.clipper = optimizer if trained <= stepped and not overridden(trainer, *_CLIPPERS) else None
+        can_clip = trained <= stepped and not overridden(trainer, *_CLIPPING_METHODS)
+        self.clipper = optimizer if can_clip else None
         optimizer.register_step_post_hook(self._fill_norm)
-        self.skipped_steps.watch(None if trainer.accelerator.scaler else optimizer)  # A scaler means to skip.
+        # A gradient scaler skips steps on purpose, so those get no warning.
+        self.skipped_steps.watch(None if trainer.accelerator.scaler else optimizer)
         clipping = "which also clips" if self.clipper else "and the trainer clips in its own way"
         log(trainer, f"the optimizer is te.optim.AdamW, {clipping}")
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        """Any other caller may read the norm at once, or mean other parameters."""
+        """Defers only the trainer's call: another caller may read the norm at once, or clip other weights."""
         caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
         is_trainers = caller.f_globals.get("__name__") == "transformers.trainer"
         current = getattr(self.trainer.optimizer, "optimizer", self.trainer.optimizer)

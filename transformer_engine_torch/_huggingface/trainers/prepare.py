@@ -33,7 +33,7 @@ def _logits_reader(trainer: Any) -> str:
 
 
 def _innermost(trainer: Any, model: nn.Module) -> nn.Module:
-    """Inside the wrappers of DDP, the compiler and PEFT, which read no logits."""
+    """The model inside the wrappers of DDP, torch.compile and PEFT, which read no logits."""
     bare = trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
     return bare.get_base_model() if hasattr(bare, "get_base_model") else bare
 
@@ -63,15 +63,16 @@ def _named_recipe(layers: list[Candidate]) -> Recipe | None:
     return next((recipe for recipe in recipes if isinstance(recipe, Recipe) and not recipe._choice), None)
 
 
-def _bare(name: str) -> str:
-    """Without what DDP, DeepSpeed, the compiler and PEFT add to it."""
+def _unwrapped_name(name: str) -> str:
+    """A module's name without the parts that DDP, DeepSpeed, torch.compile and PEFT add."""
     parts = [part for part in name.split(".") if part not in ("module", "_orig_mod", "base_layer")]
     return ".".join(parts).removeprefix("base_model.model.")
 
 
 def _options_like(layers: list[Candidate]) -> dict[str, Any]:
-    names = {_bare(name) for candidate in layers for name in candidate.names}
-    return {"recipe": _named_recipe(layers), "filter_fn": lambda _, name: _bare(name) in names}
+    """The options with which `convert` gives a reference model the same layers and recipe."""
+    names = {_unwrapped_name(name) for candidate in layers for name in candidate.names}
+    return {"recipe": _named_recipe(layers), "filter_fn": lambda _, name: _unwrapped_name(name) in names}
 
 
 def _convert(trainer: Any, model: nn.Module, options: dict[str, Any]) -> None:
@@ -85,14 +86,14 @@ def _convert(trainer: Any, model: nn.Module, options: dict[str, Any]) -> None:
         level(model)
 
 
-def _convert_both(trainer: Any, options: dict[str, Any]) -> None:
+def _convert_with_reference(trainer: Any, options: dict[str, Any]) -> None:
     model, reference = trainer.model, getattr(trainer, "ref_model", None)
     earlier = _converted(model) if options.keys() <= {"fuse_loss"} else []
     with all_or_nothing(model):
         _convert(trainer, model, options)
         if isinstance(reference, nn.Module):
-            follows = earlier and not _converted(reference)
-            _convert(trainer, reference, options | _options_like(earlier) if follows else options)
+            copied = _options_like(earlier) if earlier and not _converted(reference) else {}
+            _convert(trainer, reference, options | copied)
 
 
 def _warn_of_stale_scores(trainer: Any, recipe: Recipe | None) -> None:
@@ -165,7 +166,7 @@ def prepare(trainer: Trainer, recipe: Recipe | None = None, **options: Any) -> T
     _check(trainer, options)
     options = {name: value for name, value in ({"recipe": recipe} | options).items() if value is not None}
     _warn_of_stale_scores(trainer, recipe)
-    _convert_both(trainer, options)
+    _convert_with_reference(trainer, options)
     _log_models(trainer, options)
     if not hasattr(trainer, PREPARED):
         _wrap_methods(trainer)
