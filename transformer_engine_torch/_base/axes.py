@@ -1,8 +1,11 @@
 """Checking the axes that a caller contracts or batches."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
+
+from torch import Tensor
 
 from .checks import shape_text
 
@@ -31,6 +34,12 @@ def free_axes(name: str, rank: int, used: list[int]) -> list[int]:
     if len(set(used)) != len(used):
         raise ValueError(f"{name} repeats an axis in {used}; each may be named once")
     return [axis for axis in range(rank) if axis not in used]
+
+
+def merge_axes(tensor: Tensor, *runs: list[int]) -> Tensor:
+    """Permutes and reshapes the tensor so that each run of axes becomes one axis."""
+    order = [axis for run in runs for axis in run]
+    return tensor.permute(order).reshape([math.prod([tensor.shape[axis] for axis in run]) for run in runs])
 
 
 def check_paired_sizes(

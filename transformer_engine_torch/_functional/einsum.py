@@ -1,13 +1,12 @@
 """General two-operand contractions, as one batched FP8 linear layer between two permutations."""
 
-import math
 from string import ascii_letters
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._base.axes import axis_pair, check_paired_sizes, free_axes
+from .._base.axes import axis_pair, check_paired_sizes, free_axes, merge_axes
 from .._base.checks import FLOATS, check_dtype, check_same_device, check_tensor, shape_text
 from .._base.layer_checks import output_dtype
 from ..recipe import Recipe
@@ -21,11 +20,6 @@ def _sizes(tensor: Tensor, axes: list[int]) -> list[int]:
     return [tensor.shape[axis] for axis in axes]
 
 
-def _merge_axes(tensor: Tensor, *runs: list[int]) -> Tensor:
-    order = [axis for run in runs for axis in run]
-    return tensor.permute(order).reshape([math.prod(_sizes(tensor, run)) for run in runs])
-
-
 def _dot(
     lhs: Tensor, rhs: Tensor, contracted: AxisPair, batch: AxisPair, recipe: Recipe, dtype: torch.dtype
 ) -> Tensor:
@@ -37,8 +31,8 @@ def _dot(
     )
     lhs_k = sorted(contracted[0])
     rhs_k = [contracted[1][contracted[0].index(axis)] for axis in lhs_k]
-    x = _merge_axes(lhs, batch[0], lhs_free, lhs_k)
-    weight = _merge_axes(rhs, batch[1], rhs_free, rhs_k)
+    x = merge_axes(lhs, batch[0], lhs_free, lhs_k)
+    weight = merge_axes(rhs, batch[1], rhs_free, rhs_k)
     y = batched_linear(x, weight, recipe, dtype)
     return y.view(_sizes(lhs, batch[0] + lhs_free) + _sizes(rhs, rhs_free))
 

@@ -1,6 +1,5 @@
 """GEMMs of quantized or plain operands. None of them is differentiable."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base import settings
-from .._base.axes import axis_pair, check_paired_sizes, free_axes
+from .._base.axes import axis_pair, check_paired_sizes, free_axes, merge_axes
 from .._base.checks import (
     FLOATS,
     FP8,
@@ -65,16 +64,11 @@ def _spread_scale(operand: Operand, axis: int) -> Tensor:
     return operand.scale.index_select(axis, torch.arange(size, device=operand.data.device) // side)
 
 
-def _flatten(tensor: Tensor, free: list[int], contracted: list[int]) -> Tensor:
-    sizes = [math.prod([tensor.shape[axis] for axis in axes]) for axes in (free, contracted)]
-    return tensor.permute(free + contracted).reshape(sizes)
-
-
 def _as_matrix(operand: Operand, free: list[int], contracted: list[int]) -> Operand:
     """The operand as [free, contracted]. Where axes merge, blocks shrink to one element along them."""
     if free == [0] and contracted == [1]:
         return operand
-    data = _flatten(operand.data, free, contracted)
+    data = merge_axes(operand.data, free, contracted)
     if operand.scale is None:
         return Operand(data)
     rank = operand.data.dim()
@@ -88,7 +82,7 @@ def _as_matrix(operand: Operand, free: list[int], contracted: list[int]) -> Oper
         for axis in matrix_axes:
             operand = operand._replace(scale=_spread_scale(operand, axis))
     assert operand.scale is not None
-    return Operand(data, _flatten(operand.scale, free, contracted), sides[0], sides[1], operand.kind)
+    return Operand(data, merge_axes(operand.scale, free, contracted), sides[0], sides[1], operand.kind)
 
 
 def _check_bias(bias: Tensor | None, shape: list[int]) -> None:

@@ -36,9 +36,8 @@ def run_stateless(
 ) -> Tensor:
     """A layer of any kind that writes to no history and no `main_grad`."""
     plan = plan_for(_describe, (kind, precision), (x,), (weight, bias, None))
-    return plan(x, weight, bias, sizes_beside("x", x, sizes, weight.shape[0]) if kind == "grouped" else None)[
-        0
-    ]
+    sizes = sizes_beside("x", x, sizes, weight.shape[0]) if kind == "grouped" else None
+    return plan(x, weight, bias, sizes)[0]
 
 
 def run_linear(

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from .._base.torch_internals import saving_hooks
 from .._plan.steps import parameters, step_of, token_reads
 from .._plan.tape import taped
-from .graphs import cast_source, is_barrier, memory_of, name_of, number_of, operands, value_of
+from .graphs import cast_source, is_barrier, memory_of, name_of, needs_gradient, number_of, operands, value_of
 from .records import Record
 
 IN_PLAN = "recomputed in its plan"
@@ -52,10 +52,7 @@ def _is_plan(node: Node) -> bool:
 def _saves_nothing(node: Node) -> bool:
     if is_barrier(node):
         return False
-    values = value_of(node) if isinstance(value_of(node), (tuple, list)) else [value_of(node)]
-    if node.op in ("placeholder", "output") or not any(
-        getattr(value, "requires_grad", False) for value in values
-    ):
+    if node.op in ("placeholder", "output") or not needs_gradient(node):
         return True
     if name_of(node) == "getitem" and any(
         isinstance(value_of(index), Tensor) for index in node.all_input_nodes[1:]

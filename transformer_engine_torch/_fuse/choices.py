@@ -43,13 +43,12 @@ def chosen(recipe: Recipe, choice: str) -> Recipe:
     return tagged
 
 
+WITHOUT_FP8 = ("narrow", "broadcast", "gate", "evaluating", "emulated")
 NARROW, BROADCAST, GATE, _EVALUATING, _EMULATED = (
-    chosen(FormatRecipe(None, None, None), choice)
-    for choice in ("narrow", "broadcast", "gate", "evaluating", "emulated")
+    chosen(FormatRecipe(None, None, None), choice) for choice in WITHOUT_FP8
 )
 _EMULATED_FORWARD = chosen(Float8Backward(), "emulated forward")
 
-WITHOUT_FP8 = ("narrow", "broadcast", "gate", "evaluating", "emulated")
 
 # Called before a layer first runs by itself. One may assign the layer another recipe.
 BEFORE_FIRST_CALL: list[Callable[[], object]] = []
@@ -93,9 +92,8 @@ def _is_traced_in_checkpoint() -> bool:
 
 def _is_evaluating(layer: nn.Module) -> bool:
     """A reentrant checkpoint's first run has gradients off, but must agree with its second."""
-    if (
-        torch.is_grad_enabled() or layer.training
-    ):  # In this order, no graph with gradients guards on the mode.
+    # In this order, a graph with gradients has no guard on `training`.
+    if torch.is_grad_enabled() or layer.training:
         return False
     return not (
         _is_traced_in_checkpoint if torch.compiler.is_dynamo_compiling() else is_in_reentrant_checkpoint

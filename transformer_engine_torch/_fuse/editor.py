@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from .._base.torch_internals import python_dispatcher
 from .._plan.steps import has_dropout
 from . import marks
-from .graphs import is_barrier, is_random, value_of, walk
+from .graphs import is_barrier, is_random, needs_gradient, value_of, walk
 
 
 def run_step(step: Any) -> tuple[Tensor, ...]:
@@ -144,7 +144,7 @@ class Editor:
             return None
         if not _runs_once(inside, set(roots), inputs) or not self.hoist(inputs, first, inside):
             return None
-        outputs = self._insert(first, step, values or [value_of(root) for root in roots], inside)
+        outputs = self._insert(first, step, values or [value_of(root) for root in roots])
         if not values:
             self.take_over(roots, outputs)
         return outputs
@@ -154,7 +154,7 @@ class Editor:
             root.replace_all_uses_with(output)
         self.erase([*roots])
 
-    def _insert(self, before: Node, step: Any, values: Sequence[Tensor], inside: set[Node]) -> list[Node]:
+    def _insert(self, before: Node, step: Any, values: Sequence[Tensor]) -> list[Node]:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(run_step, (step,))
             outputs = [self.graph.call_function(operator.getitem, (node, i)) for i in range(len(values))]
@@ -185,8 +185,7 @@ class Editor:
 
 
 def _has_gradient(node: Node) -> bool:
-    values = value_of(node) if isinstance(value_of(node), (tuple, list)) else [value_of(node)]
-    return bool(node.meta["segment"] % 2) or any(getattr(value, "requires_grad", False) for value in values)
+    return bool(node.meta["segment"] % 2) or needs_gradient(node)
 
 
 def _adapted_from(node: Node) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from .._base.checks import FLOATS
 from .._base.torch_internals import FakeTensor, is_pure_operator
-from .._weights.scaled import ScaledWeight
 from . import marks
 
 _HOMES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
@@ -87,6 +86,21 @@ def value_of(node: object) -> Any:
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
+def values_of(node: object) -> Sequence[Any]:
+    """`value_of` as a sequence, whether the node has one result or several."""
+    value = value_of(node)
+    return value if isinstance(value, (tuple, list)) else [value]
+
+
+def needs_gradient(node: Node) -> bool:
+    return any(getattr(value, "requires_grad", False) for value in values_of(node))
+
+
+def dropout_arguments(node: object) -> list[Any] | None:
+    """The input, `p`, `training` and `inplace`, if the node is a dropout."""
+    return call(node, "dropout", "input", p=0.5, training=True, inplace=False)
+
+
 def number_of(value: object) -> float | None:
     return value if isinstance(value, (int, float)) and not isinstance(value, bool) else None
 
@@ -108,10 +122,10 @@ def is_last_axis(dim: Any, node: Node) -> bool:
     return len(dims) == 1 and isinstance(dims[0], int) and dims[0] in (-1, value_of(node).dim() - 1)
 
 
-def is_plain(node: object, like: Node | None = None, may_be_fp8: bool = False) -> bool:
+def is_plain(node: object, like: Node | None = None) -> bool:
     """Whether the kernels take this tensor, beside another."""
     x = value_of(node)
-    if type(x) is not FakeTensor and not (may_be_fp8 and isinstance(x, ScaledWeight)):
+    if type(x) is not FakeTensor:
         return False
     is_near = x.device.type in ("cpu", "cuda") if like is None else x.device == value_of(like).device
     return is_near and x.dtype in FLOATS and x.layout is torch.strided and x.dim() > 0
@@ -220,7 +234,7 @@ def is_elementwise(node: Node) -> bool:
     return name_of(node) in _ELEMENTWISE and not is_in_place(node)
 
 
-def walk(starts: Iterable[Node], neighbours: Any) -> Iterator[Node]:
+def walk(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
     """Each node that can be reached, once."""
     pending = list(dict.fromkeys(starts))
     seen = set(pending)

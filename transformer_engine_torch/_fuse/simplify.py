@@ -7,7 +7,7 @@ from torch import fx
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .graphs import call, cast_source, draws, is_barrier, name_of, value_of
+from .graphs import call, cast_source, draws, dropout_arguments, is_barrier, name_of, value_of
 from .writes import remove_writes
 
 
@@ -55,7 +55,7 @@ def _unchanged_source(node: Node) -> Node | None:
     if (source := cast_source(node)) is not None:
         is_copy = node.kwargs.get("copy") or True in node.args[1:]
         return source if value_of(source).dtype == value_of(node).dtype and not is_copy else None
-    dropout = call(node, "dropout", "input", p=0.5, training=True, inplace=False)
+    dropout = dropout_arguments(node)
     return dropout[0] if dropout is not None and (dropout[1] == 0 or dropout[2] is False) else None
 
 

@@ -17,7 +17,7 @@ from .._plan import varlen
 from .._plan.nodes import Attention
 from . import marks
 from .editor import step_of
-from .graphs import is_same, name_of, value_of
+from .graphs import is_same, name_of, value_of, values_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -52,7 +52,7 @@ def _items(value: Any) -> Any:
 
 
 def _tensors(node: Node) -> list[Tensor]:
-    return [value for value in _items(value_of(node)) if isinstance(value, Tensor)]
+    return [value for value in values_of(node) if isinstance(value, Tensor)]
 
 
 class _Proof:
@@ -74,8 +74,7 @@ class _Proof:
         return math.prod(tensor.shape[: self.axis(tensor)])
 
     def _spares(self, dims: Any, tensor: Tensor) -> bool:
-        dims = dims if isinstance(dims, (tuple, list)) else [dims]
-        return all(isinstance(dim, int) and dim % tensor.dim() != self.axis(tensor) for dim in dims)
+        return all(isinstance(dim, int) and dim % tensor.dim() != self.axis(tensor) for dim in _items(dims))
 
     def _is_safe_index(self, source: Any, index: Any) -> bool:
         """Slices, or a look-up in a table that does not depend on the tokens."""
@@ -118,7 +117,7 @@ class _Proof:
         if node.op == "output":
             return len(inputs) == len(self._sources(node))
         if not results and (name in ("size", "numel", "getitem") or not self._sources(node)):
-            if any(map(self.depends, _items(value_of(node)))):
+            if any(map(self.depends, values_of(node))):
                 self.varying.add(node)
             return name not in ("setitem", "delitem") or not inputs
         if not inputs and not node.meta.get("is_argument"):

@@ -22,12 +22,8 @@ NORM_KINDS = (None, "rms", "layer")  # te_norm_kind
 DTYPES = (None, *FLOATS, *FP8)  # te_dtype
 MAX_SLOTS, MAX_NODES, MAX_PARTS, RANK_STEP = 63, 16, 3, 8
 DOWN = MAX_PARTS  # The down projection's place among a node's layers.
-WANTS_GRADIENT, IS_OUTPUT, COLUMN_MAJOR, IS_REPLAYED = (
-    16,
-    32,
-    64,
-    128,
-)  # A slot's code is these and its dtype.
+# A slot's code is the sum of these flags and the index of its dtype.
+WANTS_GRADIENT, IS_OUTPUT, COLUMN_MAJOR, IS_REPLAYED = 16, 32, 64, 128
 RECOMPUTE_NONE, RECOMPUTE_CAST, RECOMPUTE_GEMMS, RECOMPUTE_LORA = range(4)  # te_recompute
 
 Shape = tuple[Any, ...]  # Sizes may be symbolic.

@@ -51,9 +51,8 @@ def native_op(
         if dual_level() >= 0:
             refuse_tangents(arguments)
         try:
-            results = (op if has_torch_function(arguments[0] if takes_list else arguments) else plain_op)(
-                *arguments
-            )
+            run = op if has_torch_function(arguments[0] if takes_list else arguments) else plain_op
+            results = run(*arguments)
         except RuntimeError as error:
             refuse_batches(arguments)
             raise typed(error) from None

@@ -143,10 +143,8 @@ class AdamW(UnscalingOptimizer):
         groups = [checks.checked_options(group) for group in self.param_groups]
         max_norm = checks.checked_max_norm(self.max_grad_norm)
         sizes = [len(group["params"]) for group in self.param_groups]
-        step, settings = (
-            Step(self._with_gradients(), self._locator),
-            (sizes, groups, max_norm, self._scaling()),
-        )
+        step = Step(self._with_gradients(), self._locator)
+        settings = sizes, groups, max_norm, self._scaling()
         if not step.shardings:  # Ranks that have begun to sum their norms cannot begin again.
             with contextlib.suppress(extension.MixedDevices):  # Raised before anything is written.
                 self.grad_norm = step.run(*settings, self.skipped_steps)

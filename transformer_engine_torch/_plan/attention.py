@@ -30,9 +30,7 @@ class State(NamedTuple):
     """What backward must know of a forward, besides tensors."""
 
     backend: int  # An `SDPBackend`.
-    kernel: (
-        str | None
-    )  # A key of `ATTENTION_KERNELS`, or `_EMPTY`. None if backward recomputes under autograd.
+    kernel: str | None  # A key of `ATTENTION_KERNELS`, or `_EMPTY`. With None, backward recomputes.
     is_causal: bool
     scale: float | None
     max_lengths: tuple[int, ...] = ()

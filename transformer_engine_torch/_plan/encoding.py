@@ -13,7 +13,7 @@ from .._weights.scaled import origin_in_gemm
 from .checks import Value, Values, wants_gradient, weight_of
 from .nodes import Attention, Dense, GatedResidual, Norm, Projections, Rotary, Slot
 from .stages import RECORDS, AttentionStage, NativeStage, Stage
-from .steps import ATTENTION, Step, other_reads, present, token_reads
+from .steps import ATTENTION, Step, other_reads, token_reads
 
 _SMALL_WEIGHT = 1 << 16
 _SMALL_RANK = 16  # A node that recomputes still saves x A^T if x is at least this many times as wide.
@@ -133,9 +133,8 @@ class _Encoder:
         self.numbers.extend([0.0] * (room - len(layers)))
         ranks = [self.values[layer.lora.a].shape[-2] for layer in layers if layer.lora is not None]
         rank = sum([(rank + ops.RANK_STEP - 1) // ops.RANK_STEP * ops.RANK_STEP for rank in ranks])
-        return (self.new(history, False), rank, 1 if origin else 0), codes + [ops.DenseCode()] * (
-            room - len(layers)
-        )
+        unused = [ops.DenseCode()] * (room - len(layers))
+        return (self.new(history, False), rank, 1 if origin else 0), codes + unused
 
     def norm(self, norm: Norm | None) -> tuple[int, int, int]:
         self.numbers.extend([0.0, 0.0] if norm is None else [norm.eps, norm.weight_offset])
@@ -285,7 +284,7 @@ def encode_stages(
             groups[-1].append(step)
         else:
             groups.append([step])
-    written = present([slot for step in steps for slot in step.outputs])
+    written = [slot for step in steps for slot in step.outputs]
     stages, needed = [], list(outputs)
     for group in groups[::-1]:
         reads = [slot for step in group for slot in token_reads(step) + other_reads(step)]

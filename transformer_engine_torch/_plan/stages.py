@@ -87,10 +87,8 @@ class NativeStage(NamedTuple):
         for position, weights in cuts:
             found.extend(found[position].unsafe_split_with_sizes([self.rows[weight] for weight in weights]))
         for own, position in places:
-            slot, gradient = (
-                self.slots[own],
-                found[position].mT if own in self.transposed else found[position],
-            )
+            slot = self.slots[own]
+            gradient = found[position].mT if own in self.transposed else found[position]
             gradients[slot] = gradient if gradients[slot] is None else gradients[slot] + gradient
 
 

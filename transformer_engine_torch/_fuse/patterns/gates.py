@@ -7,7 +7,18 @@ from torch.fx import Node
 
 from ..._plan.nodes import GatedResidual
 from ..editor import Editor, maker_of
-from ..graphs import Casts, call, cast_source, is_plain, is_same, number_of, operands, value_of, width_of
+from ..graphs import (
+    Casts,
+    call,
+    cast_source,
+    dropout_arguments,
+    is_plain,
+    is_same,
+    number_of,
+    operands,
+    value_of,
+    width_of,
+)
 from .dense import is_residual, scaled_by
 from .modulation import is_per_token, is_shared_by_rows
 
@@ -23,7 +34,7 @@ class _Branch(NamedTuple):
 
 def dropout_rate(node: object) -> float:
     """0 unless the node is a dropout that keeps some elements and drops others."""
-    found = call(node, "dropout", "input", p=0.5, training=True, inplace=False)
+    found = dropout_arguments(node)
     rate = number_of(found[1]) if found and found[2:] == [True, False] else None
     return rate if rate is not None and 0 < rate < 1 else 0.0
 

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from ..._plan.nodes import Lora
 from ..editor import Editor
-from ..graphs import Casts, call, cast_source, is_plain, number_of, operands, value_of
+from ..graphs import Casts, call, cast_source, dropout_arguments, is_plain, number_of, operands, value_of
 from .dense import lone_layer, scaled_by, with_layer
 
 
@@ -23,7 +23,7 @@ def _lora_of(term: Any, x: Node, casts: Casts) -> Lora | None:
     if not outer or not inner:
         return None
     source, rate = inner[0] if inner[0] is x else casts(inner[0]), 0.0
-    dropout = call(source, "dropout", "input", p=0.5, training=True, inplace=False)
+    dropout = dropout_arguments(source)
     if dropout is not None and number_of(dropout[1]) is not None and dropout[2:] == [True, False]:
         source, rate = dropout[:2]
     return Lora(inner[1], outer[1], scaling, rate) if casts(source) is casts(x) else None

@@ -182,9 +182,8 @@ def _streams(step: Any) -> tuple[list[Any], int]:
     found = call(whole, "cat", "tensors", dim=0)
     if step.head_dim or step.heads[0].norm or not found or len(x.users) > 1 or len(whole.users) > 1:
         return [], axis
-    return list(found[0]) if found[1] in (3 - axis, -1 - axis) and isinstance(
-        found[0], list | tuple
-    ) else [], axis
+    joins_tokens = found[1] in (3 - axis, -1 - axis) and isinstance(found[0], list | tuple)
+    return list(found[0]) if joins_tokens else [], axis
 
 
 def joined_streams(editor: Editor, node: Node) -> None:
