@@ -40,7 +40,7 @@ from ._huggingface import rules as _rules  # noqa: F401  Teaches `convert` Huggi
 from ._huggingface.trainers.prepare import prepare
 from ._modules.grouped import GroupedLinear
 from ._modules.linear import Linear
-from ._ops.products import PRODUCT_OPS
+from ._ops.flops import PRODUCT_OPS
 from .recipe import (
     DelayedScaling,
     Float8Backward,

@@ -39,7 +39,7 @@ from ._convert.report import _ReportTable
 from ._diagnose.table import _DiagnosisTable
 from ._diagnose.timings import _TimingTable
 from ._huggingface.experts import _ExpertsConfig
-from ._ops.products import _product_op
+from ._ops.flops import _product_op
 from ._weights.frozen import _new_frozen
 from ._weights.stored import _new_stored
 

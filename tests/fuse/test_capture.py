@@ -17,7 +17,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine_torch as te
-from transformer_engine_torch._fuse import allowance, dynamo, dynamo_guards
+from transformer_engine_torch._fuse import budget, dynamo, dynamo_guards
 
 pytestmark = pytest.mark.portable
 
@@ -206,7 +206,7 @@ class Scaled(Mlp):
 
 
 def test_a_model_whose_blocks_all_differ_stops_being_captured(captures, monkeypatch):
-    monkeypatch.setattr(allowance, "_CALLS", 20)
+    monkeypatch.setattr(budget, "_CALLS", 20)
     for first in 1, 7:
         original = nn.Sequential(*[Scaled() for _ in range(6)])
         for index, block in enumerate(original):

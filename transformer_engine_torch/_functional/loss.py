@@ -20,7 +20,7 @@ from .recipes import DENSE_DEFAULT, resolve_stateless
 # The room for a chunk's logits. On a GPU it holds 4,096 tokens of the usual vocabularies, enough to keep
 # the GEMMs at full speed and to hide each chunk's pass over the weight's gradient.
 LOGIT_BYTES = {"cuda": 5 << 28, "cpu": 1 << 26}
-_TOKEN_STEP, _MOST_STEPS = 128, 128
+_TOKEN_STEP, _MAX_STEPS = 128, 128
 _WEIGHT = 1  # Its place among the operands.
 
 
@@ -36,7 +36,7 @@ class LossForm(NamedTuple):
 
 def _chunk_tokens(x: Tensor, vocabulary: int, dtype: torch.dtype) -> int:
     steps = LOGIT_BYTES["cuda" if x.is_cuda else "cpu"] // (max(vocabulary, 1) * dtype.itemsize * _TOKEN_STEP)
-    return _TOKEN_STEP * min(max(steps, 1), _MOST_STEPS)
+    return _TOKEN_STEP * min(max(steps, 1), _MAX_STEPS)
 
 
 def _finished(ctx: Any, gradients: Any, upstream: Tensor | None, may_overwrite: bool) -> list[Tensor | None]:

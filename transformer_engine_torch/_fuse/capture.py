@@ -27,7 +27,7 @@ from .._base.torch_internals import (
     jit_trace,
 )
 from . import marks, tracing
-from .allowance import Allowance, charge
+from .budget import Budget, charge
 from .checkpointing import refuse_unless_whole
 from .records import Record, begin_call
 
@@ -60,7 +60,7 @@ class _Copy:
     def __init__(self, function: FunctionType, cause: str) -> None:
         code = function.__code__.replace(co_name=function.__code__.co_name + _PRIVATE)
         self.function = copy_function(function, code)
-        self.cause, self.allowance, self.epoch = cause, Allowance(), Capture.epoch
+        self.cause, self.budget, self.epoch = cause, Budget(), Capture.epoch
         self.failures: dict[object, str] = {}
 
 
@@ -201,7 +201,7 @@ def _on_miss(frame: Any, entry: Any, state: Any) -> Any:
     try:
         if signature in copy.failures:
             raise dynamo.Failure(copy.failures[signature])
-        if reason := copy.allowance.take(module, record.is_new, dynamo.has_graph(copy.function.__code__)):
+        if reason := copy.budget.take(module, record.is_new, dynamo.has_graph(copy.function.__code__)):
             raise dynamo.Failure(reason, is_lasting=False)
         trace = functools.partial(_trace, frame, entry, state, module, bool(copy.cause))
         if not copy.cause and (x := _awaiting_gradient(module, arguments)) is not None:
@@ -274,7 +274,7 @@ def _backend(owner: nn.Module, trace: marks.Trace, module: GraphModule, inputs: 
     forward, notes = fuse_block(module, inputs, trace, owner)
     capture, copy, *_ = _running.call
     capture.watch(owner, traced_code())
-    copy.allowance.made_graph = True
+    copy.budget.made_graph = True
 
     def run_graph(*tensors: Any) -> Any:
         _running.call[3].graphs.append(notes)

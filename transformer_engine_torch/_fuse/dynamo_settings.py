@@ -120,7 +120,7 @@ def _breaking_graphs(trace: Trace) -> Iterator[None]:
             exc.unimplemented(
                 gb_type=f"a call that needs {target.name()}", context="", explanation="", hints=[]
             )
-        if op.startswith("call") and len(tracer.graph.nodes) > trace.most_nodes():
+        if op.startswith("call") and len(tracer.graph.nodes) > trace.max_nodes():
             exc.unimplemented(gb_type="a loop that is too long", context="", explanation="", hints=[])
         trace.calls += op.startswith("call")
         return create_node(tracer, op, target, *args, **kwargs)

@@ -65,7 +65,7 @@ class Editor:
             segment += 2 * is_barrier(node)
 
     def barriers_after(self, node: Node) -> list[Node]:
-        return [each for each in self.graph.nodes if each > node and each.meta["segment"] % 2]
+        return [other for other in self.graph.nodes if other > node and other.meta["segment"] % 2]
 
     def add(self, before: Node, function: Callable[..., Any] | str, *args: Any, **options: str) -> Node:
         """A pure call of a function or a method. Unless a step comes to use it, `prune` removes it again."""
@@ -104,13 +104,13 @@ class Editor:
             if node.users or node in self.erased or node.op == "placeholder" or node.meta["segment"] % 2:
                 continue
             is_output = maker_of(node) is not None
-            if is_output and any(each.users for each in outputs_of(maker_of(node))):
+            if is_output and any(member.users for member in outputs_of(maker_of(node))):
                 continue
             dead = [*outputs_of(maker_of(node)), maker_of(node)] if is_output else [node]
             pending += dead[-1].all_input_nodes
-            for each in dead:
-                self.graph.erase_node(each)
-                self.erased.add(each)
+            for member in dead:
+                self.graph.erase_node(member)
+                self.erased.add(member)
 
     def prune(self) -> None:
         self.erase([node for node in self.graph.nodes if node.meta.get("is_added")])
@@ -119,13 +119,13 @@ class Editor:
         """Moves these nodes, and what they need, ahead of another. False if that could change a value."""
 
         def late(candidates: Iterable[Node]) -> list[Node]:
-            return [each for each in candidates if each >= before]
+            return [member for member in candidates if member >= before]
 
         moved = set(walk(late(nodes), lambda node: late(node.all_input_nodes)))
         moved.update(output for node in list(moved) if step_of(node) for output in outputs_of(node))
         if moved & avoiding or before in moved:
             return False
-        if any(each.meta["segment"] != before.meta["segment"] or is_random(each) for each in moved):
+        if any(member.meta["segment"] != before.meta["segment"] or is_random(member) for member in moved):
             return False
         for node in sorted(moved):
             before.prepend(node)
@@ -138,7 +138,7 @@ class Editor:
         the outputs where those are not like the results, that is left to the caller.
         """
         inputs = set(walk(nodes_in(step), _adapted_from))
-        inside = set(walk(roots, lambda node: [each for each in _sources(node) if each not in inputs]))
+        inside = set(walk(roots, lambda node: [source for source in _sources(node) if source not in inputs]))
         first = min(roots)
         if any(node.meta["segment"] != first.meta["segment"] for node in inside) or inputs & set(roots):
             return None
@@ -168,19 +168,19 @@ class Editor:
             output.meta.update(shared, example_value=value)
         return outputs
 
-    def reach(self, node: Node) -> frozenset[Node]:
+    def gradient_roots(self, node: Node) -> frozenset[Node]:
         """The graph's results that would send this node a gradient."""
 
-        def users(each: Node) -> list[Node]:
+        def users(later: Node) -> list[Node]:
             return [
-                user for user in each.users if _has_gradient(user) and user.target is not marks.in_any_layout
+                user for user in later.users if _has_gradient(user) and user.target is not marks.in_any_layout
             ]
 
         reached = walk([node], users)
         return frozenset(
-            each
-            for each in reached
-            if each.meta["segment"] % 2 or any(user.op == "output" for user in each.users)
+            later
+            for later in reached
+            if later.meta["segment"] % 2 or any(user.op == "output" for user in later.users)
         )
 
 
@@ -195,8 +195,8 @@ def _adapted_from(node: Node) -> list[Node]:
 
 def _sources(node: Node) -> list[Node]:
     """The nodes that it is computed from, less the graph's inputs and any sizes."""
-    computed = [each for each in node.all_input_nodes if each.op != "placeholder"]
-    return [each for each in computed if not isinstance(value_of(each), (torch.SymInt, torch.Size))]
+    computed = [source for source in node.all_input_nodes if source.op != "placeholder"]
+    return [source for source in computed if not isinstance(value_of(source), (torch.SymInt, torch.Size))]
 
 
 def _runs_once(inside: set[Node], roots: set[Node], inputs: set[Node]) -> bool:

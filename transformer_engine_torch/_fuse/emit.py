@@ -16,7 +16,7 @@ from .._plan.tape import Plans, running
 from .editor import Editor, maker_of, nodes_in, outputs_of, step_of
 from .graphs import memory_of, value_of
 
-_MOST_STEPS = 16  # A plan returns all its gradients at once, which delays their reduction among ranks.
+_MAX_STEPS = 16  # A plan returns all its gradients at once, which delays their reduction among ranks.
 
 Region = list[Node]
 
@@ -24,17 +24,17 @@ Region = list[Node]
 def _extends(editor: Editor, region: Region, node: Node, placed: set[Node]) -> bool:
     """Moves a step to the end of a region, if it leads to the same results. The `placed` steps stay."""
     first, last = region[0], region[-1]
-    if len(region) >= _MOST_STEPS or node.meta["segment"] != first.meta["segment"]:
+    if len(region) >= _MAX_STEPS or node.meta["segment"] != first.meta["segment"]:
         return False
-    if editor.reach(node) != (editor.reach(last) or editor.reach(node)):
+    if editor.gradient_roots(node) != (editor.gradient_roots(last) or editor.gradient_roots(node)):
         return False
     if has_dropout(step_of(node)) and editor.draws_between(last, node):
         return False
-    outside = [each for each in node.all_input_nodes if maker_of(each) not in region]
+    outside = [member for member in node.all_input_nodes if maker_of(member) not in region]
     if not editor.hoist(outside, first, placed):
         return False
-    for each in reversed([node, *outputs_of(node)]):
-        outputs_of(last)[-1].append(each)
+    for member in reversed([node, *outputs_of(node)]):
+        outputs_of(last)[-1].append(member)
     return True
 
 
@@ -50,7 +50,7 @@ def _regions(editor: Editor) -> list[Region]:
     """The user's compiler schedules, saves and recomputes each step by itself."""
     regions: list[Region] = []
     placed: set[Node] = set()
-    for node in [each for each in editor.graph.nodes if step_of(each)]:
+    for node in [candidate for candidate in editor.graph.nodes if step_of(candidate)]:
         home = _home(regions, node) if editor.trace.is_ours else None
         if home and _extends(editor, home, node, placed):
             home.append(node)
@@ -63,7 +63,7 @@ def _regions(editor: Editor) -> list[Region]:
 def _with_outputs(step: Any, slots: list[int]) -> Any:
     if isinstance(step, Rotary):
         return step._replace(
-            heads=tuple(each._replace(output=slot) for each, slot in zip(step.heads, slots, strict=True))
+            heads=tuple(heads._replace(output=slot) for heads, slot in zip(step.heads, slots, strict=True))
         )
     return (
         step._replace(outputs=tuple(slots))
@@ -82,11 +82,11 @@ def _later_residuals(editor: Editor, region: Region) -> list[Node]:
         for user in step.x.users
         if user > region[-1] and getattr(step_of(user), "residual", None) is step.x
     ]
-    reach = editor.reach(region[-1])
+    roots = editor.gradient_roots(region[-1])
     return [
         user
         for user in later
-        if user.meta["segment"] == region[0].meta["segment"] and editor.reach(user) <= reach
+        if user.meta["segment"] == region[0].meta["segment"] and editor.gradient_roots(user) <= roots
     ]
 
 
@@ -96,7 +96,7 @@ def _guard_saved_input(editor: Editor, node: Node) -> None:
     has_lora = any(layer.lora is not None for layer in getattr(step, "layers", ()))
     if (has_lora or isinstance(step, Experts)) and getattr(step, "norm", None) is None:
         written = [
-            memory_of(each) for barrier in editor.barriers_after(node) for each in barrier.all_input_nodes
+            memory_of(source) for barrier in editor.barriers_after(node) for source in barrier.all_input_nodes
         ]
         if memory_of(step.x) in written:
             node.args = (step._replace(x=editor.add(node, "clone", step.x)),)
@@ -125,16 +125,16 @@ def _runner(graph: Graph, is_ours: bool) -> Callable[..., tuple[Tensor, ...]]:
 
 def _emit(editor: Editor, region: Region) -> None:
     made = [output for node in region for output in outputs_of(node)]
-    inputs = [each for each in dict.fromkeys(nodes_in([node.args for node in region])) if each not in made]
-    slots = {each: slot for slot, each in enumerate([*inputs, *made])}
+    inputs = [value for value in dict.fromkeys(nodes_in([node.args for node in region])) if value not in made]
+    slots = {value: slot for slot, value in enumerate([*inputs, *made])}
     steps = [
-        _with_outputs(map_arg(step_of(node), slots.__getitem__), [slots[each] for each in outputs_of(node)])  # type: ignore[arg-type]
+        _with_outputs(map_arg(step_of(node), slots.__getitem__), [slots[value] for value in outputs_of(node)])  # type: ignore[arg-type]
         for node in region
     ]
-    used = [each for each in made if set(each.users) - set(region)] or outputs_of(region[-1])
+    used = [value for value in made if set(value.users) - set(region)] or outputs_of(region[-1])
     residuals = _later_residuals(editor, region)
     returned = [*used, step_of(region[0]).x] if residuals else used
-    graph = Graph(tuple(steps), tuple(slots[each] for each in returned))
+    graph = Graph(tuple(steps), tuple(slots[value] for value in returned))
     with editor.graph.inserting_before(region[0]):
         call = editor.graph.call_function(_runner(graph, editor.trace.is_ours), tuple(inputs))
         results = [editor.graph.call_function(operator.getitem, (call, i)) for i in range(len(returned))]
@@ -146,12 +146,12 @@ def _emit(editor: Editor, region: Region) -> None:
     for old, result in zip(used, results, strict=False):
         old.replace_all_uses_with(result, lambda user: user not in region)
     for node in reversed(region):
-        for each in (*outputs_of(node), node):
-            editor.graph.erase_node(each)
+        for value in (*outputs_of(node), node):
+            editor.graph.erase_node(value)
 
 
 def emit(editor: Editor) -> None:
-    for node in [each for each in editor.graph.nodes if step_of(each)]:
+    for node in [candidate for candidate in editor.graph.nodes if step_of(candidate)]:
         _guard_saved_input(editor, node)
     for region in _regions(editor):
         _emit(editor, region)

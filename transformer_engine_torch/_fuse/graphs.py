@@ -173,7 +173,7 @@ def piece_of(node: object) -> tuple[Node, range] | None:
         cut = call(source, name_of(source), "input", "size", dim=0)
         if cut is None or not is_last_axis(cut[2], cut[0]):
             return None
-        widths = [int(each.shape[-1]) for each in value_of(source)]
+        widths = [int(part.shape[-1]) for part in value_of(source)]
         start = sum(widths[:index])
         return cut[0], range(start, start + widths[index])
     if not isinstance(value_of(source), Tensor) or not isinstance(index, tuple) or not index:
@@ -185,7 +185,7 @@ def piece_of(node: object) -> tuple[Node, range] | None:
     bounds = [value_of(bound) for bound in (last.start, last.stop, last.step)]
     if any(isinstance(bound, Tensor) for bound in bounds):
         return None
-    return source, range(width_of(source))[slice(*[None if each is None else int(each) for each in bounds])]
+    return source, range(width_of(source))[slice(*[None if end is None else int(end) for end in bounds])]
 
 
 def memory_of(node: object) -> object:
@@ -240,5 +240,5 @@ def walk(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -
     seen = set(pending)
     while pending:
         yield (node := pending.pop())
-        pending += (found := [each for each in dict.fromkeys(neighbours(node)) if each not in seen])
+        pending += (found := [other for other in dict.fromkeys(neighbours(node)) if other not in seen])
         seen.update(found)

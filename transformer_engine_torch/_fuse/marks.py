@@ -18,7 +18,7 @@ from .._functional.sublayer import run_sublayer
 from ..recipe import Recipe
 
 # A graph may have this many nodes, and so many more for each layer.
-_MOST_NODES, _NODES_OF_A_LAYER = 250, 40
+_MAX_NODES, _NODES_PER_LAYER = 250, 40
 
 PACKED, FLAT = "packed", "flat"
 
@@ -40,8 +40,8 @@ class Trace:
     calls: int = 0  # How many have been traced, also in attempts that were given up.
     left_because: str = ""  # Why a layer or the like has asked for a graph break.
 
-    def most_nodes(self) -> int:
-        return _MOST_NODES + _NODES_OF_A_LAYER * len(self.marked)
+    def max_nodes(self) -> int:
+        return _MAX_NODES + _NODES_PER_LAYER * len(self.marked)
 
 
 class _Shaped(torch.autograd.Function):

@@ -33,7 +33,7 @@ def _through_views(nodes: list[Node]) -> Iterator[Node]:
 
 
 def _steps_after(node: Node) -> list[Node]:
-    return [each for each in _through_views(outputs_of(node)) if step_of(each)]
+    return [later for later in _through_views(outputs_of(node)) if step_of(later)]
 
 
 def _readers(nodes: list[Node], kind: type) -> list[Node]:
@@ -93,11 +93,11 @@ def fusions(editor: Editor) -> dict[int, tuple[str, list[int]]]:
 def multiplied_inputs(editor: Editor) -> list[Node]:
     """The graph's inputs by which code other than a layer's multiplies."""
     inputs = [node for node in editor.graph.nodes if node.op == "placeholder"]
-    return [node for node in inputs if any(name_of(each) in _GEMMS for each in _through_views([node]))]
+    return [node for node in inputs if any(name_of(user) in _GEMMS for user in _through_views([node]))]
 
 
 def norm_weights(editor: Editor) -> list[Node | None]:
     """One for each norm that runs in a kernel."""
     steps = [step for node in editor.graph.nodes if (step := step_of(node))]
     holders = [*steps, *[heads for step in steps for heads in getattr(step, "heads", ())]]
-    return [each.norm.weight for each in holders if getattr(each, "norm", None)]
+    return [holder.norm.weight for holder in holders if getattr(holder, "norm", None)]

@@ -53,7 +53,7 @@ def _notes(editor: Editor, inputs: list[Any], owner: nn.Module) -> Notes:
     read = {homes[node] for node in notes.multiplied_inputs(editor)} - {None}
     layers: dict[Any, Note] = dict.fromkeys(read, Note("", is_called=False, is_weight_read=True))
     for label, (fusion, joined) in notes.fusions(editor).items():
-        merged = tuple(labelled[each] for each in joined) if len(joined) > 1 else ()
+        merged = tuple(labelled[member] for member in joined) if len(joined) > 1 else ()
         layers[labelled[label]] = Note(
             fusion, merged, True, labelled[label] in read, editor.trace.marked[label].recipe._choice
         )
@@ -95,7 +95,7 @@ def fuse_block(
 
 def fuse_for_compiler(module: GraphModule, trace: marks.Trace) -> None:
     """Ahead of the back end of the user's `torch.compile`. A checkpointed region is a graph of its own."""
-    for graph_module in [each for each in module.modules() if isinstance(each, GraphModule)]:
+    for graph_module in [inner for inner in module.modules() if isinstance(inner, GraphModule)]:
         editor = _matched(graph_module, trace)
         for label, (fusion, _) in notes.fusions(editor).items():
             if (layer := trace.marked[label].layer) is not None:

@@ -84,7 +84,7 @@ def follows_patch(layer: DenseLayer) -> bool:
     return layer._te_own_recipe is None and not layer._te_replaces.is_current()
 
 
-def _must_be_itself(layer: DenseLayer, weight: Tensor) -> bool:
+def _cannot_be_viewed(layer: DenseLayer, weight: Tensor) -> bool:
     """A view of it would lack its `main_grad`, or keep alive what ZeRO-3 has gathered."""
     return (layer.fuse_wgrad_accumulation and weight.requires_grad) or hasattr(weight, PARTITIONED)
 
@@ -163,7 +163,7 @@ def run_dense(
         return run_nested(x, lambda rows: run_dense(layer, rows, weight, bias))
     if type(weight) is not nn.Parameter and is_parametrized_fp8(layer, "weight"):
         return _run_with_terms(layer, x, bias, recipe)
-    if "forward" in layer.__dict__ and type(weight) is nn.Parameter and not _must_be_itself(layer, weight):
+    if "forward" in layer.__dict__ and type(weight) is nn.Parameter and not _cannot_be_viewed(layer, weight):
         weight = weight.view_as(weight)  # A wrapper may give the parameter other data before backward.
     if not isinstance(recipe, DelayedScaling):
         if not layer.fuse_wgrad_accumulation:

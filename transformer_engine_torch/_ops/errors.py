@@ -45,7 +45,7 @@ def typed(error: RuntimeError) -> Exception:
 
 def warn_of_emulation(cause: str) -> None:
     warnings.warn(
-        f"transformer_engine_torch emulates an FP8 product on this GPU, with FP8's rounding but not its "
-        f"speed: {cause}. This is said once; te.path_counts() shows the engine of every product.",
+        f"transformer_engine_torch emulates an FP8 GEMM on this GPU, with FP8's rounding but not its "
+        f"speed: {cause}. This is said once; te.path_counts() shows the engine of every GEMM.",
         stacklevel=2,
     )

@@ -76,7 +76,7 @@ def _guarded(function: Callable[..., Any], is_backward: bool) -> Callable[..., A
             raise unsupported(SECOND_DERIVATIVES)
         if not torch.is_grad_enabled():
             return function(*arguments)
-        tracked = [each for each in tensors_among(arguments) if each.requires_grad and each.dtype not in FP8]
+        tracked = [x for x in tensors_among(arguments) if x.requires_grad and x.dtype not in FP8]
         if not tracked:
             return function(*arguments)
         return WithoutGradient.apply(lambda *_: _as_tuple(function(*arguments)), *tracked)
@@ -133,18 +133,18 @@ def apply_compiled(function: Any, *arguments: Any) -> Any:
     refuse_transforms(arguments)
     results = function.apply(*arguments)
     if torch.compiler.is_dynamo_compiling():
-        for each in tensors_among([results]):
-            torch.ops._te.mark_once_differentiable(each)
+        for result in tensors_among([results]):
+            torch.ops._te.mark_once_differentiable(result)
     return results
 
 
 def _distinct(arguments: tuple[Any, ...]) -> list[Any]:
     """Dynamo drops a gradient when an autograd function gets one tensor twice, so a repeat becomes a view."""
     return [
-        each.view_as(each)
-        if isinstance(each, torch.Tensor) and any(each is other for other in arguments[:i])
-        else each
-        for i, each in enumerate(arguments)
+        argument.view_as(argument)
+        if isinstance(argument, torch.Tensor) and any(argument is other for other in arguments[:i])
+        else argument
+        for i, argument in enumerate(arguments)
     ]
 
 

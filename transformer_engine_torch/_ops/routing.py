@@ -41,14 +41,14 @@ def _new_map(routing: Tensor) -> Tensor:
     return routing.new_empty((tokens + 1, slots, 2), dtype=torch.int32)
 
 
-def _words(values: Tensor) -> Tensor:
+def _float32_pairs(values: Tensor) -> Tensor:
     """Float64 as a last axis of two float32, which the core moves bit for bit."""
     return values.unsqueeze(-1).view(torch.float32)
 
 
 def _move_float64(move: Callable[..., None], out: Tensor, probs: Tensor, *along: Tensor | None) -> Tensor:
     for half in range(2):
-        move(_words(out)[..., half], _words(probs)[..., half], *along)
+        move(_float32_pairs(out)[..., half], _float32_pairs(probs)[..., half], *along)
     return out
 
 
@@ -161,7 +161,7 @@ def order_chunks(
 ) -> tuple[Tensor, Tensor]:
     """The input row of each output row and the reverse, or -1. Checks the values that are on the host."""
     if split_sizes.is_cpu or sorted_index.is_cpu:
-        _check_chunks(*[each if each.is_cpu else None for each in (split_sizes, sorted_index)], rows)
+        _check_chunks(*[values if values.is_cpu else None for values in (split_sizes, sorted_index)], rows)
     if device.type != "cpu":
         split_sizes, sorted_index = sent_to(device, split_sizes), sent_to(device, sorted_index)
     source = split_sizes.new_empty((rows,), dtype=torch.int32)
@@ -175,7 +175,7 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
     """`x[index]` of a matrix or a vector, even float64, with zeros where the int32 index names no row."""
     out = x.new_empty((index.shape[0], *x.shape[1:]))
     if x.dtype == torch.float64:
-        _take_rows(_words(out), _words(x), index)
+        _take_rows(_float32_pairs(out), _float32_pairs(x), index)
     elif x.dim() == 1:
         _take_rows(out.unsqueeze(1), x.unsqueeze(1), index)
     else:

@@ -12,7 +12,7 @@ from .._weights.scaled import ScaledWeight
 from .nodes import Graph
 from .plan import Outputs, build
 
-_MOST_PLANS = 4096
+_MAX_PLANS = 4096
 
 _plans: dict[Hashable, Callable[..., Outputs]] = {}
 
@@ -55,7 +55,7 @@ def plan_for(
             key = None
     plan = build(describe(setting, *tokens, *others), [*tokens, *others])
     if key is not None:
-        if len(_plans) >= _MOST_PLANS:
+        if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         _plans[key] = plan
     return plan

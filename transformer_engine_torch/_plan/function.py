@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
 class _Kept(NamedTuple):
     """What a backward pass through only some outputs leaves for a pass through the others."""
 
-    spent: int  # The operations that have run.
+    finished: int  # The operations that have run.
     tensors: list[Any]
     versions: list[int]
 
@@ -70,9 +70,9 @@ def saved_for(
         if dy is not None:
             used, slots = used | path.operations, slots | path.slots
     kept = getattr(ctx, "kept", None)
-    if kept is not None and not used & kept.spent:
+    if kept is not None and not used & kept.finished:
         _check_unchanged(ctx, slots, owners())
-        saved, is_last, used = list(kept.tensors), not retains_graph(), used | kept.spent
+        saved, is_last, used = list(kept.tensors), not retains_graph(), used | kept.finished
     else:
         saved, is_last = take_saved(ctx)
     if retains_graph():

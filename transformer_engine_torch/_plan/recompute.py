@@ -171,9 +171,9 @@ class RecomputedLayers(torch.autograd.Function):
         del inputs
         if not paths or is_last or retains_graph():
             memo.replay, ctx.memo = None, None if is_last else memo
-        is_spent = memo.replay is None  # Or else a pass through other outputs will need it.
+        frees_replay = memo.replay is None  # Or else a pass through other outputs will need it.
         gradients: list[Any] = [None] * count + schedule.blanks
         for index, slot in enumerate(schedule.outputs):
             gradients[slot] = dys[index]
-        run_backward(ctx, schedule, gradients, saved if is_spent else list(saved), states, is_spent)
+        run_backward(ctx, schedule, gradients, saved if frees_replay else list(saved), states, frees_replay)
         return None, None, *gradients[:count]

@@ -21,7 +21,7 @@ UNLIMITED = -1
 Window = tuple[int, int]  # How many tokens a query sees before itself, and after itself.
 CAUSAL, FULL = (UNLIMITED, 0), (UNLIMITED, UNLIMITED)
 
-_MOST_CHANNELS, _CHANNEL_STEP = 256, 8
+_MAX_HEAD_DIM, _HEAD_DIM_STEP = 256, 8
 _NOTE, _KERNEL = "_te_skip_reason", "_te_kernel"
 _TORCH, _CUDNN = "torch's variable-length kernel", "cuDNN's variable-length kernel"
 
@@ -57,8 +57,8 @@ def _lasting_skip_reason(device: torch.device, dtype: torch.dtype, head_dim: int
         return "it runs on the CPU"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"its heads are {dtype}"
-    if head_dim > _MOST_CHANNELS:
-        return f"its heads are wider than {_MOST_CHANNELS}"
+    if head_dim > _MAX_HEAD_DIM:
+        return f"its heads are wider than {_MAX_HEAD_DIM}"
     is_built = torch.backends.cuda.is_flash_attention_available()
     has_kernel = is_built and torch.cuda.get_device_capability(device) >= (8, 0)
     return "" if has_kernel else "torch has no FlashAttention for this GPU"
@@ -88,7 +88,7 @@ def _options(layout: Tensor, scale: float | None) -> tuple[int, bool, dict[str, 
 def _flash(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float | None, dropout: float
 ) -> tuple[Tensor, ...]:
-    """The output, and what else backward needs. Each is [tokens, heads, a multiple of `_CHANNEL_STEP`]."""
+    """The output, and what else backward needs. Each is [tokens, heads, a multiple of `_HEAD_DIM_STEP`]."""
     starts, (longest, is_causal, options) = sequences.starts, _options(sequences.layout, scale)
     return VARLEN_KERNEL.forward(
         q, k, v, starts, starts, longest, longest, dropout, is_causal, False, **options
@@ -96,7 +96,7 @@ def _flash(
 
 
 def _window_mask(length: int, window: Window, device: torch.device) -> Tensor:
-    left, right = (length if reach == UNLIMITED else reach for reach in window)
+    left, right = (length if bound == UNLIMITED else bound for bound in window)
     return torch.ones(length, length, dtype=torch.bool, device=device).tril(right).triu(-left)
 
 
@@ -122,7 +122,7 @@ def _one_by_one(
 def _differentiable(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float | None, dropout: float
 ) -> Tensor:
-    width = -(-max(q.shape[2], v.shape[2]) // _CHANNEL_STEP) * _CHANNEL_STEP
+    width = -(-max(q.shape[2], v.shape[2]) // _HEAD_DIM_STEP) * _HEAD_DIM_STEP
     with no_autocast():
         if reason := _skip_reason(q, width):
             setattr(sequences.layout, _NOTE, reason)
@@ -174,7 +174,7 @@ def forward(
     if results := _in_cudnn(heads, head_dim, sequences, scale):
         return results
     q, k, v = [_tokens_of(x, head_dim) for x in heads]
-    if head_dim % _CHANNEL_STEP or _skip_reason(q, head_dim):
+    if head_dim % _HEAD_DIM_STEP or _skip_reason(q, head_dim):
         out, others = _differentiable(q, k, v, sequences, scale, 0.0), []
     else:
         out, *others = _flash(q, k, v, sequences, scale, 0.0)

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from ..graphs import Casts, call, name_of, number_of
 
-_MOST_NODES = 40
+_MAX_NODES = 40
 
 
 class Polynomial:
@@ -68,7 +68,7 @@ class _Expansion:
         if not isinstance(node, Node):
             return _variable(repr(node)) if number_of(node) is None else _polynomial(node)
         node, self.visits = self.casts(node), self.visits + 1
-        if self.visits <= _MOST_NODES and (found := self._arithmetic(node) or self._function(node)):
+        if self.visits <= _MAX_NODES and (found := self._arithmetic(node) or self._function(node)):
             return found
         self.inputs += [] if node in self.inputs else [node]
         return _variable(node.name)
@@ -113,7 +113,7 @@ def activated(node: Node) -> Activated | None:
     if not 1 <= len(inputs) <= 2 or not expansion.casts.are_within(*inputs):
         return None
     for gate in inputs:
-        up = next((each for each in inputs if each is not gate), None)
+        up = next((other for other in inputs if other is not gate), None)
         for name, function in FORMULAS.items():
             if repr(function(_variable(gate.name)) * (1 if up is None else _variable(up.name))) == formula:
                 return Activated(name, gate, up)

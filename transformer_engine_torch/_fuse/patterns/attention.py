@@ -119,7 +119,7 @@ def attention(editor: Editor, node: Node) -> None:
     if found is None or not value_of(node).is_contiguous():
         return
     *heads, mask, dropout, is_causal, scale, is_grouped = found
-    q, k, v = shapes = [value_of(each).shape for each in heads]
+    q, k, v = shapes = [value_of(x).shape for x in heads]
     if dropout != 0 or not isinstance(is_causal, bool) or scale != number_of(scale):
         return
     if mask is not None and not _is_within_sequences(found):
@@ -127,7 +127,7 @@ def attention(editor: Editor, node: Node) -> None:
     fits = {*map(len, shapes)} == {4} and is_same(k, v) and is_same(q[::3], k[::3])
     if not fits or not (is_grouped or is_same(q[1], k[1])):
         return
-    sources = [_output_behind(each, result) for each in heads]
+    sources = [_output_behind(x, result) for x in heads]
     if None not in sources:
         sequences: Any = mask and sequences_of(mask)
         editor.replace([node], Attention(*sources, -1, width_of(result), is_causal, scale, sequences))  # type: ignore[call-arg]

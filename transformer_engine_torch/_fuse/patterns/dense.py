@@ -83,9 +83,9 @@ def pieces(editor: Editor, node: Node) -> None:
     if (step := lone_layer(node)) is None:
         return
     users = [
-        each
+        reader
         for user in node.users
-        for each in (user.users if name_of(user) in ("chunk", "split") else [user])
+        for reader in (user.users if name_of(user) in ("chunk", "split") else [user])
     ]
     found = {user: piece[1] for user in users if (piece := piece_of(user)) and piece[0] is node}
     ordered = sorted(found, key=lambda user: found[user].start)
@@ -107,7 +107,7 @@ def _meet_again(editor: Editor, a: Node, b: Node) -> bool:
     """
     if not (value_of(a).requires_grad and value_of(b).requires_grad):
         return True
-    first, second = editor.reach(a), editor.reach(b)
+    first, second = editor.gradient_roots(a), editor.gradient_roots(b)
     return bool(first & second or (editor.ends_in_break and first and second))
 
 
@@ -117,16 +117,16 @@ def siblings(editor: Editor, node: Node) -> None:
         return
     results = [outputs_of(user)[0] for user in sorted(step.x.users) if step_of(user, Projections)]
     others = [
-        each
-        for each in results
-        if each > node and lone_layer(each) and can_share_gemm(step, lone_layer(each))
+        output
+        for output in results
+        if output > node and lone_layer(output) and can_share_gemm(step, lone_layer(output))
     ]
-    others = [each for each in others if each.meta["segment"] == node.meta["segment"]]
-    group = [node, *[each for each in others if _meet_again(editor, node, each)]][:MAX_PARTS]
+    others = [output for output in others if output.meta["segment"] == node.meta["segment"]]
+    group = [node, *[output for output in others if _meet_again(editor, node, output)]][:MAX_PARTS]
     if len(group) == 1:
         return
-    merged = step._replace(layers=tuple(lone_layer(each).layers[0] for each in group))
-    if outputs := editor.replace(group, merged, [value_of(each) for each in group]):
+    merged = step._replace(layers=tuple(lone_layer(output).layers[0] for output in group))
+    if outputs := editor.replace(group, merged, [value_of(output) for output in group]):
         restored = [
             like_original(editor, node, *pair, is_strided=True) for pair in zip(outputs, group, strict=True)
         ]

@@ -32,7 +32,7 @@ def _written_channels(write: Node, target: Node) -> range | None:
     return channels if is_same(value.shape[:-1], shape[:-1]) and width_of(found[2]) == len(channels) else None
 
 
-def filled_in_turns(editor: Editor, node: Node) -> None:
+def interleaved_writes(editor: Editor, node: Node) -> None:
     """A new tensor whose even and odd channels are assigned becomes a stack. Those writes were barriers."""
     if (
         name_of(node) not in ("empty_like", "zeros_like")

@@ -66,7 +66,7 @@ def like_original(editor: Editor, before: Node, result: Node, original: Node, is
 def _all_ends(user: Node, accepts: Callable[[Node], bool], passes: Callable[[Node], bool]) -> bool:
     if accepts(user):
         return True
-    return passes(user) and all(_all_ends(each, accepts, passes) for each in user.users)
+    return passes(user) and all(_all_ends(later, accepts, passes) for later in user.users)
 
 
 def only_adds_axes(node: Any) -> bool:

@@ -80,7 +80,7 @@ def experts(editor: Editor, node: Node) -> None:
         return
     rows, index, probs, down, down_lora, label = list[Any](node.args)
     up: Any = next(
-        each for each in editor.graph.nodes if each.target is marks.experts_up and each.args[4] == label
+        other for other in editor.graph.nodes if other.target is marks.experts_up and other.args[4] == label
     )
     x, _, gate_up, gate_up_lora, *_ = up.args
     recipe, hidden = recipe_of(editor, label, down), activated(rows)

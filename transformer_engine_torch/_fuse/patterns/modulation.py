@@ -21,7 +21,7 @@ def is_per_token(factor: Node) -> bool:
     return value_of(factor).dim() > 1 and not is_same(value_of(factor).shape[-2], 1)
 
 
-def sums_of_products(node: Any, casts: Casts) -> Iterator[tuple[Any, Any, Any]]:
+def _sums_of_products(node: Any, casts: Casts) -> Iterator[tuple[Any, Any, Any]]:
     """Each way to read the node as `a * b + c`."""
     for product, addend in operands(node, "add"):
         yield from [(a, b, addend) for a, b in operands(casts(product), "mul")]
@@ -70,5 +70,5 @@ def modulated_norm_of(editor: Editor, node: Any) -> Normed | None:
         return None
     casts = Casts()
     inner = casts(node)
-    readings = [*sums_of_products(inner, casts), *[(*pair, None) for pair in operands(inner, "mul")]]
+    readings = [*_sums_of_products(inner, casts), *[(*pair, None) for pair in operands(inner, "mul")]]
     return next(filter(None, (_modulated(editor, node, *reading, casts) for reading in readings)), None)

@@ -24,10 +24,10 @@ def kept_for_backward(editor: Editor, normed: Normed, result: Node) -> Any:
     if not value_of(result).requires_grad:
         return x
     memory = memory_of(x)
-    is_written = any(memory in map(memory_of, each.all_input_nodes) for each in editor.barriers_after(result))
-    views = [each for each in editor.graph.nodes if memory_of(each) == memory]
+    is_written = any(memory in map(memory_of, node.all_input_nodes) for node in editor.barriers_after(result))
+    views = [node for node in editor.graph.nodes if memory_of(node) == memory]
     is_visible = any(
-        each.op == "placeholder" or "output" in [user.op for user in each.users] for each in views
+        node.op == "placeholder" or "output" in [user.op for user in node.users] for node in views
     )
     is_added = any(operands(user, "add") or getattr(step_of(user), "residual", None) is x for user in x.users)
     was_widened = value_of(x).dtype != torch.float32 and any(Casts()(user) is x for user in x.users)

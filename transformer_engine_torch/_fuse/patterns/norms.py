@@ -52,9 +52,9 @@ def _variance_source(node: Any, casts: Casts) -> tuple[Any, str] | None:
 def _bare(node: Any, casts: Casts) -> Normed | None:
     """`x * rstd`, where x may have its weight already."""
     if found := call(node, "rms_norm", "input", "normalized_shape", weight=None, eps=None):
-        return _torchs("rms", found[0], found[1], found[2], None, found[3], casts)
+        return _builtin_norm("rms", found[0], found[1], found[2], None, found[3], casts)
     if found := call(node, "layer_norm", "input", "normalized_shape", weight=None, bias=None, eps=1e-5):
-        return _torchs("layer", *found, casts)  # type: ignore[call-arg]
+        return _builtin_norm("layer", *found, casts)  # type: ignore[call-arg]
     quotient = call(node, "div", "input", "other")
     for x, factor, wanted in [(*pair, -0.5) for pair in operands(node, "mul")] + (
         [(*quotient, 0.5)] if quotient else []
@@ -65,17 +65,19 @@ def _bare(node: Any, casts: Casts) -> Normed | None:
             for centred, weight in [(x, None), *operands(casts(x), "mul")] if source else ():
                 if source and _centred(centred, casts) == source:
                     normed = Normed(source[0], Norm(source[1], eps))
-                    return normed if weight is None else _weighted(normed, weight, casts)
+                    return normed if weight is None else _with_weight(normed, weight, casts)
     return None
 
 
-def _torchs(kind: str, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, casts: Casts) -> Normed | None:
+def _builtin_norm(
+    kind: str, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, casts: Casts
+) -> Normed | None:
     eps = torch.finfo(torch.float32).eps if eps is None else number_of(eps)
     if not isinstance(shape, (tuple, list)) or len(shape) != 1 or eps is None or eps < 0:
         return None
     normed: Normed | None = Normed(casts(x), Norm(kind, eps), is_written_out=False)
-    normed = normed if weight is None else _weighted(normed, weight, casts)
-    return normed if bias is None else _shifted(normed, bias, casts)
+    normed = normed if weight is None else _with_weight(normed, weight, casts)
+    return normed if bias is None else _with_bias(normed, bias, casts)
 
 
 def _is_vector(node: Any, x: Node) -> bool:
@@ -88,7 +90,7 @@ def less_offset(weight: Any, casts: Casts) -> tuple[Any, float]:
     return (casts(offsets[0][0]), float(offsets[0][1])) if offsets else (casts(weight), 0.0)
 
 
-def _weighted(normed: Normed | None, weight: Any, casts: Casts) -> Normed | None:
+def _with_weight(normed: Normed | None, weight: Any, casts: Casts) -> Normed | None:
     if normed is None or normed.norm.weight is not None or normed.norm.bias is not None:
         return None
     weight, offset = less_offset(weight, casts)
@@ -96,22 +98,24 @@ def _weighted(normed: Normed | None, weight: Any, casts: Casts) -> Normed | None
     return normed._replace(norm=norm) if _is_vector(norm.weight, normed.x) else None
 
 
-def _shifted(normed: Normed | None, bias: Any, casts: Casts) -> Normed | None:
+def _with_bias(normed: Normed | None, bias: Any, casts: Casts) -> Normed | None:
     if normed is None or normed.norm.bias is not None or not _is_vector(casts(bias), normed.x):
         return None
     return normed._replace(norm=normed.norm._replace(bias=casts(bias)))
 
 
-def _unshifted(node: Any, casts: Casts) -> Normed | None:
-    weighted = (_weighted(_bare(casts(y), casts), weight, casts) for y, weight in operands(node, "mul"))
+def _norm_without_bias(node: Any, casts: Casts) -> Normed | None:
+    weighted = (_with_weight(_bare(casts(y), casts), weight, casts) for y, weight in operands(node, "mul"))
     return _bare(node, casts) or next(filter(None, weighted), None)
 
 
 def norm_of(node: Any) -> Normed | None:
     casts = Casts()
     inner = casts(node)
-    shifted = (_shifted(_unshifted(casts(y), casts), bias, casts) for y, bias in operands(inner, "add"))
-    normed = _unshifted(inner, casts) or next(filter(None, shifted), None)
+    biased_norms = (
+        _with_bias(_norm_without_bias(casts(y), casts), bias, casts) for y, bias in operands(inner, "add")
+    )
+    normed = _norm_without_bias(inner, casts) or next(filter(None, biased_norms), None)
     if normed is None or not is_plain(node) or not is_plain(normed.x) or not casts.are_within(normed.x, node):
         return None
     return None if any(is_same(size, 0) for size in value_of(node).shape) else normed

@@ -75,7 +75,7 @@ def _tables(editor: Editor, before: Node, rotation: Rotation, axis: int) -> list
 def _suits_kernel(node: Node, rotation: Rotation, rotated: int) -> bool:
     x, cos, sin = map(value_of, rotation[:3])
     is_complex = rotation.cos is rotation.sin and isinstance(cos, torch.Tensor) and cos.is_complex()
-    if not all(is_plain(each, node) for each in rotation[: 1 if is_complex else 3]):
+    if not all(is_plain(operand, node) for operand in rotation[: 1 if is_complex else 3]):
         return False
     if x.dim() != 4 or not 2 <= cos.dim() <= 4 or cos.requires_grad or sin.requires_grad:
         return False
@@ -137,12 +137,12 @@ def rotation(editor: Editor, node: Node) -> None:
     found = rotation_of(node, casts) if is_plain(node) else None
     if found is None or not _suits_kernel(node, *found) or not casts.are_within(node, found[0].x):
         return
-    turn = found[0]
-    axis = _head_axis(turn.x, turn.cos)
+    matched = found[0]
+    axis = _head_axis(matched.x, matched.cos)
     if axis is None or not _is_dense(node, axis):
         return
-    cos, sin = _tables(editor, node, turn, axis)
-    _rotate(editor, node, turn.x, Rotary((), cos, sin, turn.interleaved), axis)
+    cos, sin = _tables(editor, node, matched, axis)
+    _rotate(editor, node, matched.x, Rotary((), cos, sin, matched.interleaved), axis)
 
 
 def _size_node(editor: Editor, size: Any, before: Node) -> Any:
@@ -161,18 +161,18 @@ def rotated_tail(editor: Editor, node: Node) -> None:
     tail = tail_of(node, casts) if is_plain(node) else None
     if tail is None or not _suits_kernel(tail.part, *tail.rotation) or not casts.are_within(node, tail.whole):
         return
-    turn = tail.rotation[0]
-    axis = _head_axis(turn.x, turn.cos)
+    matched = tail.rotation[0]
+    axis = _head_axis(matched.x, matched.cos)
     if axis is None or not _is_dense(node, axis) or tail.axis == axis:
         return
     start = _size_node(editor, tail.start, node)
-    if start is not None and (tail.axis != 3 or (turn.interleaved and is_same(tail.start % 2, 0))):
+    if start is not None and (tail.axis != 3 or (matched.interleaved and is_same(tail.start % 2, 0))):
         padding = (start, 0) if tail.axis == 3 else (0, 0, start, 0)
         tables: list[Any] = [
             editor.add(node, torch.constant_pad_nd, table, padding, value)
-            for table, value in zip(_tables(editor, node, turn, axis), (1, 0), strict=True)
+            for table, value in zip(_tables(editor, node, matched, axis), (1, 0), strict=True)
         ]
-        _rotate(editor, node, tail.whole, Rotary((), tables[0], tables[1], turn.interleaved), axis)
+        _rotate(editor, node, tail.whole, Rotary((), tables[0], tables[1], matched.interleaved), axis)
 
 
 def _streams(step: Any) -> tuple[list[Any], int]:
@@ -218,7 +218,7 @@ def head_norm(editor: Editor, node: Node) -> None:
             return
 
 
-def _are_twins(step: Any, keys: Any) -> bool:
+def _can_pair(step: Any, keys: Any) -> bool:
     """Without tables, nothing but their maker shows that two steps have the same tokens."""
     if keys is None or len(keys.heads) != 1 or keys[1:] != step[1:]:
         return False
@@ -233,10 +233,14 @@ def pair(editor: Editor, node: Node) -> None:
     step = step_of(node, Rotary)
     for other in list(editor.graph.nodes) if step and len(step.heads) == 1 else ():
         keys = step_of(other, Rotary)
-        if other is node or not _are_twins(step, keys):
+        if other is node or not _can_pair(step, keys):
             continue
         q, k = outputs_of(node)[0], outputs_of(other)[0]
-        is_joint = editor.ends_in_break or not (reach := editor.reach(q)) or reach & editor.reach(k)
+        is_joint = (
+            editor.ends_in_break
+            or not (roots := editor.gradient_roots(q))
+            or roots & editor.gradient_roots(k)
+        )
         is_alike = is_same(width_of(q), width_of(k))
         if is_alike and is_joint and editor.replace([q, k], step._replace(heads=step.heads + keys.heads)):
             return

@@ -90,7 +90,7 @@ def _channels(node: Any, x: Node, casts: Casts) -> Channels:
     parts = [_channels(part, x, casts) for part in joined(node) or _interleaved(node)]
     if not all(parts):
         return []
-    return [each for part in (parts if joined(node) else zip(*parts, strict=True)) for each in part]
+    return [entry for part in (parts if joined(node) else zip(*parts, strict=True)) for entry in part]
 
 
 def _rotated_channels(width: int, interleaved: bool) -> Channels:

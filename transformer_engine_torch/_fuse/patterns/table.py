@@ -15,7 +15,7 @@ class Pattern(NamedTuple):
 
 
 PATTERNS = (
-    Pattern(joins.filled_in_turns),
+    Pattern(joins.interleaved_writes),
     Pattern(joins.parallel_branches),
     Pattern(dense.layer),
     Pattern(dense.bias),

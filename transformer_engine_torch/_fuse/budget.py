@@ -12,7 +12,7 @@ _CALLS = 8000  # Traced for one model. A Llama block has about 90, and each take
 _traced_calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
-class Allowance:
+class Budget:
     """Of one function. It also draws on that of the model in whose call it is captured."""
 
     def __init__(self) -> None:
@@ -26,8 +26,8 @@ class Allowance:
         self.captures = (_CAPTURES if is_first_call or not has_graph else self.captures) - 1
         if self.captures < 0:
             return f"its calls differ in more than {_CAPTURES} ways"
-        is_spent = _traced_calls.get(outermost_module(module), 0) >= _CALLS
-        return f"the model's captures have traced {_CALLS} operations already" if is_spent else ""
+        is_exhausted = _traced_calls.get(outermost_module(module), 0) >= _CALLS
+        return f"the model's captures have traced {_CALLS} operations already" if is_exhausted else ""
 
 
 def charge(module: nn.Module, calls: int) -> None:
