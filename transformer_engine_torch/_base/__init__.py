@@ -1,1 +1,1 @@
-"""What all the rest stands on: formats, argument checks, settings, the extension and private torch."""
+"""The lowest layer: formats, argument checks, settings, the extension and private torch."""

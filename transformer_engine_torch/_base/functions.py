@@ -9,12 +9,12 @@ def _cells(function: FunctionType) -> dict[str, CellType]:
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
-    """Its free variables, less those that have no value yet."""
+    """The function's free variables, except those that have no value yet."""
     return {name: cell.cell_contents for name, cell in _cells(function).items() if cell != CellType()}
 
 
 def copy_function(function: FunctionType, code: CodeType | None = None, /, **rebound: Any) -> FunctionType:
-    """With the same globals and defaults, no attributes, and other values for some free variables."""
+    """A copy with the same globals and defaults, no attributes, and the `rebound` free variables."""
     cells = _cells(function) | {name: CellType(value) for name, value in rebound.items()}
     copy = FunctionType(
         code or function.__code__, function.__globals__, None, function.__defaults__, (*cells.values(),)

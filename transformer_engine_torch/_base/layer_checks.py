@@ -12,7 +12,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def output_dtype(x: Tensor, **parameters: Tensor | None) -> torch.dtype:
-    """That of the plain operation: autocast's, or else the one that all operands must share."""
+    """The dtype that torch would return: autocast's, or else the one that all operands must share."""
     dtype = autocast_dtype(x)
     if dtype is not None:
         return dtype

@@ -37,6 +37,6 @@ class NameClashFinder:
 
 
 def watch() -> None:
-    """By the class's name, since both copies of this file may be imported."""
+    """Installs the finder once. It compares class names, since both copies of this file may be imported."""
     if not any(type(finder).__name__ == NameClashFinder.__name__ for finder in sys.meta_path):
         sys.meta_path.insert(0, NameClashFinder())

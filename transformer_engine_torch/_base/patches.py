@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Replaced(NamedTuple):
-    """A class, with its `forward` as it was. With None for that, nothing may stand in for it."""
+    """A class and a snapshot of its `forward`. Without a snapshot, its `forward` must not be replaced."""
 
     cls: Any
     forward: Any = None
@@ -17,5 +17,6 @@ class Replaced(NamedTuple):
 
 
 def as_it_is(cls: Any) -> Replaced:
+    """Snapshots the class's current `forward`."""
     forward = cls.forward
     return Replaced(cls, forward, forward.__code__) if isinstance(forward, FunctionType) else Replaced(cls)

@@ -1,4 +1,4 @@
-"""Staying right under the zero-bubble schedules of older versions of torch.
+"""A workaround for the zero-bubble schedules of older versions of torch.
 
 To get a node's weight gradients, those add up the gradients of all its outputs, and call the sum that of the
 first. So while `hasattr(*SUMMING_SCHEDULES)`, a node with parameters has one differentiable output.

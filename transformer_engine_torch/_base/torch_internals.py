@@ -84,7 +84,7 @@ def is_compiler_looking() -> bool:
 
 
 def without_torch_function(op: Any) -> Callable[..., Any]:
-    """The operator, less the search for `__torch_function__`, which takes longest for what is no tensor."""
+    """Calls the operator without the `__torch_function__` check, which is slow for non-tensors."""
     return functools.partial(_call_boxed, op._handle)
 
 
@@ -116,7 +116,7 @@ no_autocast = _find("torch._C", "_DisableAutocast")  # For every device, and far
 
 
 def refuse_tangents(arguments: Iterable[Any]) -> None:
-    """Within a dual level. A compiler sees no tangent, so it is always refused, and eager code decides."""
+    """Raises if an argument has a tangent. Dynamo sees none, so it always raises and runs eagerly."""
     if torch.compiler.is_dynamo_compiling():
         raise unsupported(FORWARD_MODE)
     tensors = [] if _is_excluded(_AUTOGRAD) else tensors_among(arguments)  # There `unpack_dual` fails.
@@ -125,7 +125,7 @@ def refuse_tangents(arguments: Iterable[Any]) -> None:
 
 
 def refuse_transforms(arguments: Iterable[Any]) -> None:
-    """Ahead of an autograd function, eager or compiled."""
+    """Raises under a transform that an autograd function of ours does not support."""
     if is_func_transforming():
         raise unsupported(FUNC)
     if not torch.compiler.is_dynamo_compiling() and jit_trace() is not None:
@@ -135,7 +135,7 @@ def refuse_transforms(arguments: Iterable[Any]) -> None:
 
 
 def refuse_batches(arguments: Iterable[Any]) -> None:
-    """Of `vmap`, or of `is_grads_batched`."""
+    """Raises if an argument is batched by `vmap` or by `is_grads_batched`."""
     if any(_is_batched(tensor) or _is_legacy_batched(tensor) for tensor in tensors_among(arguments)):
         raise unsupported(FUNC) from None
 
@@ -177,7 +177,7 @@ def take_saved(ctx: Any) -> tuple[list[Any], bool]:
 
 
 def saves_privately() -> bool:
-    """In forward: whether autograd alone will hold what is saved. A hook may give back memory of its own."""
+    """In forward: whether autograd alone will hold what is saved. A hook may return its own memory."""
     return not is_traced() and saving_hooks() is None
 
 
@@ -187,22 +187,22 @@ def saving_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
 
 
 def local_shard(dtensor: Any) -> Tensor:
-    """The very tensor that it holds, of whatever class."""
+    """A DTensor's local tensor itself, of whatever class, and not an alias of it."""
     return dtensor._local_tensor
 
 
 def local_shards(tensors: list[Tensor]) -> list[Tensor]:
-    """Of those that are DTensors. The others stay."""
+    """Replaces each DTensor with its local tensor, and keeps the other tensors."""
     return list(map(getattr, tensors, itertools.repeat("_local_tensor"), tensors))
 
 
 def specs_of(tensors: list[Tensor]) -> list[Any]:
-    """Of each DTensor, what holds its mesh, placements and shape, and never changes. Others get None."""
+    """Each DTensor's immutable spec (mesh, placements and shape), or None for another tensor."""
     return list(map(getattr, tensors, itertools.repeat("_spec"), itertools.repeat(None)))
 
 
 def placements_of(tensors: list[Tensor]) -> list[Any]:
-    """Of each DTensor. Others get None."""
+    """Each DTensor's placements, or None for another tensor."""
     return list(map(getattr, specs_of(tensors), itertools.repeat("placements"), itertools.repeat(None)))
 
 
@@ -252,7 +252,7 @@ def is_class_forward(module: nn.Module, method: object) -> bool:
 
 
 def outermost_module(module: nn.Module) -> nn.Module:
-    """The module in whose call this thread is running that one, or else that one."""
+    """The outermost module that this thread is calling, or `module` if there is none."""
     calls = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _MODULE_CALL]
     return calls[-1].f_locals["self"] if calls else module
 
@@ -293,7 +293,7 @@ def is_dynamo_watching() -> bool:
 
 
 def parametrizations_of(module: nn.Module, name: str) -> Any:
-    """Those of one of its tensors, or None. Faster than `is_parametrized`, which catches an exception."""
+    """One tensor's parametrizations, or None. `is_parametrized` is slower: it catches an exception."""
     found: Any = module._modules.get("parametrizations")
     return found[name] if isinstance(found, nn.ModuleDict) and name in found else None
 
@@ -303,7 +303,7 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """Of every kind, but for the global ones."""
+    """The module's hooks of every kind, without the global ones."""
     kinds = (
         module._forward_pre_hooks,
         module._forward_hooks,
@@ -319,7 +319,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def replace_forward_hook(module: nn.Module, old: object, new: Callable[..., Any]) -> None:
-    """In its place in the order, and under its handle."""
+    """Swaps a hook, keeping its position and its handle."""
     module._forward_hooks.update({key: new for key, hook in module._forward_hooks.items() if hook is old})
 
 
@@ -355,7 +355,7 @@ class PlainAsParameter:
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that the operator's schema says it changes, with lists of them spread out."""
+    """The arguments that the operator's schema says it mutates, with lists flattened."""
     parameters = op._schema.arguments
     given = dict(zip([parameter.name for parameter in parameters], args, strict=False)) | kwargs
     written = [given.get(slot.name) for slot in parameters if slot.alias_info and slot.alias_info.is_write]
@@ -379,7 +379,7 @@ def has_tensor_hooks(tensor: Tensor) -> bool:
 
 
 def has_node_hooks(node: Any) -> bool:
-    """Those in Python, before or after an autograd node. Only a new hook's handle leads to the others."""
+    """Whether an autograd node has Python hooks or pre-hooks. Only a new hook's handle shows them."""
     for register in node.register_prehook, node.register_hook:
         with register(lambda *_: None) as handle:
             if len(handle.hooks_dict_ref()) > 1:
@@ -445,7 +445,7 @@ class ShardedParameter(NamedTuple):
         return "is offloaded" if state.offload_to_cpu else ""
 
     def holds_gradient(self) -> bool:
-        """One that is not reduced yet."""
+        """Whether the unsharded parameter has a gradient that is not reduced yet."""
         whole = getattr(self.state, "_unsharded_param", None)
         return whole is not None and whole.grad is not None
 
@@ -482,7 +482,7 @@ def _keeping_hooks(state_class: Any) -> Any:
 
 
 def fsdp_groups(module: Any) -> list[list[ShardedParameter]]:
-    """Of a module that was given to `fully_shard`: the parameters of each all-gather, in its order."""
+    """For a module given to `fully_shard`: the parameters of each all-gather, in order."""
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [

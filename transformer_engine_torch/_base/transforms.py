@@ -27,7 +27,7 @@ def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
 
 
 def refuse_double_backward(gradient: Tensor | None = None) -> None:
-    """In a backward pass, or as a hook."""
+    """Raises under `create_graph=True`. Call it in a backward pass, or register it as a tensor hook."""
     if torch.is_grad_enabled():
         raise unsupported(SECOND_DERIVATIVES)
 

@@ -26,7 +26,7 @@ def _run_projections(*arguments: Any) -> tuple[Tensor, ...]:
 
 @constant_when_compiled
 def _keep_projections_whole() -> None:
-    """Traced by Dynamo, an unused output would get a zero gradient, and so would its weight."""
+    """Stops Dynamo tracing into the call, which would give an unused output's weight a zero gradient."""
     torch.compiler.allow_in_graph(_run_projections)
 
 

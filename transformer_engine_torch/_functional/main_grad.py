@@ -75,7 +75,7 @@ def _shards_gradient(weight: Tensor) -> bool | None:
 
 
 def _overwrites(weight: Tensor) -> bool:
-    """Megatron-FSDP asks for that also of an unsharded buffer, which holds the earlier microbatches."""
+    """Whether to zero the buffer first. An unsharded Megatron-FSDP one holds earlier microbatches."""
     is_sharded = _shards_gradient(weight)
     return getattr(weight, "overwrite_main_grad", False) if is_sharded is None else is_sharded
 
@@ -139,7 +139,7 @@ class CompiledAccumulator(NamedTuple):
 class EagerAccumulator(NamedTuple):
     weight: Any
     main_grad: Tensor | None  # None if the weight gives it in backward.
-    node: Any  # That of the weight.
+    node: Any  # The weight's gradient accumulator in the autograd graph.
 
     def begin(self) -> tuple[Tensor | None, Tensor | None]:
         """Where this backward pass adds the weight's gradient, if anywhere, and what autograd then gets."""
@@ -189,7 +189,7 @@ Accumulator = CompiledAccumulator | EagerAccumulator
 
 
 def refuse(weight: Tensor) -> None:
-    """For a weight that is not a plain tensor."""
+    """Raises if a weight that is not a plain tensor has a `main_grad`."""
     if hasattr(weight, "main_grad") or hasattr(weight, "get_main_grad"):
         raise ValueError(
             f"weight is a {type(weight).__name__} with a main_grad; fuse_wgrad_accumulation needs a plain "

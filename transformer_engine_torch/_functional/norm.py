@@ -57,7 +57,7 @@ def check_spec(name: str, spec: object) -> Norm:
 
 
 def norm_in_slots(numbers: tuple[Any, ...], slot: int, tensors: Sequence[Any]) -> nodes.Norm | None:
-    """From the last three fields of a `Norm`, whose tensors are in this slot and the next."""
+    """A plan's norm, from the last three fields of a `Norm` whose tensors are in this slot and the next."""
     kind, epsilon, offset = numbers
     weight, bias = [None if tensors[own] is None else own for own in (slot, slot + 1)]
     name = ops.NORM_KINDS[kind]

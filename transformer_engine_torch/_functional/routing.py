@@ -37,7 +37,7 @@ def _is_index(map_type: str) -> bool:
 
 
 def _capacity(num_out_tokens: int | None) -> int:
-    """0 stands for no limit."""
+    """The checked number of output rows, or 0 for no limit."""
     rows = 0 if num_out_tokens is None else _integer("num_out_tokens", num_out_tokens)
     if rows > _MAX_ROWS:
         raise ValueError(f"num_out_tokens is {int(rows)}; it must be at most {_MAX_ROWS}")
@@ -69,7 +69,7 @@ def _route(routing_map: Tensor, by_index: bool, capacity: int) -> tuple[Tensor, 
 
 
 def _integers(name: str, values: Tensor | Sequence[int], inp: Tensor) -> Tensor:
-    """A vector that is on the host or beside `inp`."""
+    """The values as an integer vector, on the host or on the device of `inp`."""
     if isinstance(values, (list, tuple)):
         return torch.tensor(
             [_integer(f"an item of {name}", value) for value in values], dtype=torch.int64, device="cpu"
@@ -120,7 +120,7 @@ def _check_host_counts(counts: Tensor, routing_map: Tensor) -> None:
 
 
 def _pad_offsets(row_id_map: Tensor, align_size: int) -> Tensor:
-    """From the map's own counts, so that nothing is copied to the device and experts never overlap."""
+    """The padding ahead of each expert. Using the map's counts avoids a copy, and experts never overlap."""
     spans = ops.expert_spans(row_id_map)
     padding = (spans[:, 0] - spans[:, 1]) % align_size
     return padding.cumsum(0) - padding

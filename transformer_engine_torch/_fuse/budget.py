@@ -6,14 +6,14 @@ from torch import nn
 
 from .._base.torch_internals import outermost_module
 
-_CAPTURES = 24  # Of one function, from one module's first call to the next module's.
-_CALLS = 8000  # Traced for one model. A Llama block has about 90, and each takes 5 to 10 ms.
+_CAPTURES = 24  # For one function, from one module's first call to the next module's.
+_CALLS = 8000  # Operations traced for one model. A Llama block has about 90.
 
 _traced_calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 class Budget:
-    """Of one function. It also draws on that of the model in whose call it is captured."""
+    """The captures left to one function. Its model has a budget of traced operations too."""
 
     def __init__(self) -> None:
         self.captures, self.made_graph = _CAPTURES, False

@@ -91,7 +91,7 @@ class Capture:
         self.methods: dict[tuple[int, str], tuple[Any, str, Any, CodeType]] = {}
 
     def watch(self, module: nn.Module, traced: set[CodeType]) -> None:
-        """Dynamo has no guard on a module's methods, which tools patch and notebooks reload."""
+        """Records the traced methods, which tools patch and notebooks reload. Dynamo has no guard on them."""
         names = ({code.co_name for code in traced} - vars(nn.Module).keys()) | {"forward"}
         for cls in {base for inner in module.modules() for base in type(inner).__mro__} - {nn.Module}:
             for name in names:
@@ -107,7 +107,7 @@ class Capture:
         return self.function.__code__ is self.code
 
     def give_up(self, record: Record, reason: str) -> None:
-        """The call is to run as written."""
+        """Records why the call must run as written, or raises if it may not."""
         if self.batch:
             raise Declined(reason)
         record.skip_reason = reason
@@ -153,7 +153,7 @@ class Capture:
 
 
 def _call_reason(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """What must be known ahead of Dynamo's guards, which abort the process at a strided nested tensor."""
+    """Why the call cannot be captured, or "". Dynamo's guards would abort at a strided nested tensor."""
     if has_global_hooks():
         return "a global module hook is registered"
     is_nested = any([tensor.is_nested for tensor in _tensors_in([*args, *kwargs.values()])])  # noqa: C419
@@ -174,7 +174,7 @@ def _context_reason(code: CodeType, arguments: list[Any]) -> str:
 
 
 def _signature(code: CodeType, module: nn.Module, arguments: list[Any]) -> object:
-    """Calls with equal ones would fail to be captured alike."""
+    """The key under which a failure to capture is remembered."""
     kinds = [(id(type(inner)), inner.training) for inner in module.modules()]
     given = [
         (id(type(value)), *((value.dtype, value.dim()) if isinstance(value, Tensor) else ()))
@@ -222,7 +222,7 @@ def _on_miss(frame: Any, entry: Any, state: Any) -> Any:
 
 
 def _awaiting_gradient(block: nn.Module, arguments: list[Any]) -> Tensor | None:
-    """With adapters, only the first block's input needs no gradient. One graph serves it and the others.
+    """The input to trace as if it needed a gradient, so the first block with adapters shares a graph.
 
     What is fused rightly for an input that needs a gradient is also right without one.
     """
@@ -234,7 +234,7 @@ def _awaiting_gradient(block: nn.Module, arguments: list[Any]) -> Tensor | None:
 
 
 def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
-    """Also inside tuples and lists."""
+    """The tensors among the values, and inside their tuples and lists."""
     tensors = []
     for value in values:
         if isinstance(value, Tensor):

@@ -40,7 +40,7 @@ class NotWhole(BaseException):
 
 
 def refuse_unless_whole() -> None:
-    """Ahead of running any of a block as plain Python."""
+    """Raises if the block is being checkpointed as a graph. Call it before any of it runs as plain Python."""
     if current.wanted is not None:
         raise NotWhole
 
@@ -74,7 +74,7 @@ def _is_alone(call: Any, nodes: Sequence[Node]) -> bool:
 
 
 def _run_to_its_end(forward: Callable[..., Any], *tensors: Any) -> Any:
-    """For a graph that may switch a mode, such as autocast. It has no `with` to leave that on an exception.
+    """Runs a graph that may switch a mode, such as autocast, which an exception would leave switched.
 
     A checkpoint stops its recomputation by raising from its packing hook, so that waits for the graph's end.
     """

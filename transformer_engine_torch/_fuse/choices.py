@@ -55,7 +55,7 @@ BEFORE_FIRST_CALL: list[Callable[[], object]] = []
 
 
 def _float32_blocks() -> Recipe:
-    """Only the engines that take grouped GEMMs take these scales, on any GPU."""
+    """A probe recipe: on any GPU, only the engines that run grouped GEMMs take these scales."""
     pair = (Format(block=(1, 128)),) * 2
     return FormatRecipe(pair, pair, pair)
 
@@ -101,7 +101,7 @@ def _is_evaluating(layer: nn.Module) -> bool:
 
 
 def recipe_for(layer: Any, weight: Tensor, is_grouped: bool = False) -> Any:
-    """That of this call of a converted layer. A weight that is gathered in FP8 has only its codes."""
+    """The recipe for this call of a converted layer. A weight that is gathered in FP8 stays in FP8."""
     recipe = layer.recipe
     if not isinstance(recipe, Recipe) or not recipe._choice:
         return recipe

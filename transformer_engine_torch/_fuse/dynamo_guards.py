@@ -38,7 +38,7 @@ def _needed(guards: list[Any], scope: dict[str, Any]) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def without_implied_guards() -> Iterator[None]:
-    """Dynamo's own filter would build all guards twice."""
+    """Filters guards as they are built. Dynamo's own filter would build all guards twice."""
     build = CheckFunctionManager.build_guards
 
     def building(manager: Any, guards: list[Any], *args: Any, **kwargs: Any) -> Any:

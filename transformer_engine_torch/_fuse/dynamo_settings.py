@@ -84,7 +84,7 @@ def _do_nothing(*arguments: Any) -> None:
 
 # What only serves compilers and logs, each with its stand-in. Most import Inductor or read source files.
 _NEEDLESS: tuple[tuple[object, str, object], ...] = (
-    (symbolic_convert.InstructionTranslator, "_throw_if_in_functorch", _do_nothing),  # `Capture` sees to it.
+    (symbolic_convert.InstructionTranslator, "_throw_if_in_functorch", _do_nothing),  # `Capture` checks this.
     (symbolic_convert, "get_funcname", _do_nothing),
     (output_graph, "GraphRegionTracker", _do_nothing),
     (output_graph, "uninteresting_files", set),
@@ -96,7 +96,7 @@ _NEEDLESS: tuple[tuple[object, str, object], ...] = (
 
 @contextlib.contextmanager
 def _without_needless_work() -> Iterator[None]:
-    """That includes collecting garbage, since most of what a trace allocates lives until it ends."""
+    """Stubs out `_NEEDLESS`, and pauses garbage collection: most of a trace's objects live until it ends."""
     with contextlib.ExitStack() as stack:
         for owner, name, stand_in in _NEEDLESS:
             if hasattr(owner, name):
@@ -109,7 +109,7 @@ def _without_needless_work() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _breaking_graphs(trace: Trace) -> Iterator[None]:
-    """At a call that takes the graph past a limit, as an unrolled loop would; and at a higher-order operator.
+    """Breaks the graph at a higher-order operator, or when it grows too long, as an unrolled loop does.
 
     Outside a compiler, such an operator need not do what its call did. A checkpoint, for one, would not save.
     """
@@ -157,7 +157,7 @@ def _leaving_no_weak_references() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _keeping_calls_whole() -> Iterator[None]:
-    """Traced into, these would break the graph: the public functions, and ZeRO-3's `F.linear`."""
+    """Stops Dynamo tracing into the public functions and ZeRO-3's `F.linear`, which would break the graph."""
     linear, allowed = torch.nn.functional.linear, trace_rules._allowed_callable_ids
     functions = (*OWN_CALLS, linear) if is_zero_linear(linear) else OWN_CALLS
     with contextlib.ExitStack() as stack:
@@ -188,7 +188,7 @@ def _answering_as_eager() -> Iterator[None]:
 
 
 def _guard_of_alias(found: Any, first: Any) -> Any:
-    """For an object that is reached in two ways. Dynamo has no guard if just one is through a global."""
+    """Guards an object that is reached in two ways. Dynamo does not if just one is through a global."""
     guard = guards.make_dupe_guard(found, first)
     if guard is None and first and is_from_global_source(found) != is_from_global_source(first):
         return functools.partial(guards.GuardBuilder.DUPLICATE_INPUT, source_b=first)
@@ -197,7 +197,7 @@ def _guard_of_alias(found: Any, first: Any) -> Any:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """What Dynamo has to say is about a compiler that the user never called. `report` says it instead."""
+    """Hides Dynamo's logs and warnings, since the user never called a compiler. `report` says why."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -210,7 +210,7 @@ def _silenced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _raising_at_breaks(raises: bool) -> Iterator[None]:
-    """Unlike `fullgraph`, this does not make Dynamo trace through `.item()` and the like."""
+    """Sets whether a graph break raises. `fullgraph` would also trace through `.item()` and the like."""
     before, count = utils._get_error_on_graph_break(), len(utils.graph_break_reasons)
     utils._set_error_on_graph_break(raises)
     try:

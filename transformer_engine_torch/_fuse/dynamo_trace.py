@@ -26,7 +26,7 @@ def traced_local(name: str) -> Any:
 
 
 def guarded(predicate: Callable[[], bool]) -> bool:
-    """Its answer now. The graph then serves only the calls in which it gives the same."""
+    """Evaluates the predicate, and guards the graph on its result."""
     answers = vars(current_output()).setdefault("_te_answers", {})
 
     def add_guard(builder: Any, guard: Any) -> None:
@@ -56,12 +56,12 @@ def rewrite_before_backend(rewrite: Callable[[GraphModule], object]) -> None:
 
 
 def traced_code() -> set[CodeType]:
-    """In a back end: that of every function which the graph has taken in."""
+    """In a back end: the code of every function that was inlined into the graph."""
     return set(torch._guards.TracingContext.get().traced_code)
 
 
 def drop_unused_sizes(module: GraphModule) -> None:
-    """In a back end. Dynamo then does not read them at each call, which takes longer than a launch."""
+    """In a back end: removes unused size inputs, which Dynamo would otherwise read at every call."""
     for node in list(current_output().graph.nodes) if module.graph is current_output().graph else ():
         if (
             node.op == "placeholder"

@@ -54,11 +54,11 @@ class Editor:
         self.graph, self.trace, self.ends_in_break = graph, trace, ends_in_break
         self._made: dict[object, Node] = {}
         self.erased: set[Node] = set()
-        self.labels: dict[Node, list[int]] = {}  # By weight, those of the layers that multiply by it.
+        self.labels: dict[Node, list[int]] = {}  # By weight, the labels of the layers that use it.
         self.count_segments()
 
     def count_segments(self) -> None:
-        """A barrier is a segment of its own."""
+        """Numbers each node's segment. A barrier is a segment of its own, with an odd number."""
         segment = 0
         for node in self.graph.nodes:
             node.meta["segment"] = segment + is_barrier(node)
@@ -92,12 +92,12 @@ class Editor:
         return node
 
     def draws_between(self, first: Node, last: Node) -> bool:
-        """If so, a draw that moved from one to the other would change what a seed gives."""
+        """Whether a random draw lies between the nodes. Draws must keep their order."""
         between = [node for node in self.graph.nodes if first < node < last]
         return any(has_dropout(step_of(node)) if step_of(node) else is_random(node) for node in between)
 
     def erase(self, nodes: Iterable[Node]) -> None:
-        """Those that are unused, and then whatever only they used."""
+        """Erases the nodes that are unused, and then whatever only they used."""
         pending = [node for node in nodes if node not in self.erased]
         while pending:
             node = pending.pop()

@@ -47,7 +47,7 @@ def _home(regions: list[Region], node: Node) -> Region | None:
 
 
 def _regions(editor: Editor) -> list[Region]:
-    """The user's compiler schedules, saves and recomputes each step by itself."""
+    """Groups the steps into plans. Under the user's compiler, which schedules them, each is its own plan."""
     regions: list[Region] = []
     placed: set[Node] = set()
     for node in [candidate for candidate in editor.graph.nodes if step_of(candidate)]:
@@ -91,7 +91,7 @@ def _later_residuals(editor: Editor, region: Region) -> list[Node]:
 
 
 def _guard_saved_input(editor: Editor, node: Node) -> None:
-    """LoRA and experts save their input, where the original may have saved a copy."""
+    """Clones the input that LoRA or experts save, if it is written later. torch may have saved a copy."""
     step = step_of(node)
     has_lora = any(layer.lora is not None for layer in getattr(step, "layers", ()))
     if (has_lora or isinstance(step, Experts)) and getattr(step, "norm", None) is None:
@@ -103,7 +103,7 @@ def _guard_saved_input(editor: Editor, node: Node) -> None:
 
 
 def _runner(graph: Graph, is_ours: bool) -> Callable[..., tuple[Tensor, ...]]:
-    """Dynamo's guards see to it that all calls are alike, so the first call's plan serves them all."""
+    """A function that runs the graph. Dynamo's guards make all calls alike, so it keeps the first plan."""
     kept: Any = None
     recomputing: Plans = {}
 

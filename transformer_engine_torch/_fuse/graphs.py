@@ -48,7 +48,7 @@ def is_zero_linear(function: object) -> bool:
 
 
 def name_of(node: object) -> str:
-    """Of the torch function, tensor method or operator that a node calls, or ""."""
+    """The name of the torch function, tensor method or operator that a node calls, or ""."""
     if not isinstance(node, Node):
         return ""
     name: Any = ""
@@ -76,7 +76,7 @@ def call(node: object, name: str, *required: str, **optional: Any) -> list[Any] 
 
 
 def operands(node: object, name: str) -> list[tuple[Any, Any]]:
-    """Those of an `add` or a `mul`, in both orders. Empty for any other node."""
+    """The operands of an `add` or a `mul`, in both orders. Empty for any other node."""
     found = call(node, name, "input", "other")
     return [] if found is None else [(found[0], found[1]), (found[1], found[0])]
 
@@ -113,7 +113,7 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 def width_of(node: Node) -> int:
-    """The last axis. If it was symbolic, the graph is now guarded on it."""
+    """The size of the last axis. If that was symbolic, the graph is now guarded on it."""
     return int(value_of(node).shape[-1])
 
 
@@ -123,7 +123,7 @@ def is_last_axis(dim: Any, node: Node) -> bool:
 
 
 def is_plain(node: object, like: Node | None = None) -> bool:
-    """Whether the kernels take this tensor, beside another."""
+    """Whether the kernels can take this tensor, on the device of `like` if that is given."""
     x = value_of(node)
     if type(x) is not FakeTensor:
         return False
@@ -159,7 +159,7 @@ class Casts:
         return node
 
     def are_within(self, *nodes: Node) -> bool:
-        """Whether none rounds more than one of these tensors is rounded anyway."""
+        """Whether every cast seen was to float32, to float64 or to the dtype of one of these tensors."""
         return self.dtypes <= {torch.float32, torch.float64, *(value_of(node).dtype for node in nodes)}
 
 
@@ -189,7 +189,7 @@ def piece_of(node: object) -> tuple[Node, range] | None:
 
 
 def memory_of(node: object) -> object:
-    """Equal for a tensor and its views."""
+    """A key that is equal for a tensor and its views."""
     x = value_of(node)
     return (
         StorageWeakRef(x.untyped_storage()).cdata

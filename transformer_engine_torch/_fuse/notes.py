@@ -97,7 +97,7 @@ def multiplied_inputs(editor: Editor) -> list[Node]:
 
 
 def norm_weights(editor: Editor) -> list[Node | None]:
-    """One for each norm that runs in a kernel."""
+    """The weight, or None, of each norm that runs in a kernel."""
     steps = [step for node in editor.graph.nodes if (step := step_of(node))]
     holders = [*steps, *[heads for step in steps for heads in getattr(step, "heads", ())]]
     return [holder.norm.weight for holder in holders if getattr(holder, "norm", None)]

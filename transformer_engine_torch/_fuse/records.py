@@ -16,22 +16,22 @@ class Note(NamedTuple):
     merged: tuple[str, ...] = ()  # The paths of the layers in its GEMM, if there are several.
     is_called: bool = True
     is_weight_read: bool = False  # Whether other code multiplied by its weight.
-    choice: str = ""  # That of the recipe under which it ran.
+    choice: str = ""  # The `_choice` of the recipe under which it ran.
 
 
 class Notes(NamedTuple):
-    """Of one graph. Each path leads from the captured module, so blocks that are alike share these."""
+    """How one graph ran. Paths are relative to the captured module, so blocks that are alike share these."""
 
     layers: dict[str, Note]
     norms: tuple[str, ...] = ()  # The modules whose written-out norm ran in a kernel.
 
 
-# It runs a block's call in place of `call(args, kwargs)`, and may change the arguments.
+# A detour runs a block's call in place of `call(args, kwargs)`, and may change the arguments.
 Detour = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Record:
-    """It must not hold its module, which would then never be freed."""
+    """One module's last call. It must not hold the module, which would then never be freed."""
 
     def __init__(self) -> None:
         self.time = -1  # When the last call began.
@@ -42,7 +42,7 @@ class Record:
         self.forward = 0  # The id of the `forward` through which it last ran.
         self.compiled: Note | None = None  # Of a layer: how the user's compiler was last given it.
         self.checkpointing = ""  # How its last call with gradients was checkpointed, if it was.
-        self.choice = ""  # Of a layer: that of its recipe, when it last ran by itself.
+        self.choice = ""  # Of a layer: its recipe's `_choice` when it last ran by itself.
         self.detours: dict[str, Detour] = {}
 
 
@@ -60,7 +60,7 @@ def forward_id(module: nn.Module) -> int:
 
 
 def begin_call(module: nn.Module) -> Record:
-    """Of a captured module, or of a layer that runs by itself."""
+    """Resets the record of a captured module, or of a layer that runs by itself."""
     record = find(module) or record_of(module)
     record.time, record.graphs, record.forward = next(clock), [], forward_id(module)
     return record

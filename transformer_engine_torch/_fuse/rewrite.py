@@ -79,7 +79,7 @@ def _forward(module: GraphModule, either_way: Node | None) -> Callable[..., Any]
 def fuse_block(
     module: GraphModule, inputs: list[Any], trace: marks.Trace, owner: nn.Module
 ) -> tuple[Callable[..., Any], Notes]:
-    """For our own capture. All that no pattern takes runs as torch's own operators, as it was written."""
+    """Rewrites a graph that we captured. Whatever no pattern takes runs as torch's own operators."""
     placeholders = dict(zip(map(id, inputs), module.graph.nodes, strict=False))
     sequences.mark_inputs(module.graph, inputs, trace.arguments)
     editor = _matched(module, trace)
@@ -94,7 +94,7 @@ def fuse_block(
 
 
 def fuse_for_compiler(module: GraphModule, trace: marks.Trace) -> None:
-    """Ahead of the back end of the user's `torch.compile`. A checkpointed region is a graph of its own."""
+    """Rewrites a graph of the user's `torch.compile`, and each checkpointed region, ahead of the back end."""
     for graph_module in [inner for inner in module.modules() if isinstance(inner, GraphModule)]:
         editor = _matched(graph_module, trace)
         for label, (fusion, _) in notes.fusions(editor).items():

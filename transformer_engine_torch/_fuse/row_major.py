@@ -31,7 +31,7 @@ _ALONG_ROWS = ("layer_norm", "rms_norm", "mean", "var", "size")
 
 
 def _is_row_major(x: Tensor) -> bool:
-    """It may have gaps, and axes that repeat."""
+    """Whether the strides do not increase along the axes. Gaps and broadcast axes are allowed."""
     axes = zip(x.shape, x.stride(), strict=True)
     strides = [stride for size, stride in axes if not is_same(size, 1) and not is_same(stride, 0)]
     return all(statically_known_true(outer >= inner) for outer, inner in itertools.pairwise(strides))

@@ -17,7 +17,7 @@ def _is_size(node: Node) -> bool:
 
 
 def _replace_by_number(size: Node, number: int) -> None:
-    """A guard has fixed it, as adding a table with a row for each token does."""
+    """Replaces a symbolic size that a guard has fixed, as adding a table of positions does."""
     for user in [user for user in size.users if user.op != "output"]:
         user.args, user.kwargs = map_arg(
             (user.args, user.kwargs), lambda node: number if node is size else node
@@ -25,7 +25,7 @@ def _replace_by_number(size: Node, number: int) -> None:
 
 
 def _spell_out(shape: Node, symbols: dict[object, Node]) -> None:
-    """As in `y.reshape(x.shape)`."""
+    """Replaces a whole shape with its sizes, as in `y.reshape(x.shape)`."""
     exprs = [size if isinstance(size, int) else size.node.expr for size in value_of(shape)]
     sizes = [int(expr) if isinstance(expr, int) or expr.is_number else symbols.get(expr) for expr in exprs]
     for user in list(shape.users) if None not in sizes else ():
@@ -34,7 +34,7 @@ def _spell_out(shape: Node, symbols: dict[object, Node]) -> None:
 
 
 def _read_sizes_from_inputs(graph: fx.Graph) -> None:
-    """A node that is only asked for its size would count as used, and so could not be fused away."""
+    """Takes each size from its first source. A node that is asked for its size could not be fused away."""
     symbols: dict[object, Node] = {}
     for node in graph.nodes:
         if isinstance(size := value_of(node), torch.SymInt):
@@ -51,7 +51,7 @@ def _read_sizes_from_inputs(graph: fx.Graph) -> None:
 
 
 def _unchanged_source(node: Node) -> Node | None:
-    """The very tensor that a call returns."""
+    """The input of a cast or a dropout that returns that input itself, or None."""
     if (source := cast_source(node)) is not None:
         is_copy = node.kwargs.get("copy") or True in node.args[1:]
         return source if value_of(source).dtype == value_of(node).dtype and not is_copy else None

@@ -44,7 +44,7 @@ def takes_marks() -> bool:
 
 @constant_when_compiled
 def new_label() -> int:
-    """For the variables `layer` and `recipe` of its caller. Layers that are alike share one captured graph.
+    """Labels the caller's variables `layer` and `recipe`. Layers that are alike share one captured graph.
 
     So nothing may depend on which layer it is, and the mark must also be given the recipe's `_key`.
     """

@@ -65,7 +65,7 @@ def _joined_mask(q: Tensor, sources: int, padding: Tensor | None, mask: Tensor |
 
 
 def _heads(module: Any, x: Tensor, extra: Tensor | None, adds_zero: bool) -> Tensor:
-    """From [batch, tokens, width], with any learned token and any token of zeros after the others."""
+    """Splits [batch, tokens, width] into heads, after appending any learned token and token of zeros."""
     if extra is not None:
         x = torch.cat([x, extra.to(x.dtype).expand(x.shape[0], 1, -1)], 1)
     x = functional.pad(x, (0, 0, 0, 1)) if adds_zero else x
@@ -86,7 +86,7 @@ def _check_inputs(query: Tensor, key: Tensor, value: Tensor, batch_first: bool) 
 def _nested_forward(
     module: Any, x: Tensor, need_weights: bool, averages: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """`nn.TransformerEncoder` makes such a tensor of a padded batch, in inference."""
+    """Self-attention on a nested tensor, which `nn.TransformerEncoder` makes of a padded batch."""
     lengths = [sequence.shape[0] for sequence in x.unbind()]
     padded = torch.nested.to_padded_tensor(x, 0.0)
     padding = (

@@ -53,7 +53,7 @@ def _has_history(layer: DenseLayer, recipe: DelayedScaling, device: torch.device
 
 
 def history_of(layer: DenseLayer, recipe: DelayedScaling, device: torch.device) -> Tensor:
-    """The layer's, if it still suits the recipe and the device, or else a new one."""
+    """The layer's amax history, if it still suits the recipe and the device, or else a new one."""
     history: Any = layer._amax_history
     if not _has_history(layer, recipe, device) or history.is_inference():
         shape = (3, 2 + recipe.amax_history_len)  # As te.h has it; stored models hold this too.
@@ -65,7 +65,7 @@ def history_of(layer: DenseLayer, recipe: DelayedScaling, device: torch.device) 
 
 
 def makes_history(layer: Any) -> bool:
-    """Ahead of a capture: whether the layer needed a new history."""
+    """Creates the layer's amax history ahead of a capture. Returns whether it needed a new one."""
     weight, before = next(layer.parameters(), None), layer._amax_history
     if isinstance(layer.recipe, DelayedScaling) and weight is not None:
         history_of(layer, layer.recipe, weight.device)
@@ -85,7 +85,7 @@ def follows_patch(layer: DenseLayer) -> bool:
 
 
 def _cannot_be_viewed(layer: DenseLayer, weight: Tensor) -> bool:
-    """A view of it would lack its `main_grad`, or keep alive what ZeRO-3 has gathered."""
+    """Whether a view of the weight would lack its `main_grad`, or keep alive what ZeRO-3 has gathered."""
     return (layer.fuse_wgrad_accumulation and weight.requires_grad) or hasattr(weight, PARTITIONED)
 
 

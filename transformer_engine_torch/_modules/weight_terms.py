@@ -58,7 +58,7 @@ class _Sum:
 
 
 def _added_terms(parametrizations: Any) -> tuple[Term, ...] | None:
-    """None unless they do nothing but add."""
+    """The terms that the parametrizations add, or None if they do anything else."""
     total: Any = _Sum(parametrizations.original)
     try:
         for parametrization in parametrizations:
@@ -90,7 +90,7 @@ def split_weight(module: nn.Module, name: str) -> tuple[Tensor, tuple[Term, ...]
 
 
 def as_adapter(terms: Sequence[Term]) -> LowRank | None:
-    """Their sum, for a fused layer. Anything but one low-rank term is a dense factor beside an identity."""
+    """The terms' sum as one LoRA term. Anything but one low-rank term is a dense factor times an identity."""
     if not terms:
         return None
     if len(terms) == 1 and len(terms[0].factors) == 2:

@@ -44,7 +44,7 @@ class Clipping(NamedTuple):
 
 
 def gather(weights: list[Tensor], states: dict[Tensor, Any]) -> tuple[Parameters, list[Tensor]]:
-    """Of the weights that have a gradient: those that have a state, and the others."""
+    """Splits the weights that have a gradient into those with optimizer state and those without."""
     stateless, *columns = extension.gather_parameters(
         weights, states, ("grad", "exp_avg", "exp_avg_sq", "step")
     )
@@ -52,7 +52,7 @@ def gather(weights: list[Tensor], states: dict[Tensor, Any]) -> tuple[Parameters
 
 
 def _ran(function: Callable[..., bool], *arguments: Any) -> bool:
-    """False if a tensor is not contiguous."""
+    """Calls the core. Returns False if a tensor is not contiguous."""
     try:
         return function(Tensor.__dlpack_c_exchange_api__, *arguments)
     except RuntimeError as error:
@@ -64,7 +64,7 @@ def _contiguous(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def sum_squares(gradients: list[Tensor]) -> Tensor:
-    """Of at least one tensor, all on one device, as a float32 scalar."""
+    """The sum of squares of one or more tensors on one device, as a float32 scalar."""
     out = torch.empty((), dtype=torch.float32, device=gradients[0].device)
     if not _ran(extension.sum_squares, gradients, out):
         _ran(extension.sum_squares, _contiguous(gradients), out)

@@ -30,7 +30,7 @@ attend = native_op("attend", _fake_attend, takes_list=True)  # See csrc/bindings
 
 
 def is_allowed() -> bool:
-    """By the user's settings. One who has registered a later FlashAttention with torch gets that."""
+    """Whether torch's settings allow cuDNN. A FlashAttention that the user registered takes precedence."""
     is_enabled = torch.backends.cuda.cudnn_sdp_enabled() and cudnn.enabled
     is_deterministic = torch.are_deterministic_algorithms_enabled() or cudnn.deterministic
     return is_enabled and not is_deterministic and current_flash_attention_impl() is None

@@ -116,7 +116,7 @@ def _output_shapes(node: NodeCode, shapes: dict[int, Shape]) -> list[Shape]:
 
 
 def infer_shapes(nodes: Sequence[NodeCode], inputs: dict[int, Shape]) -> dict[int, Shape]:
-    """Of every slot."""
+    """The shape of every slot, from those of the inputs."""
     shapes = dict(inputs)
     for node in nodes:
         outputs = [slot for slot, _ in node.outputs if slot]
@@ -125,7 +125,7 @@ def infer_shapes(nodes: Sequence[NodeCode], inputs: dict[int, Shape]) -> dict[in
 
 
 def node_sizes(node: NodeCode, shapes: dict[int, Shape]) -> Shape:
-    """Its te_node_sizes."""
+    """The node's te_node_sizes."""
     x, weight, down = shapes[node.x], node.layers[0].weight, node.layers[DOWN].weight
     return (
         math.prod(shapes[weight][:-2]) if weight else 1,

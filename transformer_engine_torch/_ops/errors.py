@@ -34,7 +34,7 @@ def _allocation_error(device: str, request: str, size: str, cause: str) -> Excep
 
 
 def typed(error: RuntimeError) -> Exception:
-    """By the tag that csrc/torch_backend.h or a binding puts on its message."""
+    """Restores an error's type from the tag that csrc/torch_backend.h or a binding put in its message."""
     if found := _INVALID.search(str(error)):
         return ValueError(found[1])
     if found := _UNSUPPORTED.search(str(error)):

@@ -53,7 +53,7 @@ def _rows(node: NodeCode, shapes: Shapes) -> int:
 
 
 def _sizes(layer: DenseCode, shapes: Shapes) -> list[int]:
-    """Of one matrix of the weight, of A and of B."""
+    """The elements in one matrix of the layer's weight, of its LoRA A and of its LoRA B."""
     return [
         math.prod(shapes[slot][-2:]) if slot else 0 for slot in (layer.weight, layer.lora_a, layer.lora_b)
     ]

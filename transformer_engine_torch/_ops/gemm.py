@@ -1,4 +1,4 @@
-"""Products: `a @ b.T` on matrices or batches of them."""
+"""GEMMs: `a @ b.T` on matrices or batches of them."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _OPERAND = "Tensor {0}, Tensor? {0}_scale, int {0}_rows, int {0}_columns, int {0
     f"{_OPERAND.format('a')}, {_OPERAND.format('b')}) -> Tensor"
 )
 def gemm(dtype: torch.dtype, fast: bool, bias: Tensor | None, sizes: Tensor | None, *operands: Any) -> Tensor:
-    """With `sizes`, a `b` of three axes groups the rows of `a`, and one of two axes groups the depth."""
+    """With `sizes`, a `b` of three axes groups the rows of `a`, and one of two axes groups K."""
     a, b = operands[0], operands[5]
     grouping = _DENSE if sizes is None else _GROUPED_ROWS if b.dim() == 3 else _GROUPED_DEPTH
     batch = sizes.shape if sizes is not None and grouping == _GROUPED_DEPTH else ()

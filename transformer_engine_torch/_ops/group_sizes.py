@@ -37,6 +37,7 @@ def _send_sizes(sizes: Tensor, rows: int, device: torch.device) -> Tensor:
 
 
 def sizes_beside(rows_name: str, rows: Tensor, group_sizes: GroupSizes, number: int) -> Tensor:
+    """Checks that there are `number` group sizes, and returns them on the device of `rows`."""
     if isinstance(group_sizes, (list, tuple)):
         counts = [check_count("an entry of group_sizes", size) for size in group_sizes]
         group_sizes = torch.tensor(counts, dtype=torch.int64, device="cpu")

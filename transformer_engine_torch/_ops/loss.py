@@ -15,7 +15,7 @@ _backward = native_op("loss_backward")
 
 
 def _new_gradient(operand: Any, is_wanted: bool, is_sum: bool) -> Tensor | None:
-    """Float16 cannot hold one until `GradScaler`'s factor is in."""
+    """Allocates a gradient. Sums are float32, as is float16, which underflows before `GradScaler` applies."""
     if not is_wanted:
         return None
     is_wide = is_sum or operand.dtype == torch.float16
@@ -57,5 +57,5 @@ def loss_backward(
 
 
 def add_gradient(total: Tensor, gradient: Tensor, upstream: Tensor | None) -> None:
-    """The same, added to `total`. It is for eager code."""
+    """Adds `gradient` times `upstream` to `total`. Only eager code may call this."""
     _backward(total, gradient, None if upstream is None else upstream.reshape(-1), True)

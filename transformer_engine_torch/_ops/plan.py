@@ -106,7 +106,7 @@ def native_plan(codes: Sequence[int], numbers: Sequence[float] = ()) -> NativePl
 
 
 def _extended(sizes_at: Callable[..., list[int]], *counts: Any) -> list[Any]:
-    """Sizes that are affine in each count follow, for a symbolic one, from their values at 0 and 1."""
+    """Evaluates `sizes_at` at symbolic counts. It is affine in each, so its values at 0 and 1 suffice."""
     for index, count in enumerate(counts):
         if isinstance(count, torch.SymInt):
             at = [_extended(sizes_at, *counts[:index], value, *counts[index + 1 :]) for value in (0, 1)]
@@ -115,7 +115,7 @@ def _extended(sizes_at: Callable[..., list[int]], *counts: Any) -> list[Any]:
 
 
 def _saved_bytes(plan: NativePlan, index: int, shapes: dict[int, Shape]) -> list[Any]:
-    """Of each part that a node may save, or None."""
+    """The size of each buffer that a node may save, or None for one that it does not."""
     matrices, tokens, *others = node_sizes(plan.nodes[index], shapes)
     step = extension.token_step(plan.nodes[index].kind)
 
@@ -145,7 +145,7 @@ def _fake_forward(inputs: list[Tensor], handle: int, *config: object) -> list[Te
 
 
 def _empty(like: Tensor, shape: Shape, dtype: torch.dtype | None, swapped: tuple[int, int] | None) -> Tensor:
-    """Contiguous, or so once two axes are swapped."""
+    """An empty tensor that is contiguous once the `swapped` axes, if any, are transposed."""
     tensor = like.new_empty(shape, dtype=dtype)
     if swapped is None:
         return tensor

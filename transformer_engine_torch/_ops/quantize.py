@@ -17,7 +17,7 @@ _dequantize_native = native_op("dequantize")
 
 
 class Operand(NamedTuple):
-    """One side of a product: data, and its scales in the core's terms."""
+    """One operand of a GEMM: its data, and its scales in the core's terms."""
 
     data: Tensor
     scale: Tensor | None = None
@@ -33,7 +33,7 @@ def scale_layout(across: int, block_rows: int, block_columns: int) -> tuple[bool
 
 
 def _new_scale(data: Tensor, block_rows: int, block_columns: int, kind: int) -> Tensor:
-    """With the strides that the core prefers."""
+    """Allocates scales for `data`, with the strides that the core prefers."""
     *batch, rows, columns = data.shape
     down, across = block_count(rows, block_rows), block_count(columns, block_columns)
     column_major, pitch = scale_layout(across, block_rows, block_columns)
@@ -57,7 +57,7 @@ def quantize(x: Tensor, pair: bool, dtype: torch.dtype, *block: int) -> tuple[An
 
 
 def quantize_into(data: Tensor, scale: Tensor, x: Tensor, cast: Cast, amax: Tensor | None) -> None:
-    """With `amax`, one scale is made from that, and x is not measured."""
+    """With `amax`, the one scale comes from that, and the amax of x is not computed."""
     _quantize_native(x, *cast[1:], data, scale, None, None, amax)
 
 

@@ -69,7 +69,7 @@ def _as_tuple(results: Any) -> Any:
 
 
 def _guarded(function: Callable[..., Any], is_backward: bool) -> Callable[..., Any]:
-    """A recorded program calls the operator bare, without the autograd function that turned gradients off."""
+    """Raises where a gradient would be lost: a recorded program calls the bare operator, not our autograd."""
 
     def kernel(*arguments: Any) -> Any:
         if is_backward and creates_graph():

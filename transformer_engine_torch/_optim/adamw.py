@@ -117,7 +117,7 @@ class AdamW(UnscalingOptimizer):
             self.state[weight].update(step=step, **{key: torch.zeros_like(weight) for key in checks.MOMENTS})
 
     def _with_gradients(self) -> ops.Parameters:
-        """Each gets its state at its first step."""
+        """The parameters that have gradients. Each gets its state at its first step."""
         parameters, stateless = ops.gather(self._weights(), self.state)
         if not stateless:
             return parameters

@@ -35,7 +35,7 @@ def _in_range(name: str, value: Any, limit: float = math.inf) -> float:
 
 
 def _learning_rate(lr: Any) -> float | Tensor:
-    """The host does not read one that is on a GPU."""
+    """Checks the learning rate, without reading one that is on a GPU."""
     if not isinstance(lr, Tensor):
         return _in_range("lr", lr)
     if lr.numel() != 1:
@@ -113,7 +113,7 @@ def check_dense(groups: list[Group]) -> None:
 
 
 def check_state(groups: list[Group], weight: Tensor, state: dict[str, Any]) -> None:
-    """Of a state that is being loaded."""
+    """Checks a parameter's state as it is loaded."""
     for key in ("step", *MOMENTS):
         if key not in state:
             raise ValueError(f"the state of {name_of(groups, weight)} has no {key!r}, so it is not AdamW's")

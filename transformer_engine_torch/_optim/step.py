@@ -39,7 +39,7 @@ def _by_device(parameters: ops.Parameters) -> dict[torch.device, ops.Parameters]
 
 
 def moved(scalar: Tensor, device: torch.device) -> Tensor:
-    """The host waits only for a value that it will read itself."""
+    """The scalar on that device. The host waits only for a value that it will read itself."""
     return local(scalar).to(device, non_blocking=device.type != "cpu")
 
 
@@ -60,7 +60,7 @@ class Step:
         self.by_device: dict[torch.device, ops.Parameters] = {}
 
     def sort_by_device(self) -> None:
-        """Until then, all are taken to be on the device of `skipped_steps`."""
+        """Groups the parameters by device. Until then, all are assumed to be on that of `skipped_steps`."""
         self.by_device = _by_device(self.parameters)
 
     def _gradients_by_sharding(self) -> list[tuple[Sharding | None, list[Tensor]]]:
@@ -74,7 +74,7 @@ class Step:
         return [(sharding, part) for (sharding, _), part in parts.items()]
 
     def _sum_of_squares(self, device: torch.device) -> Tensor | None:
-        """Over all ranks and devices, or None if one call of the core sees every gradient.
+        """The gradients' sum of squares over all ranks and devices, or None if one native call sees them all.
 
         What is not sharded is taken to be the same on every rank.
         """

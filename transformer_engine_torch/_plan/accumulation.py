@@ -46,7 +46,7 @@ def _is_on_default_stream(device: torch.device) -> bool:
 
 
 def grads_to_add_to(ctx: Any, weights: Sequence[tuple[int, int]]) -> dict[int, Tensor]:
-    """In backward. Each weight is a key for the result, and its place among the function's tensors."""
+    """The `.grad`s that backward may add to in place. `weights` has each one's key and input index."""
     edges, leaves = ctx.next_functions, {}
     for key, place in weights:
         leaf = getattr(edges[place][0], "variable", None)

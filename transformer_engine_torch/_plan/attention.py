@@ -106,7 +106,7 @@ def _kernel_for(backend: int, q: Tensor) -> str | None:
 
 
 def _through_torch(q: Tensor, k: Tensor, v: Tensor, state: State) -> Tensor:
-    """With the back end that forward chose, though backward may run outside the caller's `sdpa_kernel`."""
+    """Runs the back end that forward chose, since backward may run outside the caller's `sdpa_kernel`."""
     backend, _, is_causal, scale, _ = state
     # `sdpa_kernel` sets flags that all threads share, so enter it only where it changes the choice.
     is_chosen = backend == _choose(q, k, v, is_causal, scale, torch.is_grad_enabled())

@@ -18,7 +18,7 @@ _plans: dict[Hashable, Callable[..., Outputs]] = {}
 
 
 def _key(describe: object, setting: object, tokens: Sequence[Any], others: Sequence[Any]) -> Hashable:
-    """All that `build` reads. It raises for a subclass, whose sizes may be symbolic."""
+    """The cache key: all that `build` reads. It raises for a subclass, whose sizes may be symbolic."""
     key = [describe, setting, torch.is_grad_enabled(), autocast_dtype(tokens[0])]
     for t in tokens:
         if t is not None and type(t) not in PLAIN:

@@ -29,7 +29,7 @@ Outputs = list[tuple[tuple[int, ...], torch.dtype]]
 
 
 def wants_gradient(values: Values, slots: Sequence[Slot | None]) -> bool:
-    """Whether any of them does."""
+    """Whether any of the slots needs a gradient."""
     return torch.is_grad_enabled() and any([values[slot].requires_grad for slot in present(slots)])  # noqa: C419
 
 
@@ -46,7 +46,7 @@ def _like(value: Any, shape: Sequence[int]) -> Any:
 
 
 def weight_of(values: Values, layer: Dense) -> Any:
-    """As [out, in]."""
+    """The layer's weight, or a stand-in for it, with the shape [out, in]."""
     weight = values[layer.weight]
     shape = weight.shape
     return _like(weight, (*shape[:-2], shape[-1], shape[-2])) if layer.is_transposed else weight
@@ -64,7 +64,7 @@ def shares_rows(shape: Sequence[int], x: Sequence[int], is_same: Callable[..., b
 
 
 def _check_rows(name: str, slot: Slot | None, x_name: str, x: Any, values: Values, is_shared: bool) -> None:
-    """Of a norm's weight or bias, or a gate. Unless it `is_shared` among runs of tokens, it is a vector."""
+    """Checks a norm's weight or bias, or a gate. Unless it `is_shared` by runs of tokens, it is a vector."""
     if slot is None:
         return
     if not (is_shared and shares_rows(_checked(name, values[slot]).shape, x.shape)):
@@ -95,7 +95,7 @@ def _with_residual(step: Step, values: Values, widths: Sequence[int], dtype: tor
 
 
 def _names(step: Step, index: int) -> tuple[str, str]:
-    """Of a layer's weight and its bias, as the caller knows them."""
+    """The names of a layer's weight and bias in the caller's arguments."""
     first = step.node.first_index if isinstance(step.node, Projections) else None
     if first is not None:
         return f"weights[{first + index}]", f"biases[{first + index}]"
@@ -184,7 +184,7 @@ def _check_gemms(step: Step, values: Values) -> tuple[torch.dtype, Outputs]:
 
 
 def _as_heads(name: str, value: Any, head_dim: int) -> Any:
-    """As [..., S, heads, D]."""
+    """Checks the value, and returns it or a stand-in with the shape [..., S, heads, D]."""
     shape = _checked(name, value, 3 if head_dim else None).shape
     if len(shape) < 3:
         raise ValueError(f"{name} has shape {shape_text(shape)}; it must be [..., S, heads, D]")

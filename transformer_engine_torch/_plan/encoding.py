@@ -43,7 +43,7 @@ def _form(step: Step, is_output: bool = False) -> str:
 
 
 def _is_column_major(weight: Any, is_transposed: bool) -> bool:
-    """Such a weight gets its gradient in the same layout, or autograd would copy it."""
+    """Whether the weight is column-major. Its gradient must then be too, or autograd would copy it."""
     if isinstance(weight, Value):
         return is_transposed
     rows, columns = (-1, -2) if is_transposed else (-2, -1)
@@ -51,7 +51,7 @@ def _is_column_major(weight: Any, is_transposed: bool) -> bool:
 
 
 def _measures_again(step: Step, values: Values) -> bool:
-    """Whether that costs less in backward than saving the weights' amaxes.
+    """Whether backward should recompute the weights' amaxes, which for small ones beats saving them.
 
     Only a weight with one scale has an amax, so only then must a compiler know whether it is small.
     """
@@ -99,7 +99,7 @@ class _Encoder:
         return len(self.slots) - 1
 
     def mask(self, step: Step, width: int, scaling: float, dropout: float) -> int:
-        """The slot of what dropout keeps, if there is dropout. It also adds the factor of what is kept."""
+        """Adds dropout's scale factor, and returns the slot of its mask, or 0 without dropout."""
         mask = self.new(self.roots.get(step.tokens[0], step.tokens[0]), False) if dropout > 0 else 0
         if mask:
             self.preparations.append((mask, _dropout_mask, (width, dropout)))
@@ -145,7 +145,7 @@ class _Encoder:
         )
 
     def level(self, step: Step, rank: int) -> int:
-        """Its te_recompute."""
+        """The step's te_recompute."""
         if self.replayed is None:
             saves_x = isinstance(step.node, Projections) and step.node.saves_x
             return ops.RECOMPUTE_CAST if saves_x else ops.RECOMPUTE_NONE
@@ -240,13 +240,13 @@ class _Encoder:
 
 
 def _count_slots(step: Step) -> int:
-    """At most. A layer may also have a scale and a mask, and a gated residual a mask."""
+    """An upper bound on the step's native slots, counting FP8 scales and dropout masks."""
     extras = 2 * (len(step.layers) + (step.down is not None)) + (step.kind == ops.GATED_RESIDUAL)
     return len(token_reads(step)) + len(other_reads(step)) + len(step.outputs) + extras
 
 
 def _joins(step: Step, stage: Sequence[Step]) -> bool:
-    """Whether one native call can run it after these. A slot has one form there, and weights are inputs."""
+    """Whether the step fits in the stage's native call, where a slot has one form and weights are inputs."""
     if step.kind == ATTENTION or stage[0].kind == ATTENTION or len(stage) == ops.MAX_NODES:
         return False
     written = {slot: _form(earlier, True) for earlier in stage for slot in earlier.outputs}

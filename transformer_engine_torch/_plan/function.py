@@ -19,7 +19,7 @@ class Accumulator(Protocol):
 
 
 class Path(NamedTuple):
-    """All that lies behind one output, as bits."""
+    """The operations and slots that one output depends on, as bit masks."""
 
     operations: int  # Those that plain modules would save tensors for.
     slots: int

@@ -29,13 +29,13 @@ class Memo:
     """What one call's forward leaves for its replay. A checkpoint drops only saved tensors, so not this."""
 
     def __init__(self) -> None:
-        self.records: list[Tensor | None] = []  # Of each stage.
-        self.random_state: Tensor | None = None  # From which dropout drew.
+        self.records: list[Tensor | None] = []  # Each stage's saved amaxes and other small values.
+        self.random_state: Tensor | None = None  # The generator's state ahead of dropout.
         self.replay: Replay | None = None  # If it has run ahead of backward.
 
 
 def _generator(graph: Graph, tensors: Sequence[Tensor]) -> torch.Generator | None:
-    """The one that the graph draws from, if it has dropout."""
+    """The generator that the graph draws from, if it has dropout."""
     if not any(map(has_dropout, graph.nodes)):
         return None
     device = tensors[step_of(graph.nodes[0]).tokens[0]].device

@@ -77,7 +77,7 @@ class NativeStage(NamedTuple):
                 written.append(run.sums[slot].mT if own in self.transposed else run.sums[slot])
                 run.summed.append(slot)
         runs, cuts, places = self.program.routes(given, accumulated)
-        # The core frees a buffer by emptying it. An alias spares whatever a saving hook still holds.
+        # The core frees a buffer by emptying it. Pass an alias, in case a saving hook holds it.
         for position in self.freed if frees_saved and runs else ():
             saved[position] = saved[position].data
         if runs:
@@ -93,7 +93,7 @@ class NativeStage(NamedTuple):
 
 
 def _split_heads(x: Tensor, head_dim: int) -> Tensor:
-    """As [B, heads, S, head_dim]. One view takes half the host time of two."""
+    """As [B, heads, S, head_dim]. One `as_strided` costs the host less than two views."""
     if x.dim() == 4:
         return x
     (rows, length, width), (row, token, channel) = x.shape, x.stride()
@@ -111,7 +111,7 @@ def _merge_heads(x: Tensor) -> Tensor:
 
 
 class AttentionStage(NamedTuple):
-    """Over whole rows, or within the node's sequences."""
+    """Runs attention over whole rows, or within the node's sequences."""
 
     node: Attention
     wanted: tuple[bool, ...]  # Whether each of q, k and v wants a gradient.

@@ -105,6 +105,7 @@ def layer_parameters(layer: Dense | None) -> list[Slot]:
 
 
 def parameters(step: Step) -> list[Slot]:
+    """The slots of the step's norms, gate and layers."""
     of_norms = [slot for norm in step.norms for slot in norm_parameters(norm)] + present([step.gate])
     return of_norms + [slot for layer in (*step.layers, step.down) for slot in layer_parameters(layer)]
 

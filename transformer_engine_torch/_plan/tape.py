@@ -17,7 +17,7 @@ Plans = dict[Key, RecomputingPlan]  # Of one graph.
 
 
 def _unpacking_hook() -> object:
-    """It stands for the innermost checkpoint."""
+    """The innermost unpack hook, which identifies the innermost checkpoint."""
     hooks = saving_hooks()
     return hooks and hooks[1]
 
@@ -30,7 +30,7 @@ class Tape:
         self.hook = _unpacking_hook()
 
     def takes_plans(self) -> bool:
-        """Not within an inner checkpoint, which would repeat them without this tape."""
+        """False within an inner checkpoint, which would recompute the plans without this tape."""
         return _unpacking_hook() is self.hook
 
     def run(self, graph: Graph, plans: Plans, tensors: Sequence[Tensor]) -> Outputs:

@@ -27,7 +27,7 @@ _TORCH, _CUDNN = "torch's variable-length kernel", "cuDNN's variable-length kern
 
 
 class Sequences(NamedTuple):
-    """The window is data too, so that layers with and without one share a plan."""
+    """Where the sequences lie. The window is data too, so layers with and without one share a plan."""
 
     starts: Tensor  # On the device, in int32: each sequence's first token, and then the count of tokens.
     layout: Tensor  # On the host: the window, a bound on the lengths, whether cuDNN may run, and `starts`.
@@ -43,7 +43,7 @@ def describe(starts: Tensor, numbers: Sequence[int], window: Window) -> Sequence
 
 
 def skip_reason_of(sequences: Sequences) -> str:
-    """Why some attention within these has taken one at a time, or ""."""
+    """Why attention over these sequences ran one sequence at a time, or ""."""
     return getattr(sequences.layout, _NOTE, "")
 
 
@@ -103,7 +103,7 @@ def _window_mask(length: int, window: Window, device: torch.device) -> Tensor:
 def _one_by_one(
     q: Tensor, k: Tensor, v: Tensor, layout: Tensor, scale: float | None, dropout: float
 ) -> Tensor:
-    """The plain twin of the kernel."""
+    """The fallback for the variable-length kernel: one call of torch's attention for each sequence."""
     left, right, _, _, *starts = layout.tolist()
     window, lengths = (left, right), [end - start for start, end in itertools.pairwise(starts)]
     options: dict[str, Any] = {
@@ -137,7 +137,7 @@ def _differentiable(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, layout: Tensor, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
-    """Under autograd, for [B, heads, S, head_dim] of any size. All have one dtype, despite autocast."""
+    """Differentiable attention for [B, heads, S, head_dim] of any size. q, k and v have one dtype."""
     tokens = as_tokens(q), as_tokens(k), as_tokens(v)
     return as_heads(_differentiable(*tokens, Sequences(starts, layout), scale, dropout), len(q))
 
@@ -145,7 +145,7 @@ def attention(
 def _in_cudnn(
     tensors: Sequence[Tensor], head_dim: int, sequences: Sequences, scale: float | None
 ) -> list[Tensor]:
-    """The results of one of its passes, or none."""
+    """The results of cuDNN's forward or backward, or an empty list if cuDNN cannot run it."""
     first, (left, right, longest, may_use_cudnn, *_) = tensors[0], sequences.layout.tolist()
     if not (may_use_cudnn and cudnn.supports(first.device, first.dtype, head_dim)):
         return []
@@ -160,7 +160,7 @@ def _in_cudnn(
 
 
 def _tokens_of(x: Tensor, head_dim: int) -> Tensor:
-    """From either form."""
+    """[B, heads, S, head_dim] or [B, S, heads * head_dim] as [tokens, heads, head_dim]."""
     return as_tokens(x) if x.dim() == 4 else x.reshape(-1, x.shape[2] // head_dim, head_dim)
 
 

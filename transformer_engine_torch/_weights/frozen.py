@@ -29,7 +29,7 @@ def keeps_codes(dtype: torch.dtype) -> bool:
 
 
 def empty_scale(shape: Sequence[int], device: torch.device) -> Tensor:
-    """With the padded rows that the core prefers, which `to` and `clone` would close up."""
+    """Allocates scales with the padded rows that the core prefers, which `to` and `clone` would lose."""
     _, pitch = ops.scale_layout(shape[-1], SIDE, SIDE)
     strides = torch.empty((*shape[:-1], pitch), device="meta").stride()
     return torch.empty_strided(shape, strides, dtype=torch.float32, device=device)
@@ -78,14 +78,14 @@ def _new_frozen(data: Tensor, scale: Tensor, dtype: torch.dtype, is_parameter: b
 
 
 def quantized(weight: Tensor, dtype: torch.dtype) -> FrozenWeight:
-    """As `Float8BlockScaling` quantizes it. Powers of two dequantize to bfloat16 exactly."""
+    """Quantizes as `Float8BlockScaling` does. Power-of-two scales dequantize to bfloat16 exactly."""
     values = weight.detach() if weight.dtype in FLOATS else weight.detach().float()
     codes, scale, *_ = ops.quantize(values, False, CODES, SIDE, SIDE, SCALE_KINDS.index("pow2"))
     return FrozenWeight(codes, scale, dtype)
 
 
 def from_stored(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> FrozenWeight:
-    """From a checkpoint's tensors, whose types and shapes the caller has checked."""
+    """Builds a weight from a checkpoint's tensors, whose dtypes and shapes the caller has checked."""
     return FrozenWeight(
         codes.detach().contiguous(), empty_scale(scale.shape, codes.device).copy_(scale.detach()), dtype
     )

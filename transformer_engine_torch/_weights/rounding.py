@@ -66,7 +66,7 @@ def _is_exact(blocks: Tensor, scaled: Tensor, scale: Tensor) -> Tensor:
 
 
 def _fitted(scale: Tensor, amax: Tensor, fresh: Tensor) -> Tensor:
-    """Doubled or halved until it just holds each block, which keeps its values on codes."""
+    """Doubles or halves each scale until it just fits its block, which keeps the values on codes."""
     ratio = amax / (scale.abs() * (_LIMITS.max * _OVERSHOOT))
     fitted = scale * (ratio / ratio.frexp().mantissa)  # On CUDA, `exp2` is compiled at its first use.
     return fitted.where(fitted.isfinite() & (fitted != 0), fresh)
@@ -84,7 +84,7 @@ def _excess_distances(blocks: Tensor, scales: Tensor, margin: float) -> list[flo
 def _former_scale(
     blocks: Tensor, fresh: Tensor, earlier: Tensor | None, matrix_amax: Tensor
 ) -> Tensor | None:
-    """That on whose codes the values lie, if any: the earlier one, or else the best of the usual kinds."""
+    """The scale on whose codes the values lie, if any: `earlier`, or else the best of the usual kinds."""
     amax = blocks.abs().amax((-3, -1)).float()
     if earlier is not None:
         is_unchanged = _is_exact(blocks, _scaled(blocks, earlier), earlier).all(-1).all(-2)

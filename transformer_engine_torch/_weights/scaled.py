@@ -53,9 +53,9 @@ def _lazy_in_parametrizations(op: Any) -> Any:
 
 
 class ScaledWeight(Sealed):
-    """Its `dtype` is that of the weight it stands for. Transposing keeps it in FP8.
+    """FP8 codes and scales, with the `dtype` of the weight they stand for. Transposing keeps it in FP8.
 
-    Its `origin` is FROZEN, with blocks of 128x128. Or else it is a recipe's cast of a trained weight, and
+    `origin` is FROZEN, with blocks of 128x128. Or else it is a recipe's cast of a trained weight, and
     then a number that it shares with the weights that were cast with it as one. Only weights of one origin
     share a GEMM.
     """
@@ -113,7 +113,7 @@ def shared_cast(casts: Sequence[Cast]) -> tuple[Any, ...] | None:
 
 
 def origin_in_gemm(weights: Sequence[Any], casts: Sequence[Cast]) -> Origin | None:
-    """That of the weights, if a GEMM with these casts takes their codes and not their values."""
+    """The weights' shared origin if a GEMM with these casts can take their codes directly, else None."""
     origins = [weight.origin if isinstance(weight, ScaledWeight) else None for weight in weights]
     for weight, origin in zip(weights, origins, strict=True):
         if origin == FROZEN and weight.requires_grad:

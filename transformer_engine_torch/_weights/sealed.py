@@ -20,7 +20,7 @@ def refuse(action: str) -> NoReturn:
 
 
 def write_count() -> int:
-    """Of all such tensors. Their codes' versions would not tell: torch counts nothing beneath a subclass."""
+    """Counts copies into any sealed tensor. torch bumps no version counter beneath a subclass."""
     return _writes[0]
 
 
@@ -75,7 +75,7 @@ class Sealed(Tensor):
         return all(part.is_shared() for part in self._parts())
 
     def data_ptr(self) -> int:
-        """As for any tensor without memory. Libraries ask all parameters, to find the tied ones."""
+        """Null, as for any tensor without memory. Libraries ask every parameter, to find the tied ones."""
         return 0
 
 
@@ -145,7 +145,7 @@ def _run_on_values(op: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _check_collective(op: Any, written: Any) -> None:
-    """Their schemas do not say that they write. DDP broadcasts a flat view, and then copies that back."""
+    """Refuses writes that c10d's schemas do not declare. DDP may broadcast a view, which it copies back."""
     allowed = ReadOnlyView if op is torch.ops.c10d.broadcast_.default else ()
     for tensor in written if isinstance(written, list) else [written]:
         if isinstance(tensor, Sealed) and not isinstance(tensor, allowed):

@@ -53,7 +53,7 @@ class StoredWeight(Sealed, PlainAsParameter):
         return self.shape == self.place.within
 
     def frozen(self, dtype: torch.dtype) -> FrozenWeight:
-        """Of a whole one."""
+        """This entry, which must be whole, as a frozen weight."""
         return from_stored(self.codes, self.scale, dtype)
 
     def read(self) -> Tensor:

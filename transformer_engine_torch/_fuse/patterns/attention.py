@@ -34,7 +34,7 @@ def _unrepeated(node: Any) -> Any:
 
 
 def repeated_keys(editor: Editor, node: Node) -> None:
-    """Code repeats keys and values since masked attention has no grouped form. Ours has one."""
+    """Drops the repetition of keys and values: unlike masked attention, ours takes grouped queries."""
     found = _arguments(node)
     if found is None or not is_stand_in(found[3]):
         return
@@ -58,7 +58,7 @@ def _factor_behind(heads: Any) -> tuple[Any, Any] | None:
 
 
 def scaled_queries(editor: Editor, node: Node) -> None:
-    """Attention has a scale of its own, which costs no pass."""
+    """Folds a constant factor of the queries into attention's own scale."""
     found = _arguments(node)
     if found is None or any(found[0] is other for other in found[1:4]) or found[6] != number_of(found[6]):
         return
@@ -113,7 +113,7 @@ def _is_within_sequences(arguments: list[Any]) -> bool:
 
 
 def attention(editor: Editor, node: Node) -> None:
-    """The user's compiler has no use for this, and may have kernels of its own."""
+    """Makes attention a step, except under the user's compiler, which may have kernels of its own."""
     result: Any = _attention_behind(node) if editor.trace.is_ours else None
     found = _arguments(result)
     if found is None or not value_of(node).is_contiguous():

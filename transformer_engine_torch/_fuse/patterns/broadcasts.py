@@ -11,7 +11,7 @@ _KEEP_ROWS |= {"squeeze", "expand", "expand_as", "contiguous", "tanh", "sigmoid"
 
 
 def _repeated_axes(small: Tensor, result: Tensor) -> list[int]:
-    """Those of the result along which this operand is broadcast, counted from the end."""
+    """The result's axes along which this operand is broadcast, counted from the end."""
     return [
         axis
         for axis in range(-result.dim(), 0)
@@ -32,7 +32,7 @@ def _spreads(node: Node, user: Node) -> bool:
 
 
 def is_broadcast(output: Node) -> bool:
-    """Of a layer's output, which must be [samples, features] or [samples, 1, features]."""
+    """Whether a layer's output, [samples, features] or [samples, 1, features], is broadcast over tokens."""
 
     def users(node: Node) -> list[Node]:
         alike = [

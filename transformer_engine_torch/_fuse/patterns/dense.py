@@ -59,7 +59,7 @@ def scaled_by(node: Any) -> tuple[Any, float] | None:
 
 
 def times_one(editor: Editor, node: Node) -> None:
-    """A copy of a layer's output that nothing else reads is as good as that output."""
+    """Drops a multiplication by one of a layer's output that nothing else reads."""
     y, factor = scaled_by(node) or (node, None)
     if factor == 1 and lone_layer(y) and len(y.users) == 1 and y.meta["segment"] == node.meta["segment"]:
         editor.take_over([node], [y])
@@ -101,7 +101,7 @@ def can_share_gemm(a: Projections, b: Projections) -> bool:
 
 
 def _meet_again(editor: Editor, a: Node, b: Node) -> bool:
-    """Results that leave on separate paths stay separate nodes, so that each can be differentiated alone.
+    """Whether two outputs get gradients from a common result. If not, their layers stay separate.
 
     What follows a graph break is not known. There the plan itself keeps their gradients apart.
     """

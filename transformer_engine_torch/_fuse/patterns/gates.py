@@ -91,7 +91,7 @@ def _step(editor: Editor, node: Node, branch: _Branch, residual: Any) -> GatedRe
 
 
 def gated_residual(editor: Editor, node: Node) -> None:
-    """The user's compiler makes one kernel of this itself."""
+    """Fuses a gated sum. Under the user's `torch.compile`, the compiler makes one kernel of it itself."""
     casts, total = Casts(), cast_source(node) or node
     if not editor.trace.is_ours or not is_plain(node) or (total is not node and len(total.users) > 1):
         return

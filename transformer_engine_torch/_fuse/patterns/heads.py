@@ -19,7 +19,7 @@ def _is_view(node: Node, whole: Node) -> bool:
 
 
 def _channels(view: Node, whole: Node) -> tuple[range, int] | None:
-    """Those of [B, S, width] that it holds as heads side by side, and its axis of heads. Its strides tell."""
+    """From the view's strides: the channels of [B, S, width] that it holds as heads, and its head axis."""
     x, y = value_of(view), value_of(whole)
     if (
         not isinstance(x, torch.Tensor)

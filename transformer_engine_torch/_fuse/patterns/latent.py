@@ -42,6 +42,7 @@ def down_projections(editor: Editor, node: Node) -> None:
 
 
 def _last_part(node: Any) -> Any:
+    """The second part, if the node is a `cat` of two tensors along the last axis."""
     found = call(node, "cat", "tensors", dim=0) if getattr(node, "args", ()) else None
     is_pair = found and isinstance(found[0], (list, tuple)) and len(found[0]) == 2
     return found[0][1] if found and is_pair and is_last_axis(found[1], node) else None
@@ -56,7 +57,7 @@ def _takes_pairs_apart(node: Any) -> bool:
 
 
 def _halves_behind(heads: Any) -> tuple[Node, Node] | None:
-    """The `cat` of such halves with which these heads end, and the node that takes it to them alone."""
+    """The de-interleaving `cat` that gives these heads their last channels, and its user on that path."""
     user, part = heads, _last_part(heads)
     if part is None or len(heads.users) > 1:
         return None

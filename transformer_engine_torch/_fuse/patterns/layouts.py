@@ -15,7 +15,7 @@ _GEMMS = ("scaled_dot_product_attention", "matmul", "bmm", "baddbmm", "einsum")
 
 
 def unswapped(node: Any) -> Any:
-    """What it is a view of, if it exchanges the axes of heads and of tokens. Else None."""
+    """The source of a view that swaps the axes of heads and tokens, or None."""
     if name_of(node) not in ("transpose", "permute") or value_of(node).dim() != 4 or node.kwargs:
         return None
     source, *dims = node.args
@@ -25,7 +25,7 @@ def unswapped(node: Any) -> Any:
 
 
 def uncut(node: Any) -> Any:
-    """The tensor whose last axis alone it cuts in two, or None."""
+    """The source of a view that only splits the last axis in two, as into heads, or None."""
     if name_of(node) not in ("view", "reshape", "unflatten"):
         return None
     source, heads = value_of(node.args[0]), value_of(node)
@@ -102,6 +102,7 @@ def _casts_back(user: Node, dtype: torch.dtype) -> bool:
 
 
 def needless_copy(editor: Editor, node: Node) -> None:
+    """Bypasses a cast or copy from `like_original` for each user that cannot tell the difference."""
     if not node.meta.get("is_added") or name_of(node) not in ("to", "contiguous"):
         return
     source: Any = node.args[0]
@@ -117,7 +118,7 @@ def needless_copy(editor: Editor, node: Node) -> None:
 
 
 def copy_before_sigmoid(editor: Editor, node: Node) -> None:
-    """A gate that is cut from each head is copied to join those. Joined after its sigmoid, it need not be."""
+    """Moves the reshape of a per-head gate after its sigmoid, where it needs no copy."""
     found = call(node, "sigmoid", "input")
     joined: Any = found and found[0]
     if name_of(joined) not in ("reshape", "flatten") or len(joined.users) > 1 or joined.kwargs:
@@ -131,7 +132,7 @@ def copy_before_sigmoid(editor: Editor, node: Node) -> None:
 
 
 def copy_for_cache(editor: Editor, node: Node) -> None:
-    """A cache copies its keys and values anyway."""
+    """Drops a `contiguous` ahead of a key-value cache, which copies its inputs anyway."""
     copy: Any = node.args[0] if node.target is marks.in_any_layout else None
     if call(copy, "contiguous", "input") and len(copy.users) == 1 and not editor.barriers_after(copy):
         editor.take_over([copy], [copy.args[0]])

@@ -30,7 +30,7 @@ def _lora_of(term: Any, x: Node, casts: Casts) -> Lora | None:
 
 
 def adapter(editor: Editor, node: Node) -> None:
-    """Adapters in float32 widen the sum, which is then cast back."""
+    """Fuses a LoRA term into its layer, looking through the cast that follows a float32 adapter's sum."""
     casts = Casts()
     for y, term in operands(cast_source(node) or node, "add"):
         step = lone_layer(y)

@@ -29,7 +29,7 @@ def _joined(hidden: Activated) -> Node | None:
 
 
 def _first_layers(hidden: Activated) -> list[Any]:
-    """Their steps, the gate's first, or none."""
+    """The steps of the layers that feed the activation, the gate's first, or an empty list."""
     if hidden.up is None or _joined(hidden):
         return list(filter(None, [lone_layer(_joined(hidden) or hidden.gate)]))
     gate, up = lone_layer(hidden.gate), lone_layer(hidden.up)
@@ -51,7 +51,7 @@ def mlp(editor: Editor, node: Node) -> None:
 
 
 def written_out_gelu(editor: Editor, node: Node) -> None:
-    """Before a dropout it cannot be a source of quantize. torch's kernel takes one pass in place of eight."""
+    """Replaces a spelled-out GELU with torch's one kernel, where a dropout keeps it out of an MLP."""
     x = Casts()(getattr(lone_layer(node), "x", None))
     result: Any = x.all_input_nodes[0] if name_of(x) == "dropout" and editor.trace.is_ours else None
     hidden = result and activated(result)
@@ -75,7 +75,7 @@ def _stack(weight: Any, lora: Any) -> Dense:
 
 
 def experts(editor: Editor, node: Node) -> None:
-    """Around an activation that no kernel has, they run as two grouped layers."""
+    """Fuses the experts' two marks. With an activation that no kernel has, they run as two grouped layers."""
     if node.target is not marks.experts_down:
         return
     rows, index, probs, down, down_lora, label = list[Any](node.args)

@@ -17,7 +17,7 @@ def is_shared_by_rows(factor: Any, x: Node) -> bool:
 
 
 def is_per_token(factor: Node) -> bool:
-    """Computing with such a tensor costs a pass, as it does with the tokens themselves."""
+    """Whether the factor has a row for each token, so that computing with it costs a full pass."""
     return value_of(factor).dim() > 1 and not is_same(value_of(factor).shape[-2], 1)
 
 

@@ -50,7 +50,7 @@ def _variance_source(node: Any, casts: Casts) -> tuple[Any, str] | None:
 
 
 def _bare(node: Any, casts: Casts) -> Normed | None:
-    """`x * rstd`, where x may have its weight already."""
+    """Matches torch's own norms, and `x * rstd`, where x may already be multiplied by its weight."""
     if found := call(node, "rms_norm", "input", "normalized_shape", weight=None, eps=None):
         return _builtin_norm("rms", found[0], found[1], found[2], None, found[3], casts)
     if found := call(node, "layer_norm", "input", "normalized_shape", weight=None, bias=None, eps=1e-5):

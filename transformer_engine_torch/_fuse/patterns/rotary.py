@@ -50,7 +50,7 @@ def _earliest(table: Any) -> Any:
 
 
 def _without_heads(editor: Editor, before: Node, table: Any, axis: int) -> Any:
-    """As [B or 1, S, R] or [S, R]."""
+    """The table without its axis of heads: [B or 1, S, R] or [S, R]."""
     found, axes = call(table, "unsqueeze", "input", "dim"), value_of(table).dim()
     if found and found[1] in (axis - 4, axis - 4 + axes):
         return found[0]
@@ -127,7 +127,7 @@ def _is_dense(node: Node, axis: int) -> bool:
 
 
 def _rotate(editor: Editor, node: Node, x: Node, step: Rotary, axis: int) -> None:
-    """A barrier may lie between the rotation and the views or the norm that come before it."""
+    """Fuses the rotation with the views and norm before it, or alone if a barrier lies between them."""
     if not _take_over(editor, node, _rotated(editor, node, _source(editor, x, axis), step, axis), axis):
         _take_over(editor, node, _rotated(editor, node, _Source(x, axis), step, axis), axis)
 
@@ -219,7 +219,7 @@ def head_norm(editor: Editor, node: Node) -> None:
 
 
 def _can_pair(step: Any, keys: Any) -> bool:
-    """Without tables, nothing but their maker shows that two steps have the same tokens."""
+    """Whether two rotary steps have the same tables and tokens. Without tables, they must share a maker."""
     if keys is None or len(keys.heads) != 1 or keys[1:] != step[1:]:
         return False
     q, k = step.heads[0].x, keys.heads[0].x

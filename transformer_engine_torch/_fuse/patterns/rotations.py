@@ -32,6 +32,7 @@ class Rotation(NamedTuple):
 
 
 def joined(node: Any, name: str = "cat") -> list[Any]:
+    """The parts of a `cat` or `stack` along the last axis, or an empty list."""
     found = call(node, name, "tensors", dim=0)
     return (
         list(found[0])
@@ -53,7 +54,7 @@ def _unpaired(node: Any) -> Any:
 
 
 def _interleaved(node: Any) -> list[Any]:
-    """The two tensors whose channels take turns."""
+    """The two tensors whose channels the node interleaves, or an empty list."""
     parts = joined(_unpaired(node), "stack")
     return parts if len(parts) == 2 else []
 
@@ -150,7 +151,7 @@ def _of_all_channels(node: Any, casts: Casts) -> Rotation | None:
 
 
 def rotation_of(node: Any, casts: Casts) -> tuple[Rotation, int] | None:
-    """With how many channels it rotates. Any others follow those, as they were."""
+    """The rotation that the node computes, and how many leading channels it rotates."""
     node = casts(node)
     if found := _of_all_channels(node, casts):
         return found, width_of(found.x)
