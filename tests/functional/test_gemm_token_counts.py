@@ -34,6 +34,15 @@ def test_any_size_may_be_the_token_count(pair, axis):
         assert_product(te.gemm(a, b, bias=bias), values_of(a) @ values_of(b).T + bias)
 
 
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+def test_the_wide_buckets_of_row_scaled_gemms_suit_every_token_count(out_dtype):
+    config = te.GemmConfig(out_dtype, high_precision_accumulation=False)
+    weight = operand((2048, 384), PAIRS["row"][1], "cuda")
+    for tokens in TOKENS:
+        x = operand((tokens, 384), PAIRS["row"][0], "cuda")
+        assert_product(te.gemm(x, weight, config=config), values_of(x) @ values_of(weight).T)
+
+
 @pytest.mark.parametrize("batch", [(), (3,)], ids=["one", "batched"])
 def test_floats_may_lie_either_way(batch):
     for tokens in TOKENS:

@@ -5,8 +5,6 @@
 #include "cuda/gemm/cublaslt/mx_layout.h"
 #include "cuda/gemm/cublaslt/scales.h"
 
-/* Values of cublasLtMatmulMatrixScale_t, which headers before CUDA 12.9 lack. */
-enum { NO_MODE = -1, SCALAR = 0, VECTOR_32_E8M0 = 2, OUTER_VECTOR = 3, VECTOR_128 = 4, BLOCK_128X128 = 5 };
 enum { FIRST_VERSION_WITH_MX = 120800, FIRST_VERSION_WITH_VECTOR_SCALES = 120900 };
 /* On GeForce Blackwell, earlier ones can access illegal memory in an FP8 GEMM: NVIDIA's known issue 5846563.
  * No process survives that, so it cannot be left to the self-check. This version came with CUDA 13.2. */

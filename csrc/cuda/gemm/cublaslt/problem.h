@@ -7,6 +7,9 @@
 #include "cuda/gemm/cublaslt/factors.h"
 #include "cuda/gemm/cublaslt/library.h"
 
+/* Values of cublasLtMatmulMatrixScale_t, which headers before CUDA 12.9 lack. */
+enum { NO_MODE = -1, SCALAR = 0, VECTOR_32_E8M0 = 2, OUTER_VECTOR = 3, VECTOR_128 = 4, BLOCK_128X128 = 5 };
+
 typedef struct {
   int64_t type, rows, columns, pitch; /* Row-major; cuBLASLt sees the transpose. */
   int64_t batch_stride;               /* 0 without a batch. */
