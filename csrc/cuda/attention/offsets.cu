@@ -1,6 +1,6 @@
 // The tables through which cuDNN finds each sequence.
 #include "cuda/attention/attention.h"
-#include "cuda/common/device.h"
+#include "cuda/common/pdl.cuh"
 
 namespace te {
 namespace {
@@ -13,6 +13,7 @@ struct Strides {
 
 __global__ void ragged_offsets(const int32_t *starts, int64_t real, int64_t sequences, Strides strides,
                                int64_t *table, int64_t pitch) {
+  pdl_wait();
   const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (i > sequences) return;
   const int32_t start = starts[min(i, real)];
@@ -28,8 +29,8 @@ te_status te_cuda_ragged_offsets(const te_context *context, const te_attention *
                                  int64_t *table, int64_t pitch) {
   te::Strides strides;
   for (int i = 0; i < TE_ATTENTION_TENSORS; i++) strides.of[i] = attention->tensors[i].stride[0];
-  te::ragged_offsets<<<sequences / te::kThreads + 1, te::kThreads, 0, te_cuda_stream(context)>>>(
-      static_cast<const int32_t *>(attention->starts.data), attention->starts.shape[2] - 1, sequences,
-      strides, table, pitch);
-  return te_cuda_launched("ragged_offsets");
+  const te::Grid grid{static_cast<unsigned>(sequences / te::kThreads + 1), te::kThreads};
+  return te::launch_pdl(context, "ragged_offsets", te::ragged_offsets, grid,
+                        static_cast<const int32_t *>(attention->starts.data), attention->starts.shape[2] - 1,
+                        sequences, strides, table, pitch);
 }

@@ -1,13 +1,5 @@
-/* Scratch that is ready for a kernel: zeroed, or holding an operand in the layout that it needs. */
+/* Scratch that holds an operand in the layout that a kernel needs. */
 #include "cuda/common/kernels.h"
-
-te_status te_cuda_zeroed_words(const te_context *context, int64_t count, uint32_t **words) {
-  void *memory;
-  TE_TRY(te_scratch(context, count, sizeof **words, &memory));
-  *words = memory;
-  return te_cuda_check(cudaMemsetAsync(memory, 0, (size_t)count * sizeof **words, te_cuda_stream(context)),
-                       "cudaMemsetAsync");
-}
 
 te_status te_cuda_convert_to_scratch(const te_context *context, const te_quantized *input, te_dtype dtype,
                                      int64_t pitch, te_tensor *out) {
