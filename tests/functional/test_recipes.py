@@ -1,13 +1,16 @@
 """Which recipes are taken, and what each lets one token learn from the others."""
 
 import functools
+import pickle
 
 import pytest
 import reference
 import torch
 from common import (
+    EXACT,
     FLOATS,
     RECIPES,
+    STATELESS,
     assert_near,
     assert_same_bits,
     leaf,
@@ -16,6 +19,7 @@ from common import (
     through_pickle,
     uneven,
 )
+from format_recipes import PAIRS, recipe_of
 from torch import nn
 
 import transformer_engine_torch as te
@@ -123,3 +127,33 @@ def test_token_scaling_finds_the_amaxes_of_an_activation_and_its_gradient(device
         for name in ("token", "current")
     )
     assert_same_bits(token[1:], current[1:])
+
+
+@pytest.mark.parametrize("recipe", [name for name in PAIRS if name not in STATELESS])
+def test_other_layers_take_a_format_recipe(device, recipe):
+    x, weight, dy = leaf((150, 136), device), leaf((2, 72, 136), device), uneven((150, 72), device)
+
+    def plain(sizes):
+        pieces = zip(x.double().split(sizes), weight.double(), strict=False)
+        return torch.cat([reference.Product.apply(rows, own, PAIRS[recipe]) for rows, own in pieces])
+
+    options = {"recipe": pickle.loads(pickle.dumps(recipe_of(recipe)))}
+    layers = [
+        (lambda: te.linear(x, weight[0], **options), [150]),
+        (lambda: te.einsum("emk,enk->emn", x.view(2, 75, 136), weight, **options).flatten(0, 1), [75, 75]),
+        (lambda: te.grouped_linear(x, weight, [19, 131], **options), [19, 131]),
+    ]
+    if recipe in ("mixed", "untuned"):
+        with pytest.raises(ValueError, match="grouped layers need"):
+            layers.pop()[0]()
+    for layer, sizes in layers:
+        expected = step(lambda sizes=sizes: plain(sizes), [x, weight], dy.double())
+        for result, wanted in zip(step(layer, [x, weight], dy), expected, strict=True):
+            assert relative_error(result, wanted.double()) < (2e-3 if x.is_cuda else 1e-5)
+
+
+def test_a_format_recipe_stores_only_public_names():
+    recipe = recipe_of("mixed")
+    assert b"_base" not in pickle.dumps(recipe)
+    assert pickle.loads(pickle.dumps(recipe)) == recipe != EXACT
+    assert te.recipe.FormatRecipe is te.FormatRecipe

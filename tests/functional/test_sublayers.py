@@ -8,7 +8,6 @@ scale then moves too, and every element rounds anew. "tensor pow2" runs the same
 """
 
 import itertools
-import pickle
 import random
 
 import pytest
@@ -30,28 +29,12 @@ from common import (
     step,
     uneven,
 )
-from reference import E4M3, E5M2, MX, PER_ROW, PER_TENSOR, TILE_128, VECTOR_128
+from format_recipes import PAIRS, recipe_of
 from sublayers import run_mlp, run_projections
 
 import transformer_engine_torch as te
 
-ODD_BLOCK = (E4M3, (3, 20), "fp32")
-POW2, POW2_GRADIENT = (E4M3, (None, None), "pow2"), (E5M2, (None, None), "pow2")
-PAIRS = {
-    **{name: reference.PAIRS[name] for name in STATELESS},
-    "tensor pow2": ((POW2, POW2), (POW2_GRADIENT, POW2), (POW2_GRADIENT, POW2)),
-    "exact": (None, None, None),
-    "exact forward": (None, (PER_ROW, PER_TENSOR), (PER_TENSOR, PER_TENSOR)),
-    "exact weights": ((PER_TENSOR, TILE_128), ((E5M2, (1, 128), "pow2"), PER_ROW), None),
-    "mixed": ((VECTOR_128, MX), None, (TILE_128, PER_TENSOR)),
-    "untuned": ((ODD_BLOCK, ODD_BLOCK),) * 3,
-}
 NORMS = [None, "rms", "layer", "offset", "bare"]
-
-
-def recipe_of(name):
-    pairs = [pair and tuple(te.Format(*each) for each in pair) for pair in PAIRS[name]]
-    return RECIPES.get(name) or te.FormatRecipe(*pairs)
 
 
 class Case:
@@ -427,36 +410,6 @@ def test_steps_repeat_in_a_cuda_graph(recipe):
     change_inputs(cases)
     graph.replay()
     assert_same_bits(replayed, [case.step(RECIPES[recipe]) for case in cases])
-
-
-@pytest.mark.parametrize("recipe", [name for name in PAIRS if name not in STATELESS])
-def test_other_layers_take_a_format_recipe(device, recipe):
-    x, weight, dy = leaf((150, 136), device), leaf((2, 72, 136), device), uneven((150, 72), device)
-
-    def plain(sizes):
-        pieces = zip(x.double().split(sizes), weight.double(), strict=False)
-        return torch.cat([reference.Product.apply(rows, own, PAIRS[recipe]) for rows, own in pieces])
-
-    options = {"recipe": pickle.loads(pickle.dumps(recipe_of(recipe)))}
-    layers = [
-        (lambda: te.linear(x, weight[0], **options), [150]),
-        (lambda: te.einsum("emk,enk->emn", x.view(2, 75, 136), weight, **options).flatten(0, 1), [75, 75]),
-        (lambda: te.grouped_linear(x, weight, [19, 131], **options), [19, 131]),
-    ]
-    if recipe in ("mixed", "untuned"):
-        with pytest.raises(ValueError, match="grouped layers need"):
-            layers.pop()[0]()
-    for layer, sizes in layers:
-        expected = step(lambda sizes=sizes: plain(sizes), [x, weight], dy.double())
-        for result, wanted in zip(step(layer, [x, weight], dy), expected, strict=True):
-            assert relative_error(result, wanted.double()) < (2e-3 if x.is_cuda else 1e-5)
-
-
-def test_a_format_recipe_stores_only_public_names():
-    recipe = recipe_of("mixed")
-    assert b"_base" not in pickle.dumps(recipe)
-    assert pickle.loads(pickle.dumps(recipe)) == recipe != EXACT
-    assert te.recipe.FormatRecipe is te.FormatRecipe
 
 
 X, W, GAIN, FORMAT = torch.ones(4, 6), torch.ones(8, 6), torch.ones(6), te.Format()
