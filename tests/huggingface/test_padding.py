@@ -71,6 +71,13 @@ def test_packed_rows_attend_apart_with_no_mask(family, device):
     assert counts == [False, True]
 
 
+def test_reading_a_batch_leaves_its_tensors_resizable():
+    model, batch = pair("llama", "cpu")[0], padded("right", "cpu")
+    trained(model, batch)
+    assert_skipped(model, batch["attention_mask"])
+    assert all(batch[name].untyped_storage().resizable() for name in ("attention_mask", "labels"))
+
+
 @pytest.mark.parametrize("extra", ["use_cache", "attention_mask"])
 def test_packed_rows_are_not_separated_where_transformers_does_not(extra):
     model, plain = pair()

@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 import random
-import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,8 +29,7 @@ def check_step(model: nn.Module, step: object) -> None:
 def keep_random_state(stack: contextlib.ExitStack, tensors: list[Tensor]) -> None:
     stack.callback(random.setstate, random.getstate())
     stack.callback(torch.set_rng_state, torch.get_rng_state())
-    if numpy := sys.modules.get("numpy"):
-        stack.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+    stack.callback(np.random.set_state, np.random.get_state(legacy=False))
     current = {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
     for index in current | {tensor.device.index for tensor in tensors if tensor.is_cuda}:
         stack.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(index), index)

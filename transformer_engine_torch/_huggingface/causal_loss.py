@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -107,9 +108,9 @@ def _scored_rows(labels: Tensor, ignore_index: int, device: torch.device) -> Ten
     if call is None or known is None or known.values is not labels or known.ignore_index != ignore_index:
         return None
     scored = known.scored(call.copies)
-    if scored is None or not 0 < scored.sum() < scored.numel() - len(scored):
+    if scored is None or not 0 < scored.sum() < scored.size - len(scored):
         return None
-    return upload(scored.flatten().nonzero()[:, 0], device)
+    return upload(np.flatnonzero(scored), device)
 
 
 class _LazyHead(StandIn):

@@ -1,12 +1,19 @@
-"""Moving a batch's mask, positions and labels to the host with one wait, and indices back with none."""
+"""Moving a batch's mask, positions and labels to the host with one wait, and indices back with none.
+
+The GPU is idle from that wait until the first block, so the copies are NumPy arrays, whose operations take
+a fraction of a tensor's time.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._base.torch_internals import version_of
+
+Array = NDArray[Any]
 
 _EXACT = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -26,18 +33,19 @@ class HostCopies:
     """One call's tensors, on the host. A copy is int64, and that of a floating-point mask is 0 or 1."""
 
     def __init__(self) -> None:
-        self._copies: list[tuple[Tensor, int, Tensor]] = []
+        self._copies: list[tuple[Tensor, int, Array]] = []
         self.pending: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None  # The copy under way.
 
-    def _copy_of(self, tensor: Any) -> Tensor | None:
+    def _copy_of(self, tensor: Any) -> Array | None:
         return next(
             (copy for known, at, copy in self._copies if known is tensor and at == version(known)), None
         )
 
-    def find(self, tensor: Any) -> Tensor | None:
+    def find(self, tensor: Any) -> Array | None:
         """None unless it is on the host or has been read. The first use of a copy waits for them all."""
         if (copy := self._copy_of(tensor)) is None:
-            return _as_numbers(tensor) if is_readable(tensor) and tensor.is_cpu else None
+            # Clone it, since a tensor that NumPy has seen can no longer be resized.
+            return _as_numbers(tensor).clone().numpy() if is_readable(tensor) and tensor.is_cpu else None
         self._wait()
         return copy
 
@@ -57,13 +65,14 @@ class HostCopies:
             stream = torch.cuda.current_stream(unknown[0].device)
             self.pending = stream, stream.record_event()
             for tensor, copy in zip(unknown, joined.split([x.numel() for x in unknown]), strict=True):
-                self._copies.append((tensor, version(tensor), copy.view(tensor.shape)))
+                self._copies.append((tensor, version(tensor), copy.view(tensor.shape).numpy()))
 
 
 def _as_numbers(tensor: Tensor) -> Tensor:
     return (tensor if tensor.dtype in _EXACT else tensor != 0).long()
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
+def upload(array: Array, device: torch.device) -> Tensor:
     """A copy from pageable memory would wait for the GPU."""
+    tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

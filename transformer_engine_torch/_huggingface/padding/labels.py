@@ -4,10 +4,10 @@ import inspect
 import traceback
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+from torch import nn
 
-from .host import HostCopies
+from .host import Array, HostCopies
 
 LOSS_RECIPE = "_te_loss_recipe"  # On each model whose loss `convert` was asked to fuse.
 IGNORED = -100
@@ -20,12 +20,12 @@ class Labels(NamedTuple):
     ignore_index: int
     reader: str  # Who may read unscored positions, or "" if only a known loss gets the model's results.
 
-    def scored(self, copies: HostCopies) -> Tensor | None:
-        """On the host, like the labels. None if that is not known without waiting."""
+    def scored(self, copies: HostCopies) -> Array | None:
+        """In the labels' shape. None if that is not known without waiting."""
         values = copies.find(self.values)
         if values is None:
             return None
-        is_label, scored = values != self.ignore_index, torch.zeros_like(values, dtype=torch.bool)
+        is_label, scored = values != self.ignore_index, np.zeros_like(values, dtype=bool)
         for shift in self.shifts:
             scored[:, : values.shape[1] - shift] |= is_label[:, shift:]
         return scored

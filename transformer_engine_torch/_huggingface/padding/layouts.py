@@ -3,10 +3,11 @@
 import itertools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .host import upload
+from .host import Array, upload
 
 
 class Layout:
@@ -23,14 +24,14 @@ def full_rows(shape: tuple[int, int], device: torch.device) -> Layout:
     return Layout(shape, list(range(*bounds)), torch.arange(*bounds, dtype=torch.int32, device=device))
 
 
-def first_tokens(positions: Tensor) -> Tensor:
+def first_tokens(positions: Array) -> Array:
     """As in transformers, a sequence begins wherever a position is not one more than the last."""
-    return torch.diff(positions, prepend=positions[:, :1]) != 1
+    return np.diff(positions, prepend=positions[:, :1]) != 1
 
 
-def packed_rows(is_first: Tensor, device: torch.device) -> Layout:
-    numbers = [*is_first.flatten().nonzero().flatten().tolist(), is_first.numel()]
-    starts = upload(torch.tensor(numbers, dtype=torch.int32, device="cpu"), device)
+def packed_rows(is_first: Array, device: torch.device) -> Layout:
+    numbers = [*np.flatnonzero(is_first).tolist(), is_first.size]
+    starts = upload(np.array(numbers, np.int32), device)
     return Layout((is_first.shape[0], is_first.shape[1]), numbers, starts)
 
 
@@ -64,12 +65,11 @@ class Unflattenable:
 class FlatLayout(Layout):
     """The shown positions of a padded batch, as one row."""
 
-    def __init__(self, is_shown: Tensor, device: torch.device) -> None:
-        """`is_shown` is on the host."""
+    def __init__(self, is_shown: Array, device: torch.device) -> None:
         shape, lengths = (is_shown.shape[0], is_shown.shape[1]), is_shown.sum(1).tolist()
-        numbers, rows = [0, *itertools.accumulate(filter(None, lengths))], is_shown.flatten().nonzero()[:, 0]
+        numbers, rows = [0, *itertools.accumulate(filter(None, lengths))], np.flatnonzero(is_shown)
         self.count = len(rows)
-        indices = upload(torch.cat([rows, rows % shape[1], rows.new_tensor(numbers)]), device)
+        indices = upload(np.concatenate([rows, rows % shape[1], numbers]), device)
         self.rows, self.columns, starts = indices.split_with_sizes([self.count, self.count, len(numbers)])
         self.is_shown = is_shown
         super().__init__(shape, numbers, starts.int())

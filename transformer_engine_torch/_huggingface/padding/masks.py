@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._plan.varlen import CAUSAL, FULL, UNLIMITED, Window
 from . import layouts
-from .host import HostCopies
+from .host import Array, HostCopies, upload
 from .ragged import Flat, Mask, Packed, Restart, UnusedMask
 from .reasons import Reasons
 from .watch import MASK, POSITIONS, RANGE, Watch
@@ -21,12 +22,12 @@ from .windows import HOME, window_of
 _PLANNED_LENGTHS = 256
 
 
-def _dense(options: dict[str, Any], is_first: Tensor | None = None) -> Tensor:
+def _dense(options: dict[str, Any], is_first: Array | None = None) -> Tensor:
     """transformers' mask. It does not look whether it could do without, since that waits for the GPU."""
     home = sys.modules[HOME]
     options = options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     if is_first is not None:
-        sequences = home.packed_sequence_mask_function(is_first.cumsum(1).to(_device(options)))
+        sequences = home.packed_sequence_mask_function(upload(is_first.cumsum(1), _device(options)))
         options["mask_function"] = home.and_masks(options["mask_function"], sequences)
     return home.sdpa_mask(**options)
 
@@ -53,7 +54,7 @@ def _window(options: dict[str, Any], length: int) -> Window | None:
     return window if UNLIMITED < window[0] < length else CAUSAL if is_causal else FULL
 
 
-def _has_holes(is_shown: Tensor) -> bool:
+def _has_holes(is_shown: Array) -> bool:
     return bool(((is_shown[:, 1:] & ~is_shown[:, :-1]).sum(1) + is_shown[:, 0] > 1).any())
 
 
@@ -67,12 +68,12 @@ class Masks:
         self.skip_reason = ""  # Why some mask is dense.
         self.has_padding = False
         self.ones: Tensor | None = None  # A mask that hides nothing, whose values cannot be read.
-        self.is_first: Tensor | None = None  # From the check to the mask: where packed sequences begin.
+        self.is_first: Array | None = None  # From the check to the mask: where packed sequences begin.
 
     def answers(self, origin: str) -> bool:
         """Either they are not packed, or `build` is to separate their sequences."""
         positions = self.copies.find(self.positions) if origin == POSITIONS else None
-        if positions is None or torch.is_floating_point(self.positions) or not positions.numel():
+        if positions is None or torch.is_floating_point(self.positions) or not positions.size:
             return origin == RANGE
         is_first = layouts.first_tokens(positions)
         if not is_first[:, 1:].any():
@@ -81,7 +82,7 @@ class Masks:
         self.is_first = is_first if self.watch.builds_masks and not self.skip_reason else None
         return self.is_first is not None
 
-    def _shown(self, mask: Any, shape: tuple[int, int] | None) -> Tensor | bool | None:
+    def _shown(self, mask: Any, shape: tuple[int, int] | None) -> Array | bool | None:
         """On the host: which positions a builder's mask shows, or True for all. None if that is unknown."""
         is_callers = mask is not None and self.watch.origin_of(mask) == MASK and mask.shape == shape
         if mask is None or (is_callers and self.mask is self.ones):
@@ -101,13 +102,13 @@ class Masks:
                 raise Restart(reason)
             self.decline(reason)
             self.has_padding |= is_shown is not True
-            is_known = isinstance(is_shown, Tensor)
+            is_known = isinstance(is_shown, np.ndarray)
             return _dense(options) if is_known else sys.modules[HOME].sdpa_mask(**options)
         if is_first is not None:
-            is_first = is_first.expand(shape)
+            is_first = np.broadcast_to(is_first, shape)
             self.batch = self.batch or Packed(layouts.packed_rows(is_first, _device(options)))
             return Mask(self.batch, window, functools.partial(_dense, options, is_first))
-        if isinstance(is_shown, Tensor):
+        if isinstance(is_shown, np.ndarray):
             return self._padded(options, window, is_shown)
         return self._full(options, window, shape)
 
@@ -117,7 +118,7 @@ class Masks:
         if isinstance(self.batch, Flat):
             self.batch.skip_reason = self.batch.skip_reason or self.skip_reason
 
-    def _padded(self, options: dict[str, Any], window: Window, is_shown: Tensor) -> Any:
+    def _padded(self, options: dict[str, Any], window: Window, is_shown: Array) -> Any:
         self.has_padding = True
         if window not in (CAUSAL, FULL) and _has_holes(is_shown):
             self.decline("the batch has holes under a sliding window")

@@ -3,11 +3,12 @@
 import functools
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..._convert.blocks import hooked_part
 from ..._distributed.fsdp import is_fully_sharded
 from . import screens
+from .host import Array
 from .state import UNPAD, Call, State
 
 _RIGHT_FIRST = "under FSDP2, unlike blocks must first run a batch that is padded on the right"
@@ -39,7 +40,7 @@ class Reasons:
     def not_ragged(self) -> str:
         return self.state.skip_reason or self._ragged_reason
 
-    def _of_reader(self, is_shown: Tensor) -> str:
+    def _of_reader(self, is_shown: Array) -> str:
         unpad, labels = getattr(self.model, UNPAD, None), self.call.labels
         if unpad is False:
             return "unpad=False"
@@ -52,7 +53,7 @@ class Reasons:
         scored = labels.scored(self.call.copies)
         return "a hidden position is scored" if scored is None or (scored & ~is_shown).any() else ""
 
-    def _of_blocks(self, is_shown: Tensor) -> str:
+    def _of_blocks(self, is_shown: Array) -> str:
         state, blocks = self.state, self.blocks
         if state.flat_skip_reason is None or (
             state.flat_skip_reason.endswith("is hooked") and not any(map(hooked_part, blocks))
@@ -65,7 +66,7 @@ class Reasons:
         is_risky = self.may_restart and not state.has_run_flat and not screens.are_blocks_alike(self.model)
         return _RIGHT_FIRST if is_risky else ""
 
-    def not_flat(self, is_shown: Tensor) -> str:
+    def not_flat(self, is_shown: Array) -> str:
         return (
             self._of_reader(is_shown)
             or ("the batch has fewer than two tokens" if is_shown.sum() < 2 else "")
