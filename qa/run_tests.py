@@ -25,6 +25,7 @@ NO_TESTS_SELECTED = 5  # pytest's exit status.
 # Graphs, whose own blocks they lose track of, and failed allocations are left to --keep-caching.
 CUDAS_ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 NEEDS_CACHING = ["cuda_graph", "running_out"]
+NEEDS_PROFILER = ["kernel_times_name"]  # torch's profiler sees no kernel under compute-sanitizer.
 
 
 class Tool(NamedTuple):
@@ -87,9 +88,8 @@ def run(abi: str, tool_name: str | None, keeps_caching: bool, arguments: list[st
     if tool_name:
         tool = TOOLS[tool_name]
         checker = [find_sanitizer(), "--tool", tool_name, *COMMON_OPTIONS]
-        selection = " and ".join(
-            f"not {name}" for name in tool.left_out + ([] if keeps_caching else NEEDS_CACHING)
-        )
+        left_out = tool.left_out + NEEDS_PROFILER + ([] if keeps_caching else NEEDS_CACHING)
+        selection = " and ".join(f"not {name}" for name in left_out)
         command = [*checker, *tool.options, *command, *tool.pytest_options, "--expect-gpu"]
         command += ["-m", "cuda and not heavy", "-k", selection]
         variables = tool.variables | variables | ({} if keeps_caching else CUDAS_ALLOCATOR)

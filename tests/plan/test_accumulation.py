@@ -31,8 +31,11 @@ def adding_in_place():
 
 @pytest.fixture
 def added():
+    """Captured blocks keep their plans, so no other test may share them."""
+    torch.compiler.reset()
     with adding_in_place() as counter:
         yield counter
+    torch.compiler.reset()
 
 
 def assert_accumulates(losses, leaves, tolerance):
