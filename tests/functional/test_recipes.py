@@ -137,7 +137,7 @@ def test_other_layers_take_a_format_recipe(device, recipe):
         pieces = zip(x.double().split(sizes), weight.double(), strict=False)
         return torch.cat([reference.Product.apply(rows, own, PAIRS[recipe]) for rows, own in pieces])
 
-    options = {"recipe": pickle.loads(pickle.dumps(recipe_of(recipe)))}
+    options = {"recipe": through_pickle(recipe_of(recipe))}
     layers = [
         (lambda: te.linear(x, weight[0], **options), [150]),
         (lambda: te.einsum("emk,enk->emn", x.view(2, 75, 136), weight, **options).flatten(0, 1), [75, 75]),
@@ -155,5 +155,5 @@ def test_other_layers_take_a_format_recipe(device, recipe):
 def test_a_format_recipe_stores_only_public_names():
     recipe = recipe_of("mixed")
     assert b"_base" not in pickle.dumps(recipe)
-    assert pickle.loads(pickle.dumps(recipe)) == recipe != EXACT
+    assert through_pickle(recipe) == recipe != EXACT
     assert te.recipe.FormatRecipe is te.FormatRecipe
