@@ -6,6 +6,7 @@ import pytest
 import torch
 from common import EXACT, relative_error
 from shards import whole
+from tied_weights import adding_rows
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -29,8 +30,10 @@ def check(mesh, model, original, reason, tolerance=1e-4, shares_batch=False):
     for _ in range(2):
         ids = torch.randint(131, (1 if shares_batch else mesh.size(), 2, 9), device=mesh.device_type)
         own = ids[0 if shares_batch else mesh.get_rank()]
-        output = model(own, labels=own)
-        output.loss.backward()
+        with adding_rows() as added:
+            output = model(own, labels=own)
+            output.loss.backward()
+        assert added.call_count == original.config.tie_word_embeddings
         original(ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss.backward()
         assert (output.logits is None) == reason.startswith("; fused")
     assert reason in te.report(model)[-1].reason

@@ -25,6 +25,7 @@ from .._convert.conventions import is_defined_as, is_hooked_beyond_moves, is_who
 from .._convert.rule import FusionRule
 from .._distributed.fsdp import is_fsdp_hook
 from .._distributed.tensor_parallel import is_distributed
+from .._functional.embedding import TiedWeight
 from .._functional.loss import checked_form
 from .._fuse.choices import on_device
 from .._modules.linear import STOCK_FORWARD, TORCH_LINEAR, Linear
@@ -122,7 +123,7 @@ class _LazyHead(StandIn):
             step.skip_reason = "the kernel does not take the head's input"
         else:
             x = args[0].to(head._hf_hook.execution_device) if only_moves_inputs(head) else args[0]
-            call = HeadCall(head, x)
+            call = HeadCall(head, x, step.tied)
             step.head_calls.append(call)
             return call.logits(call.first)
         return head(*args, **kwargs)
@@ -136,6 +137,9 @@ class _Step:
         self.recipe = self.head.recipe if isinstance(self.head, Linear) else getattr(model, LOSS_RECIPE)
         self.head_calls: list[HeadCall] = []
         self.autograd_state, self.is_fused, self.skip_reason = autograd_state(), False, ""
+        self.tied: TiedWeight | None = None
+        if not torch.compiler.is_compiling() and (call := state.running.call) is not None:
+            self.tied = call.head_weight = TiedWeight(self.head)
 
     def score(
         self,

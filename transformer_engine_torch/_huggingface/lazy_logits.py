@@ -18,6 +18,7 @@ from .._base.torch_internals import (
     version_of,
 )
 from .._convert.conventions import is_hooked_beyond_moves
+from .._functional.embedding import TiedWeight
 from .._functional.loss import LossForm, run_loss
 from .._modules.linear import Linear
 from ..recipe import Recipe
@@ -77,8 +78,8 @@ def autograd_state() -> tuple[bool, bool]:
 class HeadCall:
     """A call of the head that was put off, with the steps that have followed it."""
 
-    def __init__(self, head: Any, x: Tensor) -> None:
-        self.head, self.autocast = head, autocast_dtype(x)
+    def __init__(self, head: Any, x: Tensor, tied: TiedWeight | None) -> None:
+        self.head, self.tied, self.autocast = head, tied, autocast_dtype(x)
         self.has_grad, self.saves_privately = autograd_state()
         self.x = x.clone(memory_format=torch.contiguous_format)  # The caller may yet change its own.
         self.shape = (*x.shape[:-1], head.weight.shape[0])
@@ -138,6 +139,7 @@ class HeadCall:
             tokens, scored = x.flatten(0, -2), target
             if rows is not None:
                 tokens, scored = tokens.index_select(0, rows), target.index_select(0, rows)
+            weight = weight if self.tied is None else self.tied.for_loss(weight)
             return run_loss(tokens, weight, bias, scored, form, recipe, isinstance(head, Linear))
 
         with self.as_called():

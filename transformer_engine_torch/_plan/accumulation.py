@@ -19,6 +19,7 @@ from .._base.torch_internals import has_node_hooks, has_tensor_hooks, is_traced,
 # threads may run backward passes at once, and only autograd's own sum takes a lock.
 SMALLEST_WEIGHT = {"cuda": 1 << 22}
 _ALIGNMENT = 16  # Of a result that the fast engines can write.
+PASSES_WEIGHT = "te_passes_weight"  # On a node that hands its first input on, as its second output.
 
 
 def is_worthwhile(weight: Any) -> bool:
@@ -45,13 +46,19 @@ def _is_on_default_stream(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
 
 
+def _origin(edge: tuple[Any, int]) -> Any:
+    node, output = edge
+    return node.next_functions[0][0] if output == 1 and hasattr(node, PASSES_WEIGHT) else node
+
+
 def grads_to_add_to(ctx: Any, weights: Sequence[tuple[int, int]]) -> dict[int, Tensor]:
     """The `.grad`s that backward may add to in place. `weights` has each one's key and input index."""
     edges, leaves = ctx.next_functions, {}
     for key, place in weights:
-        leaf = getattr(edges[place][0], "variable", None)
+        node = _origin(edges[place])
+        leaf = getattr(node, "variable", None)
         if leaf is not None and leaf.grad is not None:
-            leaves[key], device = edges[place][0], leaf.device
+            leaves[key], device = node, leaf.device
     if not leaves or is_traced() or torch.is_anomaly_enabled():
         return {}
     if not _is_on_default_stream(device) or has_node_hooks(ctx):

@@ -63,7 +63,7 @@ class Masks:
         self.model, self.copies, self.reasons = model, copies, reasons
         self.mask: Any = arguments.get("attention_mask")
         self.positions: Any = arguments.get("position_ids")
-        self.watch = Watch(model)
+        self.watch = Watch(model, reasons.call.head_weight)
         self.batch: Packed | None = None
         self.skip_reason = ""  # Why some mask is dense.
         self.has_padding = False

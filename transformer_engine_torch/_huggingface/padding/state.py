@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._functional.embedding import TiedWeight
 from .host import HostCopies, is_readable
 from .labels import Labels
 from .layouts import FlatLayout
@@ -34,6 +35,7 @@ class Call:
     def __init__(self, labels: Labels | None) -> None:
         self.labels, self.copies = labels, HostCopies()
         self.flat: FlatLayout | None = None  # If padding was skipped.
+        self.head_weight: TiedWeight | None = None  # If the loss may be fused.
 
     def read(self, arguments: dict[str, Any]) -> None:
         """With neither a mask nor positions, the host does not wait for the labels either."""

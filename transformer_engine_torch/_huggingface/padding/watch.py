@@ -2,7 +2,8 @@
 
 transformers' mask builders read the GPU to look for packed sequences and for padding, each time waiting for
 it. The watch answers the first from what the host knows, and takes the place of the function that does the
-second. It leaves the model's config and other models as they are.
+second. It leaves the model's config and other models as they are. For a fused loss, it also takes the call
+of the embedding.
 """
 
 import inspect
@@ -12,10 +13,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..._base.torch_internals import innermost_function_mode
 from ..._convert.conventions import is_defined_as
+from ..._functional.embedding import TiedWeight
 from .host import version
 from .windows import HOME
 
@@ -25,7 +28,8 @@ RANGE, POSITIONS, MASK = "a range that the call made", "the caller's positions",
 _CHECK = "find_packed_sequence_indices"
 # With whole numbers as arguments, each of these keeps the rows of a range if it keeps their length.
 _KEEP_ROWS = {Tensor.add, Tensor.unsqueeze, Tensor.expand, Tensor.repeat, Tensor.view, Tensor.__getitem__}
-_WATCHED = {torch.arange, torch.diff, Tensor.to, *_KEEP_ROWS}
+_EMBEDDING = functional.embedding
+_WATCHED = {torch.arange, torch.diff, Tensor.to, _EMBEDDING, *_KEEP_ROWS}
 
 
 class Builder(Protocol):
@@ -85,8 +89,8 @@ def _build_mask(*args: Any, **options: Any) -> Any:
 class Watch(TorchFunctionMode):
     """Follows the caller's mask and positions, and the ranges that the call makes."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, head_weight: TiedWeight | None) -> None:
+        self.model, self.head_weight = model, head_weight
         self.builder: Any = None  # Only while the watch is on, since it holds the watch.
         self.is_on = self.builds_masks = self.has_seen_builder = self.has_answered = False
         self.followed: list[tuple[Tensor, int, str]] = []
@@ -130,6 +134,8 @@ class Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or function not in _WATCHED:
             return function(*args, **kwargs)
+        if function is _EMBEDDING and self.head_weight is not None:
+            return self.head_weight.embed(*args, **kwargs)
         if function is torch.diff:
             caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
             is_check = caller.f_code.co_name == _CHECK and caller.f_globals.get("__name__") == HOME

@@ -1,0 +1,88 @@
+"""The gradient of an embedding whose weight the head shares.
+
+torch would zero a whole matrix for the embedding, and add it to the head's. Here the head's gradient passes
+through the embedding's node instead, which adds only the batch's rows to it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._base.torch_internals import dual_level, is_func_transforming, is_traced
+from .._plan.accumulation import PASSES_WEIGHT, grads_to_add_to, is_worthwhile, placeholder_for
+
+_ROWS_PER_TOKEN = 4  # With fewer, adding the whole matrix is as fast.
+_NO_PADDING = -1
+
+
+def _dense_gradient(dy: Tensor, ids: Tensor, rows: int, padding: int) -> Tensor:
+    return torch.ops.aten.embedding_dense_backward(dy, ids, rows, padding, False)
+
+
+def _add_rows(total: Tensor, dy: Tensor, ids: Tensor, padding: int) -> None:
+    """Each id's sum goes to its first token, and the others add zeros, so the order of adding is harmless."""
+    ids, count = ids.flatten().long(), ids.numel()
+    places = torch.arange(count, device=ids.device)
+    firsts = ids.new_empty(len(total)).scatter_reduce_(0, ids, places, "amin", include_self=False)[ids]
+    if padding != _NO_PADDING:
+        firsts.masked_fill_(ids == padding, count)
+    total.index_add_(0, ids, _dense_gradient(dy.reshape(count, -1), firsts, count + 1, count)[:count])
+
+
+class _TiedEmbedding(torch.autograd.Function):
+    """Also returns an alias of the weight. Backward writes to its gradient, so only our loss may use it."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids)
+        ctx.set_materialize_grads(False)
+        ctx.rows, ctx.padding = len(weight), padding
+        setattr(ctx, PASSES_WEIGHT, True)
+        return torch.embedding(weight, ids), weight.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, dw: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if dy is None:
+            return dw, None, None
+        (ids,) = ctx.saved_tensors
+        dw = None if dw is None or dw.is_sparse else dw  # The loss has added to `.grad`.
+        may_write = not (torch.is_grad_enabled() or is_traced())
+        total = grads_to_add_to(ctx, [(0, 0)]).get(0) if may_write and dw is None else dw
+        if total is None or not may_write:
+            own = _dense_gradient(dy, ids, ctx.rows, ctx.padding)
+            return own if dw is None else own + dw, None, None
+        _add_rows(total, dy, ids, ctx.padding)
+        return placeholder_for(total) if dw is None else dw, None, None
+
+
+class TiedWeight:
+    """A head's weight, during one call of its model."""
+
+    def __init__(self, head: Any) -> None:
+        self._head = head  # FSDP2 may yet gather its weight.
+        self._embedded: Tensor | None = None
+        self._alias: Any = None
+
+    def _takes(self, ids: Any, weight: Any) -> bool:
+        if weight is not self._head.weight or type(ids) is not Tensor or ids.is_nested:
+            return False
+        is_eager = not (is_traced() or is_func_transforming() or dual_level() >= 0)
+        is_trained = weight.requires_grad and torch.is_grad_enabled()
+        is_sparse = 0 < _ROWS_PER_TOKEN * ids.numel() <= len(weight)
+        return is_eager and is_trained and is_sparse and is_worthwhile(weight)
+
+    def embed(self, ids: Any, weight: Any, padding_idx: int | None = None, **options: Any) -> Tensor:
+        """In place of `F.embedding`, as that calls a function mode."""
+        is_plain = options["max_norm"] is None and not (options["scale_grad_by_freq"] or options["sparse"])
+        if not (is_plain and self._takes(ids, weight) and -len(weight) <= (padding_idx or 0) < len(weight)):
+            return functional.embedding(ids, weight, padding_idx, **options)
+        padding = _NO_PADDING if padding_idx is None else padding_idx % len(weight)
+        embeddings, self._alias = _TiedEmbedding.apply(weight, ids, padding)
+        self._embedded = weight
+        return embeddings
+
+    def for_loss(self, weight: Tensor) -> Tensor:
+        """What the loss takes for the head's weight. A hook may have replaced that, or its data."""
+        return self._alias if weight is self._embedded and self._alias.is_set_to(weight) else weight
