@@ -22,8 +22,9 @@ typedef struct {
   te_layer layer;
   te_loss loss;
   te_vocab_slice body, tail;
-  int64_t slab;                              /* The vocabulary entries in each but the last. */
-  te_centre_args centre;                     /* Without a `mean` if the weight is not centred. */
+  te_tensor weight;      /* For dx. It is the logits' copy if that has 16 bits, and so is quicker to read. */
+  int64_t slab;          /* The vocabulary entries in each but the last. */
+  te_centre_args centre; /* Without a `mean` if the weight is not centred. */
   te_operand transposed_slabs[TE_MAX_SLABS]; /* Of the weight, kept from the first chunk to the last. */
 } te_head;
 

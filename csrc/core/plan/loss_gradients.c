@@ -49,7 +49,7 @@ static te_casts casts_for(const te_head *head, te_casts casts, const te_tensor *
 
 te_status te_prepare_gradients(te_head *head) {
   te_run *run = &head->run;
-  const te_tensor weight = head->loss.weight;
+  const te_tensor weight = head->weight;
   const int64_t vocab = weight.shape[1];
   const int64_t wanted = te_min(MAX_SLAB_VOCAB, MAX_SLAB_WEIGHTS / te_max(weight.shape[2], 1));
   head->slab =
@@ -150,7 +150,7 @@ static te_status multiply_slab(te_head *head, const slab_inputs *in, int index, 
   if (te_present(&dw.out)) TE_TRY(te_weight_gradient(run, &dense, &gradient.dy.columns, &in->x_t, dw));
   te_free(run, gradient.dy.columns.scratch);
   if (!te_present(&dx.out)) return te_ok();
-  TE_TRY(transposed_slab(head, in, index, te_some_rows(head->loss.weight, first, vocab), &gradient.w_t));
+  TE_TRY(transposed_slab(head, in, index, te_some_rows(head->weight, first, vocab), &gradient.w_t));
   return te_input_gradient(run, &dense, &gradient, dx);
 }
 

@@ -22,6 +22,7 @@ te_status te_prepare_logits(te_head *head) {
                         (te_cast){0}, &weight));
   head->body = (te_vocab_slice){weight.rows, loss->bias};
   const te_tensor all = weight.rows.values.data;
+  head->weight = te_traits(all.dtype)->bytes == 2 && te_present(&loss->dx) ? all : loss->weight;
   const int64_t aligned = all.shape[1] / VOCAB_ALIGNMENT * VOCAB_ALIGNMENT;
   if (te_is_fp8(all.dtype) || aligned == all.shape[1]) return te_ok();
   head->body.weight.values.data = te_some_rows(all, 0, aligned);
@@ -44,6 +45,7 @@ te_status te_chunk_logits(te_head *head, const te_chunk *chunk) {
   TE_TRY(multiply(head, chunk, &head->body, 0));
   if (te_has(&head->tail.weight))
     TE_TRY(multiply(head, chunk, &head->tail, head->body.weight.values.data.shape[1]));
-  if (chunk->is_last) te_free(&head->run, head->body.weight.scratch);
+  void *copy = head->body.weight.scratch;
+  if (chunk->is_last && copy != head->weight.data) te_free(&head->run, copy);
   return te_ok();
 }
