@@ -53,7 +53,7 @@ __device__ __forceinline__ To bit_cast(From from) {
   return to;
 }
 
-// A 32-bit word of elements. `larger` is the elementwise larger magnitude, and NaN if either is.
+// A 32-bit word of elements. `larger` is the elementwise larger magnitude with any sign, or NaN if either is.
 template <typename T>
 struct Word;
 
@@ -77,8 +77,13 @@ struct Word<__nv_bfloat16> {
     return bit_cast<uint32_t>(__floats2bfloat162_rn(values[0], values[1]));
   }
   static __device__ uint32_t larger(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+#else
     return bit_cast<uint32_t>(
         __hmax2_nan(__habs2(bit_cast<__nv_bfloat162>(a)), __habs2(bit_cast<__nv_bfloat162>(b))));
+#endif
   }
 };
 

@@ -13,6 +13,30 @@ __device__ __forceinline__ float sum_over_lanes(float value, int lanes = kWarp) 
   return value;
 }
 
+// Reduces kCount values at once over each run of kLanes lanes, with few shuffles. The results are dealt out
+// in order, each to kLanes / kCount neighbours.
+template <int kLanes, typename Value, int kCount, typename Join>
+__device__ __forceinline__ Value reduce_each(Value (&own)[kCount], const Join &join) {
+#pragma unroll
+  for (int kept = kCount / 2, distance = kLanes / 2; kept > 0; kept /= 2, distance /= 2) {
+    const bool is_upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < kept; i++) {
+      const Value theirs = __shfl_xor_sync(kAllLanes, is_upper ? own[i] : own[i + kept], distance);
+      own[i] = join(theirs, is_upper ? own[i + kept] : own[i]);
+    }
+  }
+#pragma unroll
+  for (int distance = 1; distance < kLanes / kCount; distance *= 2)
+    own[0] = join(own[0], __shfl_xor_sync(kAllLanes, own[0], distance));
+  return own[0];
+}
+
+template <int kLanes, int kCount>
+__device__ __forceinline__ uint32_t max_of_each(uint32_t (&own)[kCount]) {
+  return reduce_each<kLanes>(own, [](uint32_t a, uint32_t b) { return max(a, b); });
+}
+
 __device__ __forceinline__ float larger_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

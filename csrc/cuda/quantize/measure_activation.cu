@@ -24,21 +24,6 @@ __device__ __forceinline__ Floats<kChunk> row_amaxes(const te_tensor &t, int64_t
   return amaxes;
 }
 
-// Joins the rows of the lanes that share a cell. Each lane is left with one row, which it returns.
-__device__ __forceinline__ uint32_t share_rows(uint32_t (&rows)[kChunk]) {
-  static_assert(kSlopeBoundLanes == kChunk);
-#pragma unroll
-  for (int half = kChunk / 2; half > 0; half /= 2) {
-    const bool is_upper = threadIdx.x & half;
-#pragma unroll
-    for (int i = 0; i < half; i++) {
-      const uint32_t theirs = __shfl_xor_sync(kAllLanes, is_upper ? rows[i] : rows[i + half], half);
-      rows[i] = max(theirs, is_upper ? rows[i + half] : rows[i]);
-    }
-  }
-  return rows[0];
-}
-
 // The bound is not finite unless all of the patch is.
 template <typename T>
 __device__ __forceinline__ float bound_activation(const te_tile_plan &plan, const Tile &tile, int64_t top,
@@ -55,8 +40,9 @@ __device__ __forceinline__ float bound_activation(const te_tile_plan &plan, cons
     slope_bounds[i] = te_magnitude(i < rows ? slope_bound_of(gate, g[i], up[i]) : 0.0F);
   }
   if (!plan.slope_bound) return bound;
+  static_assert(kSlopeBoundLanes == kChunk, "each lane is left with one row");
   const int own = threadIdx.x % kSlopeBoundLanes;
-  const float slope_bound = te_float(share_rows(slope_bounds));
+  const float slope_bound = te_float(max_of_each<kSlopeBoundLanes>(slope_bounds));
   if (own < readable_rows(plan, tile, column - own * kChunk))
     *slope_bound_cell(plan, top + own, column) = __float2bfloat16_ru(slope_bound);
   return bound;

@@ -105,21 +105,25 @@ struct Row {
     }
   }
 
-  __device__ __forceinline__ void record_slope_bound(int k, const Chunk<T> &up) const {
-    const float own =
-        slope_bound_of(plan.args.gate, te_float(chunk_amax(chunks[k])), te_float(chunk_amax(up)));
-    uint32_t slope_bound = te_magnitude(has(k) ? own : 0.0F);
-#pragma unroll
-    for (int distance = 1; distance < kSlopeBoundLanes; distance *= 2)
-      slope_bound = max(slope_bound, __shfl_xor_sync(kAllLanes, slope_bound, distance));
-    if (has(k) && threadIdx.x % kSlopeBoundLanes == 0)
-      *slope_bound_cell(plan, index, column(k)) = __float2bfloat16_ru(te_float(slope_bound));
+  __device__ __forceinline__ uint32_t slope_bound(int k, const Chunk<T> &up) const {
+    const float g_amax = te_float(chunk_amax(chunks[k])), up_amax = te_float(chunk_amax(up));
+    return has(k) ? te_magnitude(slope_bound_of(plan.args.gate, g_amax, up_amax)) : 0;
+  }
+
+  // The lanes that share cells store one of them each.
+  __device__ __forceinline__ void record_slope_bounds(uint32_t (&bounds)[kChunks]) const {
+    constexpr int kSharers = kSlopeBoundLanes / kChunks;
+    const int place = threadIdx.x % kSlopeBoundLanes, first = column(place / kSharers) - place * kChunk;
+    const float bound = te_float(max_of_each<kSlopeBoundLanes>(bounds));
+    if (exists() && place % kSharers == 0 && first < plan.extent.columns)
+      *slope_bound_cell(plan, index, first) = __float2bfloat16_ru(bound);
   }
 
   // Loads for as many chunks as `read_gate` has rows in flight.
   __device__ __forceinline__ void read_activated() {
     constexpr int kAtOnce = kRowsInFlight<T>;
     const te_gate &gate = plan.args.gate;
+    uint32_t bounds[kChunks];
 #pragma unroll
     for (int first = 0; first < kChunks; first += kAtOnce) {
       Chunk<T> up[kAtOnce];
@@ -129,9 +133,9 @@ struct Row {
         up[i] = load_up<T>(gate, index, column(k), has(k));
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; i++) {
-        if (plan.slope_bound) record_slope_bound(first + i, up[i]);
-      }
+      for (int i = 0, k = first; i < kAtOnce; i++, k++)
+        bounds[k] = plan.slope_bound ? slope_bound(k, up[i]) : 0;
+      if (first + kAtOnce == kChunks && plan.slope_bound) record_slope_bounds(bounds);
       with_curve(gate, [&](te_gate_curve curve) {
 #pragma unroll
         for (int i = 0, k = first; i < kAtOnce; i++, k++) chunks[k] = activate(curve, chunks[k], up[i], 1.0F);
