@@ -47,6 +47,9 @@ typedef struct {
    * TE_SLOPE_BOUND_SPAN elements of a row. The activation's job may store bounds on its slope there, so that
    * its gradient's job need not read all of it to find an amax. */
   void *slope_bound;
+  /* Optional, for one matrix with a scale for each row: a word for each. A job with an `amax_out` may store
+   * their amaxes there, so that a later job for those rows can share a read with one for the columns. */
+  uint32_t *row_amaxes;
   /* Optional, for one ungrouped matrix in blocks of 1x128. The cast also stores it here, as it would in a
    * `data` of the input's type. */
   te_tensor unscaled;

@@ -132,10 +132,11 @@ static te_status check_outputs(te_quantize_args *args, te_extent extent, unsigne
   return te_check_output("amax_out", &args->amax_out, TE_ONLY_F32 | TE_OPTIONAL, 1, extent.batch, 2);
 }
 
-/* Quantizing a column-major matrix is quantizing its row-major transpose with the outputs exchanged. */
+/* Quantizing a column-major matrix is quantizing its row-major transpose with the outputs exchanged. Row
+ * amaxes rule that out, since the job that reads them may get the matrix in another layout. */
 static void prefer_row_major(te_quantize_job *job) {
   te_quantize_args *args = &job->args;
-  if (args->input.stride[1] != 1 || args->input.stride[2] == 1 || te_is_fused(job)) return;
+  if (args->input.stride[1] != 1 || args->input.stride[2] == 1 || te_is_fused(job) || job->row_amaxes) return;
   const te_quantize_args given = *args;
   args->input = te_transposed(given.input);
   args->data = given.data_t;

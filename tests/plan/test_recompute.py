@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 from block_graphs import EXACT, WIDTH, block, run_plainly
-from common import RECIPES, STATELESS, assert_near, assert_same_bits, count_gemms, saved_tensors
+from common import RECIPES, STATELESS, assert_near, assert_same_bits, count_gemms, leaf, saved_tensors
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_engine_torch as te
-from transformer_engine_torch._plan import encoding
+from transformer_engine_torch._plan import encoding, nodes
 from transformer_engine_torch._plan.plan import build
 from transformer_engine_torch._plan.recompute import Memo, RecomputingPlan
 from transformer_engine_torch._plan.tape import running, taped
@@ -66,6 +66,20 @@ def test_it_has_the_bits_of_the_plan_that_saves(device, name, recipe):
     assert_changes_nothing(
         *hidden_only(*block(device, ALL_RECIPES[recipe], (2, 70), torch.bfloat16, **BLOCKS[name]))
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_input_may_come_back_in_another_layout(device, dtype):
+    """As from `save_on_cpu`. The rows' amaxes that forward noted must still be right."""
+    x, weight = leaf((264, 300), device, dtype), leaf((136, 264), device, dtype)
+    precision = nodes.Precision(RECIPES["token"]._casts)
+    graph = nodes.Graph((nodes.Projections(0, (nodes.Dense(1),), (2,), precision),), (2,))
+    graph = graph._replace(
+        nodes=(*graph.nodes, nodes.Normalize(2, nodes.Norm("rms", 1e-6), dtype, 3)), outputs=(3,)
+    )
+    tensors = [x.mT, weight]
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.contiguous(), lambda saved: saved):
+        assert_changes_nothing(graph, tensors)
 
 
 def test_it_is_the_plain_block(device):

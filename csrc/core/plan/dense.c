@@ -13,6 +13,7 @@ te_dense te_dense_at(const te_saved *saved, int index, te_weight weight, te_tens
   return (te_dense){weight,
                     te_matrix_at(saved->weight_amaxes, index),
                     te_matrix_at(saved->x_amaxes, index),
+                    saved->row_amaxes[index],
                     history,
                     saved->groups,
                     saved->w_t[index]};
@@ -91,8 +92,9 @@ static te_source trusting(te_source source, te_tensor amax) {
   return source;
 }
 
-/* Forward writes the amax, and a replay reads it. */
-static te_source with_amax(const te_run *run, te_source source, te_tensor amax) {
+/* Forward writes the amaxes, and a replay reads them. */
+static te_source with_amaxes(const te_run *run, te_source source, te_tensor amax, uint32_t *row_amaxes) {
+  source.row_amaxes = row_amaxes;
   if (run->layer->pass == TE_REPLAY) return trusting(source, amax);
   source.args.amax_out = amax;
   return source;
@@ -152,7 +154,8 @@ static te_status add_input(te_run *run, job_list *jobs, const te_dense *dense, c
 static te_status add_weight(te_run *run, job_list *jobs, const te_dense *dense, te_operand *w) {
   const te_weight *weight = &dense->weight;
   const te_cast cast = run->layer->recipe.forward.b;
-  const te_source source = with_amax(run, te_job_of_parts(weight->parts), dense->weight_amax);
+  const te_source source =
+      with_amaxes(run, te_job_of_parts(weight->parts), dense->weight_amax, dense->row_amaxes.weight);
   te_pair out = {.columns = dense->w_t};
   *w = as_it_is(weight->parts.tensors[0]);
   if (is_copy_as(&dense->w_t, cast)) {
@@ -328,7 +331,7 @@ te_status te_dense_forward(te_run *run, const te_dense *dense, te_source source,
   job_list jobs;
   jobs.count = 0;
   source.args.amax_in = history_row(dense, INPUT_ROW);
-  source = with_amax(run, source, dense->x_amax);
+  source = with_amaxes(run, source, dense->x_amax, dense->row_amaxes.x);
   if (!te_present(&y.out)) {
     if (te_has(x_t)) add_source(&jobs, dense->groups, &source, (te_pair){.columns = *x_t});
     return run_jobs(run, &jobs);

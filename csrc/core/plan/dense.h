@@ -17,8 +17,9 @@ typedef te_quantize_job te_source;
 
 typedef struct {
   te_weight weight;
-  te_tensor weight_amax,
-      x_amax;        /* Optional amax_outs that forward writes, each of which saves later passes a read. */
+  /* Optional. Forward writes them, and each saves later passes a read. The first two are amax_outs. */
+  te_tensor weight_amax, x_amax;
+  te_row_amaxes row_amaxes;
   te_tensor history; /* Optional, as in te_node. Backward then needs `x_amax`. */
   te_groups groups;
   te_operand w_t; /* Optional. The pass before backward writes it, and backward reads it. */

@@ -161,6 +161,23 @@ static void carve_reduced(const te_layer *layer, int64_t rows, saved_buffer *sav
   }
 }
 
+static uint32_t *carve_row_amaxes(saved_buffer *s, te_cast cast, int64_t rows) {
+  const bool has_row_scales = te_gives_amax(cast) && !te_is_per_tensor(cast);
+  return has_row_scales ? carve(s, te_times(rows, sizeof(uint32_t))) : NULL;
+}
+
+/* For a replay, which casts both orientations. They would cost a column-major weight a copy. */
+static void lay_out_row_amaxes(const te_layer *layer, te_node_sizes n, saved_buffer *records,
+                               te_saved *saved) {
+  const te_casts casts = layer->recipe.forward;
+  const bool is_mlp = layer->kind != TE_PROJECTIONS;
+  const int64_t first_rows = !is_mlp ? n.features : layer->kind == TE_MLP ? n.inner : 2 * n.inner;
+  saved->row_amaxes[0].x = carve_row_amaxes(records, casts.a, n.tokens);
+  if (!layer->column_major) saved->row_amaxes[0].weight = carve_row_amaxes(records, casts.b, first_rows);
+  if (is_mlp && !layer->down_column_major)
+    saved->row_amaxes[1].weight = carve_row_amaxes(records, casts.b, n.features);
+}
+
 static void lay_out_sublayer(const te_layer *layer, te_node_sizes n, saved_buffer *saved_buffers,
                              te_saved *saved) {
   const bool has_x = te_has_x(layer);
@@ -170,6 +187,7 @@ static void lay_out_sublayer(const te_layer *layer, te_node_sizes n, saved_buffe
   saved->weight_amaxes = carve_weight_amaxes(records, layer, 2, 1);
   if (records->kept && (notes_amaxes(layer) || reuses_amax || te_remakes_hidden(layer)))
     saved->x_amaxes = carve_tensor(records, TE_F32, 2, 1, 2);
+  if (te_replays(layer)) lay_out_row_amaxes(layer, n, records, saved);
   carve_reduced(layer, n.tokens, saved_buffers, saved);
   if (layer->norm) saved->moments = carve_tensor(records, TE_F32, 1, n.tokens, 2);
   if (te_wants_weights(layer) && (te_replays(layer) ? serves_backward(layer) : !has_x))

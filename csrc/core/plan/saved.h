@@ -41,9 +41,15 @@ static inline te_dtype te_adapter_type(const te_layer *layer) {
 /* Whether an MLP's backward makes Q(hidden^T) from the read that gives the activation's gradient. */
 bool te_remakes_hidden(const te_layer *layer);
 
+/* As in te_quantize_job, for the operands of one GEMM. */
+typedef struct {
+  uint32_t *x, *weight;
+} te_row_amaxes;
+
 /* Whatever a layer does not need is absent. */
 typedef struct {
   te_tensor weight_amaxes, x_amaxes; /* A matrix for each dense layer, in the order of forward. */
+  te_row_amaxes row_amaxes[2];
   te_tensor moments;
   te_tensor reduced[2]; /* Each GEMM's input times A^T, for the gradient of its adapters' B. */
   te_groups groups;

@@ -44,6 +44,9 @@ typedef struct {
   uint32_t *cells_t;      /* Per-row blocks of the transpose: [owners, columns]. */
   float *column_partials; /* [batch * row_tiles, columns]. */
   float *row_partials;    /* [column_tiles, rows]. */
+  /* With one scale for `data_t`: amaxes that give each row of `data` its own, and the kind of those. */
+  const uint32_t *row_amaxes;
+  te_scale_kind row_scale;
 } te_tile_plan;
 
 /* Whether a joined gate gradient's halves meet inside a tile. */

@@ -259,6 +259,23 @@ static bool has_whole_rows(const te_quantize_job *job) {
          te_rows_aligned(&args->data, TE_CHUNK);
 }
 
+/* Whether job `index` is such rows, whose amaxes are known, and so can join the columns just before it. */
+static bool joins_columns(const te_quantize_job *jobs, int index) {
+  if (index == 0 || !jobs[index].row_amaxes || jobs[index].row_amaxes != jobs[index - 1].row_amaxes)
+    return false;
+  const te_quantize_args *rows = &jobs[index].args;
+  const te_tile_plan columns = plan_of(&jobs[index - 1]);
+  return has_whole_rows(&jobs[index]) && columns.args.trust_amax && columns.block == TE_BLOCK_MATRIX &&
+         columns.args.data_t.dtype == rows->data.dtype;
+}
+
+static void add_rows(te_tile_plan *columns, const te_quantize_job *rows) {
+  columns->args.data = rows->args.data;
+  columns->args.scale = rows->args.scale;
+  columns->row_amaxes = rows->row_amaxes;
+  columns->row_scale = rows->args.format.scale;
+}
+
 static bool rows_share_a_launch(const te_quantize_job *first, const te_quantize_job *second) {
   const te_dtype dtype = second->args.input.dtype;
   return source_of(second) == TE_SOURCE_PLAIN && first->extent.columns == second->extent.columns &&
@@ -271,11 +288,12 @@ static te_status run_rows(const te_context *context, const te_quantize_job *firs
   const int count = second ? 2 : 1;
   te_tile_plan plans[TE_MAX_JOINED];
   for (int i = 0; i < count; i++) {
-    void *cells = NULL;
-    plans[i] = plan_of(i ? second : first);
+    const te_quantize_job *job = i ? second : first;
+    const bool reports = te_present(&job->args.amax_out);
+    void *cells = reports ? job->row_amaxes : NULL;
+    plans[i] = plan_of(job);
     TE_TRY(te_cuda_align_source(context, &plans[i]));
-    if (te_present(&plans[i].args.amax_out))
-      TE_TRY(te_scratch(context, plans[i].extent.rows, sizeof *plans[i].cells, &cells));
+    if (reports && !cells) TE_TRY(te_scratch(context, plans[i].extent.rows, sizeof *plans[i].cells, &cells));
     plans[i].cells = cells;
   }
   TE_TRY(te_cuda_cast_rows(context, plans, count));
@@ -285,7 +303,7 @@ static te_status run_rows(const te_context *context, const te_quantize_job *firs
 static te_status run_row_jobs(const te_context *context, const te_quantize_job *jobs, int count) {
   const te_quantize_job *waiting = NULL;
   for (const te_quantize_job *job = jobs; job < jobs + count; job++) {
-    if (!has_whole_rows(job)) continue;
+    if (!has_whole_rows(job) || joins_columns(jobs, (int)(job - jobs))) continue;
     const bool joins = waiting && rows_share_a_launch(waiting, job);
     if (waiting) TE_TRY(run_rows(context, waiting, joins ? job : NULL));
     waiting = joins ? NULL : job;
@@ -299,6 +317,7 @@ static te_status run_tile_jobs(const te_context *context, const te_quantize_job 
   for (int i = 0; i < count; i++) {
     if (has_whole_rows(&jobs[i])) continue;
     te_tile_plan plan = plan_of(&jobs[i]);
+    if (i + 1 < count && joins_columns(jobs, i + 1)) add_rows(&plan, &jobs[i + 1]);
     if (i + 1 < count && share_a_read(&jobs[i], &jobs[i + 1])) {
       TE_TRY(run_on_one_read(context, plan, plan_of(&jobs[++i])));
       continue;

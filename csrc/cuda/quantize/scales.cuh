@@ -112,6 +112,12 @@ __device__ __forceinline__ te_scaling scaling_for(const te_tile_plan &plan, uint
   return te_scaling_of(amax, te_element_type(&plan.args), plan.args.format.scale);
 }
 
+template <typename Plan>
+__device__ __forceinline__ te_scaling line_scaling(const Plan &plan, int side, uint32_t amax) {
+  const te_scale_kind kind = plan.row_amaxes && side == 0 ? plan.row_scale : plan.args.format.scale;
+  return te_scaling_of(amax, te_element_type(&plan.args), kind);
+}
+
 // Stores the scale of this thread's line, if a block begins with it.
 template <int kBlockRows>
 __device__ __forceinline__ void store_line_scale(const te_tile_plan &plan, const Tile &tile, float value) {
@@ -138,6 +144,8 @@ __device__ __forceinline__ uint32_t outer_amax(const Plan &plan, const Tile &til
     const uint32_t *cell = line_cell(plan, tile);
     return cell ? *cell : 0;
   }
+  if (plan.row_amaxes && line_side() == 0)
+    return line_index() < tile.rows ? plan.row_amaxes[tile.first_row + line_index()] : 0;
   const uint32_t offered = te_offered_amax(&plan.args, tile.matrix);
   return offered || !tile.live ? offered : measured_amax(plan, tile.owner);
 }
@@ -185,7 +193,7 @@ __device__ __forceinline__ void choose_multipliers(const Plan &plan, const Tile 
                         : plan.block == TE_BLOCK_128X128
                             ? te_settle_amax(&plan.args, tile.matrix, tile_amax(amaxes))
                             : outer_amax(plan, tile);
-  const te_scaling scaling = scaling_for(plan, amax);
+  const te_scaling scaling = line_scaling(plan, line_side(), amax);
   if (plan.block == TE_BLOCK_1X128) store_line_scale<1>(plan, tile, scaling.scale);
   if (plan.block == TE_BLOCK_128X128) store_line_scale<TE_TILE>(plan, tile, scaling.scale);
 #pragma unroll
@@ -193,11 +201,13 @@ __device__ __forceinline__ void choose_multipliers(const Plan &plan, const Tile 
     multipliers[line_side()][segment][line_index()] = scaling.multiplier;
 }
 
-__device__ __forceinline__ void store_row_scales(const te_tile_plan &plan, const uint32_t *cells,
-                                                 const te_tensor &scale, int64_t first, int64_t step) {
+template <typename Plan>
+__device__ __forceinline__ void store_row_scales(const Plan &plan, int side, const uint32_t *cells,
+                                                 int64_t first, int64_t step) {
+  const te_tensor &scale = side ? plan.args.scale_t : plan.args.scale;
   for (int64_t i = first; i < te_elements(&scale); i += step) {
     te_store_scale(&scale, te_offset(&scale, i / scale.shape[1], i % scale.shape[1], 0),
-                   scaling_for(plan, cells[i]).scale);
+                   line_scaling(plan, side, cells[i]).scale);
   }
 }
 
@@ -209,15 +219,17 @@ __device__ __forceinline__ void store_outer_scales(const Plan &plan, uint32_t bl
   const int64_t first = int64_t{block} * blockDim.x + threadIdx.x;
   const int64_t step = int64_t{blocks} * blockDim.x;
   if (plan.block == TE_BLOCK_ROW) {
-    store_row_scales(plan, plan.cells, args.scale, first, step);
-    store_row_scales(plan, plan.cells_t, args.scale_t, first, step);
+    store_row_scales(plan, 0, plan.cells, first, step);
+    store_row_scales(plan, 1, plan.cells_t, first, step);
   }
   if (plan.block != TE_BLOCK_MATRIX) return;
+  if (plan.row_amaxes) store_row_scales(plan, 0, plan.row_amaxes, first, step);
   const uint32_t flat = plan.flat && first < kWarp ? measured_amax(plan, 0) : 0;
   for (int64_t owner = first; owner < plan.extent.owners; owner += step) {
     const uint32_t amax = te_settle_amax(&args, owner, plan.flat ? flat : measured_amax(plan, owner));
     const float scale = scaling_for(plan, amax).scale;
-    if (te_present(&args.scale)) te_store_scale(&args.scale, owner * args.scale.stride[0], scale);
+    if (te_present(&args.scale) && !plan.row_amaxes)
+      te_store_scale(&args.scale, owner * args.scale.stride[0], scale);
     if (te_present(&args.scale_t)) te_store_scale(&args.scale_t, owner * args.scale_t.stride[0], scale);
   }
 }

@@ -23,13 +23,18 @@ struct alignas(16) Shared {
   Amaxes amaxes;
 };
 
-// The usual plan, with what would steer the cast at run time hidden behind constants. Its kernel is shorter
-// and faster.
+// A plan with what would steer the cast at run time hidden behind constants. Its kernel is shorter and
+// faster.
 template <te_block_class kBlock>
-struct UsualPlan : te_tile_plan {
+struct FixedPlan : te_tile_plan {
   static constexpr te_block_class block = kBlock;
   static constexpr bool wide_rows = true, wide_columns = true;
   static constexpr float *column_partials = nullptr;
+};
+
+template <te_block_class kBlock>
+struct UsualPlan : FixedPlan<kBlock> {
+  static constexpr uint32_t *row_amaxes = nullptr;
 };
 
 // Unpacked elements take twice the registers. This keeps the compiler from holding on to them between uses.
@@ -179,10 +184,13 @@ te_status launch_cast(const te_context *context, const Plan &plan) {
   return launch_pdl(context, "cast_tiles", cast_tiles<T, kSource, Plan>, {plan.tiles, kTileThreads}, plan);
 }
 
+bool is_fixed(const te_tile_plan &plan) {
+  return plan.wide_rows && plan.wide_columns && !te_present(&plan.args.column_sums);
+}
+
 // The block of a plan that a UsualPlan can stand for; else the general one.
 te_block_class usual_block(const te_tile_plan &plan) {
-  return plan.wide_rows && plan.wide_columns && !te_present(&plan.args.column_sums) ? plan.block
-                                                                                    : TE_BLOCK_GENERAL;
+  return is_fixed(plan) && !plan.row_amaxes ? plan.block : TE_BLOCK_GENERAL;
 }
 
 // Each usual plan is one more kernel to compile, so bfloat16 has most, other sources only the default blocks,
@@ -203,6 +211,10 @@ te_status cast(const te_context *context, const te_tile_plan &plan) {
   if constexpr (std::is_same_v<T, float> && kSource <= TE_SOURCE_NORM) {
     if (usual_block(plan) == TE_BLOCK_MATRIX)
       return launch_cast<T, kSource>(context, UsualPlan<TE_BLOCK_MATRIX>{plan});
+  }
+  if constexpr (!std::is_same_v<T, __half> && kSource <= TE_SOURCE_NORM) {
+    if (is_fixed(plan) && plan.row_amaxes)
+      return launch_cast<T, kSource>(context, FixedPlan<TE_BLOCK_MATRIX>{plan});
   }
   return launch_cast<T, kSource>(context, plan);
 }
