@@ -24,27 +24,32 @@ def kind_of(kernel: str) -> str:
     return next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel, re.IGNORECASE))
 
 
-def kernel_times(work: Work, steps: int = 1) -> dict[str, float]:
-    """Milliseconds a step by kernel name, the longest first, for work of that many steps.
+def busy_times(spans: list[tuple[int, int, str]]) -> Counter[str]:
+    """By name, from each kernel's start and end. While several run, the time goes to the first that began.
 
-    A dependent launch starts while the kernel before it still runs, so each counts from when that one ends.
+    Kernels overlap on two streams, and a dependent launch starts while the kernel before it still runs.
     """
+    times: Counter[str] = Counter()
+    busy_until = 0
+    for start, end, name in sorted(spans):
+        times[name] += max(end - max(start, busy_until), 0)
+        busy_until = max(end, busy_until)
+    return times
+
+
+def kernel_times(work: Work, steps: int = 1) -> dict[str, float]:
+    """Milliseconds a step by kernel name, the longest first, for work of that many steps."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
         torch.cuda.synchronize()
     # The raw events: `profile.events()` would spend seconds on a tree of them.
     profiler: Any = profile.profiler
     spans = [
-        (event.end_ns(), event.start_ns(), event.name())
+        (event.start_ns(), event.end_ns(), event.name())
         for event in profiler.kineto_results.events()
         if event.device_type().name == "CUDA" and not (event.is_user_annotation() or event.is_hidden_event())
     ]
-    times: Counter[str] = Counter()
-    busy_until = 0
-    for end, start, name in sorted(spans):
-        times[name] += end - max(start, busy_until)
-        busy_until = end
-    return {name: nanoseconds / 1e6 / steps for name, nanoseconds in times.most_common()}
+    return {name: nanoseconds / 1e6 / steps for name, nanoseconds in busy_times(spans).most_common()}
 
 
 def by_kind(times: dict[str, float]) -> dict[str, float]:

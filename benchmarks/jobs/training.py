@@ -120,5 +120,9 @@ def rehearse(name: str, job: Job, contender: Contender, device: str) -> None:
     release_memory()
     if job.is_text and contender.compiles_loss:
         with FileLock(Path(tempfile.gettempdir(), f"te-benchmark-{name}.lock")):
-            _rehearse_loss(loss_function, job, feed(job, contender, device, 1)[0][0]["labels"])
+            labels = feed(job, contender, device, 1)[0][0]["labels"]
+            _rehearse_loss(loss_function, job, labels)
+            if job.layout == "padded" and job.length * job.config["vocab_size"] >= 2**31:
+                # Inductor compiles the loss again when its indices need 64 bits.
+                _rehearse_loss(loss_function, job, labels.new_zeros(1, job.length))
             release_memory()

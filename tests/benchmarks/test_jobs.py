@@ -361,3 +361,8 @@ def test_the_fusions_contender_fuses_and_has_no_fp8():
 )
 def test_kernels_find_their_kind(kernel, kind):
     assert kernels.kind_of(kernel) == kind
+
+
+def test_kernels_that_overlap_count_once():
+    spans = [(0, 10, "first"), (8, 30, "dependent"), (20, 25, "beside"), (40, 45, "first")]
+    assert kernels.busy_times(spans) == {"first": 15, "dependent": 20, "beside": 0}
