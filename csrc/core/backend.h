@@ -114,6 +114,10 @@ typedef struct {
 struct te_backend {
   bool on_host;
   te_status (*enter)(const te_context *); /* Optional; runs before each of the others. */
+  /* Optional. A second stream for a layer of this size, or NULL if one would not pay. */
+  te_status (*side_stream)(const te_context *, int64_t tokens, int64_t weights, void **side);
+  /* Given with `side_stream`. Later work in `waiting` follows all that `awaited` has so far. */
+  te_status (*wait_stream)(const te_context *, void *waiting, void *awaited);
   te_status (*plan_groups)(const te_context *, const te_tensor *sizes, int64_t rows, const te_groups *);
   te_status (*quantize)(const te_context *, const te_quantize_job *, int count);
   te_status (*dequantize)(const te_context *, const te_quantized *, const te_tensor *out);

@@ -88,7 +88,7 @@ typedef struct {
   size_t size;
   const te_backend *backend;
   int device;   /* CUDA: made the calling thread's current device. */
-  void *stream; /* CUDA: a cudaStream_t. */
+  void *stream; /* CUDA: a cudaStream_t. A plan may fork another from it, and joins that before returning. */
   /* Returns memory on the back end's device, 64-byte aligned (256 on CUDA), or NULL. The caller may reclaim
    * it once the call's work is complete. Never called from inside a task. */
   void *(*scratch)(void *user, size_t bytes);

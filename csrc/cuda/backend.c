@@ -10,6 +10,8 @@ const te_backend *te_cuda_backend(void) {
   static const te_softmax_ops softmax = {te_cuda_tally, te_cuda_softmax, te_cuda_softmax_gradient,
                                          te_cuda_scale_rows, te_cuda_centre};
   static const te_backend backend = {.enter = te_cuda_enter,
+                                     .side_stream = te_cuda_side_stream,
+                                     .wait_stream = te_cuda_wait_stream,
                                      .plan_groups = te_cuda_plan_groups,
                                      .quantize = te_cuda_quantize,
                                      .dequantize = te_cuda_convert,

@@ -4,6 +4,7 @@
 #include "allocator.h"
 #include "core/backend.h"
 #include "products.h"
+#include "side_stream.h"
 
 /* A plan of float32 tensors as it is put together, and what its calls give. Arrays are indexed by slot. */
 static struct {
@@ -41,6 +42,7 @@ typedef struct {
 } work;
 
 static work done;
+static bool has_side_stream; /* Then nothing is counted. */
 
 static te_status count_gemm(const te_context *context, const te_gemm_args *args,
                             const te_gemm_config *config) {
@@ -64,6 +66,7 @@ static te_context counting_context(void) {
   backend = *context.backend;
   backend.gemm = count_gemm;
   backend.quantize = count_casts;
+  if (has_side_stream) add_side_stream(&backend);
   context.backend = &backend;
   done = (work){0};
   return context;
@@ -313,15 +316,25 @@ static void describe_experts(void) {
   node->layers[TE_DOWN].weight = parameter(EXPERTS, NARROW, INNER);
 }
 
-static void describe_adapted_experts(void) {
-  describe_experts();
+static void add_adapters(void) {
   for (int gemm = 0; gemm < 2; gemm++) {
     te_dense_spec *layer = &graph.nodes->layers[gemm * TE_DOWN];
-    layer->lora_a = parameter(EXPERTS, 3, gemm ? INNER : NARROW);
-    layer->lora_b = parameter(EXPERTS, gemm ? NARROW : 2 * INNER, 3);
+    const int64_t *shape = graph.tensors[layer->weight].shape;
+    layer->lora_a = parameter(shape[0], 3, shape[2]);
+    layer->lora_b = parameter(shape[0], shape[1], 3);
     layer->lora_factor = 1;
     graph.nodes->ranks[gemm] = TE_RANK_STEP;
   }
+}
+
+static void describe_adapted_experts(void) {
+  describe_experts();
+  add_adapters();
+}
+
+static void describe_adapted_mlp(void) {
+  describe_mlp();
+  add_adapters();
 }
 
 /* Projections into a temporary, of which one part is rotated, one is copied out, and one is a residual. */
@@ -392,6 +405,13 @@ static void recompute(te_recompute level) {
   for (int i = 0; i < graph.node_count; i++) graph.nodes[i].recompute = level;
 }
 
+static void check_gradients(const te_tensor *expected) {
+  for (te_slot slot = 1; slot <= graph.slot_count; slot++) {
+    const size_t bytes = (size_t)te_elements(&expected[slot]) * sizeof(float);
+    CHECK(!bytes || memcmp(graph.gradients[slot].data, expected[slot].data, bytes) == 0);
+  }
+}
+
 static void test_a_replay_changes_no_gradient(void (*describe)(void), te_recompute level,
                                               bool gives_outputs) {
   te_tensor expected[TE_MAX_SLOTS];
@@ -406,10 +426,21 @@ static void test_a_replay_changes_no_gradient(void (*describe)(void), te_recompu
   CHECK(done.transposed == 0 && te_plan_layout_of(graph.plan)->forward.buffer_count == 1);
   CHECK_OK(replay());
   CHECK_OK(backward(true, true));
-  for (te_slot slot = 1; slot <= graph.slot_count; slot++) {
-    const size_t bytes = (size_t)te_elements(&expected[slot]) * sizeof(float);
-    CHECK(!bytes || memcmp(graph.gradients[slot].data, expected[slot].data, bytes) == 0);
-  }
+  check_gradients(expected);
+  end_plan();
+}
+
+static void test_a_side_stream_changes_no_gradient(void (*describe)(void)) {
+  te_tensor expected[TE_MAX_SLOTS];
+  describe();
+  CHECK_OK(step(true, true));
+  memcpy(expected, graph.gradients, sizeof expected);
+  has_side_stream = true;
+  side.finished = 0;
+  CHECK_OK(step(true, true));
+  has_side_stream = false;
+  CHECK(side.finished > 0 && side.queued == 0);
+  check_gradients(expected);
   end_plan();
 }
 
@@ -439,6 +470,7 @@ static void test_any_allocation_may_fail(void (*describe)(void)) {
     describe();
     failing_loan = failures;
     code = step(true, true).code;
+    CHECK(side.queued == 0);
     end_plan();
   }
   CHECK(code == TE_OK && failures > 10 && failing_loan >= 0);
@@ -474,5 +506,12 @@ int main(void) {
   test_a_replay_skips_the_last_gemm_and_measures_nothing();
   test_any_allocation_may_fail(describe_chain);
   test_any_allocation_may_fail(describe_experts);
+  test_a_side_stream_changes_no_gradient(describe_chain);
+  test_a_side_stream_changes_no_gradient(describe_mlp_that_saves_its_activation);
+  test_a_side_stream_changes_no_gradient(describe_adapted_mlp);
+  has_side_stream = true;
+  test_an_adapter_adds_to_its_weight(false);
+  test_an_adapter_adds_to_its_weight(true);
+  test_any_allocation_may_fail(describe_chain);
   return 0;
 }

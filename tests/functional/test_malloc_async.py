@@ -17,11 +17,13 @@ import transformer_engine_torch as te
 
 
 class Mlp(nn.Module):
-    def __init__(self, recipe):
+    def __init__(self, recipe, inner=384):
         super().__init__()
         self.recipe = recipe
         self.norm_weight = nn.Parameter(torch.rand(256) + 0.5)
-        self.weights = nn.ParameterList(torch.randn(shape) / 16 for shape in [(384, 256)] * 2 + [(256, 384)])
+        self.weights = nn.ParameterList(
+            torch.randn(shape) / 16 for shape in [(inner, 256)] * 2 + [(256, inner)]
+        )
 
     def forward(self, x):
         return te.gated_mlp(
@@ -53,6 +55,7 @@ def main():
             kept.append(check_replays(te.Linear(256, 256, recipe=recipe), tokens))
             if name in STATELESS:
                 kept.append(check_replays(Mlp(recipe), tokens))
+    kept.append(check_replays(Mlp(None, 4096), 2048))  # With a side stream.
     print(len(kept), "graphs")
 
 
@@ -66,7 +69,7 @@ def test_replays_equal_eager_steps():
     command = [sys.executable, __file__]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.endswith(f"{2 * (len(RECIPES) + len(STATELESS))} graphs\n")
+    assert done.stdout.endswith(f"{2 * (len(RECIPES) + len(STATELESS)) + 1} graphs\n")
 
 
 if __name__ == "__main__":

@@ -67,6 +67,14 @@ static te_status round_output_gradients(te_call *call, te_slots outputs) {
   return te_ok();
 }
 
+static te_status differentiate(te_execution *execution, int index, const te_buffer *buffers) {
+  const te_step *step = &execution->plan->steps[index];
+  if (!te_has_backward(&execution->layer)) return te_ok();
+  TE_TRY(open_saved(execution, index, buffers));
+  TE_TRY(round_output_gradients(&execution->call, step->writes));
+  return step->kind->backward(&execution->call);
+}
+
 static te_status run_step(te_execution *execution, int index, const te_backward_schedule *schedule,
                           const te_backward_args *args) {
   const te_step *step = &execution->plan->steps[index];
@@ -83,12 +91,7 @@ static te_status run_step(te_execution *execution, int index, const te_backward_
     if (!(operands >> i & 1)) execution->layer.gradients[i] = TE_NONE;
   }
   TE_TRY(pass_to_residual(execution, step, operands >> TE_RESIDUAL & 1));
-  if (te_has_backward(&execution->layer)) {
-    TE_TRY(open_saved(execution, index, args->buffers));
-    TE_TRY(round_output_gradients(call, step->writes));
-    TE_TRY(step->kind->backward(call));
-  }
-  te_end_node(&call->run);
+  TE_TRY(te_end_node(&call->run, differentiate(execution, index, args->buffers)));
   if (operands >> TE_X & 1) TE_TRY(adopt_result(execution, step, TE_X, !step->kind->adds_carried));
   if (operands >> TE_SECOND & 1) TE_TRY(adopt_result(execution, step, TE_SECOND, true));
   for (te_slots rest = step->writes; rest;) te_set_temporary(execution, te_pop_slot(&rest), NULL);

@@ -283,13 +283,15 @@ static bool runs_by_parts(const te_run *run, const te_dense *dense, int64_t toke
   return parts->count > 1 && tokens <= FEW_TOKENS && elements >= LARGE_WEIGHT && !te_has(&dense->w_t);
 }
 
-/* Joining parts that need no cast costs a copy, so unless that is asked for, each is a GEMM of its own. */
+/* Joining parts that need no cast costs a copy, so unless that is asked for, each is a GEMM of its own. All
+ * but the last go aside, so that they can share a wave with it. */
 static te_status apply_parts(te_run *run, const te_dense *dense, const te_operand *tokens, te_epilogue y) {
   const bool is_stored = te_is_stored_in_fp8(&dense->weight);
   const int at_once = is_stored && dense->weight.joins ? dense->weight.parts.count : 1;
   int64_t first = 0;
   for (int i = 0; i < dense->weight.parts.count; i += at_once) {
     te_operand part = as_it_is(dense->weight.parts.tensors[i]);
+    if (i + at_once < dense->weight.parts.count) TE_TRY(te_begin_aside(run));
     if (is_stored) TE_TRY(te_stored_parts(run, &dense->weight, i, at_once, &part));
     const int64_t count = part.values.data.shape[1];
     const te_epilogue some = {te_some_columns(y.out, first, count),
@@ -298,11 +300,12 @@ static te_status apply_parts(te_run *run, const te_dense *dense, const te_operan
                               y.accumulate,
                               {y.lora_term.a, te_some_rows(y.lora_term.b, first, count)}};
     TE_TRY(multiply(run, dense, TE_GROUPED_ROWS, tokens, &part, some));
+    te_end_aside(run);
     te_free(run, part.scratch);
     first += count;
   }
   te_free(run, tokens->scratch);
-  return te_ok();
+  return te_join(run);
 }
 
 /* ---- The steps ---- */

@@ -60,8 +60,7 @@ static te_status run_step(te_execution *execution, int index, void **records) {
   for (int i = 0; i < 2; i++)
     run->results[i] = (te_result){.index = step_pass->value_indices[i], .like = step->node.outputs[i]};
   TE_TRY(new_saved(execution, index, records));
-  TE_TRY(step->kind->forward(&execution->call));
-  te_end_node(run);
+  TE_TRY(te_end_node(run, step->kind->forward(&execution->call)));
   if (!te_skips_output(&execution->layer)) TE_TRY(publish(execution, step));
   for (te_slots rest = step_pass->dead; rest;) te_set_temporary(execution, te_pop_slot(&rest), NULL);
   return te_ok();

@@ -287,12 +287,14 @@ te_status te_adapter_gradients(te_run *run, te_adapters *adapters, te_source x, 
     TE_TRY(te_alloc_floats(run, te_adapter_type(run->layer), matrix.shape[1], adapters->rank, &adapters->du));
     TE_TRY(apply_factor(run, adapters, matrix, te_transposed(adapters->b), adapters->du));
   }
+  TE_TRY(te_begin_aside(run));
   if (for_b) {
     TE_TRY(alloc_factor(run, adapters, TE_F32, adapters->features, adapters->rank, false, &db));
     TE_TRY(sum_over_tokens(run, adapters, matrix, adapters->u, db));
   }
   if (for_a) TE_TRY(joint_gradient_of_a(run, adapters, x, &da));
   TE_TRY(unpack(run, adapters, da, db));
+  te_end_aside(run);
   te_free(run, da.data);
   te_free(run, db.data);
   return te_ok();

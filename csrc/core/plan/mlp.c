@@ -71,6 +71,7 @@ static te_status backward_down(te_sublayer *mlp, te_source dy, te_gradient *inne
   if (goes_on || te_wants_any(run->layer, TE_DOWN_WEIGHT, TE_DOWN_BIAS) || run->layer->delayed)
     TE_TRY(te_backward_down(run, &mlp->down, dy, &mlp->call->saved, &d_hidden));
   te_free(run, adapters->stored_dy);
+  TE_TRY(te_join(run));
   if (!goes_on) return te_ok();
   TE_TRY(te_add_masked_to_dx(run, adapters, d_hidden.out));
   return quantize_inner(mlp, d_hidden.out, NULL, inner);

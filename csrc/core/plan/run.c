@@ -29,17 +29,58 @@ te_status te_check_layer(const te_layer *layer) {
   return check_dtype("a GEMM's result", layer->dtype, TE_FLOATS);
 }
 
+/* ---- The side stream ---- */
+
+te_status te_choose_side_stream(te_run *run, int64_t tokens, int64_t weights) {
+  const te_backend *backend = run->caller.backend;
+  return backend->side_stream ? backend->side_stream(&run->caller, tokens, weights, &run->side) : te_ok();
+}
+
+te_status te_begin_aside(te_run *run) {
+  if (!run->side) return te_ok();
+  run->is_forked = true;
+  run->context.stream = run->side;
+  return run->caller.backend->wait_stream(&run->caller, run->side, run->caller.stream);
+}
+
+void te_end_aside(te_run *run) { run->context.stream = run->caller.stream; }
+
+/* An allocator may order its allocations in the caller's stream, as cudaMallocAsync does. */
+static te_status follow_allocation(te_run *run) {
+  return run->context.stream == run->caller.stream ? te_ok() : te_begin_aside(run);
+}
+
+te_status te_join(te_run *run) {
+  if (!run->is_forked) return te_ok();
+  te_end_aside(run);
+  run->is_forked = false;
+  TE_TRY(run->caller.backend->wait_stream(&run->caller, run->caller.stream, run->side));
+  while (run->deferred.count > 0) te_free(run, run->deferred.blocks[--run->deferred.count]);
+  return te_ok();
+}
+
+/* ---- Memory ---- */
+
+static void append(te_block_list *list, const void *memory) {
+  if (memory && list->count < TE_MAX_BLOCKS) list->blocks[list->count++] = memory;
+}
+
+static void *new_scratch(te_run *run, size_t bytes) {
+  void *memory = run->caller.scratch(run->caller.user, bytes);
+  return follow_allocation(run).code == TE_OK ? memory : NULL;
+}
+
 static bool is_pooled(const te_run *run, const void *memory) {
   return run->pool && (uintptr_t)memory - (uintptr_t)run->pool < POOL_BYTES;
 }
 
 static void *alloc_block(te_run *run, te_block_list *list, size_t bytes) {
   if (bytes > POOL_BYTES - run->pool_used) {
-    void *memory = run->caller.scratch(run->caller.user, bytes);
-    if (memory && list->count < TE_MAX_BLOCKS) list->blocks[list->count++] = memory;
+    void *memory = new_scratch(run, bytes);
+    append(list, memory);
     return memory;
   }
-  if (!run->pool) run->pool = run->caller.scratch(run->caller.user, POOL_BYTES);
+  if (!run->pool) run->pool = new_scratch(run, POOL_BYTES);
   if (!run->pool) return NULL;
   void *memory = run->pool + run->pool_used;
   run->pool_used += (size_t)te_round_up((int64_t)bytes, POOL_ALIGNMENT);
@@ -92,23 +133,34 @@ void te_free(te_run *run, const void *memory) {
   for (int i = 0; i < list->count; i++) {
     if (list->blocks[i] == memory) list->blocks[i] = list->blocks[--list->count];
   }
-  if (memory && run->allocator.free && !is_pooled(run, memory)) run->allocator.free(run->caller.user, memory);
+  if (!memory || !run->allocator.free || is_pooled(run, memory)) return;
+  if (run->is_forked) {
+    append(&run->deferred, memory);
+  } else {
+    run->allocator.free(run->caller.user, memory);
+  }
 }
 
 void te_free_borrowed(te_run *run) {
   while (run->borrowed.count > 0) te_free(run, run->borrowed.blocks[--run->borrowed.count]);
 }
 
-void te_end_node(te_run *run) {
+te_status te_end_node(te_run *run, te_status status) {
+  const te_status joined = te_join(run);
   te_free_borrowed(run);
   while (run->allocated.count > 0) te_free(run, run->allocated.blocks[0]);
   run->pool_used = 0;
+  run->side = NULL;
+  return status.code == TE_OK ? joined : status;
 }
 
 te_status te_alloc_result(te_run *run, int index, te_slot like, te_tensor *view) {
-  if (index == TE_TEMPORARY) return te_scratch(&run->caller, te_view_bytes(view), 1, &view->data);
-  if (run->allocator.alloc_result(run->caller.user, index, like, view)) return te_ok();
-  return te_out_of_memory((double)te_view_bytes(view), "results");
+  if (index == TE_TEMPORARY) {
+    TE_TRY(te_scratch(&run->caller, te_view_bytes(view), 1, &view->data));
+  } else if (!run->allocator.alloc_result(run->caller.user, index, like, view)) {
+    return te_out_of_memory((double)te_view_bytes(view), "results");
+  }
+  return follow_allocation(run);
 }
 
 te_status te_new_result(te_run *run, int which, te_tensor *view) {

@@ -30,14 +30,25 @@ typedef struct {
   char *pool;         /* Small requests are cut from this, since each allocation costs host time. */
   size_t pool_used;
   te_block_list borrowed, allocated;
+  void *side;             /* The node's side stream, if it has one. */
+  bool is_forked;         /* Whether that has work which the caller's stream does not yet wait for. */
+  te_block_list deferred; /* Freed meanwhile. The allocator gets them at the join. */
   te_result results[TE_MAX_OPERANDS];
 } te_run;
 
 te_status te_check_layer(const te_layer *layer);
 te_status te_begin_run(te_run *run, const te_context *context, te_allocator allocator);
 
-/* Frees all of a node's scratch, and gives the pool to the next node. */
-void te_end_node(te_run *run);
+/* Joins, frees all of a node's scratch, and gives the pool to the next node. It must follow a node that
+ * failed too, whose `status` it passes on. */
+te_status te_end_node(te_run *run, te_status status);
+
+/* Work between te_begin_aside and te_end_aside follows all before it, and may overlap what comes after, up to
+ * te_join. Without a side stream these three do nothing. */
+te_status te_choose_side_stream(te_run *run, int64_t tokens, int64_t weights);
+te_status te_begin_aside(te_run *run);
+void te_end_aside(te_run *run);
+te_status te_join(te_run *run);
 
 static inline bool te_is_per_tensor(te_cast cast) {
   return te_is_fp8(cast.element) && te_classify_block(cast.format) == TE_BLOCK_MATRIX;

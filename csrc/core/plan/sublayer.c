@@ -53,6 +53,9 @@ te_status te_begin_sublayer(te_sublayer *sublayer, te_call *call) {
   TE_TRY(compose(sublayer, 0, call->sizes.width, &sublayer->features));
   if (node->layers[TE_DOWN].weight) TE_TRY(compose_down(sublayer));
   te_compose_adapters(sublayer->adapters, &call->saved);
+  if (node->kind != TE_EXPERTS) /* Their scratch is too large to keep until a join. */
+    TE_TRY(te_choose_side_stream(&call->run, call->sizes.tokens,
+                                 te_times(sublayer->features, call->sizes.width)));
   return pass == TE_BACKWARD ? te_new_adapter_gradients(&call->run, sublayer->adapters) : te_ok();
 }
 
@@ -199,8 +202,16 @@ static te_status weight_gradients(te_sublayer *sublayer, const te_operand *dy_t)
   return te_ok();
 }
 
+/* On one stream the weights' gradients come last, when the scratch of dx has been freed. */
 te_status te_first_backward(te_sublayer *sublayer, te_gradient *gradient) {
   const te_layer *layer = sublayer->run->layer;
+  const bool overlaps = sublayer->run->side && te_wants_input(layer) && te_wants_weights(layer);
+  if (overlaps) {
+    TE_TRY(te_begin_aside(sublayer->run));
+    TE_TRY(weight_gradients(sublayer, &gradient->dy.columns));
+    te_end_aside(sublayer->run);
+    return input_gradients(sublayer, gradient);
+  }
   if (te_wants_input(layer)) TE_TRY(input_gradients(sublayer, gradient));
   return te_wants_weights(layer) ? weight_gradients(sublayer, &gradient->dy.columns) : te_ok();
 }

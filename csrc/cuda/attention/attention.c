@@ -21,11 +21,6 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* A handle serves one 
 static void *handles[TE_MAX_DEVICES];
 static entry *plans;
 
-static int64_t bucket(int64_t size, int64_t least) {
-  while (least < size) least *= 2;
-  return least;
-}
-
 static bool is_backward(const te_attention *a) { return te_present(&a->tensors[TE_D_OUT]); }
 static int first_result(const te_attention *a) { return is_backward(a) ? TE_DQ : TE_OUT; }
 
@@ -118,8 +113,9 @@ static const te_attention_plan *find_plan(const te_attention_form *form, int64_t
   }
   if (!(*link = calloc(1, sizeof **link))) return NULL;
   te_attention_plan *plan = &(*link)->plan;
-  *plan = (te_attention_plan){
-      .form = *form, .sequences = bucket(sequences, FEWEST_SEQUENCES), .longest = bucket(longest, SHORTEST)};
+  *plan = (te_attention_plan){.form = *form,
+                              .sequences = te_power_of_two_bucket(sequences, FEWEST_SEQUENCES),
+                              .longest = te_power_of_two_bucket(longest, SHORTEST)};
   void **handle = &handles[form->device];
   if (!*handle) plan->error = te_cudnn_library()->Create(handle);
   te_plan_attention(*handle, plan);

@@ -54,6 +54,16 @@ bool te_output_is_aligned(const te_tensor *out);
 /* Blocks for a grid-stride loop over `work` blocks' worth of items: at least one, at most a few waves. */
 unsigned te_cuda_grid(const te_context *context, int64_t work);
 
+/* The first of `least` and its doublings that holds `size`. */
+TE_INLINE int64_t te_power_of_two_bucket(int64_t size, int64_t least) {
+  while (least < size) least *= 2;
+  return least;
+}
+
+/* As in te_backend. */
+te_status te_cuda_side_stream(const te_context *context, int64_t tokens, int64_t weights, void **side);
+te_status te_cuda_wait_stream(const te_context *context, void *waiting, void *awaited);
+
 #ifdef __cplusplus
 }
 #endif

@@ -132,8 +132,7 @@ te_status te_cuda_softmax(const te_context *context, const te_softmax_args *args
     return te_transforms_logits(&args->form) ? softmax_rows<decltype(type), true>
                                              : softmax_rows<decltype(type), false>;
   });
-  TE_TRY(te_cuda_check(cudaMemsetAsync(args->amax, 0, sizeof *args->amax, te_cuda_stream(context)),
-                       "cudaMemsetAsync"));
+  TE_TRY(te_cuda_zero_words(context, args->amax, 1));
   const auto rows = static_cast<unsigned>(args->logits.shape[1]);
   return launch_pdl(context, "softmax_rows", kernel, {rows, kRowThreads}, *args);
 }

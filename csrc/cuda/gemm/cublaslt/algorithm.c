@@ -142,10 +142,8 @@ static te_lt_matrix bucket_matrix(const te_lt_matrix *real) {
   return m;
 }
 
-static int64_t next_power_of_two(int64_t size) { return INT64_C(1) << (64 - __builtin_clzll(size - 1)); }
-
 /* Row-scaled forward GEMMs all get one tile size. Between powers of two the heuristic varies only the cluster
- * shape, which gains nothing, and cuBLASLt takes milliseconds to load each variant. */
+ * shape, which moves a GEMM's time by a few percent either way. Loading each variant takes milliseconds. */
 static bool has_wide_buckets(const te_lt_problem *problem) {
   return problem->fast_accumulation && problem->a_scale_mode == OUTER_VECTOR &&
          problem->a.rows > LARGEST_EXACT_SIZE;
@@ -157,7 +155,7 @@ static te_lt_problem bucket_of(const te_lt_problem *problem) {
   bucket.a = bucket_matrix(&problem->a);
   bucket.b = bucket_matrix(&problem->b);
   bucket.out = bucket_matrix(&problem->out);
-  if (has_wide_buckets(problem)) bucket.a.rows = bucket.out.rows = next_power_of_two(problem->a.rows);
+  if (has_wide_buckets(problem)) bucket.a.rows = bucket.out.rows = te_power_of_two_bucket(problem->a.rows, 1);
   return bucket;
 }
 
