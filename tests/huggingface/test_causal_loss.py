@@ -122,8 +122,8 @@ def hooked_head(model, patch):
 
 
 def reloaded_head(model, patch):
-    def forward(self, x):
-        return getattr(self, "factor", 1) * x @ self.weight.T
+    def forward(self, input):  # Dynamo remembers a function's parameter names after its code is restored.
+        return getattr(self, "factor", 1) * input @ self.weight.T
 
     model.lm_head.factor = 2
     patch.setattr(nn.Linear.forward, "__code__", forward.__code__)
