@@ -54,14 +54,22 @@ def test_it_is_the_plain_block():
 @pytest.mark.parametrize("name", BLOCKS)
 def test_its_bits_do_not_depend_on_timing(name, recipe):
     step, graph, tensors = large_step(name, recipe)
-    cuda_graph, replayed = captured(step)
-    tensors[0].data.mul_(3)  # What earlier runs left in memory is now wrong.
+    step()
+    tensors[0].data.mul_(3)  # What that run left in memory is now wrong.
     torch.cuda._sleep(40_000_000)
     queued = step()
-    cuda_graph.replay()
     plan = RecomputingPlan(graph, tensors)
     recomputed = stepper(lambda *inputs: plan.run(Memo(), inputs), tensors)()
-    assert_same_bits([queued, replayed, recomputed], [step()] * 3)
+    assert_same_bits([queued, recomputed], [step()] * 2)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_both_streams_are_captured_in_a_cuda_graph(name):
+    step, _, tensors = large_step(name)
+    graph, replayed = captured(step)
+    tensors[0].data.mul_(3)
+    graph.replay()
+    assert_same_bits(replayed, step())
 
 
 def test_threads_may_share_a_stream_or_have_their_own():
