@@ -7,6 +7,7 @@ import torch
 from common import EXACT, assert_same_bits, captured, nodes_behind, relative_error
 from tied_weights import adding_rows
 from tiny_models import build, convert, tokens
+from torch.utils.checkpoint import checkpoint
 
 WORDS = 256
 
@@ -113,6 +114,36 @@ def test_a_hook_on_the_embedding_keeps_its_meaning(added, hook):
         model.get_input_embeddings().register_forward_hook(EMBEDDING_HOOKS[hook])
         for _ in range(2):
             model(**inputs).loss.backward()
+
+    assert_same_gradient(pair(), train)
+
+
+def test_backward_may_be_split_at_the_embeddings(added):
+    inputs = batch()
+
+    def train(model):
+        cut = []
+
+        def detach(module, args, output):
+            cut.extend([output, output.detach().requires_grad_()])
+            return cut[1]
+
+        model.get_input_embeddings().register_forward_hook(detach)
+        model(**inputs).loss.backward()
+        cut[0].backward(cut[1].grad)
+
+    assert_same_gradient(pair(), train)
+    assert added.call_count == 1
+
+
+def test_the_embedding_may_be_checkpointed(added):
+    inputs = batch()
+
+    def train(model):
+        embedding = model.get_input_embeddings()
+        embed = embedding.forward
+        embedding.forward = lambda ids: checkpoint(lambda: embed(ids).tanh(), use_reentrant=False)
+        model(**inputs).loss.backward()
 
     assert_same_gradient(pair(), train)
 

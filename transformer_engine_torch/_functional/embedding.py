@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._base.torch_internals import dual_level, is_func_transforming, is_traced
+from .._base.torch_internals import dual_level, is_func_transforming, is_traced, saves_privately
 from .._plan.accumulation import PASSES_WEIGHT, grads_to_add_to, is_worthwhile, placeholder_for
 
 _ROWS_PER_TOKEN = 4  # With fewer, adding the whole matrix is as fast.
@@ -36,7 +36,7 @@ class _TiedEmbedding(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(ids)
+        ctx.ids = ids.clone()  # A saved tensor would not outlast a pass through the head alone.
         ctx.set_materialize_grads(False)
         ctx.rows, ctx.padding = len(weight), padding
         setattr(ctx, PASSES_WEIGHT, True)
@@ -46,14 +46,13 @@ class _TiedEmbedding(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, dw: Tensor | None) -> tuple[Tensor | None, None, None]:
         if dy is None:
             return dw, None, None
-        (ids,) = ctx.saved_tensors
         dw = None if dw is None or dw.is_sparse else dw  # The loss has added to `.grad`.
         may_write = not (torch.is_grad_enabled() or is_traced())
         total = grads_to_add_to(ctx, [(0, 0)]).get(0) if may_write and dw is None else dw
         if total is None or not may_write:
-            own = _dense_gradient(dy, ids, ctx.rows, ctx.padding)
+            own = _dense_gradient(dy, ctx.ids, ctx.rows, ctx.padding)
             return own if dw is None else own + dw, None, None
-        _add_rows(total, dy, ids, ctx.padding)
+        _add_rows(total, dy, ctx.ids, ctx.padding)
         return placeholder_for(total) if dw is None else dw, None, None
 
 
@@ -68,7 +67,8 @@ class TiedWeight:
     def _takes(self, ids: Any, weight: Any) -> bool:
         if weight is not self._head.weight or type(ids) is not Tensor or ids.is_nested:
             return False
-        is_eager = not (is_traced() or is_func_transforming() or dual_level() >= 0)
+        # A checkpoint would run torch's embedding again, which saves a tensor more.
+        is_eager = saves_privately() and not (is_func_transforming() or dual_level() >= 0)
         is_trained = weight.requires_grad and torch.is_grad_enabled()
         is_sparse = 0 < _ROWS_PER_TOKEN * ids.numel() <= len(weight)
         return is_eager and is_trained and is_sparse and is_worthwhile(weight)

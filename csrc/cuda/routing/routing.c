@@ -1,8 +1,6 @@
 /* Routing on CUDA: scratch, sort passes and the choice of each kernel's tile. */
 #include "cuda/routing/routing.h"
 
-#include "cuda/common/kernels.h"
-
 enum { DIGIT_BITS = 8, DIGIT_BINS = 1 << DIGIT_BITS };
 
 /* Sets up a tally and `extra` more values in one allocation. The totals go to `counts` if it has room. */
@@ -41,7 +39,9 @@ static te_status route_few_ids(const te_context *context, const te_route_args *a
 /* Sorts by the low byte of the id, then by the high one. */
 static te_status route_many_ids(const te_context *context, const te_route_args *args) {
   if (te_present(&args->counts)) {
-    TE_TRY(te_cuda_zero_words(context, args->counts.data, args->experts));
+    /* Not te_cuda_zero_words, since without tokens no kernel follows. */
+    const size_t bytes = (size_t)args->experts * sizeof(int32_t);
+    TE_TRY(te_cuda_check(cudaMemsetAsync(args->counts.data, 0, bytes, te_cuda_stream(context)), "a memset"));
     TE_TRY(te_launch_count_ids(context, args));
   }
   if (!te_present(&args->map)) return te_ok();
