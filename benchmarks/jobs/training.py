@@ -63,20 +63,21 @@ def training_step(model: Any, job: Job, device: str, our_adamw: bool = False) ->
     return step
 
 
-def graphed(step: Step, microbatches: list[Batch]) -> Step:
-    """The step on these microbatches, replayed from a CUDA graph."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(microbatches)
-    with torch.cuda.graph(graph, stream=stream):
-        loss = step(microbatches)
+class GraphedStep:
+    """A step on these microbatches, replayed from a CUDA graph."""
 
-    def replay(same_microbatches: list[Batch]) -> Tensor:
-        graph.replay()
-        return loss.clone()
+    def __init__(self, step: Step, microbatches: list[Batch]) -> None:
+        self.operands = step, microbatches  # A graph keeps nothing alive, and the step holds the optimizer.
+        stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step(microbatches)
+        with torch.cuda.graph(self.graph, stream=stream):
+            self.loss = step(microbatches)
 
-    return replay
+    def __call__(self, same_microbatches: list[Batch]) -> Tensor:
+        self.graph.replay()
+        return self.loss.clone()
 
 
 def release_memory() -> None:

@@ -24,7 +24,7 @@ from .batches import Batch
 from .contenders import CONTENDERS, Contender, prepare
 from .definitions import JOBS, Job, build_model
 from .kernels import kernel_times
-from .training import Step, feed, graphed, rehearse, release_memory, training_step
+from .training import GraphedStep, Step, feed, rehearse, release_memory, training_step
 
 Measured = dict[str, Any]  # A run's figures, or why it "failed".
 WARM_UP_STEPS, TIMED_PAIRS, TIMED_REAL_STEPS = 2, 5, 8
@@ -67,7 +67,7 @@ def measure(job: Job, contender: Contender, device: str) -> Measured:
     figures: Measured = {"first_step_seconds": time.perf_counter() - start}
     _run(step, warm_up)
     torch.cuda.reset_peak_memory_stats()
-    step = graphed(step, steps[0]) if contender.graphed else step
+    step = GraphedStep(step, steps[0]) if contender.graphed else step
     with compiling.watch(
         strict=contender.compiled and not job.adapts_experts, whole_graphs=job.real
     ) as record:

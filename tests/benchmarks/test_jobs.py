@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import gc
 import inspect
 import io
 import statistics
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -361,6 +363,15 @@ def test_the_fusions_contender_fuses_and_has_no_fp8():
 )
 def test_kernels_find_their_kind(kernel, kind):
     assert kernels.kind_of(kernel) == kind
+
+
+@pytest.mark.cuda
+def test_a_step_in_a_cuda_graph_keeps_its_state_alive():
+    state = torch.zeros(1, device="cuda")
+    step = training.GraphedStep(partial(lambda total, _: total.add_(1).sum(), state), [])
+    state = weakref.ref(state)
+    gc.collect()
+    assert [step([]).item(), step([]).item(), state().item()] == [2, 3, 3]
 
 
 def test_kernels_that_overlap_count_once():
