@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from block_graphs import EXACT, WIDTH, block, run_plainly
+from block_graphs import EXACT, WIDTH, block, hidden_only, recomputing, run_plainly
 from common import RECIPES, STATELESS, assert_near, assert_same_bits, count_gemms, leaf, saved_tensors
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -32,15 +32,6 @@ BLOCKS = {
     "lora": {"lora": True},
     "frozen, with dropout": {"lora": True, "frozen": True, "dropout": 0.3},
 }
-
-
-def recomputing(graph, tensors):
-    plan = RecomputingPlan(graph, tensors)
-    return lambda *inputs: plan.run(Memo(), inputs)
-
-
-def hidden_only(graph, tensors):
-    return graph._replace(outputs=graph.outputs[:1]), tensors
 
 
 def gradients(y, tensors, **options):
@@ -73,10 +64,8 @@ def test_an_input_may_come_back_in_another_layout(device, dtype):
     """As from `save_on_cpu`. The rows' amaxes that forward noted must still be right."""
     x, weight = leaf((264, 300), device, dtype), leaf((136, 264), device, dtype)
     precision = nodes.Precision(RECIPES["token"]._casts)
-    graph = nodes.Graph((nodes.Projections(0, (nodes.Dense(1),), (2,), precision),), (2,))
-    graph = graph._replace(
-        nodes=(*graph.nodes, nodes.Normalize(2, nodes.Norm("rms", 1e-6), dtype, 3)), outputs=(3,)
-    )
+    projection = nodes.Projections(0, (nodes.Dense(1),), (2,), precision)
+    graph = nodes.Graph((projection, nodes.Normalize(2, nodes.Norm("rms", 1e-6), dtype, 3)), (3,))
     tensors = [x.mT, weight]
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.contiguous(), lambda saved: saved):
         assert_changes_nothing(graph, tensors)

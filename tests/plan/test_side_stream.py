@@ -6,11 +6,10 @@ from functools import partial
 import block_graphs
 import pytest
 import torch
-from block_graphs import EXACT, block, run_plainly
+from block_graphs import EXACT, block, hidden_only, recomputing, run_plainly
 from common import RECIPES, assert_near, assert_same_bits, captured
 
 from transformer_engine_torch._plan.plan import build
-from transformer_engine_torch._plan.recompute import Memo, RecomputingPlan
 
 pytestmark = pytest.mark.cuda
 
@@ -39,8 +38,7 @@ def stepper(function, tensors):
 
 
 def large_step(name, recipe="token"):
-    graph, tensors = block("cuda", RECIPES[recipe], TOKENS, torch.bfloat16, **BLOCKS[name])
-    graph = graph._replace(outputs=graph.outputs[:1])
+    graph, tensors = hidden_only(*block("cuda", RECIPES[recipe], TOKENS, torch.bfloat16, **BLOCKS[name]))
     return stepper(build(graph, tensors), tensors), graph, tensors
 
 
@@ -58,8 +56,7 @@ def test_its_bits_do_not_depend_on_timing(name, recipe):
     tensors[0].data.mul_(3)  # What that run left in memory is now wrong.
     torch.cuda._sleep(40_000_000)
     queued = step()
-    plan = RecomputingPlan(graph, tensors)
-    recomputed = stepper(lambda *inputs: plan.run(Memo(), inputs), tensors)()
+    recomputed = stepper(recomputing(graph, tensors), tensors)()
     assert_same_bits([queued, recomputed], [step()] * 2)
 
 

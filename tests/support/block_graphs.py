@@ -5,6 +5,7 @@ from torch.nn import functional
 
 import transformer_engine_torch as te
 from transformer_engine_torch._plan import nodes
+from transformer_engine_torch._plan.recompute import Memo, RecomputingPlan
 
 EXACT = te.FormatRecipe(None, None, None)
 WIDTH, INNER, HEAD_DIM, HEADS, KEY_HEADS = 64, 96, 16, 4, 2
@@ -60,6 +61,15 @@ def block(
         nodes.Mlp(middle, gate_up, "silu", True, down, hidden, precision, made.norm(WIDTH), middle),
     )
     return nodes.Graph(steps, (hidden, rotated_k, v)), made.tensors
+
+
+def recomputing(graph, tensors):
+    plan = RecomputingPlan(graph, tensors)
+    return lambda *inputs: plan.run(Memo(), inputs)
+
+
+def hidden_only(graph, tensors):
+    return graph._replace(outputs=graph.outputs[:1]), tensors
 
 
 def _norm(values, norm, x):

@@ -115,6 +115,11 @@ set_grad_mode = _find("torch._C", "_set_grad_enabled")  # Without the cost of a 
 no_autocast = _find("torch._C", "_DisableAutocast")  # For every device, and far quicker than torch.autocast.
 
 
+def is_transformed() -> bool:
+    """Whether a transform of torch.func or forward-mode AD is running."""
+    return is_func_transforming() or dual_level() >= 0
+
+
 def refuse_tangents(arguments: Iterable[Any]) -> None:
     """Raises if an argument has a tangent. Dynamo sees none, so it always raises and runs eagerly."""
     if torch.compiler.is_dynamo_compiling():

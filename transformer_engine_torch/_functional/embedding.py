@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._base.torch_internals import dual_level, is_func_transforming, is_traced, saves_privately
+from .._base.torch_internals import is_traced, is_transformed, saves_privately
 from .._plan.accumulation import PASSES_WEIGHT, grads_to_add_to, is_worthwhile, placeholder_for
 
 _ROWS_PER_TOKEN = 4  # With fewer, adding the whole matrix is as fast.
@@ -68,10 +68,10 @@ class TiedWeight:
         if weight is not self._head.weight or type(ids) is not Tensor or ids.is_nested:
             return False
         # A checkpoint would run torch's embedding again, which saves a tensor more.
-        is_eager = saves_privately() and not (is_func_transforming() or dual_level() >= 0)
+        is_eager = saves_privately() and not is_transformed()
         is_trained = weight.requires_grad and torch.is_grad_enabled()
-        is_sparse = 0 < _ROWS_PER_TOKEN * ids.numel() <= len(weight)
-        return is_eager and is_trained and is_sparse and is_worthwhile(weight)
+        has_few_tokens = 0 < _ROWS_PER_TOKEN * ids.numel() <= len(weight)
+        return is_eager and is_trained and has_few_tokens and is_worthwhile(weight)
 
     def embed(self, ids: Any, weight: Any, padding_idx: int | None = None, **options: Any) -> Tensor:
         """In place of `F.embedding`, as that calls a function mode."""

@@ -18,14 +18,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from .._base.functions import copy_function
-from .._base.torch_internals import (
-    count_dispatch_modes,
-    dual_level,
-    has_global_hooks,
-    is_fake,
-    is_func_transforming,
-    jit_trace,
-)
+from .._base.torch_internals import count_dispatch_modes, has_global_hooks, is_fake, is_transformed, jit_trace
 from . import marks, tracing
 from .budget import Budget, charge
 from .checkpointing import refuse_unless_whole
@@ -166,7 +159,7 @@ def _context_reason(code: CodeType, arguments: list[Any]) -> str:
         return "its forward reads its own frame"
     if dynamo.is_other_tracer_active() or jit_trace() is not None or any(map(is_fake, tensors)):
         return "another tracer is running"
-    if is_func_transforming() or dual_level() >= 0:
+    if is_transformed():
         return "a transform of torch.func or forward-mode AD is running"
     if any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing():
         return "no call like it came before the CUDA graph's capture"
