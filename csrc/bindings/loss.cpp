@@ -12,15 +12,17 @@ using backend::Tensor;
 using backend::Tokens;
 
 // Outputs are contiguous, so none of them is a copy. The options are the logits' type and the six casts.
-te_status loss_forward(const Host *host, Tensor out, Tokens dx, Tensor dw, Tensor db, Tokens x, Tensor weight,
-                       Tensor bias, Tensor target, Tensor upstream, double scale, double softcap,
-                       double smoothing, int64_t ignore_index, int64_t reduction, int64_t chunk_tokens,
-                       Integers options, bool fast, int64_t engine) {
+te_status loss_forward(const Host *host, Tensor out, Tokens dx, Tensor dw, Tensor db, Tensor dz_t,
+                       Tensor dz_scale, Tensor x_t, Tensor x_scale, Tokens x, Tensor weight, Tensor bias,
+                       Tensor target, Tensor upstream, double scale, double softcap, double smoothing,
+                       int64_t ignore_index, int64_t reduction, int64_t chunk_tokens, Integers options,
+                       bool fast, int64_t engine) {
   const te_loss_form form{static_cast<float>(scale), static_cast<float>(softcap),
                           static_cast<float>(smoothing), ignore_index};
+  const te_wgrad_operands deferred{{dz_t, dz_scale, {}}, {x_t, x_scale, {}}};
   return te_forward_loss(&host->context, host->allocator,
                          {x.rows(), weight, bias, target, upstream, form, chunk_tokens, out, dx.rows(), dw,
-                          db, config_of(fast, engine), recipe_of(options, 1),
+                          db, deferred, config_of(fast, engine), recipe_of(options, 1),
                           static_cast<te_reduction>(reduction), static_cast<te_dtype>(options.at(0))});
 }
 
@@ -34,7 +36,8 @@ te_status loss_backward(const te_context *context, Tokens out, Tokens gradient, 
 TE_OPERATORS(registry) {
   registry.add<loss_forward>(
       "loss_forward",
-      "Tensor(a!)? out, Tensor(b!)? dx, Tensor(c!)? dw, Tensor(d!)? db, Tensor? x, Tensor? weight, "
+      "Tensor(a!)? out, Tensor(b!)? dx, Tensor(c!)? dw, Tensor(d!)? db, Tensor(e!)? dz_t, "
+      "Tensor(f!)? dz_scale, Tensor(g!)? x_t, Tensor(h!)? x_scale, Tensor? x, Tensor? weight, "
       "Tensor? bias, Tensor? target, Tensor? upstream, float scale, float softcap, float smoothing, "
       "int ignore_index, int reduction, SymInt chunk_tokens, int[] options, bool fast_accumulation, "
       "int engine");

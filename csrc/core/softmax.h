@@ -39,7 +39,9 @@ typedef struct {
   te_tensor weights; /* Optional, float32: the gradient of each token's loss. */
   float *losses;     /* Outputs, one for each token. */
   te_token *tokens;
-  uint32_t *amax; /* Output: the largest magnitude among the bounds. */
+  uint32_t *amax;   /* Output: the largest magnitude among the bounds. */
+  bool raises_amax; /* It also covers what it held before. */
+  float ceiling;    /* For that amax, each scored token's row counts as having an entry this large. */
 } te_softmax_args;
 
 /* The gradient of some columns of those logits, from a multiple of 8 on. Every output is optional. */

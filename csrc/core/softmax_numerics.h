@@ -80,6 +80,13 @@ TE_INLINE void te_finish_token(const te_softmax_args *args, int64_t row, te_logi
   args->losses[row] = loss;
 }
 
+/* A token's share of the amax, once its record is written. */
+TE_INLINE uint32_t te_token_amax(const te_softmax_args *args, int64_t row) {
+  const te_token *token = &args->tokens[row];
+  const float ceiling = args->ceiling * args->form.scale * te_factor_at(&args->weights, row);
+  return (uint32_t)te_max(te_magnitude(token->bound), token->target < 0 ? 0 : te_magnitude(ceiling));
+}
+
 TE_INLINE float te_off_target_value(const te_token *token, te_logit logit) {
   return (te_exp(logit.value - token->top) * token->gain - token->floor) * logit.slope;
 }
@@ -88,9 +95,11 @@ typedef struct {
   te_scaling rows, columns;
 } te_gradient_scaling;
 
+/* A gradient of zeros gets a scale of 0, which te_backward_loss leaves at 0 whatever comes from upstream. */
 TE_INLINE te_gradient_scaling te_gradient_scaling_of(uint32_t amax) {
-  const te_gradient_scaling scaling = {te_scaling_of(te_bits(1.0F), TE_E5M2, TE_SCALE_FP32),
-                                       te_scaling_of(amax, TE_E5M2, TE_SCALE_FP32)};
+  te_gradient_scaling scaling = {te_scaling_of(te_bits(1.0F), TE_E5M2, TE_SCALE_FP32),
+                                 te_scaling_of(amax, TE_E5M2, TE_SCALE_FP32)};
+  if (amax == 0) scaling.columns.scale = 0;
   return scaling;
 }
 

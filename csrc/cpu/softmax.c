@@ -62,9 +62,9 @@ static void softmax_rows(int64_t begin, int64_t end, void *argument) {
 static te_status softmax(const te_context *context, const te_softmax_args *args) {
   te_softmax_args job = *args;
   te_parallel(context, args->logits.shape[1], 4 * args->logits.shape[2], softmax_rows, &job);
-  *args->amax = 0;
+  if (!args->raises_amax) *args->amax = 0;
   for (int64_t row = 0; row < args->logits.shape[1]; row++)
-    *args->amax = (uint32_t)te_max(*args->amax, te_magnitude(args->tokens[row].bound));
+    *args->amax = (uint32_t)te_max(*args->amax, te_token_amax(args, row));
   return te_ok();
 }
 

@@ -4,7 +4,7 @@
 #include "allocator.h"
 #include "core/plan/loss.h"
 
-enum { TOKENS = 7, WIDTH = 5, WORDS = 33003, CHUNK = 3, IGNORED = -100 };
+enum { TOKENS = 7, PADDED_TOKENS = 16, WIDTH = 5, WORDS = 33003, CHUNK = 3, IGNORED = -100 };
 
 static float *at(te_tensor t, int64_t row, int64_t column) {
   return (float *)t.data + row * t.stride[1] + column;
@@ -79,6 +79,49 @@ static void test_results(te_cast gradient, te_cast other, float tolerance) {
   end_test();
 }
 
+static te_quantized new_operand(te_dtype dtype, int64_t rows, int64_t columns) {
+  return (te_quantized){new_tensor(dtype, 1, rows, columns), new_tensor(TE_F32, 1, 1, 1)};
+}
+
+static te_loss new_deferring_loss(void) {
+  te_loss loss = new_loss();
+  loss.dw = (te_tensor){0};
+  loss.chunk_tokens = PADDED_TOKENS;
+  loss.deferred = (te_wgrad_operands){new_operand(TE_E5M2, WORDS, PADDED_TOKENS),
+                                      new_operand(TE_E4M3, WIDTH, PADDED_TOKENS)};
+  return loss;
+}
+
+static void test_the_deferred_gemm_gives_the_same_gradient(void) {
+  const te_context context = lending_context();
+  const te_loss deferring = new_deferring_loss();
+  const te_gemm_config config = {.size = sizeof config};
+  const te_gemm_args args = {sizeof args, deferring.deferred.dz_t, deferring.deferred.x_t,
+                             .out = new_tensor(TE_F32, 1, WORDS, WIDTH)};
+  te_loss summing = deferring;
+  summing.deferred = (te_wgrad_operands){0};
+  summing.dw = new_tensor(TE_F32, 1, WORDS, WIDTH);
+  CHECK_OK(run(summing, (te_cast){TE_E5M2}, (te_cast){TE_E4M3}));
+  CHECK_OK(run(deferring, (te_cast){TE_E5M2}, (te_cast){TE_E4M3}));
+  CHECK_OK(te_gemm(&context, &args, &config));
+  for (int i = 0; i < WORDS * WIDTH; i++) CHECK(*at(args.out, 0, i) == *at(summing.dw, 0, i));
+  end_test();
+}
+
+static void test_bad_deferrals_write_nothing(void) {
+  const te_loss good = new_deferring_loss();
+  te_loss bad[] = {good, good, good, good};
+  bad[0].dw = new_tensor(TE_F32, 1, WORDS, WIDTH);
+  bad[1].chunk_tokens = CHUNK;
+  bad[2].deferred.dz_t.data.shape[2] = TOKENS;
+  bad[3].deferred.x_t.scale = (te_tensor){0};
+  for (int i = 0; i < LENGTH(bad); i++)
+    CHECK(run(bad[i], (te_cast){TE_E5M2}, (te_cast){TE_E4M3}).code == TE_INVALID);
+  CHECK(run(good, (te_cast){TE_F32}, (te_cast){TE_F32}).code == TE_INVALID);
+  CHECK(*(const uint8_t *)good.deferred.x_t.data.data == POISON);
+  end_test();
+}
+
 static void test_bad_calls_write_nothing(void) {
   const te_loss good = new_loss();
   te_loss bad[] = {good, good, good, good, good};
@@ -110,6 +153,8 @@ int main(void) {
   test_results((te_cast){TE_F32}, (te_cast){TE_F32}, 1e-3F);
   test_results((te_cast){TE_E5M2}, (te_cast){TE_E4M3}, 0.15F);
   test_results(row, row, 0.15F);
+  test_the_deferred_gemm_gives_the_same_gradient();
+  test_bad_deferrals_write_nothing();
   test_bad_calls_write_nothing();
   test_any_allocation_may_fail();
   return 0;

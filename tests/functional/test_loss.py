@@ -36,6 +36,13 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(implementation, "LOGIT_BYTES", {"cpu": 1, "cuda": 1})
 
 
+@pytest.fixture(params=["deferred", "summed"])
+def either_wgrad(request, monkeypatch):
+    """The weight's gradient as one GEMM in backward, or as a sum over the chunks in forward."""
+    if request.param == "summed":
+        monkeypatch.setattr(implementation, "DEFERRED_BYTES", {"cpu": 0, "cuda": 0})
+
+
 def problem(tokens, width, words, device, dtype=torch.float32, spread=2.0):
     """The leaves x, weight and bias, and a target of which a tenth is ignored.
 
@@ -109,7 +116,7 @@ def test_a_16_bit_bias(engine_device, dtype, words):
     assert_near(*results(leaves, words - 1 - target % 5, recipe=EXACT), 2e-3, 0.03)
 
 
-def test_the_products_are_those_of_the_quantized_operands(device):
+def test_the_products_are_those_of_the_quantized_operands(device, either_wgrad):
     """Each token's row has its own scale in dx. Only a value on the edge of two codes may differ."""
     leaves, target = problem(200, 144, 777, device)
     target = target.clamp(min=0)
@@ -175,6 +182,65 @@ def test_the_targets_entries_do_not_all_round_one_way(engine_device, recipe, tok
     ours, exact = results(leaves[:2], target, upstream, recipe=SCALE_KINDS[recipe], reduction=reduction)
     for actual, expected in zip(ours[1:], exact[1:], strict=True):
         assert (actual * expected).sum().item() == pytest.approx(expected.square().sum().item(), rel=0.005)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1, 0.3])
+@pytest.mark.parametrize("tokens", [300, 305])
+def test_chunks_that_share_a_scale_do_not_round_them_one_way_either(
+    engine_device, smoothing, tokens, small_chunks
+):
+    leaves, _ = problem(tokens, 128, 4096, engine_device, spread=1.0)
+    target = torch.randint(4096, (tokens,), device=engine_device)
+    ours, exact = results(leaves[:2], target, label_smoothing=smoothing)
+    assert (ours[2] * exact[2]).sum().item() == pytest.approx(exact[2].square().sum().item(), rel=0.005)
+
+
+@pytest.mark.parametrize("kinds", ["ich", "hci", "cih", "hii"])
+def test_chunks_of_ignored_confident_and_hard_tokens(device, kinds, small_chunks, either_wgrad):
+    """Each token is the only one with its target, so that row of dw shows its own gradient."""
+    (x, weight, _), _ = problem(384, 256, 2000, device, spread=1.0)
+    kind, target = torch.tensor([ord(each) for each in kinds]).repeat_interleave(128), torch.arange(384)
+    rows = weight.data[:384]
+    x.data = torch.where(
+        (kind == ord("c")).to(device)[:, None], 20 * rows / rows.square().sum(1, True), x.data
+    )
+    ours, exact = results([x, weight], target.where(kind != ord("i"), -100).to(device))
+    assert_near(ours, exact, 1e-5, FP8_NOISE)
+    assert row_errors(ours[2], exact[2]).max() < 2 * FP8_NOISE
+
+
+def test_confident_chunks_alone_keep_the_weights_gradient(device, small_chunks, either_wgrad):
+    (x, weight, _), _ = problem(300, 256, 2000, device, spread=1.0)
+    rows = weight.data[:300]
+    x.data = 21 * rows / rows.square().sum(1, keepdim=True)
+    ours, exact = results([x, weight], torch.arange(300, device=device))
+    assert exact[0] < 1e-5
+    assert relative_error(ours[2], exact[2]) < FP8_NOISE
+
+
+@pytest.mark.parametrize("tokens", [100, 300])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_batch_without_labels_has_gradients_of_zero(device, tokens, reduction, small_chunks, either_wgrad):
+    """A trainer divides its loss by a count of zero."""
+    leaves, target = problem(tokens, 16, 30, device)
+    loss = te.linear_cross_entropy(*leaves[:2], target.fill_(-100), leaves[2], reduction=reduction)
+    assert not any(each.any() for each in torch.autograd.grad(loss / 0, leaves))
+
+
+@pytest.mark.parametrize("token", [0, 299])
+def test_a_nan_in_any_chunk_reaches_the_weights_gradient(device, token, small_chunks, either_wgrad):
+    (x, weight, bias), target = problem(300, 16, 30, device)
+    x.data[token] = 1e38  # It is finite, but its logits are not.
+    loss = te.linear_cross_entropy(x, weight * 1e3, target.clamp(min=0), bias)
+    assert torch.autograd.grad(loss, weight)[0].isnan().all()
+
+
+def test_a_deferred_gradient_saves_a_byte_for_each_logit_and_input(device):
+    (x, weight, _), target = problem(32, 256, 1000, device)
+    loss = te.linear_cross_entropy(x.detach(), weight, target)
+    assert (
+        sum(each.nbytes for each in loss.grad_fn.saved_tensors if each is not None) == 32 * (1000 + 256) + 8
+    )
 
 
 @pytest.mark.parametrize("recipe", STATELESS)
@@ -260,7 +326,7 @@ def test_a_frozen_head_never_computes_its_logits_twice():
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("tokens", [100, 300])
-def test_backward_repeats_and_scales(device, reduction, tokens, small_chunks):
+def test_backward_repeats_and_scales(device, reduction, tokens, small_chunks, either_wgrad):
     leaves, target = problem(tokens, 48, 300, device)
     loss = te.linear_cross_entropy(*leaves[:2], target, leaves[2], reduction=reduction).sum()
     first = torch.autograd.grad(loss, leaves, retain_graph=True)
@@ -292,7 +358,7 @@ def test_a_loss_scale_reaches_float16_gradients_before_they_underflow(device, re
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast(device, dtype, small_chunks):
+def test_autocast(device, dtype, small_chunks, either_wgrad):
     leaves, target = problem(300, 48, 500, device)
     with torch.autocast(device, dtype):
         loss = te.linear_cross_entropy(*leaves[:2], target)
@@ -431,7 +497,7 @@ def test_a_bad_target_on_the_gpu_makes_only_its_loss_nan(bad):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_it_never_waits_and_replays_in_a_cuda_graph(reduction, small_chunks):
+def test_it_never_waits_and_replays_in_a_cuda_graph(reduction, small_chunks, either_wgrad):
     leaves, target = problem(300, 64, 70_000, "cuda", torch.bfloat16)
 
     def run():
@@ -461,7 +527,9 @@ def test_an_odd_vocabulary_stays_on_the_fast_engines(recipe):
 
 
 @pytest.mark.cuda
-def test_scratch_does_not_grow_with_the_tokens(small_chunks):
+def test_past_its_limit_scratch_does_not_grow_with_the_tokens(small_chunks, monkeypatch):
+    monkeypatch.setattr(implementation, "DEFERRED_BYTES", {"cuda": 500 * 40_000})
+
     def scratch(tokens):
         (x, weight, _), target = problem(tokens, 64, 40_000, "cuda", torch.bfloat16)
         torch.cuda.reset_peak_memory_stats()

@@ -85,6 +85,20 @@ def test_merged_weights_may_have_their_gradients_anywhere(device, added, layout,
     assert grads[0]._version > 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("recipe", [None, te.Float8BlockScaling()], ids=["deferred", "summed"])
+def test_the_head_adds_to_its_gradient(device, added, dtype, is_transposed, recipe):
+    x, weight = torch.randn(40, 64).to(device, dtype), torch.randn(96, 64).to(device, dtype) / 8
+    weight = (weight.T.contiguous().T if is_transposed else weight).requires_grad_()
+
+    def loss():
+        return te.linear_cross_entropy(x, weight, torch.arange(40, device=device), recipe=recipe) / 3
+
+    assert_accumulates([loss, loss], [weight], 1e-4 + torch.finfo(dtype).eps)
+    assert (added.call_count, weight.grad.stride()) == (1, weight.stride())
+
+
 def test_a_weight_may_be_used_several_times_and_in_other_ways(device, added):
     x, weight, target = leaf((40, 64), device), leaf((64, 64), device), torch.arange(40, device=device)
 

@@ -20,7 +20,10 @@ from .recipes import DENSE_DEFAULT, resolve_stateless
 # The room for a chunk's logits. On a GPU it holds 4,096 tokens of the usual vocabularies, enough to keep
 # the GEMMs at full speed and to hide each chunk's pass over the weight's gradient.
 LOGIT_BYTES = {"cuda": 5 << 28, "cpu": 1 << 26}
-_TOKEN_STEP, _MAX_STEPS = 128, 128
+# The room for the logits' whole gradient in FP8. If it fits, backward computes the weight's gradient from it.
+# No chunk then passes over that gradient, so chunks can be smaller.
+DEFERRED_BYTES = {"cuda": 1 << 31, "cpu": 1 << 27}
+_TOKEN_STEP, _MAX_STEPS, _MAX_DEFERRED_STEPS = 128, 128, 16
 _WEIGHT = 1  # Its place among the operands.
 
 
@@ -34,28 +37,50 @@ class LossForm(NamedTuple):
     reduction: int
 
 
-def _chunk_tokens(x: Tensor, vocabulary: int, dtype: torch.dtype) -> int:
-    steps = LOGIT_BYTES["cuda" if x.is_cuda else "cpu"] // (max(vocabulary, 1) * dtype.itemsize * _TOKEN_STEP)
-    return _TOKEN_STEP * min(max(steps, 1), _MAX_STEPS)
+def _device_kind(x: Tensor) -> str:
+    return "cuda" if x.is_cuda else "cpu"
 
 
-def _finished(ctx: Any, gradients: Any, upstream: Tensor | None, may_overwrite: bool) -> list[Tensor | None]:
+def _can_defer(weight: Tensor, tokens: int, form: LossForm, recipe: Recipe) -> bool:
+    if ops.REDUCTIONS[form.reduction] == "none" or recipe._casts[2:] != DENSE_DEFAULT._casts[2:]:
+        return False
+    fits = weight.shape[1] > 0 and 0 < tokens * weight.shape[0] <= DEFERRED_BYTES[_device_kind(weight)]
+    return True if fits else False  # noqa: SIM210  Not symbolic.
+
+
+def _chunk_tokens(weight: Tensor, dtype: torch.dtype, defers: bool) -> int:
+    steps = LOGIT_BYTES[_device_kind(weight)] // (max(weight.shape[0], 1) * dtype.itemsize * _TOKEN_STEP)
+    return _TOKEN_STEP * min(max(steps, 1), _MAX_DEFERRED_STEPS if defers else _MAX_STEPS)
+
+
+def _add_to(total: Tensor, gradient: Tensor | None, deferred: list[Tensor], upstream: Any) -> Tensor:
+    if gradient is None:
+        ops.write_wgrad(total, deferred, upstream, True)
+    else:
+        ops.add_gradient(total, gradient, upstream)
+    return placeholder_for(total)
+
+
+def _finished(ctx: Any, computed: list[Any], upstream: Any, may_overwrite: bool) -> list[Tensor | None]:
+    """Each operand's gradient, from what `ops.loss_forward` gave beside the loss."""
     dtypes, _, is_large = ctx.call.setup
     sums = grads_to_add_to(ctx, [(_WEIGHT, _WEIGHT)]) if is_large else {}
+    gradients, deferred = computed[: len(dtypes)], computed[len(dtypes) :]
     results: list[Tensor | None] = []
     for place, (gradient, dtype) in enumerate(zip(gradients, dtypes, strict=True)):
-        if place in sums:
-            ops.add_gradient(sums[place], gradient, upstream)
-            results.append(placeholder_for(sums[place]))
+        if dtype is None:
+            results.append(None)
+        elif place in sums:
+            results.append(_add_to(sums[place], gradient, deferred, upstream))
+        elif gradient is None:
+            results.append(ops.loss_backward_wgrad(deferred, upstream, dtype))
         else:
-            results.append(
-                None if dtype is None else ops.loss_backward(gradient, upstream, dtype, may_overwrite)
-            )
+            results.append(ops.loss_backward(gradient, upstream, dtype, may_overwrite))
     return results
 
 
 class _EarlyLoss(torch.autograd.Function):
-    """Works out the gradients in forward, while it has the logits. Backward only scales them."""
+    """Differentiates in forward, while it has the logits. Backward scales, and runs any deferred GEMM."""
 
     @staticmethod
     def forward(
@@ -108,11 +133,13 @@ def run_loss(
     check_shape("target", target, x.shape[:-1])
     check_same_device("x", x, target=target)
     casts = recipe._casts if fp8_logits else (HIGH_PRECISION, HIGH_PRECISION, *recipe._casts[2:])
-    types, chunk = gradient_types(x, weight, bias), _chunk_tokens(x, weight.shape[0], dtype)
+    types = gradient_types(x, weight, bias)
+    defers = types[_WEIGHT] is not None and _can_defer(weight, target.numel(), form, recipe)
+    chunk = _chunk_tokens(weight, dtype, defers)
     options = DTYPES.index(dtype), *cast_codes(casts, dtype)
     in_chunks = True if target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
     is_large = types[_WEIGHT] is not None and is_worthwhile(weight)
-    setup = types, (in_chunks, *form, chunk, options), is_large
+    setup = types, (in_chunks, defers, *form, chunk, options), is_large
     call = Call(tuple([wanted is not None for wanted in types]), setup)
     is_late = ops.REDUCTIONS[form.reduction] == "none" and True in call.wanted[1:]
     return run_layer(_LateLoss if is_late else _EarlyLoss, call, x, weight, bias, target)

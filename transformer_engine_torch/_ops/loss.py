@@ -1,14 +1,19 @@
 """The output head and its loss; te_loss in csrc/core/plan/loss.h is their contract."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base import settings
+from .._base.formats import block_count
+from .gemm import gemm_into
+from .quantize import Operand
 from .registry import native_op, traceable
 
 REDUCTIONS = ("none", "sum", "mean")  # te_reduction
+_ROW_ALIGNMENT = 16
 
 _forward = native_op("loss_forward")
 _backward = native_op("loss_backward")
@@ -22,10 +27,18 @@ def _new_gradient(operand: Any, is_wanted: bool, is_sum: bool) -> Tensor | None:
     return operand.new_empty(operand.shape, dtype=torch.float32 if is_wide else operand.dtype)
 
 
+def _new_wgrad_operands(weight: Tensor, tokens: int) -> list[Tensor]:
+    """The data and the scale of each operand in te_wgrad_operands."""
+    depth, operands = block_count(tokens, _ROW_ALIGNMENT) * _ROW_ALIGNMENT, []
+    for rows, dtype in zip(weight.shape, (torch.float8_e5m2, torch.float8_e4m3fn), strict=True):
+        operands += [weight.new_empty(rows, depth, dtype=dtype), weight.new_empty(1, 1, dtype=torch.float32)]
+    return operands
+
+
 @traceable(
     "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? upstream, bool[] wanted, bool in_chunks, "
-    "float scale, float softcap, float smoothing, int ignore_index, int reduction, SymInt chunk_tokens, "
-    "int[] options) -> (Tensor, Tensor, Tensor, Tensor)"
+    "bool defers, float scale, float softcap, float smoothing, int ignore_index, int reduction, "
+    "SymInt chunk_tokens, int[] options) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 def loss_forward(
     x: Tensor,
@@ -35,11 +48,20 @@ def loss_forward(
     upstream: Tensor | None,
     wanted: tuple[bool, ...],
     in_chunks: bool,
+    defers: bool,
     *form: Any,
 ) -> tuple[Any, ...]:
-    """The loss, and the wanted gradients of x, the weight and the bias, each in its dtype or in float32."""
+    """The loss, and the wanted gradients of x, the weight and the bias, each in its dtype or in float32.
+
+    If it `defers`, the last four results are operands that `write_wgrad` takes.
+    """
     loss = x.new_empty(target.shape if REDUCTIONS[form[4]] == "none" else (), dtype=torch.float32)
-    gradients = tuple(map(_new_gradient, (x, weight, bias), wanted, (False, in_chunks, in_chunks)))
+    gradients = [
+        _new_gradient(x, wanted[0], False),
+        _new_gradient(weight, wanted[1] and not defers, in_chunks),
+        _new_gradient(bias, wanted[2], in_chunks),
+        *(_new_wgrad_operands(weight, target.numel()) if defers else [None] * 4),
+    ]
     tensors = x, weight, bias, target.reshape(-1), None if upstream is None else upstream.reshape(-1)
     _forward(loss.view(-1), *gradients, *tensors, *form, settings.fast_forward, settings.engine)
     return loss, *gradients
@@ -59,3 +81,22 @@ def loss_backward(
 def add_gradient(total: Tensor, gradient: Tensor, upstream: Tensor | None) -> None:
     """Adds `gradient` times `upstream` to `total`. Only eager code may call this."""
     _backward(total, gradient, None if upstream is None else upstream.reshape(-1), True)
+
+
+def write_wgrad(out: Tensor, operands: Sequence[Tensor], upstream: Tensor, accumulate: bool) -> None:
+    """Runs the GEMM that `loss_forward` deferred, times `upstream`. Only eager code may call this."""
+    dz_t, dz_scale, x_t, x_scale = operands
+    scale = torch.empty_like(dz_scale)
+    _backward(scale, dz_scale, upstream.reshape(-1))
+    a, b = Operand(dz_t, scale), Operand(x_t, x_scale)
+    if not out.is_contiguous():  # The fast engines can write its transpose.
+        out, a, b = out.mT, b, a
+    gemm_into(out, a, b, False, accumulate, None)
+
+
+@traceable("(Tensor[] operands, Tensor upstream, ScalarType dtype) -> Tensor")
+def loss_backward_wgrad(operands: Sequence[Tensor], upstream: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same into a new tensor. Its FLOPs count as those of `loss_forward`."""
+    out = upstream.new_empty(operands[0].shape[0], operands[2].shape[0], dtype=dtype)
+    write_wgrad(out, operands, upstream, False)
+    return out

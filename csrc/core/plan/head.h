@@ -35,6 +35,8 @@ typedef struct {
   te_softmax_args softmax;
 } te_chunk;
 
+static inline bool te_defers_wgrad(const te_loss *loss) { return te_present(&loss->deferred.dz_t.data); }
+
 /* The size, in whole tiles if `most` allows, of the fewest pieces of at most `most` that make `total`. */
 int64_t te_even_piece(int64_t total, int64_t most);
 
@@ -43,6 +45,7 @@ te_status te_scale_rows(const te_context *context, te_scale_rows_args args);
 te_status te_prepare_logits(te_head *head);
 te_status te_chunk_logits(te_head *head, const te_chunk *chunk);
 
+te_status te_check_deferred(te_loss *loss);
 te_status te_prepare_gradients(te_head *head);
 
 /* Writes the chunk's rows of dx, and adds its share to dw and db. It may overwrite the chunk's logits. */

@@ -56,7 +56,7 @@ static te_status check_targets(const te_loss *loss) {
 }
 
 static bool wants_gradients(const te_loss *loss) {
-  return te_present(&loss->dx) || te_present(&loss->dw) || te_present(&loss->db);
+  return te_present(&loss->dx) || te_present(&loss->dw) || te_present(&loss->db) || te_defers_wgrad(loss);
 }
 
 static te_status tally(te_head *head, const float *losses, void *out) {
@@ -75,6 +75,14 @@ static te_status weigh_tokens(te_head *head, te_tensor *weights) {
   return tally(head, NULL, weights->data);
 }
 
+/* Chunks that share a scale cannot wait for their amax, and no entry of a token's row exceeds 1. The entry at
+ * a hard token's target should stay exact, so the ceiling is that times a power of two. */
+static float ceiling_of_entries(const te_loss *loss) {
+  const float hard = (1 - loss->form.smoothing) * (1 - 1 / (float)loss->weight.shape[1]);
+  const float mantissa = frexpf(hard, &(int){0});
+  return mantissa == 0 || mantissa > 0.99F ? 1 : 2 * mantissa;
+}
+
 /* Scratch for a chunk of this many tokens, with the targets, weights and losses of them all. */
 static te_status prepare_softmax(te_head *head, int64_t tokens, void *losses, te_softmax_args *args) {
   te_run *run = &head->run;
@@ -89,6 +97,8 @@ static te_status prepare_softmax(te_head *head, int64_t tokens, void *losses, te
   args->logits.shape[2] = vocab;
   args->tokens = records;
   args->amax = amax;
+  if (te_defers_wgrad(&head->loss) && tokens < head->loss.x.shape[1])
+    args->ceiling = ceiling_of_entries(&head->loss);
   return te_ok();
 }
 
@@ -100,6 +110,7 @@ static te_chunk chunk_at(const te_loss *loss, te_softmax_args all, int64_t first
   chunk.softmax.target = te_some_columns(all.target, first, count);
   chunk.softmax.weights = te_some_columns(all.weights, first, count);
   chunk.softmax.losses += first;
+  chunk.softmax.raises_amax = first > 0 && te_defers_wgrad(loss);
   return chunk;
 }
 
@@ -140,6 +151,7 @@ te_status te_forward_loss(const te_context *context, te_allocator allocator, te_
   head.run.layer = &head.layer;
   TE_TRY(check_form(&loss));
   TE_TRY(check_tensors(&loss));
+  if (te_defers_wgrad(&loss)) TE_TRY(te_check_deferred(&loss));
   if (head.run.context.backend->on_host) TE_TRY(check_targets(&loss));
   head.loss = loss;
   const int64_t tokens = loss.x.shape[1];

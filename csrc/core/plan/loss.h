@@ -10,6 +10,12 @@ extern "C" {
 
 typedef enum { TE_NO_REDUCTION = 0, TE_SUM, TE_MEAN } te_reduction;
 
+/* The operands of the weight's gradient, dw = dz_t x_t^T, where dz is the logits' gradient. They are [V, T]
+ * in E5M2 and [H, T] in E4M3, each with one float32 scale and with rows padded to a multiple of 16. */
+typedef struct {
+  te_quantized dz_t, x_t;
+} te_wgrad_operands;
+
 /* The cross-entropy of x [T, H] times weight [V, H]. The recipe's forward casts are the logits'. A target
  * outside the vocabulary fails on the host, and elsewhere gives NaN.
  *
@@ -22,6 +28,9 @@ typedef struct {
   int64_t chunk_tokens; /* The most whose logits exist at once. */
   te_tensor out;        /* Dense float32, [T] or [1]. */
   te_tensor dx, dw, db;
+  /* Optional, in place of dw, for a sum or a mean under a recipe with those formats. The caller then runs one
+   * GEMM for all chunks, once it knows the loss's own gradient and where the result is to go. */
+  te_wgrad_operands deferred;
   te_gemm_config config;
   te_recipe recipe;
   te_reduction reduction;

@@ -12,6 +12,7 @@
 /* A slab is long enough to hide its launches, and its FP8 copies stay small beside the logits. */
 enum { MAX_SLAB_VOCAB = 1 << 15, MAX_SLAB_WEIGHTS = 1 << 26 };
 enum { SAMPLED_ROWS = 1024 }; /* For the mean. Any vector gives the right dx, so a rough one will do. */
+enum { ROW_ALIGNMENT = 16 };  /* In bytes, of FP8 operands. */
 
 /* ---- Formats ---- */
 
@@ -45,10 +46,45 @@ static te_casts casts_for(const te_head *head, te_casts casts, const te_tensor *
   return casts;
 }
 
+/* ---- Deferring the weight's GEMM ---- */
+
+static te_status check_operand(const char *name, te_quantized *q, te_dtype dtype, int64_t rows,
+                               int64_t tokens) {
+  TE_TRY(te_check_output(name, &q->data, 1U << dtype, 1, rows, te_round_up(tokens, ROW_ALIGNMENT)));
+  TE_TRY(te_check_dense(name, &q->data));
+  TE_REQUIRE((uintptr_t)q->data.data % ROW_ALIGNMENT == 0, "%s must be 16-byte aligned", name);
+  return te_check_output("its scale", &q->scale, TE_ONLY_F32, 1, 1, 1);
+}
+
+te_status te_check_deferred(te_loss *loss) {
+  const int64_t tokens = loss->x.shape[1];
+  TE_REQUIRE(loss->reduction != TE_NO_REDUCTION && casts_at_once(&loss->recipe) && !te_present(&loss->dw),
+             "dz_t needs a sum or a mean, E5M2 gradients with one scale, and no dw");
+  TE_REQUIRE(tokens > 0 && te_elements(&loss->weight) && loss->chunk_tokens % ROW_ALIGNMENT == 0,
+             "dz_t needs tokens, a weight, and chunks of a multiple of 16 tokens");
+  TE_TRY(check_operand("dz_t", &loss->deferred.dz_t, TE_E5M2, loss->weight.shape[1], tokens));
+  return check_operand("x_t", &loss->deferred.x_t, TE_E4M3, loss->weight.shape[2], tokens);
+}
+
+static te_status cast_deferred_input(te_head *head) {
+  const te_quantized *x_t = &head->loss.deferred.x_t;
+  te_quantize_job job = {.args = {.input = head->loss.x, .data_t = x_t->data, .scale_t = x_t->scale}};
+  return te_run_quantize(&head->run.context, &job, 1);
+}
+
+/* The part of dz_t that a chunk's slab fills. */
+static te_quantized deferred_part(const te_head *head, const te_chunk *chunk, int64_t first, int64_t vocab) {
+  te_quantized part = head->loss.deferred.dz_t;
+  part.data = te_some_columns(te_some_rows(part.data, first, vocab), chunk->first,
+                              te_round_up(chunk->x.shape[1], ROW_ALIGNMENT));
+  return part;
+}
+
 /* ---- The weight ---- */
 
 te_status te_prepare_gradients(te_head *head) {
   te_run *run = &head->run;
+  if (te_defers_wgrad(&head->loss)) TE_TRY(cast_deferred_input(head));
   const te_tensor weight = head->weight;
   const int64_t vocab = weight.shape[1];
   const int64_t wanted = te_min(MAX_SLAB_VOCAB, MAX_SLAB_WEIGHTS / te_max(weight.shape[2], 1));
@@ -116,7 +152,8 @@ static te_status make_gradient(te_head *head, const slab_inputs *in, int64_t fir
     TE_TRY(alloc_if_wanted(run, &dy->rows));
     TE_TRY(alloc_if_wanted(run, &dy->columns));
     args.rows = dy->rows.values;
-    args.columns = dy->columns.values;
+    args.columns =
+        te_defers_wgrad(&head->loss) ? deferred_part(head, in->chunk, first, vocab) : dy->columns.values;
   }
   TE_TRY(run->context.backend->softmax->gradient(&run->context, &args));
   te_free_borrowed(run);

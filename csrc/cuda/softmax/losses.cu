@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kRowThreads) softmax_rows(const __grid_constan
         sum_other_logits<kTransforms>(args.form, logits, args.logits.shape[2], target);
     if (threadIdx.x == 0) te_finish_token(&args, row, own, other_logits);
   }
-  if (threadIdx.x == 0) atomicMax(args.amax, te_magnitude(args.tokens[row].bound));
+  if (threadIdx.x == 0) atomicMax(args.amax, te_token_amax(&args, row));
 }
 
 __global__ void __launch_bounds__(kTallyThreads) tally_losses(const __grid_constant__ te_tally_args args) {
@@ -132,7 +132,7 @@ te_status te_cuda_softmax(const te_context *context, const te_softmax_args *args
     return te_transforms_logits(&args->form) ? softmax_rows<decltype(type), true>
                                              : softmax_rows<decltype(type), false>;
   });
-  TE_TRY(te_cuda_zero_words(context, args->amax, 1));
+  if (!args->raises_amax) TE_TRY(te_cuda_zero_words(context, args->amax, 1));
   const auto rows = static_cast<unsigned>(args->logits.shape[1]);
   return launch_pdl(context, "softmax_rows", kernel, {rows, kRowThreads}, *args);
 }
