@@ -31,6 +31,11 @@ te_status loss_backward(const te_context *context, Tokens out, Tokens gradient, 
   return te_backward_loss(context, gradient.rows(), upstream, out.rows(), accumulate);
 }
 
+te_status embedding_backward(const te_context *context, Tensor out, Tokens dy, Tensor ids, Tensor tokens,
+                             int64_t padding) {
+  return te_backward_embedding(context, {dy.rows(), ids, tokens, padding, out});
+}
+
 }  // namespace
 
 TE_OPERATORS(registry) {
@@ -43,6 +48,8 @@ TE_OPERATORS(registry) {
       "int engine");
   registry.add<loss_backward>("loss_backward",
                               "Tensor(a!)? out, Tensor? gradient, Tensor? upstream, bool accumulate=False");
+  registry.add<embedding_backward>("embedding_backward",
+                                   "Tensor(a!)? out, Tensor? dy, Tensor? ids, Tensor? tokens, int padding");
 }
 
 }  // namespace te::bindings

@@ -70,6 +70,21 @@ typedef struct {
   bool accumulate;
 } te_scale_rows_args;
 
+/* out[ids[i]] += rows[tokens[i]], summed in float32 in that order. The ids are sorted, and `tokens` has the
+ * place of each before that. `padding`, and any id that is no row of `out`, adds nothing. */
+typedef struct {
+  te_tensor rows, ids, tokens;
+  int64_t padding;
+  te_tensor out;
+} te_add_rows_args;
+
+/* Whether this is the first place of an id that adds something. */
+TE_INLINE bool te_starts_run(const te_add_rows_args *args, int64_t place) {
+  const int64_t id = te_integer(&args->ids, 0, place);
+  const bool adds = id != args->padding && id >= 0 && id < args->out.shape[1];
+  return adds && (place == 0 || te_integer(&args->ids, 0, place - 1) != id);
+}
+
 /* The mean of some rows, and what makes a norm subtract it: a shift, and `count` moments that do nothing. */
 typedef struct {
   te_tensor sample;
@@ -84,6 +99,7 @@ typedef struct {
   te_status (*softmax)(const te_context *, const te_softmax_args *);
   te_status (*gradient)(const te_context *, const te_softmax_gradient_args *);
   te_status (*scale_rows)(const te_context *, const te_scale_rows_args *);
+  te_status (*add_rows)(const te_context *, const te_add_rows_args *);
   te_status (*centre)(const te_context *, const te_centre_args *);
 } te_softmax_ops;
 

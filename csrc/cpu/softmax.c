@@ -134,7 +134,7 @@ static te_status gradient(const te_context *context, const te_softmax_gradient_a
   return te_ok();
 }
 
-/* ---- Scaling and centring ---- */
+/* ---- Scaling, adding and centring ---- */
 
 static void scale_some_rows(int64_t begin, int64_t end, void *argument) {
   const te_scale_rows_args *args = argument;
@@ -158,6 +158,28 @@ static te_status scale_rows(const te_context *context, const te_scale_rows_args 
   return te_ok();
 }
 
+static void add_run(const te_add_rows_args *args, int64_t start, int64_t first, int64_t count) {
+  const int64_t id = te_integer(&args->ids, 0, start);
+  float sums[SPAN];
+  float values[SPAN];
+  te_cpu_load(&args->out, 0, id, first, count, sums);
+  for (int64_t place = start; place < args->ids.shape[2] && te_integer(&args->ids, 0, place) == id; place++) {
+    te_cpu_load(&args->rows, 0, te_integer(&args->tokens, 0, place), first, count, values);
+    for (int64_t i = 0; i < count; i++) sums[i] += values[i];
+  }
+  te_cpu_store(&args->out, 0, id, first, count, sums);
+}
+
+static te_status add_rows(const te_context *context, const te_add_rows_args *args) {
+  (void)context;
+  const int64_t columns = args->out.shape[2];
+  for (int64_t place = 0; place < args->ids.shape[2]; place++) {
+    for (int64_t first = 0; first < columns && te_starts_run(args, place); first += SPAN)
+      add_run(args, place, first, te_min(SPAN, columns - first));
+  }
+  return te_ok();
+}
+
 static te_status centre(const te_context *context, const te_centre_args *args) {
   (void)context;
   const int64_t *shape = args->sample.shape;
@@ -174,4 +196,4 @@ static te_status centre(const te_context *context, const te_centre_args *args) {
   return te_ok();
 }
 
-const te_softmax_ops te_cpu_softmax = {tally, softmax, gradient, scale_rows, centre};
+const te_softmax_ops te_cpu_softmax = {tally, softmax, gradient, scale_rows, add_rows, centre};

@@ -7,8 +7,8 @@
 #include "cuda/softmax/softmax.h"
 
 const te_backend *te_cuda_backend(void) {
-  static const te_softmax_ops softmax = {te_cuda_tally, te_cuda_softmax, te_cuda_softmax_gradient,
-                                         te_cuda_scale_rows, te_cuda_centre};
+  static const te_softmax_ops softmax = {te_cuda_tally,      te_cuda_softmax,  te_cuda_softmax_gradient,
+                                         te_cuda_scale_rows, te_cuda_add_rows, te_cuda_centre};
   static const te_backend backend = {.enter = te_cuda_enter,
                                      .side_stream = te_cuda_side_stream,
                                      .wait_stream = te_cuda_wait_stream,

@@ -1,13 +1,16 @@
 """A tied embedding adds its rows to the head's gradient. Without FP8, that must be the original's."""
 
 import copy
+import random
 
 import pytest
 import torch
-from common import EXACT, assert_same_bits, captured, nodes_behind, relative_error
+from common import EXACT, FLOATS, assert_same_bits, captured, nodes_behind, relative_error
 from tied_weights import adding_rows
 from tiny_models import build, convert, tokens
 from torch.utils.checkpoint import checkpoint
+
+from transformer_engine_torch._ops.loss import add_embedding_gradient
 
 WORDS = 256
 
@@ -191,3 +194,17 @@ def test_a_large_weight_gets_the_same_bits_every_time_and_in_a_cuda_graph(dtype)
         graph.replay()
         for _ in range(3):
             assert_same_bits(gradient(), results)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_rows_are_added_in_the_order_of_their_tokens(device, seed):
+    rng = random.Random(seed)
+    count, width, words = rng.choice([1, 33, 500]), rng.choice([1, 8, 263, 1032]), rng.choice([2, 5, 700])
+    dtype, padding = rng.choice(FLOATS), rng.choice([-1, 0])
+    dy, ids = torch.randn(1, count, width).to(dtype), torch.randint(words, (1, count))
+    total = torch.randn(words, width) if seed % 3 else torch.randn(width, words).T
+    ours, expected = total.to(device, dtype, copy=True), total.to(dtype).float()
+    for row, word in zip(dy[0], ids[0].tolist(), strict=True):
+        expected[word] += row * (word != padding)
+    add_embedding_gradient(ours, dy.to(device), ids.to(device), padding)
+    assert torch.equal(ours.cpu(), expected.to(dtype))

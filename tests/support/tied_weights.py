@@ -12,6 +12,8 @@ def adding_rows():
     with (
         mock.patch.object(embedding, "is_worthwhile", return_value=True),
         mock.patch.object(loss, "is_worthwhile", return_value=True),
-        mock.patch.object(embedding, "_add_rows", wraps=embedding._add_rows) as added,
+        mock.patch.object(
+            embedding, "add_embedding_gradient", wraps=embedding.add_embedding_gradient
+        ) as added,
     ):
         yield added

@@ -11,24 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._base.torch_internals import is_traced, is_transformed, saves_privately
+from .._ops.loss import add_embedding_gradient
 from .._plan.accumulation import PASSES_WEIGHT, grads_to_add_to, is_worthwhile, placeholder_for
 
 _ROWS_PER_TOKEN = 4  # With fewer, adding the whole matrix is as fast.
 _NO_PADDING = -1
-
-
-def _dense_gradient(dy: Tensor, ids: Tensor, rows: int, padding: int) -> Tensor:
-    return torch.ops.aten.embedding_dense_backward(dy, ids, rows, padding, False)
-
-
-def _add_rows(total: Tensor, dy: Tensor, ids: Tensor, padding: int) -> None:
-    """Each id's sum goes to its first token, and the others add zeros, so the order of adding is harmless."""
-    ids, count = ids.flatten().long(), ids.numel()
-    places = torch.arange(count, device=ids.device)
-    firsts = ids.new_empty(len(total)).scatter_reduce_(0, ids, places, "amin", include_self=False)[ids]
-    if padding != _NO_PADDING:
-        firsts.masked_fill_(ids == padding, count)
-    total.index_add_(0, ids, _dense_gradient(dy.reshape(count, -1), firsts, count + 1, count)[:count])
 
 
 class _TiedEmbedding(torch.autograd.Function):
@@ -50,9 +37,9 @@ class _TiedEmbedding(torch.autograd.Function):
         may_write = not (torch.is_grad_enabled() or is_traced())
         total = grads_to_add_to(ctx, [(0, 0)]).get(0) if may_write and dw is None else dw
         if total is None or not may_write:
-            own = _dense_gradient(dy, ctx.ids, ctx.rows, ctx.padding)
+            own = torch.ops.aten.embedding_dense_backward(dy, ctx.ids, ctx.rows, ctx.padding, False)
             return own if dw is None else own + dw, None, None
-        _add_rows(total, dy, ctx.ids, ctx.padding)
+        add_embedding_gradient(total, dy, ctx.ids, ctx.padding)
         return placeholder_for(total) if dw is None else dw, None, None
 
 

@@ -17,6 +17,7 @@ _ROW_ALIGNMENT = 16
 
 _forward = native_op("loss_forward")
 _backward = native_op("loss_backward")
+_embedding_backward = native_op("embedding_backward")
 
 
 def _new_gradient(operand: Any, is_wanted: bool, is_sum: bool) -> Tensor | None:
@@ -100,3 +101,8 @@ def loss_backward_wgrad(operands: Sequence[Tensor], upstream: Tensor, dtype: tor
     out = upstream.new_empty(operands[0].shape[0], operands[2].shape[0], dtype=dtype)
     write_wgrad(out, operands, upstream, False)
     return out
+
+
+def add_embedding_gradient(total: Tensor, dy: Tensor, ids: Tensor, padding: int) -> None:
+    """Adds each token's row of `dy` to its id's row of `total`. Only eager code may call this."""
+    _embedding_backward(total, dy, *ids.flatten().int().sort(stable=True), padding)

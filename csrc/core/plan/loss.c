@@ -172,3 +172,13 @@ te_status te_backward_loss(const te_context *caller, te_tensor gradient, te_tens
   TE_TRY(te_check_output("out", &out, TE_FLOATS, 1, gradient.shape[1], gradient.shape[2]));
   return te_scale_rows(&context, (te_scale_rows_args){gradient, upstream, out, accumulate});
 }
+
+te_status te_backward_embedding(const te_context *caller, te_add_rows_args args) {
+  te_context context;
+  TE_TRY(te_enter(&context, caller));
+  TE_TRY(te_check_tensor("dy", &args.rows, TE_FLOATS, 1, TE_ANY, TE_ANY));
+  TE_TRY(te_check_tensor("ids", &args.ids, TE_INDICES, 1, 1, args.rows.shape[1]));
+  TE_TRY(te_check_tensor("tokens", &args.tokens, TE_INDICES, 1, 1, args.rows.shape[1]));
+  TE_TRY(te_check_output("out", &args.out, TE_FLOATS, 1, TE_ANY, args.rows.shape[2]));
+  return te_elements(&args.rows) ? context.backend->softmax->add_rows(&context, &args) : te_ok();
+}

@@ -45,6 +45,9 @@ te_status te_forward_loss(const te_context *context, te_allocator allocator, te_
 te_status te_backward_loss(const te_context *context, te_tensor gradient, te_tensor upstream, te_tensor out,
                            bool accumulate);
 
+/* Adds the gradient of an embedding that shares the head's weight to the head's own, which is `out`. */
+te_status te_backward_embedding(const te_context *context, te_add_rows_args args);
+
 #ifdef __cplusplus
 }
 #endif
