@@ -67,7 +67,9 @@ static void append(te_block_list *list, const void *memory) {
 
 static void *new_scratch(te_run *run, size_t bytes) {
   void *memory = run->caller.scratch(run->caller.user, bytes);
-  return follow_allocation(run).code == TE_OK ? memory : NULL;
+  const te_status followed = follow_allocation(run);
+  if (followed.code != TE_OK) run->failed_wait = followed.code;
+  return followed.code == TE_OK ? memory : NULL;
 }
 
 static bool is_pooled(const te_run *run, const void *memory) {
@@ -151,6 +153,8 @@ te_status te_end_node(te_run *run, te_status status) {
   while (run->allocated.count > 0) te_free(run, run->allocated.blocks[0]);
   run->pool_used = 0;
   run->side = NULL;
+  if (run->failed_wait)
+    return te_status_of(run->failed_wait, "the side stream could not wait for an allocation");
   return status.code == TE_OK ? joined : status;
 }
 

@@ -33,6 +33,7 @@ typedef struct {
   void *side;             /* The node's side stream, if it has one. */
   bool is_forked;         /* Whether that has work which the caller's stream does not yet wait for. */
   te_block_list deferred; /* Freed meanwhile. The allocator gets them at the join. */
+  te_code failed_wait;    /* Of a wait after an allocation, which could only report that it had no memory. */
   te_result results[TE_MAX_OPERANDS];
 } te_run;
 

@@ -18,10 +18,9 @@ te_status te_cuda_copy(const te_context *context, const te_copy_job *jobs, int c
  * rows. */
 te_status te_cuda_copy_bits(const te_context *context, const te_tensor *input, const te_tensor *out);
 
-/* The next kernel in the stream must be one of ours: see pdl_wait_and_launch_dependents. The second
- * function zeroes new scratch. */
+/* The next kernel in the stream must be one of ours: see pdl_wait_and_launch_dependents. */
 te_status te_cuda_zero_words(const te_context *context, uint32_t *words, int64_t count);
-te_status te_cuda_zeroed_words(const te_context *context, int64_t count, uint32_t **words);
+te_status te_cuda_alloc_zeros(const te_context *context, int64_t count, uint32_t **words);
 
 /* Converts into new scratch whose rows are padded with zeros to `pitch` elements; the shape stays. */
 te_status te_cuda_convert_to_scratch(const te_context *context, const te_quantized *input, te_dtype dtype,

@@ -21,7 +21,7 @@ te_status te_cuda_zero_words(const te_context *context, uint32_t *words, int64_t
   return te::launch_pdl(context, "zero_words", te::zero_words, {blocks, te::kThreads}, words, count);
 }
 
-te_status te_cuda_zeroed_words(const te_context *context, int64_t count, uint32_t **words) {
+te_status te_cuda_alloc_zeros(const te_context *context, int64_t count, uint32_t **words) {
   void *memory;
   TE_TRY(te_scratch(context, count, sizeof **words, &memory));
   *words = static_cast<uint32_t *>(memory);

@@ -259,8 +259,8 @@ int64_t count_shares(const te_heads &part, bool chunked) {
 
 te_status plan_part(const te_context *context, const te_heads &part, bool chunked, bool backward, int bundled,
                     PartPlan *plan) {
-  int64_t lanes = part.norm.kind ? 1 : count_shares(part, chunked);
-  while (lanes < count_shares(part, chunked)) lanes *= 2;
+  const int64_t shares = count_shares(part, chunked);
+  const int64_t lanes = part.norm.kind ? te_power_of_two_bucket(shares, 1) : shares;
   const int64_t bundles = te_ceil_div(part.input.shape[1], bundled);
   const int64_t threads = part.input.shape[0] * bundles * lanes;
   if (threads * bundled > INT32_MAX || part.input.shape[2] > INT32_MAX / 2)

@@ -41,7 +41,7 @@ static te_status concatenate(const te_context *context, const te_parts *parts, t
   const int64_t words = whole->shape[1] * pitch * te_traits(whole->dtype)->bytes / (int64_t)sizeof(uint32_t);
   uint32_t *zeros;
   te_count_path(TE_PATH_REALIGNED);
-  TE_TRY(te_cuda_zeroed_words(context, words, &zeros));
+  TE_TRY(te_cuda_alloc_zeros(context, words, &zeros));
   whole->data = zeros;
   whole->stride[1] = pitch;
   int64_t along = 0;

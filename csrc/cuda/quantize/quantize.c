@@ -22,20 +22,19 @@ enum { SELF_MEASURED_BYTES = 128 << 10 };
 static te_status quantize_general(const te_context *context, te_tensor input, te_quantized out) {
   if (!te_present(&out.data)) return te_ok();
   uint32_t *cells;
-  TE_TRY(te_cuda_zeroed_words(context,
-                              input.shape[0] * te_block_count(input.shape[1], out.format.block_rows) *
-                                  te_block_count(input.shape[2], out.format.block_columns),
-                              &cells));
+  TE_TRY(te_cuda_alloc_zeros(context,
+                             input.shape[0] * te_block_count(input.shape[1], out.format.block_rows) *
+                                 te_block_count(input.shape[2], out.format.block_columns),
+                             &cells));
   return te_cuda_quantize_general(context, &input, &out, cells);
 }
 
-static te_block_class effective_block(const te_tile_plan *plan) {
-  const te_block_class block = te_classify_block(plan->args.format);
+static te_block_class effective_block(const te_quantize_job *job) {
+  const te_block_class block = te_classify_block(job->args.format);
   const bool one_tile =
-      plan->extent.rows <= TE_TILE && plan->extent.columns <= TE_TILE && !te_present(&plan->args.groups.plan);
-  if (one_tile && block == TE_BLOCK_MATRIX && !plan->slope_bound) return TE_BLOCK_128X128;
-  const bool is_all =
-      !te_present(&plan->args.amax_out) && !plan->slope_bound; /* No other output is wanted. */
+      job->extent.rows <= TE_TILE && job->extent.columns <= TE_TILE && !te_present(&job->args.groups.plan);
+  if (one_tile && block == TE_BLOCK_MATRIX && !job->slope_bound) return TE_BLOCK_128X128;
+  const bool is_all = !te_present(&job->args.amax_out) && !job->slope_bound; /* No other output is wanted. */
   return one_tile && block == TE_BLOCK_ROW && is_all ? TE_BLOCK_1X128 : block;
 }
 
@@ -99,7 +98,7 @@ static bool has_bounds(const te_tile_plan *plan) {
 static te_status measure_activation(const te_context *context, te_tile_plan *plan) {
   plan->measured = true;
   TE_TRY(plan->tiles <= TE_FLAT_CELLS ? alloc_flat_cells(context, plan)
-                                      : te_cuda_zeroed_words(context, 1, &plan->cells));
+                                      : te_cuda_alloc_zeros(context, 1, &plan->cells));
   return te_cuda_measure_activation(context, plan);
 }
 
@@ -118,11 +117,11 @@ static te_status measure(const te_context *context, te_tile_plan *plan) {
   if (plan->block == TE_BLOCK_MATRIX && !args->trust_amax) {
     plan->observes = te_present(&args->amax_in);
     if (is_flat(plan)) return alloc_flat_cells(context, plan);
-    TE_TRY(te_cuda_zeroed_words(context, extent.owners, &plan->cells));
+    TE_TRY(te_cuda_alloc_zeros(context, extent.owners, &plan->cells));
   } else if (plan->block == TE_BLOCK_ROW) {
     TE_TRY(record_slope_bound(context, *plan));
-    TE_TRY(te_cuda_zeroed_words(context, extent.batch * extent.rows + extent.owners * extent.columns,
-                                &plan->cells));
+    TE_TRY(te_cuda_alloc_zeros(context, extent.batch * extent.rows + extent.owners * extent.columns,
+                               &plan->cells));
     plan->cells_t = plan->cells + extent.batch * extent.rows;
   } else {
     return te_ok();
@@ -207,17 +206,16 @@ static te_source_kind source_of(const te_quantize_job *job) {
 }
 
 static te_tile_plan plan_of(const te_quantize_job *job) {
-  te_tile_plan plan = {.args = job->args,
-                       .parts = job->parts,
-                       .norm = job->norm,
-                       .unscaled = job->unscaled,
-                       .moments = job->moments.data,
-                       .slope_bound = job->slope_bound,
-                       .has_moments = job->has_moments,
-                       .source = source_of(job),
-                       .extent = job->extent};
-  plan.block = effective_block(&plan);
-  return plan;
+  return (te_tile_plan){.args = job->args,
+                        .parts = job->parts,
+                        .norm = job->norm,
+                        .unscaled = job->unscaled,
+                        .moments = job->moments.data,
+                        .slope_bound = job->slope_bound,
+                        .has_moments = job->has_moments,
+                        .source = source_of(job),
+                        .extent = job->extent,
+                        .block = effective_block(job)};
 }
 
 static int64_t bytes_of(const te_tile_plan *plan) {
@@ -263,10 +261,10 @@ static bool has_whole_rows(const te_quantize_job *job) {
 static bool joins_columns(const te_quantize_job *jobs, int index) {
   if (index == 0 || !jobs[index].row_amaxes || jobs[index].row_amaxes != jobs[index - 1].row_amaxes)
     return false;
-  const te_quantize_args *rows = &jobs[index].args;
-  const te_tile_plan columns = plan_of(&jobs[index - 1]);
-  return has_whole_rows(&jobs[index]) && columns.args.trust_amax && columns.block == TE_BLOCK_MATRIX &&
-         columns.args.data_t.dtype == rows->data.dtype;
+  const te_quantize_job *rows = &jobs[index];
+  const te_quantize_job *columns = &jobs[index - 1];
+  return has_whole_rows(rows) && columns->args.trust_amax && effective_block(columns) == TE_BLOCK_MATRIX &&
+         columns->args.data_t.dtype == rows->args.data.dtype;
 }
 
 static void add_rows(te_tile_plan *columns, const te_quantize_job *rows) {

@@ -106,7 +106,7 @@ te_status te_sm90_gemm(const te_context *context, const te_gemm_args *args, cons
   }
   const int64_t tiles = te_count_work(&params.schedule, te_row_tile_bound(&params.schedule));
   if (tiles > te_cuda_device(context).multiprocessors)
-    TE_TRY(te_cuda_zeroed_words(context, 1, &params.claimed));
+    TE_TRY(te_cuda_alloc_zeros(context, 1, &params.claimed));
   return te_sm90_launch(context, &params, scaling_of(args, config), args->a.data.dtype, args->b.data.dtype);
 }
 
