@@ -16,6 +16,7 @@ typedef struct {
 static struct {
   delayed_work queue[64];
   int queued, finished;
+  int forks, failing_fork; /* Counted from 1. */
 } side;
 
 static inline te_status delay(delayed_work work) {
@@ -59,7 +60,7 @@ static inline te_status run_delayed(const delayed_work *work) {
 static inline te_status wait_for_side(const te_context *context, void *waiting, void *awaited) {
   (void)context;
   CHECK(waiting != awaited);
-  if (!awaited) return te_ok();
+  if (!awaited) return ++side.forks == side.failing_fork ? te_status_of(TE_DEVICE_ERROR, "no wait") : te_ok();
   for (int i = 0; i < side.queued; i++, side.finished++) CHECK_OK(run_delayed(&side.queue[i]));
   side.queued = 0;
   return te_ok();

@@ -477,6 +477,17 @@ static void test_any_allocation_may_fail(void (*describe)(void)) {
   failing_loan = -1;
 }
 
+static void test_a_failed_wait_is_no_lack_of_memory(void) {
+  te_code code = TE_DEVICE_ERROR;
+  for (side.failing_fork = 1; code == TE_DEVICE_ERROR; side.failing_fork++) {
+    describe_chain();
+    side.forks = 0;
+    code = step(true, true).code;
+    end_plan();
+  }
+  CHECK(code == TE_OK && side.failing_fork > 4);
+}
+
 int main(void) {
   const te_recipe six_formats = {{pow2(TE_E4M3, 1, 128), pow2(TE_E5M2, 0, 0)},
                                  {pow2(TE_E5M2, 1, 0), pow2(TE_E4M3, 128, 128)},
@@ -513,5 +524,6 @@ int main(void) {
   test_an_adapter_adds_to_its_weight(false);
   test_an_adapter_adds_to_its_weight(true);
   test_any_allocation_may_fail(describe_chain);
+  test_a_failed_wait_is_no_lack_of_memory();
   return 0;
 }
