@@ -41,19 +41,31 @@ __device__ __forceinline__ uint32_t team_max(uint32_t own, uint32_t *slots) {
 template <typename T>
 struct Row {
   const te_tile_plan &plan;
-  int64_t index;
+  int index;
+  int columns;  // None if the row does not exist.
   Chunk<T> chunks[kChunks];
 
   __device__ __forceinline__ int column(int k) const { return (k * blockDim.x + threadIdx.x) * kChunk; }
-  __device__ __forceinline__ bool exists() const { return index < plan.extent.rows; }
-  __device__ __forceinline__ bool has(int k) const {
-    return exists() && column(k) < static_cast<int>(plan.extent.columns);
+  __device__ __forceinline__ bool exists() const { return columns > 0; }
+  __device__ __forceinline__ bool has(int k) const { return column(k) < columns; }
+
+  // The kernel is limited by its instruction count. The empty asm keeps the compiler from working out this
+  // address again for each chunk.
+  template <typename Element>
+  static __device__ __forceinline__ Element *start_of(const te_tensor &matrix, int64_t row) {
+    uint64_t address = __cvta_generic_to_global(static_cast<Element *>(matrix.data) + row * matrix.stride[1]);
+    asm("" : "+l"(address));
+    return static_cast<Element *>(__cvta_global_to_generic(address));
+  }
+
+  __device__ __forceinline__ Chunk<T> load(const T *start, int k, bool valid = true) const {
+    return Chunk<T>::load(start + static_cast<unsigned>(column(k)), valid && has(k));
   }
 
   __device__ __forceinline__ void read(const te_tensor &matrix, int64_t row) {
+    const T *start = start_of<T>(matrix, row);
 #pragma unroll
-    for (int k = 0; k < kChunks; k++)
-      chunks[k] = load_chunk<T>(matrix, 0, row, column(k), has(k) && matrix.data);
+    for (int k = 0; k < kChunks; k++) chunks[k] = load(start, k, matrix.data);
   }
 
   __device__ __forceinline__ void read_plain() {
@@ -105,8 +117,9 @@ struct Row {
     }
   }
 
+  template <bool kGated>
   __device__ __forceinline__ uint32_t slope_bound(int k, const Chunk<T> &up) const {
-    const float g_amax = te_float(chunk_amax(chunks[k])), up_amax = te_float(chunk_amax(up));
+    const float g_amax = te_float(chunk_amax(chunks[k])), up_amax = kGated ? te_float(chunk_amax(up)) : 1.0F;
     return has(k) ? te_magnitude(slope_bound_of(plan.args.gate, g_amax, up_amax)) : 0;
   }
 
@@ -115,26 +128,27 @@ struct Row {
     constexpr int kSharers = kSlopeBoundLanes / kChunks;
     const int place = threadIdx.x % kSlopeBoundLanes, first = column(place / kSharers) - place * kChunk;
     const float bound = te_float(max_of_each<kSlopeBoundLanes>(bounds));
-    if (exists() && place % kSharers == 0 && first < plan.extent.columns)
+    if (place % kSharers == 0 && first < columns)
       *slope_bound_cell(plan, index, first) = __float2bfloat16_ru(bound);
   }
 
   // Loads for as many chunks as `read_gate` has rows in flight.
+  template <bool kGated>
   __device__ __forceinline__ void read_activated() {
     constexpr int kAtOnce = kRowsInFlight<T>;
     const te_gate &gate = plan.args.gate;
+    const T *g_start = start_of<T>(plan.args.input, index), *up_start = start_of<T>(gate.up, index);
     uint32_t bounds[kChunks];
 #pragma unroll
     for (int first = 0; first < kChunks; first += kAtOnce) {
       Chunk<T> up[kAtOnce];
 #pragma unroll
       for (int i = 0, k = first; i < kAtOnce; i++, k++) {
-        chunks[k] = load_chunk<T>(plan.args.input, 0, index, column(k), has(k));
-        up[i] = load_up<T>(gate, index, column(k), has(k));
+        chunks[k] = load(g_start, k);
+        up[i] = kGated ? load(up_start, k) : Chunk<T>::of({1, 1, 1, 1, 1, 1, 1, 1});
       }
 #pragma unroll
-      for (int i = 0, k = first; i < kAtOnce; i++, k++)
-        bounds[k] = plan.slope_bound ? slope_bound(k, up[i]) : 0;
+      for (int i = 0, k = first; i < kAtOnce; i++, k++) bounds[k] = slope_bound<kGated>(k, up[i]);
       if (first + kAtOnce == kChunks && plan.slope_bound) record_slope_bounds(bounds);
       with_curve(gate, [&](te_gate_curve curve) {
 #pragma unroll
@@ -146,14 +160,14 @@ struct Row {
   template <__nv_fp8_interpretation_t kType>
   __device__ __forceinline__ void write(float multiplier) const {
     const te_tensor &data = plan.args.data;
-    uint8_t *target = static_cast<uint8_t *>(data.data) + index * data.stride[1];
+    uint8_t *start = start_of<uint8_t>(data, index);
 #pragma unroll
     for (int k = 0; k < kChunks; k++) {
       float values[kChunk];
 #pragma unroll
       for (int j = 0; j < kChunk; j++) values[j] = chunks[k][j] * multiplier;
       if (column(k) < static_cast<int>(data.shape[2]))
-        *reinterpret_cast<uint2 *>(target + column(k)) = cast_eight<kType>(values);
+        *reinterpret_cast<uint2 *>(start + static_cast<unsigned>(column(k))) = cast_eight<kType>(values);
     }
   }
 
@@ -175,10 +189,14 @@ struct Row {
 
 template <typename T, te_source_kind kSource>
 __device__ __forceinline__ void cast_block(const te_tile_plan &plan, unsigned block, Shared &shared) {
-  Row<T> row{plan, int64_t{block} * blockDim.y + threadIdx.y};
+  const int index = block * blockDim.y + threadIdx.y;
+  Row<T> row{plan, index,
+             index < static_cast<int>(plan.extent.rows) ? static_cast<int>(plan.extent.columns) : 0};
   if constexpr (kSource == TE_SOURCE_PLAIN) row.read_plain();
   if constexpr (kSource == TE_SOURCE_NORM) row.read_normed(shared);
-  if constexpr (kSource == TE_SOURCE_GATE) row.read_activated();
+  if constexpr (kSource == TE_SOURCE_GATE)
+    te_present(&plan.args.gate.up) ? row.template read_activated<true>()
+                                   : row.template read_activated<false>();
   row.cast(shared);
 }
 
@@ -187,12 +205,13 @@ struct Plans {
   unsigned input_blocks;
 };
 
-// The input comes first, while L2 may still hold it.
+// The input comes first, and from its end, which L2 may still hold.
 template <typename T, te_source_kind kSource, typename Weight>
 __global__ void __launch_bounds__(kMostThreads, 1) cast_rows(const __grid_constant__ Plans plans) {
   __shared__ Shared shared;
   plans.input.cells || plans.weight.cells ? pdl_wait_and_launch_dependents() : pdl_wait();
-  if (blockIdx.x < plans.input_blocks) return cast_block<T, kSource>(plans.input, blockIdx.x, shared);
+  if (blockIdx.x < plans.input_blocks)
+    return cast_block<T, kSource>(plans.input, plans.input_blocks - 1 - blockIdx.x, shared);
   cast_block<Weight, TE_SOURCE_PLAIN>(plans.weight, blockIdx.x - plans.input_blocks, shared);
 }
 
