@@ -31,6 +31,14 @@ te_status loss_backward(const te_context *context, Tokens out, Tokens gradient, 
   return te_backward_loss(context, gradient.rows(), upstream, out.rows(), accumulate);
 }
 
+te_status loss_backward_wgrad(const Host *host, Tensor dw, Tensor dz_t, Tensor dz_scale, Tensor x_t,
+                              Tensor x_scale, Tensor upstream, bool accumulate, int64_t engine) {
+  te_gemm_config config = config_of(false, engine);
+  config.accumulate = accumulate;
+  return te_backward_deferred(&host->context, host->allocator, {{dz_t, dz_scale, {}}, {x_t, x_scale, {}}},
+                              upstream, dw, config);
+}
+
 te_status embedding_backward(const te_context *context, Tensor out, Tokens dy, Tensor ids, Tensor tokens,
                              int64_t padding) {
   return te_backward_embedding(context, {dy.rows(), ids, tokens, padding, out});
@@ -48,6 +56,10 @@ TE_OPERATORS(registry) {
       "int engine");
   registry.add<loss_backward>("loss_backward",
                               "Tensor(a!)? out, Tensor? gradient, Tensor? upstream, bool accumulate=False");
+  registry.add<loss_backward_wgrad>(
+      "loss_backward_wgrad",
+      "Tensor(a!)? dw, Tensor? dz_t, Tensor? dz_scale, Tensor? x_t, Tensor? x_scale, Tensor? upstream, "
+      "bool accumulate, int engine");
   registry.add<embedding_backward>("embedding_backward",
                                    "Tensor(a!)? out, Tensor? dy, Tensor? ids, Tensor? tokens, int padding");
 }

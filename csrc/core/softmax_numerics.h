@@ -95,7 +95,7 @@ typedef struct {
   te_scaling rows, columns;
 } te_gradient_scaling;
 
-/* A gradient of zeros gets a scale of 0, which te_backward_loss leaves at 0 whatever comes from upstream. */
+/* A gradient of zeros gets a scale of 0, which stays 0 whatever comes from upstream. */
 TE_INLINE te_gradient_scaling te_gradient_scaling_of(uint32_t amax) {
   te_gradient_scaling scaling = {te_scaling_of(te_bits(1.0F), TE_E5M2, TE_SCALE_FP32),
                                  te_scaling_of(amax, TE_E5M2, TE_SCALE_FP32)};

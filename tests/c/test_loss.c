@@ -96,15 +96,15 @@ static void test_the_deferred_gemm_gives_the_same_gradient(void) {
   const te_context context = lending_context();
   const te_loss deferring = new_deferring_loss();
   const te_gemm_config config = {.size = sizeof config};
-  const te_gemm_args args = {sizeof args, deferring.deferred.dz_t, deferring.deferred.x_t,
-                             .out = new_tensor(TE_F32, 1, WORDS, WIDTH)};
+  const te_tensor dw = new_tensor(TE_F32, 1, WORDS, WIDTH);
+  const te_tensor upstream = te_matrix(&(float){-2}, TE_F32, 1, 1);
   te_loss summing = deferring;
   summing.deferred = (te_wgrad_operands){0};
   summing.dw = new_tensor(TE_F32, 1, WORDS, WIDTH);
   CHECK_OK(run(summing, (te_cast){TE_E5M2}, (te_cast){TE_E4M3}));
   CHECK_OK(run(deferring, (te_cast){TE_E5M2}, (te_cast){TE_E4M3}));
-  CHECK_OK(te_gemm(&context, &args, &config));
-  for (int i = 0; i < WORDS * WIDTH; i++) CHECK(*at(args.out, 0, i) == *at(summing.dw, 0, i));
+  CHECK_OK(te_backward_deferred(&context, allocator(true), deferring.deferred, upstream, dw, config));
+  for (int i = 0; i < WORDS * WIDTH; i++) CHECK(*at(dw, 0, i) == -2 * *at(summing.dw, 0, i));
   end_test();
 }
 

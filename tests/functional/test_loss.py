@@ -11,6 +11,7 @@ from common import (
     STATELESS,
     assert_same_bits,
     captured,
+    forced_engine,
     layouts,
     no_host_sync,
     on_hopper,
@@ -20,6 +21,7 @@ from common import (
 )
 from reference import PAIRS, ROLES, rounded
 from torch.nn import functional
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine_torch as te
@@ -457,6 +459,26 @@ def test_compiled_whole_with_a_changing_token_count(device, reduction, small_chu
         assert_same_bits(ours[1:], eager[1:])
 
 
+def test_a_range_of_token_counts_past_one_chunk_compiles_once():
+    (x, weight, _), target = problem(40, 16, 100, "cpu")
+    for each in x, target:
+        torch._dynamo.mark_dynamic(each, 0, min=2, max=4096)
+    torch.compiler.reset()
+    compiled = torch.compile(te.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(x, weight, target), te.linear_cross_entropy(x, weight, target))
+
+
+def test_a_weight_that_wraps_others_gets_a_gradient_of_its_kind():
+    (x, weight, _), target = problem(20, 16, 30, "cpu")
+    halves = [weight, (2 * weight).detach().requires_grad_()]
+    wrapper = TwoTensor(*(each.detach() for each in halves)).requires_grad_()
+    ours, *expected = (
+        torch.autograd.grad(te.linear_cross_entropy(x.detach(), each, target), each)[0]
+        for each in (wrapper, *halves)
+    )
+    assert_same_bits([ours.a, ours.b], expected)
+
+
 BAD_CALLS = [
     ({"target": torch.zeros(5, dtype=torch.int64)}, ValueError, r"target has shape \[5\].*\[4\]"),
     ({"target": torch.zeros(4)}, TypeError, "dtype of target is torch.float32"),
@@ -537,3 +559,21 @@ def test_past_its_limit_scratch_does_not_grow_with_the_tokens(small_chunks, monk
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     assert scratch(5120) < scratch(512) + 2**21
+
+
+@pytest.mark.cuda
+@pytest.mark.heavy
+@pytest.mark.parametrize("engine", ["auto", "dequantized"])
+def test_the_largest_deferred_gradient_is_right_in_bounded_scratch(engine):
+    """Padding takes it past 2^31 bytes."""
+    (x, weight, _), target = problem(2**31 // LARGE, 32, LARGE, "cuda", torch.bfloat16)
+
+    def gradient(x, target):
+        return torch.autograd.grad(te.linear_cross_entropy(x, weight, target, reduction="sum"), weight)[0]
+
+    expected = sum(gradient(*part).double() for part in zip(x.split(2048), target.split(2048), strict=True))
+    torch.cuda.reset_peak_memory_stats()
+    with forced_engine(engine):
+        dw = gradient(x, target)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 3.1 * 2**30
+    assert max(map(relative_error, dw.chunk(8), expected.chunk(8))) < FP8_NOISE

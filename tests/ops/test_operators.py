@@ -70,7 +70,7 @@ def test_every_operator_passes_opcheck(device, traced, monkeypatch):
         "gemm",
         "loss_forward",
         "loss_backward",
-        *["loss_backward_wgrad"] * traced,
+        "loss_backward_wgrad",
         *PLAN_OPERATORS,
         *["plan_forward_no_gemm", "plan_backward_writing"] * traced,
     }

@@ -55,7 +55,7 @@ def _chunk_tokens(weight: Tensor, dtype: torch.dtype, defers: bool) -> int:
 
 def _add_to(total: Tensor, gradient: Tensor | None, deferred: list[Tensor], upstream: Any) -> Tensor:
     if gradient is None:
-        ops.write_wgrad(total, deferred, upstream, True)
+        ops.add_wgrad(total, deferred, upstream)
     else:
         ops.add_gradient(total, gradient, upstream)
     return placeholder_for(total)
@@ -137,7 +137,7 @@ def run_loss(
     defers = types[_WEIGHT] is not None and _can_defer(weight, target.numel(), form, recipe)
     chunk = _chunk_tokens(weight, dtype, defers)
     options = DTYPES.index(dtype), *cast_codes(casts, dtype)
-    in_chunks = True if target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
+    in_chunks = True if defers or target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
     is_large = types[_WEIGHT] is not None and is_worthwhile(weight)
     setup = types, (in_chunks, defers, *form, chunk, options), is_large
     call = Call(tuple([wanted is not None for wanted in types]), setup)

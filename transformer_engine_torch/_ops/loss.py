@@ -8,8 +8,6 @@ from torch import Tensor
 
 from .._base import settings
 from .._base.formats import block_count
-from .gemm import gemm_into
-from .quantize import Operand
 from .registry import native_op, traceable
 
 REDUCTIONS = ("none", "sum", "mean")  # te_reduction
@@ -17,6 +15,7 @@ _ROW_ALIGNMENT = 16
 
 _forward = native_op("loss_forward")
 _backward = native_op("loss_backward")
+_wgrad = native_op("loss_backward_wgrad")
 _embedding_backward = native_op("embedding_backward")
 
 
@@ -54,7 +53,7 @@ def loss_forward(
 ) -> tuple[Any, ...]:
     """The loss, and the wanted gradients of x, the weight and the bias, each in its dtype or in float32.
 
-    If it `defers`, the last four results are operands that `write_wgrad` takes.
+    If it `defers`, the last four results are operands that `loss_backward_wgrad` takes.
     """
     loss = x.new_empty(target.shape if REDUCTIONS[form[4]] == "none" else (), dtype=torch.float32)
     gradients = [
@@ -84,23 +83,18 @@ def add_gradient(total: Tensor, gradient: Tensor, upstream: Tensor | None) -> No
     _backward(total, gradient, None if upstream is None else upstream.reshape(-1), True)
 
 
-def write_wgrad(out: Tensor, operands: Sequence[Tensor], upstream: Tensor, accumulate: bool) -> None:
-    """Runs the GEMM that `loss_forward` deferred, times `upstream`. Only eager code may call this."""
-    dz_t, dz_scale, x_t, x_scale = operands
-    scale = torch.empty_like(dz_scale)
-    _backward(scale, dz_scale, upstream.reshape(-1))
-    a, b = Operand(dz_t, scale), Operand(x_t, x_scale)
-    if not out.is_contiguous():  # The fast engines can write its transpose.
-        out, a, b = out.mT, b, a
-    gemm_into(out, a, b, False, accumulate, None)
-
-
 @traceable("(Tensor[] operands, Tensor upstream, ScalarType dtype) -> Tensor")
 def loss_backward_wgrad(operands: Sequence[Tensor], upstream: Tensor, dtype: torch.dtype) -> Tensor:
-    """The same into a new tensor. Its FLOPs count as those of `loss_forward`."""
-    out = upstream.new_empty(operands[0].shape[0], operands[2].shape[0], dtype=dtype)
-    write_wgrad(out, operands, upstream, False)
-    return out
+    """The GEMM that `loss_forward` deferred, times `upstream`. Its FLOPs count as those of `loss_forward`."""
+    dz_t, _, x_t, _ = operands
+    dw = dz_t.new_empty(dz_t.shape[0], x_t.shape[0], dtype=dtype)
+    _wgrad(dw, *operands, upstream.reshape(-1), False, settings.engine)
+    return dw
+
+
+def add_wgrad(total: Tensor, operands: Sequence[Tensor], upstream: Tensor) -> None:
+    """Adds that to `total`. Only eager code may call this."""
+    _wgrad(total, *operands, upstream.reshape(-1), True, settings.engine)
 
 
 def add_embedding_gradient(total: Tensor, dy: Tensor, ids: Tensor, padding: int) -> None:

@@ -35,8 +35,6 @@ typedef struct {
   te_softmax_args softmax;
 } te_chunk;
 
-static inline bool te_defers_wgrad(const te_loss *loss) { return te_present(&loss->deferred.dz_t.data); }
-
 /* The size, in whole tiles if `most` allows, of the fewest pieces of at most `most` that make `total`. */
 int64_t te_even_piece(int64_t total, int64_t most);
 
@@ -45,10 +43,25 @@ te_status te_scale_rows(const te_context *context, te_scale_rows_args args);
 te_status te_prepare_logits(te_head *head);
 te_status te_chunk_logits(te_head *head, const te_chunk *chunk);
 
-te_status te_check_deferred(te_loss *loss);
+/* Whether the softmax's gradient kernel can write both orientations in FP8 itself. */
+bool te_casts_at_once(const te_recipe *recipe);
+
 te_status te_prepare_gradients(te_head *head);
 
 /* Writes the chunk's rows of dx, and adds its share to dw and db. It may overwrite the chunk's logits. */
 te_status te_chunk_gradients(te_head *head, const te_chunk *chunk);
+
+/* ---- With `deferred` operands ---- */
+
+static inline bool te_defers_wgrad(const te_loss *loss) { return te_present(&loss->deferred.dz_t.data); }
+
+te_status te_check_deferred(te_loss *loss);
+te_status te_cast_deferred_input(te_head *head);
+
+/* As in te_softmax_args. Chunks that share a scale cannot wait for their amax. */
+float te_ceiling_of_entries(const te_loss *loss);
+
+/* The part of dz_t that a chunk's slab fills. */
+te_quantized te_deferred_part(const te_head *head, const te_chunk *chunk, int64_t first, int64_t vocab);
 
 #endif

@@ -75,14 +75,6 @@ static te_status weigh_tokens(te_head *head, te_tensor *weights) {
   return tally(head, NULL, weights->data);
 }
 
-/* Chunks that share a scale cannot wait for their amax, and no entry of a token's row exceeds 1. The entry at
- * a hard token's target should stay exact, so the ceiling is that times a power of two. */
-static float ceiling_of_entries(const te_loss *loss) {
-  const float hard = (1 - loss->form.smoothing) * (1 - 1 / (float)loss->weight.shape[1]);
-  const float mantissa = frexpf(hard, &(int){0});
-  return mantissa == 0 || mantissa > 0.99F ? 1 : 2 * mantissa;
-}
-
 /* Scratch for a chunk of this many tokens, with the targets, weights and losses of them all. */
 static te_status prepare_softmax(te_head *head, int64_t tokens, void *losses, te_softmax_args *args) {
   te_run *run = &head->run;
@@ -98,7 +90,7 @@ static te_status prepare_softmax(te_head *head, int64_t tokens, void *losses, te
   args->tokens = records;
   args->amax = amax;
   if (te_defers_wgrad(&head->loss) && tokens < head->loss.x.shape[1])
-    args->ceiling = ceiling_of_entries(&head->loss);
+    args->ceiling = te_ceiling_of_entries(&head->loss);
   return te_ok();
 }
 

@@ -28,8 +28,8 @@ typedef struct {
   int64_t chunk_tokens; /* The most whose logits exist at once. */
   te_tensor out;        /* Dense float32, [T] or [1]. */
   te_tensor dx, dw, db;
-  /* Optional, in place of dw, for a sum or a mean under a recipe with those formats. The caller then runs one
-   * GEMM for all chunks, once it knows the loss's own gradient and where the result is to go. */
+  /* Optional, in place of dw, for a sum or a mean under a recipe with those formats. Backward then multiplies
+   * all chunks at once, when it knows the loss's own gradient and where the result is to go. */
   te_wgrad_operands deferred;
   te_gemm_config config;
   te_recipe recipe;
@@ -44,6 +44,10 @@ te_status te_forward_loss(const te_context *context, te_allocator allocator, te_
  * the gradient itself, unless that is to `accumulate` in it. */
 te_status te_backward_loss(const te_context *context, te_tensor gradient, te_tensor upstream, te_tensor out,
                            bool accumulate);
+
+/* dw = the product of those operands, times the one value of `upstream`. The config may ask to accumulate. */
+te_status te_backward_deferred(const te_context *context, te_allocator allocator, te_wgrad_operands operands,
+                               te_tensor upstream, te_tensor dw, te_gemm_config config);
 
 /* Adds the gradient of an embedding that shares the head's weight to the head's own, which is `out`. */
 te_status te_backward_embedding(const te_context *context, te_add_rows_args args);

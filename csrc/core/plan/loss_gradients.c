@@ -12,7 +12,6 @@
 /* A slab is long enough to hide its launches, and its FP8 copies stay small beside the logits. */
 enum { MAX_SLAB_VOCAB = 1 << 15, MAX_SLAB_WEIGHTS = 1 << 26 };
 enum { SAMPLED_ROWS = 1024 }; /* For the mean. Any vector gives the right dx, so a rough one will do. */
-enum { ROW_ALIGNMENT = 16 };  /* In bytes, of FP8 operands. */
 
 /* ---- Formats ---- */
 
@@ -20,7 +19,7 @@ static bool is_one_e5m2_scale(te_cast cast) {
   return cast.element == TE_E5M2 && te_is_per_tensor(cast) && cast.format.scale != TE_SCALE_E8M0;
 }
 
-static bool casts_at_once(const te_recipe *recipe) {
+bool te_casts_at_once(const te_recipe *recipe) {
   return is_one_e5m2_scale(recipe->input_gradient.a) && is_one_e5m2_scale(recipe->weight_gradient.a);
 }
 
@@ -40,51 +39,17 @@ static te_casts casts_for(const te_head *head, te_casts casts, const te_tensor *
   if (!te_present(result)) return (te_casts){0};
   if (!te_is_fp8(casts.a.element)) {
     casts.a.element = casts.b.element = te_gradient_type(head->layer.dtype);
-  } else if (!casts_at_once(&head->layer.recipe)) {
+  } else if (!te_casts_at_once(&head->layer.recipe)) {
     casts.a.format = blocked_for_softmax(casts.a.format);
   }
   return casts;
-}
-
-/* ---- Deferring the weight's GEMM ---- */
-
-static te_status check_operand(const char *name, te_quantized *q, te_dtype dtype, int64_t rows,
-                               int64_t tokens) {
-  TE_TRY(te_check_output(name, &q->data, 1U << dtype, 1, rows, te_round_up(tokens, ROW_ALIGNMENT)));
-  TE_TRY(te_check_dense(name, &q->data));
-  TE_REQUIRE((uintptr_t)q->data.data % ROW_ALIGNMENT == 0, "%s must be 16-byte aligned", name);
-  return te_check_output("its scale", &q->scale, TE_ONLY_F32, 1, 1, 1);
-}
-
-te_status te_check_deferred(te_loss *loss) {
-  const int64_t tokens = loss->x.shape[1];
-  TE_REQUIRE(loss->reduction != TE_NO_REDUCTION && casts_at_once(&loss->recipe) && !te_present(&loss->dw),
-             "dz_t needs a sum or a mean, E5M2 gradients with one scale, and no dw");
-  TE_REQUIRE(tokens > 0 && te_elements(&loss->weight) && loss->chunk_tokens % ROW_ALIGNMENT == 0,
-             "dz_t needs tokens, a weight, and chunks of a multiple of 16 tokens");
-  TE_TRY(check_operand("dz_t", &loss->deferred.dz_t, TE_E5M2, loss->weight.shape[1], tokens));
-  return check_operand("x_t", &loss->deferred.x_t, TE_E4M3, loss->weight.shape[2], tokens);
-}
-
-static te_status cast_deferred_input(te_head *head) {
-  const te_quantized *x_t = &head->loss.deferred.x_t;
-  te_quantize_job job = {.args = {.input = head->loss.x, .data_t = x_t->data, .scale_t = x_t->scale}};
-  return te_run_quantize(&head->run.context, &job, 1);
-}
-
-/* The part of dz_t that a chunk's slab fills. */
-static te_quantized deferred_part(const te_head *head, const te_chunk *chunk, int64_t first, int64_t vocab) {
-  te_quantized part = head->loss.deferred.dz_t;
-  part.data = te_some_columns(te_some_rows(part.data, first, vocab), chunk->first,
-                              te_round_up(chunk->x.shape[1], ROW_ALIGNMENT));
-  return part;
 }
 
 /* ---- The weight ---- */
 
 te_status te_prepare_gradients(te_head *head) {
   te_run *run = &head->run;
-  if (te_defers_wgrad(&head->loss)) TE_TRY(cast_deferred_input(head));
+  if (te_defers_wgrad(&head->loss)) TE_TRY(te_cast_deferred_input(head));
   const te_tensor weight = head->weight;
   const int64_t vocab = weight.shape[1];
   const int64_t wanted = te_min(MAX_SLAB_VOCAB, MAX_SLAB_WEIGHTS / te_max(weight.shape[2], 1));
@@ -143,7 +108,7 @@ static te_status make_gradient(te_head *head, const slab_inputs *in, int64_t fir
                                    .vocab_offset = first,
                                    .tokens = softmax->tokens,
                                    .amax = softmax->amax,
-                                   .in_place = !casts_at_once(&head->layer.recipe),
+                                   .in_place = !te_casts_at_once(&head->layer.recipe),
                                    .column_sums = te_some_columns(in->column_sums, first, vocab)};
   if (!args.in_place) {
     const te_extent extent = {1, args.logits.shape[1], vocab, 1};
@@ -153,7 +118,7 @@ static te_status make_gradient(te_head *head, const slab_inputs *in, int64_t fir
     TE_TRY(alloc_if_wanted(run, &dy->columns));
     args.rows = dy->rows.values;
     args.columns =
-        te_defers_wgrad(&head->loss) ? deferred_part(head, in->chunk, first, vocab) : dy->columns.values;
+        te_defers_wgrad(&head->loss) ? te_deferred_part(head, in->chunk, first, vocab) : dy->columns.values;
   }
   TE_TRY(run->context.backend->softmax->gradient(&run->context, &args));
   te_free_borrowed(run);
@@ -202,7 +167,7 @@ static te_tensor token_field(const te_chunk *chunk, float *first) {
 
 static te_status begin_with_mean(te_head *head, const slab_inputs *in) {
   te_token *tokens = in->chunk->softmax.tokens;
-  float *sums = casts_at_once(&head->layer.recipe) ? &tokens->sum : &tokens->bounded_sum;
+  float *sums = te_casts_at_once(&head->layer.recipe) ? &tokens->sum : &tokens->bounded_sum;
   te_scale_rows_args args = {in->dx_sum, token_field(in->chunk, sums), in->dx_sum, false};
   args.input.data = head->centre.mean;
   args.input.stride[1] = 0;
@@ -224,7 +189,7 @@ static te_status finish(te_head *head, const slab_inputs *in) {
   te_scale_rows_args dx = {.input = in->dx_sum, .out = te_some_rows(head->loss.dx, chunk->first, tokens)};
   const te_scale_rows_args db = {
       .input = in->column_sums, .out = head->loss.db, .accumulate = chunk->first > 0};
-  if (casts_at_once(&head->layer.recipe)) dx.factors = token_field(chunk, &chunk->softmax.tokens->bound);
+  if (te_casts_at_once(&head->layer.recipe)) dx.factors = token_field(chunk, &chunk->softmax.tokens->bound);
   TE_TRY(te_scale_rows(&head->run.context, dx));
   return te_scale_rows(&head->run.context, db);
 }
