@@ -38,13 +38,13 @@ typedef struct {
 /* The size, in whole tiles if `most` allows, of the fewest pieces of at most `most` that make `total`. */
 int64_t te_even_piece(int64_t total, int64_t most);
 
+/* Whether the softmax's gradient kernel can write both orientations in FP8 itself. */
+bool te_casts_at_once(const te_recipe *recipe);
+
 te_status te_scale_rows(const te_context *context, te_scale_rows_args args);
 
 te_status te_prepare_logits(te_head *head);
 te_status te_chunk_logits(te_head *head, const te_chunk *chunk);
-
-/* Whether the softmax's gradient kernel can write both orientations in FP8 itself. */
-bool te_casts_at_once(const te_recipe *recipe);
 
 te_status te_prepare_gradients(te_head *head);
 

@@ -15,14 +15,6 @@ enum { SAMPLED_ROWS = 1024 }; /* For the mean. Any vector gives the right dx, so
 
 /* ---- Formats ---- */
 
-static bool is_one_e5m2_scale(te_cast cast) {
-  return cast.element == TE_E5M2 && te_is_per_tensor(cast) && cast.format.scale != TE_SCALE_E8M0;
-}
-
-bool te_casts_at_once(const te_recipe *recipe) {
-  return is_one_e5m2_scale(recipe->input_gradient.a) && is_one_e5m2_scale(recipe->weight_gradient.a);
-}
-
 /* Every hard token has nearly the same entry at its target, which a power-of-two scale would round the same
  * way in all of them, by up to 6%. A float32 scale keeps a block's largest entry exact. A block that gets one
  * is made a tile wide: a narrower one would need a float32 GEMM. */
