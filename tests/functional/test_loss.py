@@ -459,7 +459,7 @@ def test_compiled_whole_with_a_changing_token_count(device, reduction, small_chu
         assert_same_bits(ours[1:], eager[1:])
 
 
-def test_a_range_of_token_counts_past_one_chunk_compiles_once():
+def test_a_range_of_token_counts_past_one_chunk_compiles():
     (x, weight, _), target = problem(40, 16, 100, "cpu")
     for each in x, target:
         torch._dynamo.mark_dynamic(each, 0, min=2, max=4096)

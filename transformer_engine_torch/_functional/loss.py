@@ -137,6 +137,7 @@ def run_loss(
     defers = types[_WEIGHT] is not None and _can_defer(weight, target.numel(), form, recipe)
     chunk = _chunk_tokens(weight, dtype, defers)
     options = DTYPES.index(dtype), *cast_codes(casts, dtype)
+    # When it defers, this only makes the bias's gradient float32, which is not worth a guard on the tokens.
     in_chunks = True if defers or target.numel() > chunk else False  # noqa: SIM210  Not symbolic.
     is_large = types[_WEIGHT] is not None and is_worthwhile(weight)
     setup = types, (in_chunks, defers, *form, chunk, options), is_large

@@ -3,16 +3,14 @@
 
 #include "core/plan/head.h"
 
-enum { ROW_ALIGNMENT = 16 };
-enum {
-  MAX_GEMM_BYTES = 1 << 29
-}; /* Of dz_t in one GEMM. An engine that emulates FP8 may copy all of them. */
+/* Of dz_t in one GEMM. An engine that emulates FP8 may copy all of them. */
+enum { MAX_GEMM_BYTES = 1 << 29 };
 
 static te_status check_operand(const char *name, te_quantized *q, te_dtype dtype, int64_t rows,
                                int64_t tokens) {
-  TE_TRY(te_check_output(name, &q->data, 1U << dtype, 1, rows, te_round_up(tokens, ROW_ALIGNMENT)));
+  TE_TRY(te_check_output(name, &q->data, 1U << dtype, 1, rows, te_round_up(tokens, TE_OPERAND_ALIGNMENT)));
   TE_TRY(te_check_dense(name, &q->data));
-  TE_REQUIRE((uintptr_t)q->data.data % ROW_ALIGNMENT == 0, "%s must be 16-byte aligned", name);
+  TE_REQUIRE((uintptr_t)q->data.data % TE_OPERAND_ALIGNMENT == 0, "%s must be 16-byte aligned", name);
   return te_check_output("its scale", &q->scale, TE_ONLY_F32, 1, 1, 1);
 }
 
@@ -20,7 +18,7 @@ te_status te_check_deferred(te_loss *loss) {
   const int64_t tokens = loss->x.shape[1];
   TE_REQUIRE(loss->reduction != TE_NO_REDUCTION && te_casts_at_once(&loss->recipe) && !te_present(&loss->dw),
              "dz_t needs a sum or a mean, E5M2 gradients with one scale, and no dw");
-  TE_REQUIRE(tokens > 0 && te_elements(&loss->weight) && loss->chunk_tokens % ROW_ALIGNMENT == 0,
+  TE_REQUIRE(tokens > 0 && te_elements(&loss->weight) && loss->chunk_tokens % TE_OPERAND_ALIGNMENT == 0,
              "dz_t needs tokens, a weight, and chunks of a multiple of 16 tokens");
   TE_TRY(check_operand("dz_t", &loss->deferred.dz_t, TE_E5M2, loss->weight.shape[1], tokens));
   return check_operand("x_t", &loss->deferred.x_t, TE_E4M3, loss->weight.shape[2], tokens);
@@ -43,7 +41,7 @@ te_status te_cast_deferred_input(te_head *head) {
 te_quantized te_deferred_part(const te_head *head, const te_chunk *chunk, int64_t first, int64_t vocab) {
   te_quantized part = head->loss.deferred.dz_t;
   part.data = te_some_columns(te_some_rows(part.data, first, vocab), chunk->first,
-                              te_round_up(chunk->x.shape[1], ROW_ALIGNMENT));
+                              te_round_up(chunk->x.shape[1], TE_OPERAND_ALIGNMENT));
   return part;
 }
 

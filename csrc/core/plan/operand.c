@@ -1,14 +1,12 @@
 #include "core/plan/operand.h"
 
-enum { ALIGNMENT = 16 }; /* Of rows, and of each set of scales, as cuBLASLt wants them. */
-
 static te_tensor plan_scales(te_format format, int64_t sets, int64_t rows, int64_t columns) {
   const te_scale_layout layout = te_scale_layout_of(format);
   const te_dtype dtype = format.scale == TE_SCALE_E8M0 ? TE_E8M0 : TE_F32;
   const int64_t down = te_block_count(rows, format.block_rows);
   const int64_t across = te_block_count(columns, format.block_columns);
   const int64_t pitch = te_round_up(across, layout.pitch_multiple);
-  const int64_t each = te_round_up(te_times(down, pitch), ALIGNMENT / te_traits(dtype)->bytes);
+  const int64_t each = te_round_up(te_times(down, pitch), TE_OPERAND_ALIGNMENT / te_traits(dtype)->bytes);
   return (te_tensor){NULL,
                      dtype,
                      {sets, down, across},
@@ -16,7 +14,8 @@ static te_tensor plan_scales(te_format format, int64_t sets, int64_t rows, int64
 }
 
 static te_operand plan(te_cast cast, int64_t matrices, int64_t sets, int64_t rows, int64_t depth) {
-  const te_tensor data = te_dense_view(cast.element, matrices, rows, te_round_up(depth, ALIGNMENT));
+  const te_tensor data =
+      te_dense_view(cast.element, matrices, rows, te_round_up(depth, TE_OPERAND_ALIGNMENT));
   return (te_operand){.values = {data, plan_scales(cast.format, sets, rows, depth), cast.format},
                       .depth = depth};
 }
@@ -64,7 +63,7 @@ int64_t te_operand_room(const te_operand *operand) {
   const int64_t for_a_row = te_times(for_a_step, te_ceil_div(operand->depth, TE_DEPTH_STEP)) +
                             te_scale_layout_of(q->format).pitch_multiple * item;
   const int64_t for_a_set =
-      te_times(q->format.block_rows ? q->data.shape[1] : 1, for_a_row) + ALIGNMENT - item;
+      te_times(q->format.block_rows ? q->data.shape[1] : 1, for_a_row) + TE_OPERAND_ALIGNMENT - item;
   return te_view_bytes(&q->data) + te_times(q->scale.shape[0], for_a_set);
 }
 

@@ -23,6 +23,8 @@ void te_place_operand(te_operand *operand, void *base);
 
 /* Room for Q(x^T) that is affine in its matrices, its rows, and its depth in steps of TE_DEPTH_STEP. */
 enum { TE_DEPTH_STEP = 32 };
+
+enum { TE_OPERAND_ALIGNMENT = 16 }; /* Of rows, and of each set of scales, as cuBLASLt wants them. */
 int64_t te_operand_room(const te_operand *operand);
 
 te_status te_alloc_operand(te_run *run, te_operand *operand);
