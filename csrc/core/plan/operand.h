@@ -21,10 +21,10 @@ te_operand te_plan_columns_of(te_cast cast, te_extent x, const te_groups *groups
 /* Gives a planned operand the memory at `base`. */
 void te_place_operand(te_operand *operand, void *base);
 
+enum { TE_OPERAND_ALIGNMENT = 16 }; /* Of rows, and of each set of scales, as cuBLASLt wants them. */
+
 /* Room for Q(x^T) that is affine in its matrices, its rows, and its depth in steps of TE_DEPTH_STEP. */
 enum { TE_DEPTH_STEP = 32 };
-
-enum { TE_OPERAND_ALIGNMENT = 16 }; /* Of rows, and of each set of scales, as cuBLASLt wants them. */
 int64_t te_operand_room(const te_operand *operand);
 
 te_status te_alloc_operand(te_run *run, te_operand *operand);
